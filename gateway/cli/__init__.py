@@ -1,0 +1,61 @@
+"""The `gatewayd` command. Each command's module is loaded only when it runs."""
+
+import os
+import sys
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from gateway import __version__
+from gateway.cli.output import complain
+from gateway.cli.serve import serve
+from gateway.client import ClientError
+from gateway.core.errors import InternalError, explain
+
+# The summaries are here so that `--help` need not load every command.
+_COMMANDS = [
+    ("status", "daemon:status", "Show the sockets, workspaces and grants."),
+    ("stop", "daemon:stop", "Stop the daemon. Panes keep running."),
+    ("workspace", "workspaces:app", "Add, list or remove the directories that are served."),
+    ("grant", "grants:grant", "Make a grant and print its credentials."),
+    ("revoke", "grants:revoke", "End a grant and all that it has running."),
+    ("logs", "logs:logs", "Print the log."),
+]
+
+
+def build() -> App:
+    app = App(
+        name="gatewayd",
+        version=__version__,
+        default_parameter=Parameter(negative=(), show_default=False),
+        help_format="markdown",
+        result_action="return_value",
+    )
+    app.default(serve)
+    for name, target, summary in _COMMANDS:
+        app.command(f"gateway.cli.{target}", name=name, help=summary)
+    return app
+
+
+def main() -> NoReturn:
+    try:
+        status = build()(exit_on_error=False, print_error=False)
+        sys.stdout.flush()
+    except CycloptsError as error:
+        complain(f"{error}\nTry `gatewayd --help`.")
+        status = 2
+    except ClientError as error:
+        complain(str(error))
+        status = 1
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 0
+    except KeyboardInterrupt:
+        status = 130
+    except Exception as error:
+        problem = explain(error)
+        if isinstance(problem, InternalError):
+            raise
+        complain(str(problem))
+        status = 1
+    sys.exit(status or 0)

@@ -1,0 +1,40 @@
+"""Printing. Text from clients and files passes through `plain`, so it cannot drive the terminal."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNESCAPED_BY_JSON = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def plain(text: object, *, keep: str = "") -> str:
+    """Show control and direction characters as escapes, apart from those in `keep`."""
+    return _UNPRINTABLE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], str(text))
+
+
+def say(text: str) -> None:
+    print(plain(text, keep="\n\t"))
+
+
+def complain(message: str) -> None:
+    print("gatewayd:", plain(message, keep="\n"), file=sys.stderr)
+
+
+def print_json(value: object) -> None:
+    line = msgspec.json.encode(value).decode()
+    print(_UNESCAPED_BY_JSON.sub(lambda m: f"\\u{ord(m[0]):04x}", line))
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[plain("-" if cell is None else cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def counted(count: int, plural: str) -> str:
+    singular = plural[:-2] if plural.endswith("sses") else plural.removesuffix("s")
+    return f"{count} {singular if count == 1 else plural}"

@@ -1,0 +1,80 @@
+"""The admin socket or, inside a pane, that grant's control socket."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from gateway.client.transport import DEFAULT_TIMEOUT, ClientError, NotRunning, Transport
+from gateway.planes.admin import wire
+from gateway.planes.framing import Lines, encode_line
+from gateway.system.paths import GRANT_DIR_VARIABLE, GrantDirectory, Paths
+
+T = TypeVar("T")
+_MAX_REPLY_BYTES = 256 << 20
+
+
+def default_socket() -> Path:
+    if directory := os.environ.get(GRANT_DIR_VARIABLE):
+        return GrantDirectory(Path(directory)).control_socket
+    return Paths().admin_socket
+
+
+class AdminClient:
+    """`directory` picks the workspace. Each call is one connection, so it survives a restart."""
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] = ".",
+        *,
+        socket: str | os.PathLike[str] | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> None:
+        self.directory = os.path.realpath(directory)
+        self.socket, self.timeout = socket or default_socket(), timeout
+
+    def status(self) -> wire.Status:
+        return self.call("status", {}, wire.Status)
+
+    def grant(
+        self,
+        name: str,
+        *,
+        profile: str = "agent",
+        read: Sequence[str] = (),
+        write: Sequence[str] = (),
+        ttl_seconds: float | None = None,
+        pi_host: str = "local",
+        replace: bool = False,
+    ) -> wire.Granted:
+        params = {"name": name, "profile": profile, "read": read, "write": write}
+        more = {"ttl_seconds": ttl_seconds, "pi_host": pi_host, "replace": replace}
+        return self.call_here("grant", params | more, wire.Granted)
+
+    def access(self) -> wire.Access:
+        """The caller's own credentials: the owner's, or inside a pane that grant's."""
+        return self.call_here("access", {}, wire.Access)
+
+    def revoke(self, name: str) -> wire.Revoked:
+        return self.call_here("revoke", {"name": name}, wire.Revoked)
+
+    def call_here(self, method: str, params: dict[str, Any], result: type[T]) -> T:
+        return self.call(method, params | {"directory": self.directory}, result)
+
+    def call(self, method: str, params: dict[str, Any], result: type[T]) -> T:
+        """Any admin method. Their names and parameters are private to the command line."""
+        request = {"jsonrpc": "2.0", "id": os.urandom(4).hex(), "method": method, "params": params}
+        try:
+            with Transport(self.socket, Lines(_MAX_REPLY_BYTES), self.timeout) as transport:
+                reply = msgspec.json.decode(transport.exchange(encode_line(request)))
+        except NotRunning:
+            if GRANT_DIR_VARIABLE in os.environ:
+                message = "this terminal's grant has ended, or gatewayd is not running"
+            else:
+                message = "gatewayd is not running; start it with `gatewayd`"
+            raise NotRunning("not_running", message) from None
+        if error := reply.get("error"):
+            raise ClientError(error["data"]["reason"], error["message"], error["data"]["details"])
+        return msgspec.convert(reply["result"], result)

@@ -1,0 +1,1 @@
+"""Workspaces, grants, policy and the audit log: who may do what, and the record of it."""

@@ -1,0 +1,161 @@
+"""The optional TOML config. `conf/config.toml` shows every default."""
+
+import re
+import tomllib
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, field
+
+from gateway.core.errors import Invalid
+from gateway.core.globs import compiled
+
+T = TypeVar("T")
+MAX_CONFIG_BYTES = 1 << 20
+_MIB = 1 << 20
+
+
+class Action(StrEnum):
+    FILES_READ = "files.read"
+    FILES_WRITE = "files.write"
+    MEMORY_READ = "memory.read"
+    MEMORY_WRITE = "memory.write"
+    TERMINAL = "terminal"
+    CHECKS = "checks"
+
+
+class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+def _check_globs(section: Section, *keys: str) -> None:
+    for key in keys:
+        try:
+            compiled(getattr(section, key))
+        except Invalid as error:
+            raise ValueError(f"`{key}`: {error}") from None
+
+
+class Profile(Section, frozen=True):
+    """A template for grants. The defaults are those of `agent`."""
+
+    actions: tuple[Action, ...] = tuple(Action)
+    read: tuple[str, ...] = ("**",)
+    write: tuple[str, ...] = ("**",)
+    trusted: bool = False
+
+    def __post_init__(self) -> None:
+        _check_globs(self, "read", "write")
+
+
+BUILT_IN_PROFILES = {
+    "agent": Profile(),
+    "reviewer": Profile(actions=(Action.FILES_READ, Action.MEMORY_READ), write=()),
+    "trusted": Profile(trusted=True),
+}
+
+
+def _anywhere(names: str) -> tuple[str, ...]:
+    return tuple(f"!**/{n[1:]}" if n[0] == "!" else f"**/{n}" for n in names.split())
+
+
+class Protected(Section, frozen=True):
+    secrets: tuple[str, ...] = _anywhere(
+        ".env .env.* !.env.example !.env.sample !.env.template !.env.dist"
+        " id_rsa id_dsa id_ecdsa id_ecdsa_sk id_ed25519 id_ed25519_sk"
+        " *.key *.p12 *.pfx key.pem *[-_.]key.pem privkey*.pem private*.pem"
+        " .netrc .pypirc .git-credentials .ssh/** .gnupg/** .aws/credentials"
+    )
+    # Secret only when they hold a private key, which a CA bundle does not.
+    key_files: tuple[str, ...] = _anywhere("*.pem")
+    read_only: tuple[str, ...] = _anywhere(
+        ".git .git/** .githooks/** .husky/** .envrc .mcp.json .claude .claude/** .codex .codex/**"
+        " .cursor .cursor/** .kimi .kimi/** .omp .omp/** .opencode .opencode/** opencode.json"
+        " opencode.jsonc .pi .pi/** .vscode/settings.json .vscode/tasks.json"
+    )
+
+    def __post_init__(self) -> None:
+        _check_globs(self, "secrets", "key_files", "read_only")
+
+
+class Log(Section, frozen=True):
+    max_bytes: Annotated[int, Meta(ge=4096)] = 16 * _MIB
+    keep: Annotated[int, Meta(ge=1, le=1000)] = 8
+
+
+class PiLimits(Section, frozen=True):
+    max_request_bytes: Annotated[int, Meta(ge=2048, le=4 * _MIB)] = 4 * _MIB
+    max_response_bytes: Annotated[int, Meta(ge=1024, le=4 * _MIB)] = 4 * _MIB
+    max_concurrent_requests: Annotated[int, Meta(ge=1, le=64)] = 16
+    max_queued_requests: Annotated[int, Meta(ge=0, le=256)] = 64
+    request_timeout_ms: Annotated[int, Meta(ge=100, le=120_000)] = 30_000
+    max_idempotency_keys: Annotated[int, Meta(ge=1, le=4096)] = 1024
+    idempotency_ttl_ms: Annotated[int, Meta(ge=1000, le=86_400_000)] = 3_600_000
+
+
+class Terminal(Section, frozen=True):
+    shell: str = ""  # Empty means $SHELL.
+    columns: Annotated[int, Meta(ge=20, le=1000)] = 200
+    rows: Annotated[int, Meta(ge=5, le=500)] = 50
+    history_lines: Annotated[int, Meta(ge=0, le=1_000_000)] = 10_000
+
+
+class Config(Section, frozen=True):
+    log: Log = Log()
+    pi: PiLimits = PiLimits()
+    protected: Protected = Protected()
+    terminal: Terminal = Terminal()
+    profiles: dict[str, Profile] = field(default_factory=BUILT_IN_PROFILES.copy)
+
+    def profile(self, name: str) -> Profile:
+        if name not in self.profiles:
+            known = ", ".join(sorted(self.profiles))
+            raise Invalid("unknown_profile", f"no profile is called {name!r}; there are: {known}")
+        return self.profiles[name]
+
+
+# Tables of named entries. An entry overrides the keys that it gives of the built-in one.
+_NAMED_TABLES: dict[str, type[Section]] = {"profiles": Profile}
+
+
+def load_config(path: Path, *, required: bool = False) -> Config:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_CONFIG_BYTES + 1)
+        if len(raw) > MAX_CONFIG_BYTES:
+            raise ValueError(f"the file is larger than {MAX_CONFIG_BYTES} bytes")
+        return _parse(tomllib.loads(raw.decode("utf-8-sig")))
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and not required:
+            return Config()
+        problem = error.strerror or "unreadable"
+    except UnicodeDecodeError as error:
+        problem = f"byte {error.start} is not UTF-8; save the file as UTF-8"
+    except (ValueError, RecursionError) as error:
+        problem = str(error)
+    raise Invalid("invalid_config", f"{path}: {problem}")
+
+
+def _parse(document: dict[str, Any]) -> Config:
+    tables = {}
+    for key, kind in _NAMED_TABLES.items():
+        entries = dict(getattr(Config(), key))
+        for name, given in _convert(document.pop(key, {}), dict[str, Any], key).items():
+            base = msgspec.to_builtins(entries[name]) if name in entries else {}
+            where = f"{key}.{name}"
+            entries[name] = _convert(base | _convert(given, dict[str, Any], where), kind, where)
+        tables[key] = entries
+    return msgspec.structs.replace(_convert(document, Config, ""), **tables)
+
+
+def _convert(value: object, kind: type[T], where: str) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        problem, _, at = str(error).partition(" - at `$")
+        key = where + at.rstrip("`")
+        if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
+            key, problem = f"{key}.{unknown[1]}", "unknown key"
+        raise ValueError(f"{key.lstrip('.')}: {problem}") from None

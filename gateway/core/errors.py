@@ -1,0 +1,78 @@
+"""The failures that a caller is told about. Each plane maps them to its own codes."""
+
+import errno
+import sqlite3
+from typing import Any
+
+from gateway.system.errors import HostError
+
+
+class GatewayError(Exception):
+    """`reason` is the log's word for the cause. The message never holds a secret or content."""
+
+    def __init__(self, reason: str, message: str, details: Any = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.details = details
+
+
+class Denied(GatewayError):
+    """The caller lacks the authority."""
+
+
+class Ended(Denied):
+    """The caller's grant ended while its call was running."""
+
+
+class Cancelled(GatewayError):
+    """The client took the request back."""
+
+
+class Invalid(GatewayError):
+    """The request is malformed, whatever the state of the world."""
+
+
+class NotFound(GatewayError):
+    """What the request names does not exist, or the caller may not know of it."""
+
+
+class Refused(GatewayError):
+    """The request is well formed and allowed, but cannot be done as things stand."""
+
+
+class Unavailable(GatewayError):
+    """It may work later."""
+
+
+class StorageError(Unavailable):
+    """A disk is full or a store is damaged."""
+
+
+class InternalError(GatewayError):
+    """A bug in gatewayd."""
+
+
+def invalid_params(message: str) -> Invalid:
+    return Invalid("invalid_params", message)
+
+
+def explain(error: BaseException) -> GatewayError:
+    """Give any failure the form in which it is reported."""
+    match error:
+        case GatewayError():
+            return error
+        case BaseExceptionGroup():
+            return explain(error.exceptions[0])
+        case HostError(reason="store_too_new"):
+            return StorageError(error.reason, str(error))
+        case HostError():
+            return Refused(error.reason, str(error))
+        case sqlite3.DatabaseError() if not isinstance(error, sqlite3.ProgrammingError):
+            return StorageError("storage_error", f"the store cannot be used: {error}")
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return StorageError("disk_full", "the disk is full")
+        case OSError(errno=errno.EMFILE | errno.ENFILE | errno.ENOMEM | errno.EAGAIN):
+            return Unavailable("out_of_resources", f"the daemon is short: {error.strerror}")
+        case OSError():
+            return Refused("system_error", str(error))
+    return InternalError("internal_error", f"unexpected {type(error).__name__}; see the log")

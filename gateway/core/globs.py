@@ -1,0 +1,122 @@
+"""The one glob dialect of grants, protected paths and providers.
+
+A pattern matches a whole relative path. `*` and `?` stay inside a segment, `**` spans any number,
+`{a,b}` is a choice, and dotfiles match. A path needs one pattern and no `!` pattern, in any order.
+"""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+from wcmatch import glob
+
+from gateway.core.errors import invalid_params
+
+_FLAGS = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE
+_MAGIC = re.compile(r"[*?\[{\\]")
+MAX_PATTERNS = 256
+MAX_PATTERN_LENGTH = 1024
+MAX_WILDCARDS = 6  # Matching can take (length of the path) ** (wildcards) steps.
+
+
+class _Matcher:
+    def __init__(self, patterns: Iterable[str], flags: int) -> None:
+        names: list[str] = []
+        paths: list[str] = []
+        for pattern in patterns:
+            # Most protected patterns are `**/NAME`, and a name is much quicker to match.
+            name = pattern.removeprefix("**/")
+            if name != pattern and "/" not in name and name != "**":
+                names.append(name)
+            else:
+                paths.append(pattern)
+        self._names, self._paths = _compile(names, flags), _compile(paths, flags)
+
+    def __call__(self, path: str) -> bool:
+        if self._names and self._names.match(path.rpartition("/")[2]):
+            return True
+        return bool(self._paths and self._paths.match(path))
+
+
+def _compile(patterns: list[str], flags: int) -> re.Pattern[str] | None:
+    try:
+        regexes, _ = glob.translate(patterns, flags=flags)
+        return re.compile("|".join(regexes)) if regexes else None
+    except Exception as error:  # wcmatch's limit error is private.
+        raise invalid_params(f"the globs cannot be used: {error}") from None
+
+
+class Globs:
+    def __init__(self, patterns: tuple[str, ...], *, ignore_case: bool = False) -> None:
+        if len(patterns) > MAX_PATTERNS:
+            raise invalid_params(f"more than {MAX_PATTERNS} globs")
+        self.patterns = patterns
+        self._includes = [_normalize(p) for p in patterns if not p.startswith("!")]
+        self._excludes = [_normalize(p[1:]) for p in patterns if p.startswith("!")]
+        self.everything = "**" in self._includes and not self._excludes
+        flags = _FLAGS | (glob.IGNORECASE if ignore_case else 0)
+        self._included = _Matcher(_with_contents(self._includes), flags)
+        self._excluded = _Matcher(_with_contents(self._excludes), flags)
+        self._leading = _Matcher(_ancestors(self._includes), flags)
+
+    def covers(self, path: str) -> bool:
+        """A path that ends in `/` is a directory, and only `DIRECTORY/**` covers that."""
+        return self.everything or (self._included(path) and not self._excluded(path))
+
+    def reaches(self, directory: str) -> bool:
+        """Whether anything under `directory` could be covered. The root is the empty path."""
+        if self.everything or not directory:
+            return bool(self._includes)
+        inside = directory + "/"
+        return (self._leading(directory) or self._included(inside)) and not self._excluded(inside)
+
+    def deciding(self, path: str) -> str | None:
+        """The first pattern that matches `path`, exclusions first."""
+        for pattern in sorted(self.patterns, key=lambda p: not p.startswith("!")):
+            if Globs((pattern.removeprefix("!"),), ignore_case=True).covers(path):
+                return pattern
+        return None
+
+    def subtrees(self) -> list[str] | None:
+        """The paths that these globs cover whole, or None if no list of paths says the same."""
+        trees = [p.removesuffix("**").rstrip("/") if _is_tree(p) else p for p in self._includes]
+        if self._excludes or any(_MAGIC.search(tree) for tree in trees):
+            return None
+        return trees
+
+
+@lru_cache(maxsize=256)
+def compiled(patterns: tuple[str, ...], *, ignore_case: bool = False) -> Globs:
+    return Globs(patterns, ignore_case=ignore_case)
+
+
+def _is_tree(pattern: str) -> bool:
+    return pattern == "**" or pattern.endswith("/**")
+
+
+def _normalize(pattern: str) -> str:
+    if not pattern or pattern.startswith("/") or ".." in pattern.split("/"):
+        raise invalid_params(f"the glob {pattern!r} must be relative to the root, without `..`")
+    if len(pattern) > MAX_PATTERN_LENGTH or len(re.findall(r"\*+", pattern)) > MAX_WILDCARDS:
+        raise invalid_params(
+            f"a glob has over {MAX_PATTERN_LENGTH} characters or {MAX_WILDCARDS} wildcards"
+        )
+    segments = [s for s in pattern.split("/") if s not in ("", ".")]
+    if segments[-2:] == ["**", "*"]:
+        segments.pop()
+    elif not segments or (pattern.endswith("/") and segments[-1] != "**"):
+        segments.append("**")
+    return "/".join(segments)
+
+
+def _with_contents(patterns: list[str]) -> list[str]:
+    """A plain path stands for all that is under it too."""
+    return patterns + [f"{p}/**" for p in patterns if not _MAGIC.search(p)]
+
+
+def _ancestors(patterns: list[str]) -> set[str]:
+    found = set()
+    for pattern in patterns:
+        segments = pattern.split("/")
+        found |= {"/".join(segments[:end]) for end in range(1, len(segments))}
+    return found

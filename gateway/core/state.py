@@ -1,0 +1,138 @@
+"""What the core keeps across restarts. Credentials are stored only as hashes."""
+
+import hashlib
+import sqlite3
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from gateway.core.grants import GrantRecord
+from gateway.system.database import Database
+
+_MIGRATIONS = [
+    """
+    CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID;
+    CREATE TABLE grants (
+        id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, record BLOB NOT NULL, ended TEXT);
+    CREATE TABLE credentials (
+        hash BLOB PRIMARY KEY, grant_key TEXT NOT NULL, kind TEXT NOT NULL,
+        terms BLOB NOT NULL, spent INTEGER NOT NULL DEFAULT 0) WITHOUT ROWID;
+    CREATE INDEX credentials_by_grant ON credentials (grant_key);
+    CREATE TABLE records (
+        kind TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL, UNIQUE (kind, key))
+    """
+]
+# Ended grants are kept only so that the log can say whose credential came too late.
+_ENDED_GRANTS_KEPT = 10_000
+
+
+class Credential(NamedTuple):
+    record: GrantRecord
+    ended: str | None
+    terms: bytes
+    spent: bool
+
+
+def fingerprint(secret: str) -> bytes:
+    """Credentials are random, so a plain hash cannot be searched."""
+    return hashlib.sha256(secret.encode(errors="replace")).digest()
+
+
+def _next(db: sqlite3.Connection, counter: str, step: int = 1) -> int:
+    row = db.execute(
+        "INSERT INTO counters VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = value + ?2"
+        " RETURNING value",
+        (counter, step),
+    ).fetchone()
+    return int(row[0])
+
+
+def _add_credential(db: sqlite3.Connection, key: str, kind: str, secret: str, terms: bytes) -> None:
+    db.execute(
+        "INSERT INTO credentials VALUES (?, ?, ?, ?, 0)", (fingerprint(secret), key, kind, terms)
+    )
+
+
+def _decode(record: bytes) -> GrantRecord:
+    return msgspec.json.decode(record, type=GrantRecord)
+
+
+class State:
+    def __init__(self, path: Path) -> None:
+        self._db = Database(path, _MIGRATIONS)
+
+    def close(self) -> None:
+        self._db.close()
+
+    async def live_grants(self) -> list[tuple[GrantRecord, list[bytes]]]:
+        """Each live grant, parents first, with the hashes of its tokens."""
+
+        def read(db: sqlite3.Connection) -> list[tuple[GrantRecord, list[bytes]]]:
+            rows = db.execute("SELECT key, record FROM grants WHERE ended IS NULL ORDER BY id")
+            tokens = "SELECT hash FROM credentials WHERE grant_key = ? AND kind = 'token'"
+            return [
+                (_decode(record), [row[0] for row in db.execute(tokens, (key,))])
+                for key, record in rows.fetchall()
+            ]
+
+        return await self._db.read(read)
+
+    async def add_grant(self, draft: GrantRecord, token: str) -> GrantRecord:
+        """Store `draft` as the next generation of its name."""
+
+        def write(db: sqlite3.Connection) -> GrantRecord:
+            generation = _next(db, f"generation\n{draft.name}\n{draft.workspace}")
+            record = msgspec.structs.replace(draft, generation=generation)
+            stored = record.key, msgspec.json.encode(record)
+            number = db.execute("INSERT INTO grants (key, record) VALUES (?, ?)", stored).lastrowid
+            _add_credential(db, record.key, "token", token, b"")
+            if number and number % 100 == 0:
+                old = "FROM grants WHERE ended IS NOT NULL AND id < ?"
+                cutoff = (number - _ENDED_GRANTS_KEPT,)
+                db.execute(f"DELETE FROM credentials WHERE grant_key IN (SELECT key {old})", cutoff)
+                db.execute(f"DELETE {old}", cutoff)
+            return record
+
+        return await self._db.write(write)
+
+    async def end_grants(self, keys: Sequence[str], why: str) -> None:
+        update = "UPDATE grants SET ended = ? WHERE key = ? AND ended IS NULL"
+        await self._db.write(lambda db: db.executemany(update, [(why, key) for key in keys]))
+
+    async def add_credential(self, key: str, kind: str, secret: str, terms: bytes = b"") -> None:
+        await self._db.write(lambda db: _add_credential(db, key, kind, secret, terms))
+
+    async def find_credential(self, kind: str, secret: str) -> Credential | None:
+        query = (
+            "SELECT record, ended, terms, spent FROM credentials JOIN grants ON key = grant_key"
+            " WHERE hash = ? AND kind = ?"
+        )
+        wanted = fingerprint(secret), kind
+        row = await self._db.read(lambda db: db.execute(query, wanted).fetchone())
+        return Credential(_decode(row[0]), row[1], row[2], bool(row[3])) if row else None
+
+    async def spend(self, secret: str) -> bool:
+        """True for the one caller that spent it."""
+        update = "UPDATE credentials SET spent = 1 WHERE hash = ? AND NOT spent"
+        return await self._db.write(
+            lambda db: db.execute(update, (fingerprint(secret),)).rowcount == 1
+        )
+
+    async def next_number(self, counter: str, step: int = 1) -> int:
+        """Counts from 1 and never repeats. With a step, the last of that many new numbers."""
+        return await self._db.write(lambda db: _next(db, counter, step))
+
+    async def records(self, kind: str) -> list[bytes]:
+        """What a service stored with `put_record`, oldest first."""
+        query = "SELECT value FROM records WHERE kind = ? ORDER BY rowid"
+        return await self._db.read(lambda db: [row[0] for row in db.execute(query, (kind,))])
+
+    async def put_record(self, kind: str, key: str, value: bytes) -> None:
+        upsert = "INSERT INTO records VALUES (?, ?, ?3) ON CONFLICT DO UPDATE SET value = ?3"
+        await self._db.write(lambda db: db.execute(upsert, (kind, key, value)))
+
+    async def delete_record(self, kind: str, key: str) -> None:
+        delete = "DELETE FROM records WHERE kind = ? AND key = ?"
+        await self._db.write(lambda db: db.execute(delete, (kind, key)))

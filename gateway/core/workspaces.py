@@ -1,0 +1,52 @@
+"""A workspace is a directory, known by its inode and not only by its name."""
+
+import os
+
+from gateway.core.errors import Denied
+from gateway.system.directories import DIRECTORY_FLAGS, identity
+
+
+class Root:
+    """A directory held open: a workspace, or one of its linked worktrees.
+
+    With `expected`, a directory that is missing or has another identity gives a root that refuses
+    every call, so that a restart neither forgets it nor adopts a stranger.
+    """
+
+    def __init__(self, path: str, expected: str | None = None) -> None:
+        self.path = path
+        self.fd = -1
+        self._inode: tuple[int, int] | None = None
+        try:
+            self.fd = os.open(path, DIRECTORY_FLAGS)
+        except OSError:
+            if expected is None:
+                raise
+            self.identity = expected
+            return
+        self.identity = expected or identity(self.fd)
+        if identity(self.fd) == self.identity:
+            found = os.fstat(self.fd)
+            self._inode = found.st_dev, found.st_ino
+        else:
+            self.close()
+
+    def is_in_place(self) -> bool:
+        try:
+            found = os.stat(self.path)
+        except OSError:
+            return False
+        return (found.st_dev, found.st_ino) == self._inode
+
+    def require_in_place(self) -> None:
+        if not self.is_in_place():
+            raise Denied(
+                "workspace_replaced",
+                f"{self.path} is no longer the directory that was granted; "
+                "run `gatewayd workspace add` there and grant again",
+            )
+
+    def close(self) -> None:
+        if self.fd >= 0:
+            os.close(self.fd)
+        self.fd, self._inode = -1, None

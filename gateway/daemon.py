@@ -1,0 +1,158 @@
+"""Wiring: builds the parts, opens the sockets, and stops in order."""
+
+import resource
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from gateway import __version__, schemas
+from gateway.core.audit import LogFile
+from gateway.core.config import Config, load_config
+from gateway.core.errors import GatewayError, Refused
+from gateway.core.gate import Gate
+from gateway.core.grants import Grant, Tally
+from gateway.core.registry import Registry
+from gateway.core.state import State
+from gateway.planes.admin.context import Host
+from gateway.planes.admin.daemon import status_of
+from gateway.planes.admin.plane import AdminPlane
+from gateway.planes.admin.wire import Status
+from gateway.planes.channel import Inspector
+from gateway.planes.ee.plane import EePlane
+from gateway.planes.endpoints import Endpoints
+from gateway.planes.pi.plane import PiPlane
+from gateway.services.files.writing import Writer
+from gateway.services.memory.service import Memories
+from gateway.system.clock import WallClock
+from gateway.system.errors import HostError
+from gateway.system.lock import daemon_lock
+from gateway.system.paths import Paths, is_within, make_private_directory
+from gateway.system.sockets import check_socket_path
+
+DRAIN_SECONDS = 5
+_WANTED_DESCRIPTORS = 16384  # Each grant listens on two sockets.
+
+
+@dataclass(frozen=True)
+class Options:
+    workspaces: Sequence[str] = ()
+    config_file: Path | None = None
+    strict: bool = False
+
+
+def serve(options: Options, on_ready: Callable[[Status], None]) -> None:
+    """Serve until a signal or `gatewayd stop`."""
+    paths = Paths()
+    config = load_config(
+        options.config_file or paths.config_file, required=bool(options.config_file)
+    )
+    check_socket_path(paths.grant_directory("0" * 12).control_socket)
+    for directory in (paths.runtime, paths.state, paths.data):
+        make_private_directory(directory)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_DESCRIPTORS)), hard))
+    with daemon_lock(paths.state):
+        trio.run(_run, options, paths, config, on_ready)
+
+
+async def _run(
+    options: Options, paths: Paths, config: Config, on_ready: Callable[[Status], None]
+) -> None:
+    with ExitStack() as stack:
+        signals = stack.enter_context(trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM))
+        state = stack.enter_context(closing(State(paths.state / "state.db")))
+        log_file = stack.enter_context(closing(LogFile(paths.log_file, config.log)))
+        gate = Gate(config, paths.own, log_file, WallClock())
+        async with trio.open_nursery() as nursery:
+            daemon = _Daemon(options, paths, gate, state, nursery, stack)
+            await daemon.start()
+            gate.log.info("daemon.started", version=__version__)
+            on_ready(status_of(daemon.host, None))
+            with daemon.serving:
+                await anext(signals)
+            daemon.endpoints.stop_all()
+            with trio.move_on_after(DRAIN_SECONDS):
+                await gate.drain()
+            nursery.cancel_scope.cancel()
+        gate.log.info("daemon.stopped")
+
+
+class _Daemon:
+    def __init__(
+        self,
+        options: Options,
+        paths: Paths,
+        gate: Gate,
+        state: State,
+        nursery: trio.Nursery,
+        stack: ExitStack,
+    ) -> None:
+        self._options, self._paths, self._gate = options, paths, gate
+        self.serving = trio.CancelScope()
+        self.endpoints = Endpoints(gate, nursery)
+        stack.callback(self.endpoints.stop_all)
+        self._registry = registry = Registry(gate, state, paths, nursery)
+
+        writer = Writer(paths.state / "staged")
+        memories = stack.enter_context(closing(Memories(paths.data / "memory")))
+
+        self._pi = PiPlane(
+            gate, registry.credentials, str(paths.pi_socket), writer, self._inspector("pi")
+        )
+        self._ee = EePlane(gate, memories, self._inspector("ee"))
+        self.host = Host(gate, registry, paths, memories, self._pi.describe, self.serving.cancel)
+        self._admin = AdminPlane(self.host, self._inspector("admin"))
+        registry.closers += [self._close_sockets_of, memories.close_with]
+
+    def _inspector(self, plane: str) -> Inspector | None:
+        return schemas.inspector(plane) if self._options.strict else None
+
+    async def start(self) -> None:
+        registry, paths = self._registry, self._paths
+        await registry.restore()
+        for directory in (*registry.owners, *self._options.workspaces):
+            self._refuse_config_inside(directory)
+        self.endpoints.open(paths.pi_socket, self._pi.serve)
+        registry.openers.append(self._open_sockets_of)
+        for directory in self._options.workspaces:
+            await registry.add_workspace(directory)
+        for grant in registry.grants():
+            try:
+                registry.open(grant)
+            except (GatewayError, HostError) as error:  # One workspace must not stop the others.
+                self._gate.report_fault(f"opening the sockets of {grant.workspace.path}", error)
+        self.endpoints.open(paths.admin_socket, partial(self._admin.serve, None))
+
+    def _refuse_config_inside(self, workspace: str) -> None:
+        file = str(self._options.config_file.resolve()) if self._options.config_file else ""
+        if is_within(file, workspace) and not any(is_within(file, p) for p in self._paths.own):
+            raise Refused(
+                "config_in_workspace",
+                f"{file} is inside the workspace {workspace}, where an agent could rewrite it; "
+                f"move it out, for example to {self._paths.config_file}",
+            )
+
+    def _ee_socket(self, grant: Grant) -> Path:
+        is_owner = grant is grant.owner
+        return self._paths.ee_socket(grant.root.path) if is_owner else grant.directory.ee_socket
+
+    def _open_sockets_of(self, grant: Grant) -> None:
+        if grant is grant.owner:
+            self._refuse_config_inside(grant.root.path)
+        else:
+            control = partial(self._admin.serve, grant)
+            self.endpoints.open(grant.directory.control_socket, control, grant)
+        self._ee.track(grant)
+        path = self._ee_socket(grant)
+        close = partial(self.endpoints.close, path)
+        self.endpoints.open(path, partial(self._ee.serve, grant, close), grant)
+
+    async def _close_sockets_of(self, grant: Grant) -> Tally:
+        self.endpoints.close(self._ee_socket(grant))
+        self.endpoints.close(grant.directory.control_socket)
+        return Tally()

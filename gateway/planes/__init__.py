@@ -1,0 +1,1 @@
+"""The protocols: codecs, wire types and error mapping. No work is done here."""

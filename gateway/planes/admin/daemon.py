@@ -1,0 +1,83 @@
+"""The daemon as a whole, and its workspaces."""
+
+import os
+from datetime import UTC, datetime
+
+from gateway import __version__
+from gateway.core.errors import NotFound
+from gateway.core.grants import Grant
+from gateway.planes.admin import wire
+from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
+
+
+def _timestamp(epoch: float) -> str:
+    return datetime.fromtimestamp(epoch, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _describe_grant(grant: Grant) -> wire.GrantInfo:
+    return wire.GrantInfo(
+        name=grant.name,
+        generation=grant.generation,
+        workspace=grant.workspace.path,
+        root=grant.root.path,
+        profile=grant.record.profile_name,
+        parent=grant.parent.name if grant.parent else None,
+        actions=sorted(grant.actions),
+        read=list(grant.profile.read),
+        write=list(grant.profile.write),
+        trusted=grant.trusted,
+        created_at=_timestamp(grant.record.created_at),
+        expires_at=_timestamp(grant.expires_at) if grant.expires_at else None,
+    )
+
+
+def _describe_workspace(host: Host, owner: Grant) -> wire.WorkspaceInfo:
+    path = owner.root.path
+    return wire.WorkspaceInfo(
+        path, str(host.paths.ee_socket(path)), replaced=not owner.root.is_in_place()
+    )
+
+
+def status_of(host: Host, caller: Grant | None) -> wire.Status:
+    """A grant is told only of its own workspace, itself and its descendants."""
+    paths, registry = host.paths, host.registry
+    owners = [caller.owner] if caller else list(registry.owners.values())
+    grants = caller.family() if caller else registry.grants()
+    return wire.Status(
+        pid=os.getpid(),
+        version=__version__,
+        sockets=wire.Sockets(*map(str, (paths.pi_socket, paths.nebula_socket, paths.admin_socket))),
+        log_file=str(paths.log_file),
+        workspaces=[_describe_workspace(host, owner) for owner in owners],
+        grants=[_describe_grant(grant) for grant in grants if not grant.ended],
+    )
+
+
+@METHODS.add("status", None)
+async def status(context: Context, params: wire.Params) -> wire.Status:
+    return status_of(context.host, context.caller)
+
+
+@METHODS.add("stop", None, OWNER_ONLY)
+async def stop(context: Context, params: wire.Params) -> wire.Stopping:
+    context.host.stop()
+    return wire.Stopping(os.getpid())
+
+
+@METHODS.add("workspace.add", None, OWNER_ONLY, changes=True)
+async def add_workspace(context: Context, params: wire.WorkspaceParams) -> wire.WorkspaceInfo:
+    context.call.target = params.path
+    owner = await context.host.registry.add_workspace(params.path)
+    context.call.record = owner.record
+    return _describe_workspace(context.host, owner)
+
+
+@METHODS.add("workspace.remove", None, OWNER_ONLY)
+async def remove_workspace(context: Context, params: wire.WorkspaceParams) -> wire.Revoked:
+    registry = context.host.registry
+    context.call.target = params.path
+    owner = registry.owners.get(params.path) or registry.owners.get(os.path.realpath(params.path))
+    if owner is None:
+        raise NotFound("unknown_workspace", f"{params.path} is not a workspace")
+    context.call.record = owner.record
+    return wire.Revoked(owner.name, owner.generation, dict(await registry.end(owner, "revoked")))

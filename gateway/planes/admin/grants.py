@@ -1,0 +1,77 @@
+"""Making and ending grants."""
+
+import msgspec
+
+from gateway.core.config import Profile
+from gateway.core.errors import Denied, Invalid, NotFound, Refused
+from gateway.core.globs import compiled
+from gateway.core.grants import OWNER, Grant
+from gateway.planes.admin import wire
+from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
+
+
+def narrowed_profile(host: Host, options: wire.GrantOptions) -> Profile:
+    profile = host.gate.config.profile(options.profile)
+    write = tuple(options.write) or profile.write
+    if options.read and not options.write and profile.write == ("**",):
+        write = tuple(options.read)  # Who narrows reading does not mean "but write anywhere".
+    read = tuple(options.read) or profile.read
+    compiled(read), compiled(write)  # Refuse a bad glob in the caller's terms.
+    return msgspec.structs.replace(profile, read=read, write=write)
+
+
+def access_of(host: Host, grant: Grant, root: str) -> wire.Access:
+    paths, workspace = host.paths, grant.workspace.path
+    is_owner = grant is grant.owner
+    nebula = wire.NebulaAccess(str(paths.nebula_socket), host.registry.credentials.token_of(grant))
+    ee_socket = paths.ee_socket(workspace) if is_owner else grant.directory.ee_socket
+    control = paths.admin_socket if is_owner else grant.directory.control_socket
+    ee = wire.EeAccess(str(ee_socket), workspace)
+    return wire.Access(grant.name, grant.generation, workspace, root, nebula, ee, str(control))
+
+
+@METHODS.add("grant", None, OWNER_ONLY, changes=True)
+async def grant(context: Context, params: wire.GrantParams) -> wire.Granted:
+    host, authority = context.host, context.authority
+    context.call.target = params.name
+    if params.name == OWNER:
+        raise Invalid("name_taken", f"{OWNER!r} is the workspace's own grant; choose another name")
+    profile = narrowed_profile(host, params)
+    made = await host.registry.grant(
+        authority.grant,
+        params.name,
+        params.profile,
+        profile,
+        authority.root.path,
+        params.ttl_seconds,
+    )
+    try:
+        descriptor = await host.describe_pi(made, params.pi_host)
+    except Exception:
+        await host.registry.end(made, "revoked")
+        raise
+    access = access_of(host, made, made.root.path)
+    return wire.Granted(**msgspec.structs.asdict(access), pi=descriptor)
+
+
+@METHODS.add("access", None)
+async def access(context: Context, params: wire.InWorkspace) -> wire.Access:
+    """The caller's own credentials."""
+    return access_of(context.host, context.authority.grant, context.authority.root.path)
+
+
+@METHODS.add("revoke", None)
+async def revoke(context: Context, params: wire.RevokeParams) -> wire.Revoked:
+    """Works even when the workspace has been replaced or the log is full: ending is always safe."""
+    registry = context.host.registry
+    caller = context.caller or registry.locate(params.directory or "/")[0]
+    context.call.record, context.call.target = caller.record, params.name
+    target = registry.by_name(caller.owner, params.name)
+    if target is None or not caller.governs(target):
+        raise NotFound("unknown_grant", f"no live grant here is called {params.name!r}")
+    if target is caller.owner:
+        raise Refused("owner_grant", "to end the owner's grant, use `gatewayd workspace remove`")
+    if target is caller:
+        raise Denied("own_grant", "a grant ends only its descendants; revoke it from outside")
+    ended = await registry.end(target, "revoked")
+    return wire.Revoked(target.name, target.generation, dict(ended))

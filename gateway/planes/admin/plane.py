@@ -1,0 +1,92 @@
+"""The admin socket speaks for the owner, and each control socket for its grant."""
+
+from contextlib import ExitStack, closing
+
+import msgspec
+from msgspec import UNSET
+
+from gateway.core.errors import Denied, GatewayError, InternalError, Invalid, invalid_params
+from gateway.core.gate import Call
+from gateway.core.grants import Grant
+from gateway.core.workspaces import Root
+from gateway.planes.admin import daemon, grants, wire  # noqa: F401  They fill METHODS.
+from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
+from gateway.planes.channel import Channel, Inspector
+from gateway.planes.framing import Lines, decode_json, encode_line
+from gateway.system.sockets import Connection
+
+__all__ = ["METHODS", "AdminPlane"]
+
+IDLE_SECONDS = 3600
+_requests = msgspec.json.Decoder(wire.Request)
+_CODES = {"invalid_request": -32600, "method_not_found": -32601}
+
+
+def _error(error: GatewayError) -> wire.Error:
+    match error:
+        case Invalid():
+            code = _CODES.get(error.reason, -32602)
+        case InternalError():
+            code = -32603
+        case Denied():
+            code = -32001
+        case _:
+            code = -32000
+    message = str(error).encode(errors="replace").decode()
+    return wire.Error(code, message, wire.ErrorData(error.reason, error.details))
+
+
+class AdminPlane:
+    def __init__(self, host: Host, inspector: Inspector | None) -> None:
+        self._host, self._gate, self._inspector = host, host.gate, inspector
+
+    async def serve(self, caller: Grant | None, connection: Connection) -> None:
+        channel = Channel(connection, Lines(wire.MAX_LINE_BYTES), encode_line, self._inspector)
+        while True:
+            call, response = self._gate.call("admin", connection.peer), wire.Response("2.0", None)
+            call.record = caller.record if caller else None
+            try:
+                line = await channel.receive(IDLE_SECONDS)
+            except GatewayError as error:
+                call.reject(error)
+                response.error = _error(error)
+                await channel.send(channel.encode(response))
+                return
+            if line is None:
+                return
+            try:
+                with call:
+                    request = decode_json(_requests, line)
+                    response.id = request.id
+                    response.result = await self._answer(call, caller, request)
+                    reply = channel.encode(response, call.method)
+            except GatewayError as error:
+                response.result, response.error = UNSET, _error(error)
+                reply = channel.encode(response)
+            await channel.send(reply)
+            if connection.peer.uid != self._gate.uid:
+                return
+
+    async def _answer(self, call: Call, caller: Grant | None, request: wire.Request) -> object:
+        call.method, call.request_id = request.method, str(request.id)
+        call.admit()
+        method = METHODS.find(request.method)
+        authority = call.authorize(caller, method.action) if caller else None
+        if caller and OWNER_ONLY in method.traits:
+            raise Denied(
+                "owner_only",
+                f"{method.name} is for the owner (rule: no way up); run it outside this grant",
+            )
+        params = method.decode(request.params)
+        with ExitStack() as stack:
+            if not caller and isinstance(params, wire.InWorkspace):
+                if params.directory is None:
+                    raise invalid_params("`directory` is needed to find the workspace")
+                owner, top = self._host.registry.locate(params.directory)
+                root = None if top == owner.root.path else stack.enter_context(closing(Root(top)))
+                authority = call.authorize(owner, method.action, root)
+            if method.changes:
+                call.require_log()
+            if authority:
+                stack.enter_context(authority.grant.hold())
+            return await method.handler(Context(self._host, call, caller, authority), params)

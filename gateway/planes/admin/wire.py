@@ -1,0 +1,145 @@
+"""JSON-RPC 2.0, one object a line. Only the command line's output is public, not this protocol."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import UNSET, Meta, Raw, UnsetType
+
+MAX_LINE_BYTES = 32 << 20
+MAX_TTL_SECONDS = 10 * 366 * 86400
+
+Directory = Annotated[str, Meta(max_length=4096, pattern="^/[^\\x00]*$")]
+RequestId = int | Annotated[str, Meta(max_length=128)]
+
+
+class Request(msgspec.Struct, forbid_unknown_fields=True):
+    jsonrpc: Literal["2.0"]
+    id: RequestId
+    method: str
+    params: Raw = Raw(b"{}")
+
+
+class ErrorData(msgspec.Struct):
+    reason: str
+    details: Any = None
+
+
+class Error(msgspec.Struct):
+    code: int
+    message: str
+    data: ErrorData
+
+
+class Response(msgspec.Struct):
+    jsonrpc: Literal["2.0"]
+    id: RequestId | None
+    result: Any = UNSET
+    error: Error | UnsetType = UNSET
+
+
+class Params(msgspec.Struct, forbid_unknown_fields=True):
+    pass
+
+
+class InWorkspace(Params, kw_only=True):
+    """On the admin socket `directory` picks the workspace and root. A grant has its own."""
+
+    directory: Directory | None = None
+
+
+class GrantOptions(InWorkspace, kw_only=True):
+    profile: str = "agent"
+    read: list[str] = []
+    write: list[str] = []
+    ttl_seconds: Annotated[float, Meta(gt=0, le=MAX_TTL_SECONDS)] | None = None
+
+
+class GrantParams(GrantOptions):
+    name: str
+    pi_host: Annotated[str, Meta(min_length=1, max_length=128, pattern="^[^\\x00-\\x1f]*$")] = (
+        "local"
+    )
+    replace: bool = False
+
+
+class RevokeParams(Params):
+    name: str
+    directory: Directory | None = None
+
+
+class WorkspaceParams(Params):
+    path: Directory
+
+
+class NebulaAccess(msgspec.Struct, omit_defaults=True):
+    socket: str
+    token: str
+    port: int | None = None
+
+
+class EeAccess(msgspec.Struct):
+    socket: str
+    workspace_id: str
+
+
+class Access(msgspec.Struct):
+    """How a grant reaches its planes."""
+
+    name: str
+    generation: int
+    workspace: str
+    root: str
+    nebula: NebulaAccess
+    ee: EeAccess
+    control_socket: str
+
+
+class Granted(Access):
+    pi: Any  # The descriptor; null for a grant without files.
+
+
+class Revoked(msgspec.Struct):
+    name: str
+    generation: int
+    ended: dict[str, int]
+
+
+class GrantInfo(msgspec.Struct):
+    name: str
+    generation: int
+    workspace: str
+    root: str
+    profile: str
+    parent: str | None
+    actions: list[str]
+    read: list[str]
+    write: list[str]
+    trusted: bool
+    created_at: str
+    expires_at: str | None
+
+
+class WorkspaceInfo(msgspec.Struct, omit_defaults=True):
+    path: str
+    ee_socket: str
+    nebula_port_file: str | None = None
+    replaced: bool = False
+
+
+class Sockets(msgspec.Struct):
+    pi: str
+    nebula: str
+    admin: str
+
+
+class Status(msgspec.Struct):
+    pid: int
+    version: str
+    sockets: Sockets
+    log_file: str
+    workspaces: list[WorkspaceInfo]
+    grants: list[GrantInfo]
+
+
+class Stopping(msgspec.Struct):
+    pid: int

@@ -1,0 +1,77 @@
+"""A connection that reads and writes whole frames, under deadlines."""
+
+import math
+import time
+from collections.abc import Callable
+
+import trio
+
+from gateway.core.errors import Invalid
+from gateway.planes.framing import Codec
+from gateway.system.sockets import Connection
+
+STALL_SECONDS = 30
+# Requests that are already buffered need no I/O, so without this a flood would never yield.
+_TURN_SECONDS = 0.0005
+
+# Under --strict, checks a frame about to be sent, given the method that it answers.
+Inspector = Callable[[object, str | None], None]
+
+
+class Channel:
+    def __init__(
+        self,
+        connection: Connection,
+        codec: Codec,
+        encode: Callable[[object], bytes],
+        inspector: Inspector | None,
+        stall_seconds: float = STALL_SECONDS,
+    ) -> None:
+        self.connection, self.peer = connection, connection.peer
+        self._codec, self._encode, self._inspector = codec, encode, inspector
+        self._stall_seconds = stall_seconds
+        self._turn_ends = math.inf
+
+    async def receive(self, idle_seconds: float = math.inf) -> bytes | None:
+        """The next frame, or None when the client has left or stayed silent too long."""
+        codec = self._codec
+        if (frame := codec.next_frame()) is not None:
+            if time.monotonic() > self._turn_ends:
+                await trio.lowlevel.checkpoint()
+                self._turn_ends = time.monotonic() + _TURN_SECONDS
+            return frame
+        data: bytes | None = None
+        while frame is None and not codec.in_frame:
+            if idle_seconds == math.inf:
+                data = await self.connection.receive()
+            else:
+                data = b""
+                with trio.move_on_after(idle_seconds):
+                    data = await self.connection.receive()
+            if not data:
+                return None
+            codec.feed(data)
+            frame = codec.next_frame()
+        if frame is None:
+            frame = await self._finish_frame()
+        self._turn_ends = time.monotonic() + _TURN_SECONDS
+        return frame
+
+    async def _finish_frame(self) -> bytes:
+        with trio.move_on_after(self._stall_seconds):
+            while True:
+                data = await self.connection.receive()
+                self._codec.feed(data)
+                if (frame := self._codec.next_frame()) is not None:
+                    return frame
+                if not data:
+                    raise Invalid("frame_incomplete", "the input ended inside a frame")
+        raise Invalid("frame_stalled", f"a frame took over {self._stall_seconds} s to arrive")
+
+    def encode(self, frame: object, method: str | None = None) -> bytes:
+        if self._inspector:
+            self._inspector(frame, method)
+        return self._encode(frame)
+
+    async def send(self, data: bytes) -> None:
+        await self.connection.send(data, self._stall_seconds)

@@ -1,0 +1,1 @@
+"""The ee daemon RPC: memory."""

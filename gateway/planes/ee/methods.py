@@ -1,0 +1,127 @@
+"""The ee methods."""
+
+import os
+import time
+from dataclasses import dataclass
+from typing import Any, get_args, get_type_hints
+
+from gateway.core.authority import Authority
+from gateway.core.config import Action
+from gateway.core.errors import Denied, invalid_params
+from gateway.core.gate import Call
+from gateway.planes.ee import wire
+from gateway.planes.ee.codec import MAX_FRAME_BYTES
+from gateway.planes.ee.statistics import Statistics
+from gateway.planes.ee.wire import PREFIX
+from gateway.planes.methods import MethodTable
+from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft
+from gateway.services.memory.service import Memories
+from gateway.system.paths import is_within
+
+UNBOUND = "unbound"  # Needs only the peer's UID.
+CLOSES_ENDPOINT = "closes endpoint"
+
+
+@dataclass
+class Context:
+    call: Call
+    memories: Memories
+    statistics: Statistics
+    agent_id: str
+    granted: Authority | None
+
+    @property
+    def authority(self) -> Authority:
+        assert self.granted, "an unbound method has no authority"
+        return self.granted
+
+
+METHODS: MethodTable[Context] = MethodTable()
+
+
+def require_workspace(authority: Authority, claimed: str, field: str) -> None:
+    roots = authority.grant.workspace.path, authority.root.path
+    if claimed in roots:
+        return
+    if not claimed.startswith("/") or "\0" in claimed or os.path.realpath(claimed) not in roots:
+        raise Denied(
+            "workspace_mismatch",
+            f"`{field}` does not name this endpoint's workspace (rule: one endpoint each); "
+            "use the socket and id that `gatewayd grant` printed for that workspace",
+        )
+
+
+def _schema_name(struct: Any) -> str | None:
+    names = get_args(get_type_hints(struct).get("schema")) if isinstance(struct, type) else ()
+    return names[0] if names else None
+
+
+@METHODS.add(PREFIX + "capabilities", None, UNBOUND)
+async def capabilities(context: Context, params: wire.Params) -> wire.Capabilities:
+    methods = [
+        wire.MethodInfo(
+            m.name, UNBOUND not in m.traits, _schema_name(m.params), _schema_name(m.result)
+        )
+        for m in METHODS.values()
+    ]
+    limits = {
+        "maxFrameBytes": MAX_FRAME_BYTES,
+        "maxContentBytes": MAX_CONTENT_BYTES,
+        "maxQueryLength": wire.MAX_QUERY_LENGTH,
+        "maxResults": wire.MAX_RESULTS,
+    }
+    return wire.Capabilities(methods, limits, "off")
+
+
+@METHODS.add(PREFIX + "echo", None, UNBOUND)
+async def echo(context: Context, params: dict[str, Any]) -> dict[str, Any]:
+    return params
+
+
+@METHODS.add(PREFIX + "write", Action.MEMORY_WRITE, changes=True)
+async def write(context: Context, params: wire.WriteParams) -> wire.Written:
+    draft = Draft(
+        *(params.content, params.kind, context.agent_id, params.tags, params.anchors),
+        *(params.supersedes, params.idempotency_key),
+    )
+    stored = await context.memories.write(context.authority, draft)
+    context.call.target = stored.id
+    return wire.Written(stored.id, stored.created)
+
+
+@METHODS.add(PREFIX + "search", Action.MEMORY_READ)
+async def search(context: Context, params: wire.SearchParams) -> wire.SearchResult:
+    authority, started = context.authority, time.perf_counter()
+    require_workspace(authority, params.workspace_path, "workspacePath")
+    _refuse_other_store(context, params.database_path, "databasePath")
+    _refuse_other_store(context, params.index_path, "indexPath")
+    hits = await context.memories.search(
+        authority, params.query, params.limit, params.kinds, params.tags
+    )
+    result = wire.SearchResult("ee.daemon.search.response.v3", "lexical", hits)
+    if params.explain_performance:
+        result.performance = {"totalMs": round((time.perf_counter() - started) * 1000, 3)}
+    return result
+
+
+def _refuse_other_store(context: Context, path: str | None, field: str) -> None:
+    if path is None:
+        return
+    workspace, path = context.authority.grant.workspace.path, os.path.realpath(path)
+    if not is_within(path, workspace):
+        raise Denied(
+            "path_escapes", f"`{field}` leads outside the workspace; leave it out to use the store"
+        )
+    if path != str(context.memories.store_path(workspace)):
+        raise invalid_params(f"`{field}` is not this workspace's store; leave it out")
+
+
+@METHODS.add(PREFIX + "telemetry", Action.MEMORY_READ)
+async def telemetry(context: Context, params: wire.Params) -> wire.Telemetry:
+    count = await context.memories.count(context.authority)
+    return wire.Telemetry(context.statistics.uptime_ms(), count, 0, context.statistics.by_method())
+
+
+@METHODS.add(PREFIX + "shutdown", None, CLOSES_ENDPOINT)
+async def shutdown(context: Context, params: wire.Params) -> wire.Stopping:
+    return wire.Stopping(True)

@@ -1,0 +1,128 @@
+"""Serving one ee endpoint. The socket is the credential: each belongs to one grant."""
+
+import time
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+import msgspec
+from msgspec import UNSET
+
+from gateway.core.errors import Denied, GatewayError, Invalid, NotFound, StorageError
+from gateway.core.gate import Call, Gate
+from gateway.core.grants import Grant
+from gateway.planes.channel import Channel, Inspector
+from gateway.planes.ee import wire
+from gateway.planes.ee.codec import EeCodec, encode_frame
+from gateway.planes.ee.methods import (
+    CLOSES_ENDPOINT,
+    METHODS,
+    UNBOUND,
+    Context,
+    require_workspace,
+)
+from gateway.planes.ee.statistics import Statistics
+from gateway.planes.framing import decode_json, salvage
+from gateway.services.memory.service import Memories
+from gateway.system.sockets import Connection
+
+IDLE_SECONDS = 3600
+_requests = msgspec.json.Decoder(wire.Request)
+_CODES = {
+    "invalid_request": "daemon_invalid_request",
+    "frame_incomplete": "daemon_invalid_request",
+    "frame_stalled": "daemon_invalid_request",
+    "frame_too_large": "daemon_frame_too_large",
+    "method_not_found": "daemon_unknown_method",
+    "secret_refused": "daemon_secret_refused",
+}
+
+
+def _error(error: GatewayError) -> wire.Error:
+    match error:
+        case Denied():
+            code = "daemon_method_unauthorized"
+        case Invalid() | NotFound():
+            code = "daemon_invalid_params"
+        case StorageError():
+            code = "daemon_storage_error"
+        case _:
+            code = "daemon_internal_error"
+    return wire.Error(_CODES.get(error.reason, code), str(error))
+
+
+def _response() -> wire.Response:
+    return wire.Response("ee.daemon.response.v1", "unknown", "unknown")
+
+
+class EePlane:
+    def __init__(self, gate: Gate, memories: Memories, inspector: Inspector | None) -> None:
+        self._gate, self._memories, self._inspector = gate, memories, inspector
+        self._statistics: WeakKeyDictionary[Grant, Statistics] = WeakKeyDictionary()
+
+    def track(self, grant: Grant) -> None:
+        if grant.owner not in self._statistics:
+            self._statistics[grant.owner] = Statistics()
+
+    async def serve(
+        self, grant: Grant, close_endpoint: Callable[[], None], connection: Connection
+    ) -> None:
+        channel = Channel(connection, EeCodec(), encode_frame, self._inspector)
+        while True:
+            call, response = self._gate.call("ee", connection.peer), _response()
+            call.record = grant.record
+            try:
+                frame = await channel.receive(IDLE_SECONDS)
+            except GatewayError as error:
+                call.reject(error)
+                response.error = _error(error)
+                await channel.send(channel.encode(response))
+                return
+            if frame is None:
+                return
+            started = time.perf_counter()
+            try:
+                with call:
+                    response.result = await self._answer(call, grant, frame, response)
+                    reply = channel.encode(response, call.method)
+            except GatewayError as error:
+                response.result, response.error = UNSET, _error(error)
+                reply = channel.encode(response)
+            failed = response.error is not UNSET
+            if method := METHODS.get(call.method):
+                seconds = time.perf_counter() - started
+                self._statistics[grant.owner].record(method.name, seconds, failed=failed)
+                if CLOSES_ENDPOINT in method.traits and not failed:
+                    close_endpoint()  # This task too is cancelled, once the send has to wait.
+            await channel.send(reply)
+            if connection.peer.uid != self._gate.uid:
+                return
+
+    async def _answer(
+        self, call: Call, grant: Grant, frame: bytes, response: wire.Response
+    ) -> object:
+        try:
+            request = decode_json(_requests, frame)
+        except Invalid:
+            for key, value in salvage(frame, "request_id", "agent_id", "workspace_id").items():
+                if isinstance(value, str) and 0 < len(value) <= 256:
+                    setattr(response, key, value)
+            call.admit()
+            raise
+        call.method, call.request_id = request.method, request.request_id
+        response.request_id, response.agent_id = request.request_id, request.agent_id
+        response.workspace_id = request.workspace_id
+        call.admit()
+        method = METHODS.find(request.method)
+        authority = None
+        if UNBOUND not in method.traits:
+            authority = call.authorize(grant)
+            require_workspace(authority, request.workspace_id or "", "workspace_id")
+            if method.action:
+                authority.require(method.action)
+        params = method.decode(request.params)
+        if method.changes:
+            call.require_log()
+        statistics = self._statistics[grant.owner]
+        context = Context(call, self._memories, statistics, request.agent_id, authority)
+        with grant.hold():
+            return await method.handler(context, params)

@@ -1,0 +1,114 @@
+"""The frames of the ee daemon RPC. Only the request envelope is published; the rest is ours."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import UNSET, Meta, Raw, UnsetType
+
+from gateway.services.memory.model import Content, Hit, Kind, Label, NoteKind, Place, Tags
+
+PREFIX = "ee.daemon."
+MAX_RESULTS = 1000
+MAX_QUERY_LENGTH = 16_384
+
+Id = Annotated[str, Meta(min_length=1, max_length=128)]
+Query = Annotated[str, Meta(min_length=1, max_length=MAX_QUERY_LENGTH)]
+AbsolutePath = Annotated[str, Meta(max_length=4096, pattern="^/[^\\x00]*$")]
+Mode = Literal["hybrid", "lexical", "semantic"]
+Embeddings = Literal["off", "cold", "warming", "ready"]
+
+
+class Request(msgspec.Struct, forbid_unknown_fields=True):
+    schema: Literal["ee.daemon.request.v1"]
+    request_id: Id
+    agent_id: Id
+    method: str
+    workspace_id: Annotated[str, Meta(max_length=4096)] | UnsetType = UNSET
+    params: Raw = Raw(b"{}")
+
+
+class Error(msgspec.Struct, forbid_unknown_fields=True):
+    code: str
+    message: str
+
+
+class Response(msgspec.Struct, forbid_unknown_fields=True):
+    schema: Literal["ee.daemon.response.v1"]
+    request_id: str
+    agent_id: str
+    workspace_id: str | UnsetType = UNSET
+    result: Any = UNSET
+    error: Error | UnsetType = UNSET
+
+
+class Params(msgspec.Struct, forbid_unknown_fields=True, rename="camel"):
+    pass
+
+
+class Result(msgspec.Struct, rename="camel", omit_defaults=True):
+    pass
+
+
+class MethodInfo(Result):
+    name: str
+    workspace_bound: bool
+    request_schema: str | None = None
+    response_schema: str | None = None
+
+
+class Capabilities(Result):
+    methods: list[MethodInfo]
+    limits: dict[str, int]
+    embeddings: Embeddings
+
+
+class WriteParams(Params):
+    content: Content
+    kind: NoteKind = "fact"
+    tags: Tags = []
+    anchors: Annotated[list[Place], Meta(max_length=64)] = []
+    supersedes: Id | None = None
+    idempotency_key: Label | None = None
+
+
+class Written(Result):
+    id: str
+    created: bool
+
+
+class SearchParams(Params):
+    schema: Literal["ee.daemon.search.request.v2"]
+    query: Query
+    workspace_path: AbsolutePath
+    limit: Annotated[int, Meta(ge=1, le=MAX_RESULTS)] = 10
+    kinds: Annotated[list[Kind], Meta(max_length=16)] = []
+    tags: Tags = []
+    mode: Mode = "hybrid"
+    database_path: AbsolutePath | None = None
+    index_path: AbsolutePath | None = None
+    explain_performance: bool = False
+
+
+class SearchResult(Result):
+    schema: Literal["ee.daemon.search.response.v3"]
+    mode: Mode
+    results: list[Hit]
+    performance: dict[str, float] | None = None
+
+
+class MethodStatistics(Result):
+    count: int
+    errors: int
+    p50_ms: float
+    p99_ms: float
+
+
+class Telemetry(Result):
+    uptime_ms: int
+    memories: int
+    pending_embeddings: int
+    methods: dict[str, MethodStatistics]
+
+
+class Stopping(Result):
+    stopping: bool

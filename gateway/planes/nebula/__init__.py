@@ -1,0 +1,1 @@
+"""The Nebula Runtime API: terminals and agents."""

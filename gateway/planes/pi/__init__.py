@@ -1,0 +1,1 @@
+"""The Pi Daemon host tool adapter: files."""

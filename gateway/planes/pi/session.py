@@ -1,0 +1,211 @@
+"""One bound connection. Pi drops it for good on any reply that it does not expect."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import trio
+
+from gateway.core.errors import Cancelled, Denied, GatewayError, Invalid, Refused, Unavailable
+from gateway.core.gate import Call, Gate
+from gateway.core.grants import Grant
+from gateway.planes.channel import Channel
+from gateway.planes.methods import Method
+from gateway.planes.pi import wire
+from gateway.planes.pi.codec import decode_request, has_lone_surrogate
+from gateway.planes.pi.operations import OPERATIONS, SLOW, Context, shorten
+from gateway.planes.pi.replay import Replays
+from gateway.services.files.reading import WouldBlock
+from gateway.services.files.search import Searcher
+from gateway.services.files.writing import Writer
+
+_MAX_MESSAGE = 512  # Characters, so at most the 1,024 UTF-16 units that Pi allows.
+_MAX_ABORTS_PER_CALL = 16
+
+
+@dataclass
+class _Running:
+    scope: trio.CancelScope
+    aborts: list[wire.Abort] = field(default_factory=list)
+
+
+class Session:
+    """Small reads are answered in the loop that receives them. The rest get a task each."""
+
+    def __init__(
+        self,
+        gate: Gate,
+        grant: Grant,
+        channel: Channel,
+        bind: wire.Bind,
+        searcher: Searcher,
+        writer: Writer,
+    ) -> None:
+        self._gate, self._grant, self._channel, self._bind = gate, grant, channel, bind
+        self._searcher, self._writer = searcher, writer
+        self._identity, self._limits = bind.identity(), bind.limits
+        self._handle = bind.capability_handle.encode()
+        self._slots = trio.CapacityLimiter(bind.limits.max_concurrent_requests)
+        self._running: dict[str, _Running] = {}
+        self._replays = Replays(
+            bind.limits.max_idempotency_keys, bind.limits.idempotency_ttl_ms / 1000
+        )
+
+    async def serve(self) -> None:
+        async with trio.open_nursery() as tasks:
+            revoked = await self._dispatch(tasks)
+            tasks.cancel_scope.cancel()
+        if revoked:
+            with self._call("revoke") as call:
+                call.authorize(self._grant)
+            await self._channel.send(self._channel.encode(wire.Revoked(*self._identity)))
+
+    async def _dispatch(self, tasks: trio.Nursery) -> bool:
+        """Returns when the binding is over, with whether Pi revoked it."""
+        while frame := await self._next_frame():
+            if isinstance(frame, wire.Revoke):
+                return True
+            if isinstance(frame, wire.Abort):
+                await self._abort(frame)
+            elif reply := await self._answer_at_once(frame):
+                await self._channel.send(reply)
+            else:
+                deadline = trio.current_time() + self._limits.request_timeout_ms / 1000
+                running = _Running(trio.CancelScope(deadline=deadline))
+                self._running[frame.request_id] = running
+                tasks.start_soon(self._answer_in_task, frame, running)
+        return False
+
+    async def _next_frame(self) -> wire.Invoke | wire.Abort | wire.Revoke | None:
+        """No frame can refuse a broken one, so that ends the binding."""
+        try:
+            line = await self._channel.receive()
+            if line is None:
+                return None
+            frame = decode_request(line)
+            if frame.identity() != self._identity or isinstance(frame, wire.Bind):
+                raise Denied("binding_mismatch", "the frame does not belong to this binding")
+            if isinstance(frame, wire.Invoke) and frame.request_id in self._running:
+                raise Invalid("duplicate_request_id", "a call with this id is still running")
+            return frame
+        except GatewayError as error:
+            self._call("unknown").reject(error)
+            return None
+
+    def _call(self, method: str, request_id: str | None = None) -> Call:
+        call = self._gate.call("pi", self._channel.peer, method)
+        call.request_id, call.record = request_id, self._grant.record
+        call.secret = self._bind.capability_handle
+        return call
+
+    async def _answer_at_once(self, invoke: wire.Invoke) -> bytes | None:
+        """The reply, or None when the call has to wait for something."""
+        method = OPERATIONS[invoke.operation]
+        limits = self._limits
+        full = len(self._running) >= limits.max_concurrent_requests + limits.max_queued_requests
+        if not full and (SLOW in method.traits or not self._slots.available_tokens):
+            return None
+        try:
+            with self._call(invoke.operation, invoke.request_id) as call:
+                context, params = self._admit(call, method, invoke, may_wait=False)
+                if full:
+                    raise Unavailable("overloaded", "too many calls are running and queued")
+                try:
+                    return self._success(invoke, await method.handler(context, params))
+                except WouldBlock:
+                    call.postpone()
+                    return None
+        except GatewayError as error:
+            return self._failure(invoke, error)
+
+    async def _answer_in_task(self, invoke: wire.Invoke, running: _Running) -> None:
+        method = OPERATIONS[invoke.operation]
+        stopped = False
+        try:
+            with self._call(invoke.operation, invoke.request_id) as call:
+                context, params = self._admit(call, method, invoke, may_wait=True)
+                with self._grant.hold(), running.scope:
+                    work = partial(self._run, method, context, params)
+                    if method.changes:
+                        data = await self._replays.once(invoke.idempotency_key, params, work)
+                    else:
+                        data = await work()
+                if running.scope.cancelled_caught:
+                    stopped = bool(running.aborts)
+                    if stopped:
+                        raise Cancelled("aborted", "the client aborted the call")
+                    raise Unavailable("timeout", "the call ran past requestTimeoutMs")
+                reply = self._success(invoke, data)
+        except GatewayError as error:
+            reply = b"" if stopped else self._failure(invoke, error)
+        if self._grant.ended:
+            return
+        # A result may come before `aborted`, never after. One send keeps that order.
+        for abort in running.aborts:
+            reply += self._acknowledge(abort, stopped=stopped)
+        running.aborts.clear()
+        await self._channel.send(reply)
+        del self._running[invoke.request_id]
+        for abort in running.aborts:
+            await self._channel.send(self._acknowledge(abort, stopped=False))
+
+    async def _run(self, method: Method[Context], context: Context, params: object) -> object:
+        async with self._slots:
+            return await method.handler(context, params)
+
+    def _admit(
+        self, call: Call, method: Method[Context], invoke: wire.Invoke, *, may_wait: bool
+    ) -> tuple[Context, Any]:
+        authority = call.authorize(self._grant, method.action)
+        if invoke.operation not in self._bind.operations:
+            raise Denied("action_not_allowed", f"{invoke.operation} was not bound")
+        try:
+            params = method.decode(invoke.payload)
+        except Invalid:
+            if has_lone_surrogate(invoke.payload):
+                raise Invalid("lone_surrogate", "a string holds half of a character") from None
+            raise
+        call.target = params.path
+        if method.changes:
+            call.require_log()
+        size = self._limits.max_response_bytes
+        return Context(authority, self._searcher, self._writer, size, may_wait), params
+
+    async def _abort(self, abort: wire.Abort) -> None:
+        call = self._call("abort", abort.request_id)
+        call.target = abort.target_request_id
+        with call:  # Taking work back needs no authority, even while the daemon is stopping.
+            running = self._running.get(abort.target_request_id)
+        if running and len(running.aborts) < _MAX_ABORTS_PER_CALL:
+            running.aborts.append(abort)
+            running.scope.cancel()
+        else:
+            await self._channel.send(self._acknowledge(abort, stopped=False))
+
+    def _acknowledge(self, abort: wire.Abort, *, stopped: bool) -> bytes:
+        frame = wire.Aborted(*self._identity, abort.request_id, abort.target_request_id, stopped)
+        return self._channel.encode(frame)
+
+    def _result(self, invoke: wire.Invoke, ok: bool) -> wire.Result:
+        return wire.Result(
+            *self._identity, invoke.request_id, invoke.idempotency_key, invoke.operation, ok
+        )
+
+    def _success(self, invoke: wire.Invoke, data: object) -> bytes:
+        result, limit = self._result(invoke, True), self._limits.max_response_bytes
+        result.data = data
+        while len(line := self._channel.encode(result, invoke.operation)) > limit:
+            result.data = shorten(result.data, 0.98 * limit / len(line))
+        if self._handle in line:
+            raise Refused("holds_handle", "the result holds this session's capability handle")
+        return line
+
+    def _failure(self, invoke: wire.Invoke, error: GatewayError) -> bytes:
+        result = self._result(invoke, False)
+        message = str(error).replace(self._bind.capability_handle, "[handle]")[:_MAX_MESSAGE]
+        for text in (message.encode(errors="replace").decode(), error.reason, "!"):
+            result.error = wire.Error(error.reason, text, isinstance(error, Unavailable))
+            line = self._channel.encode(result)
+            if len(line) <= self._limits.max_response_bytes and self._handle not in line:
+                return line
+        raise ConnectionAbortedError("the call's own ids cannot be sent back")

@@ -1,0 +1,1 @@
+"""File calls, confined to the root of a grant."""

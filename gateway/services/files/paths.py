@@ -1,0 +1,67 @@
+"""The form of a path in a file call, and the meaning of the system's errors about it."""
+
+import errno
+import re
+from types import TracebackType
+
+from gateway.core.errors import Denied, GatewayError, Invalid, NotFound, Refused
+from gateway.system.directories import NotRegularFileError
+
+MAX_PATH_BYTES = 4096
+_MALFORMED = re.compile(r"[\x00-\x1f\x7f\\\ud800-\udfff]|(?:^|/)\.{0,2}(?:/|\Z)")
+_UNCARRIABLE_NAME = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+
+_ERRORS: dict[int | None, tuple[type[GatewayError], str, str]] = {
+    errno.ENOENT: (NotFound, "not_found", "does not exist"),
+    errno.ELOOP: (Denied, "symlink", "goes through a symlink (rule: none is followed)"),
+    errno.ENOTDIR: (Refused, "not_a_directory", "is not a directory, or lies under a file"),
+    errno.EISDIR: (Refused, "is_a_directory", "is a directory"),
+    errno.EACCES: (Refused, "permission_denied", "is closed by its file permissions"),
+    errno.EPERM: (Refused, "permission_denied", "is closed by its file permissions"),
+    errno.EROFS: (Refused, "read_only_file_system", "is on a read-only file system"),
+    errno.ENAMETOOLONG: (Invalid, "invalid_path", "has a name that is too long"),
+    errno.EFBIG: (Refused, "file_too_large", "is too large"),
+}
+
+
+def is_clean(path: str) -> bool:
+    return not _MALFORMED.search(path) and len(path.encode()) <= MAX_PATH_BYTES
+
+
+def is_carriable_name(name: str) -> bool:
+    return not _UNCARRIABLE_NAME.search(name)
+
+
+def parse_path(text: str, *, file: bool = False) -> str:
+    """A path relative to the root, which comes back as the empty path."""
+    if file and (text == "." or text.endswith("/")):
+        raise Refused("is_a_directory", "the path names a directory")
+    path = text.removesuffix("/")
+    if path == ".":
+        return ""
+    if not is_clean(path):
+        raise Invalid(
+            "invalid_path",
+            f"a path is relative and normalized, at most {MAX_PATH_BYTES} bytes, "
+            "without `..`, backslashes or control characters",
+        )
+    return path
+
+
+class about:
+    """Within this block, the system's errors become errors about `path`."""
+
+    __slots__ = ("_path",)
+
+    def __init__(self, path: str) -> None:
+        self._path = path or "."
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        if isinstance(error, NotRegularFileError):
+            raise Refused("not_a_regular_file", f"{self._path} is not a regular file") from None
+        if isinstance(error, OSError) and error.errno in _ERRORS:
+            kind, reason, finding = _ERRORS[error.errno]
+            raise kind(reason, f"{self._path} {finding}") from None

@@ -1,0 +1,121 @@
+"""Replacing one file atomically and durably. All of it blocks, so it runs in worker threads."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gateway.core.authority import Authority
+from gateway.core.errors import Refused
+from gateway.system import directories
+from gateway.system.paths import make_private_directory
+
+_PREFIX = ".gatewayd-"
+
+
+class Leftovers:
+    """Names each temporary file while it exists, so that a restart can remove it after a crash."""
+
+    def __init__(self, directory: Path) -> None:
+        make_private_directory(directory)
+        self._directory = str(directory)
+
+    @contextmanager
+    def temporary_name(self, folder: str) -> Iterator[str]:
+        name = f"{_PREFIX}{os.urandom(8).hex()}.tmp"
+        note = f"{self._directory}/{name}"
+        os.symlink(folder, note)  # One call, and no data block to allocate.
+        try:
+            yield name
+        finally:
+            os.unlink(note)
+
+    def sweep(self) -> None:
+        for note in Path(self._directory).glob(f"{_PREFIX}*"):
+            with suppress(OSError):
+                (note.readlink() / note.name).unlink()
+            note.unlink()
+
+
+def current_status(authority: Authority, path: str) -> os.stat_result | None:
+    try:
+        return directories.require_regular(directories.stat_beneath(authority.root.fd, path))
+    except FileNotFoundError:
+        return None
+
+
+class Staged:
+    """New content, on disk beside the file that it will replace."""
+
+    def __init__(
+        self, parent: int, temporary: str, path: str, before: os.stat_result | None
+    ) -> None:
+        self.parent, self._temporary, self._path, self._before = parent, temporary, path, before
+        self._name = path.rpartition("/")[2]
+        self.published = False
+
+    def require_unchanged(self) -> None:
+        """The per-file lock keeps other grants out; this notices an editor or a shell."""
+        try:
+            now = directories.signature(os.lstat(self._name, dir_fd=self.parent))
+        except FileNotFoundError:
+            now = None
+        if now != (self._before and directories.signature(self._before)):
+            raise Refused("changed_meanwhile", f"another program changed {self._path} meanwhile")
+
+    def publish(self) -> None:
+        os.rename(self._temporary, self._name, src_dir_fd=self.parent, dst_dir_fd=self.parent)
+        self.published = True
+
+
+@contextmanager
+def stage(
+    authority: Authority,
+    leftovers: Leftovers,
+    path: str,
+    content: bytes,
+    before: os.stat_result | None,
+) -> Iterator[Staged]:
+    """Write `content` durably under a temporary name, which is gone when the block ends."""
+
+    def make_directory(parent: int, name: str) -> None:
+        with authority.committing(), suppress(FileExistsError):
+            os.mkdir(name, dir_fd=parent)
+        os.fsync(parent)
+
+    folder, _, name = path.rpartition("/")
+    parent = directories.open_directory(authority.root.fd, folder, make_directory)
+    try:
+        # A rename would ignore the file's own mode.
+        if before and not os.access(name, os.W_OK, dir_fd=parent):
+            raise PermissionError(errno.EACCES, "is read-only")
+        with leftovers.temporary_name(f"{authority.root.path}/{folder}") as temporary:
+            staged = Staged(parent, temporary, path, before)
+            try:
+                _write(parent, temporary, content, before)
+                yield staged
+            finally:
+                if not staged.published:
+                    with suppress(FileNotFoundError):
+                        os.unlink(temporary, dir_fd=parent)
+            os.fsync(parent)
+    finally:
+        os.close(parent)
+
+
+def _write(parent: int, name: str, content: bytes, before: os.stat_result | None) -> None:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    fd = os.open(name, flags, 0o600 if before else 0o666, dir_fd=parent)
+    try:
+        rest = memoryview(content)
+        while rest:
+            rest = rest[os.write(fd, rest) :]
+        if before:
+            with suppress(PermissionError):
+                os.fchown(fd, before.st_uid, before.st_gid)
+            os.fchmod(fd, stat.S_IMODE(before.st_mode) & 0o777)
+        os.fsync(fd)
+    finally:
+        os.close(fd)

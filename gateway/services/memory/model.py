@@ -1,0 +1,57 @@
+"""A memory, as callers give it and as they get it back."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+MAX_CONTENT_BYTES = 64 * 1024
+
+NoteKind = Literal["fact", "rule", "decision", "failure"]
+Kind = Literal["fact", "rule", "decision", "failure", "journal"]
+Content = Annotated[str, Meta(min_length=1, max_length=MAX_CONTENT_BYTES)]
+Label = Annotated[str, Meta(min_length=1, max_length=256)]
+Tags = Annotated[list[Label], Meta(max_length=64)]
+
+
+class Place(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """A file or folder that a memory is about, relative to the root."""
+
+    path: Annotated[str, Meta(min_length=1, max_length=4096)]
+    symbol: Label | None = None
+
+
+class Anchor(Place, kw_only=True):
+    stale: bool
+
+
+class Memory(msgspec.Struct, rename="camel"):
+    id: str
+    content: str
+    kind: Kind
+    tags: list[str]
+    anchors: list[Anchor]
+    created_at: str
+    agent_id: str
+    grant: str
+    generation: int
+
+
+class Hit(Memory):
+    score: float
+
+
+class Draft(msgspec.Struct):
+    content: str
+    kind: Kind
+    agent_id: str
+    tags: list[str] = []
+    anchors: list[Place] = []
+    supersedes: str | None = None
+    idempotency_key: str | None = None
+
+
+class Stored(msgspec.Struct):
+    id: str
+    created: bool
+    sequence: int | None  # The place of a journal entry in the journal.

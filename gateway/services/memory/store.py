@@ -1,0 +1,177 @@
+"""The tables of one workspace's memories. Every function runs inside a transaction, in a thread."""
+
+import hashlib
+import secrets
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from sqlite3 import Connection
+from typing import NamedTuple
+
+import msgspec
+
+from gateway.core.errors import Invalid, NotFound
+from gateway.services.memory.model import Draft, Kind, Stored
+from gateway.services.memory.terms import index_text
+
+# Rows are never deleted, so `seq` is dense and the index needs no copy of the text.
+MIGRATIONS = [
+    """
+    CREATE TABLE memories (
+        seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, kind TEXT NOT NULL, journal INTEGER,
+        superseded_by TEXT, forgotten TEXT, grant_name TEXT NOT NULL, generation INTEGER NOT NULL,
+        agent_id TEXT NOT NULL, created_at TEXT NOT NULL, digest BLOB NOT NULL,
+        tags TEXT NOT NULL, content TEXT NOT NULL);
+    CREATE INDEX memories_by_digest ON memories (digest) WHERE journal IS NULL;
+    CREATE UNIQUE INDEX memories_by_journal ON memories (journal) WHERE journal IS NOT NULL;
+    CREATE INDEX memories_by_kind ON memories (kind);
+    CREATE INDEX memories_hidden ON memories (seq)
+        WHERE superseded_by IS NOT NULL OR forgotten IS NOT NULL;
+    CREATE VIEW live AS SELECT * FROM memories WHERE superseded_by IS NULL AND forgotten IS NULL;
+    CREATE TABLE anchors (
+        seq INTEGER NOT NULL, path TEXT NOT NULL, symbol TEXT, fingerprint TEXT NOT NULL);
+    CREATE INDEX anchors_by_memory ON anchors (seq);
+    CREATE INDEX anchors_by_path ON anchors (path);
+    CREATE INDEX anchors_by_symbol ON anchors (symbol) WHERE symbol IS NOT NULL;
+    CREATE TABLE idempotency (
+        grant_name TEXT, key TEXT, request BLOB NOT NULL, seq INTEGER NOT NULL,
+        PRIMARY KEY (grant_name, key)) WITHOUT ROWID;
+    CREATE TABLE embeddings (seq INTEGER PRIMARY KEY, model TEXT NOT NULL, vector BLOB NOT NULL);
+    CREATE VIRTUAL TABLE terms USING fts5 (
+        text, content = '', tokenize = 'porter unicode61 remove_diacritics 2')
+    """
+]
+
+
+class StoredAnchor(msgspec.Struct, forbid_unknown_fields=True):
+    path: str
+    symbol: str | None = None
+    fingerprint: str = ""  # Of the file when the memory was written.
+
+
+class Record(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+    """All that is stored of a memory."""
+
+    id: str
+    content: str
+    kind: Kind
+    tags: list[str]
+    anchors: list[StoredAnchor]
+    created_at: str
+    agent_id: str
+    grant: str
+    generation: int
+    superseded_by: str | None = None
+    forgotten: str | None = None  # Why, if it is.
+
+
+class Author(NamedTuple):
+    grant: str
+    generation: int
+
+
+def new_id() -> str:
+    return f"m-{secrets.token_hex(6)}"
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _digest(content: str) -> bytes:
+    return hashlib.sha256(content.encode()).digest()[:16]
+
+
+def add(db: Connection, author: Author, draft: Draft, anchors: list[StoredAnchor]) -> Stored:
+    request = hashlib.sha256(msgspec.json.encode(msgspec.structs.replace(draft, agent_id="")))
+    key = author.grant, draft.idempotency_key
+    lookup = "SELECT request, seq FROM idempotency WHERE grant_name = ? AND key = ?"
+    if earlier := db.execute(lookup, key).fetchone():
+        if earlier[0] != request.digest():
+            raise Invalid("idempotency_conflict", "this key was used with other parameters")
+        return _stored(db, earlier[1], created=False)
+    seq = None if draft.kind == "journal" else find_same(db, draft.content)
+    created = seq is None
+    if seq is None:
+        fields = draft.content, draft.kind, draft.tags, anchors, now(), draft.agent_id
+        seq = insert(db, Record(new_id(), *fields, *author))
+    stored = _stored(db, seq, created=created)
+    if draft.supersedes and draft.supersedes != stored.id:
+        supersede = (
+            "UPDATE memories SET superseded_by = coalesce(superseded_by, ?)"
+            " WHERE id = ? AND journal IS NULL"
+        )
+        if not db.execute(supersede, (stored.id, draft.supersedes)).rowcount:
+            raise NotFound("unknown_memory", "`supersedes` names no memory that can be superseded")
+    if draft.idempotency_key:
+        db.execute("INSERT INTO idempotency VALUES (?, ?, ?, ?)", (*key, request.digest(), seq))
+    return stored
+
+
+def find_same(db: Connection, content: str) -> int | None:
+    query = "SELECT seq FROM live WHERE digest = ? AND journal IS NULL"
+    row = db.execute(query, (_digest(content),)).fetchone()
+    return row[0] if row else None
+
+
+def insert(db: Connection, record: Record) -> int:
+    journal = None
+    if record.kind == "journal":
+        last = "SELECT max(journal) FROM memories WHERE journal IS NOT NULL"
+        journal = (db.execute(last).fetchone()[0] or 0) + 1
+    row = (
+        *(record.id, record.kind, journal, record.superseded_by, record.forgotten),
+        *(record.grant, record.generation, record.agent_id, record.created_at),
+        *(_digest(record.content), msgspec.json.encode(record.tags).decode(), record.content),
+    )
+    seq = db.execute(f"INSERT INTO memories VALUES (NULL{', ?' * len(row)})", row).lastrowid
+    assert seq is not None
+    anchors = [(seq, a.path, a.symbol, a.fingerprint) for a in record.anchors]
+    db.executemany("INSERT INTO anchors VALUES (?, ?, ?, ?)", anchors)
+    text = index_text(" ".join([record.content, *record.tags]))
+    db.execute("INSERT INTO terms (rowid, text) VALUES (?, ?)", (seq, text))
+    return seq
+
+
+def _stored(db: Connection, seq: int, *, created: bool) -> Stored:
+    row = db.execute("SELECT id, journal FROM memories WHERE seq = ?", (seq,)).fetchone()
+    return Stored(row[0], created, row[1])
+
+
+def fetch(db: Connection, seq: int) -> Record:
+    row = db.execute(
+        "SELECT id, content, kind, tags, created_at, agent_id, grant_name, generation,"
+        " superseded_by, forgotten FROM memories WHERE seq = ?",
+        (seq,),
+    ).fetchone()
+    query = "SELECT path, symbol, fingerprint FROM anchors WHERE seq = ? ORDER BY rowid"
+    anchors = [StoredAnchor(*anchor) for anchor in db.execute(query, (seq,))]
+    return Record(row[0], row[1], row[2], msgspec.json.decode(row[3]), anchors, *row[4:])
+
+
+def count_live(db: Connection) -> int:
+    return int(db.execute("SELECT count(*) FROM live").fetchone()[0])
+
+
+def filter_clause(kinds: Sequence[str], tags: Sequence[str]) -> tuple[str, list[str]]:
+    """SQL over `live`: any of the kinds, and all of the tags."""
+    clauses = ["? IN (SELECT value FROM json_each(tags))"] * len(tags)
+    if kinds:
+        clauses.append(f"kind IN ({', '.join('?' * len(kinds))})")
+    return " AND ".join(clauses) or "1", [*tags, *kinds]
+
+
+def lexical_scores(
+    db: Connection, match: str, kinds: Sequence[str], tags: Sequence[str], limit: int
+) -> list[tuple[int, float]]:
+    """The best live matches by BM25, higher being better."""
+    condition, values = filter_clause(kinds, tags)
+    if values:
+        only = f"+rowid IN (SELECT seq FROM live WHERE {condition})"
+    else:
+        hidden = "superseded_by IS NOT NULL OR forgotten IS NOT NULL"
+        only = f"+rowid NOT IN (SELECT seq FROM memories WHERE {hidden})"
+    query = (
+        f"SELECT rowid, -bm25(terms) AS score FROM terms WHERE terms MATCH ? AND {only}"
+        " ORDER BY score DESC, rowid DESC LIMIT ?"
+    )
+    return db.execute(query, (match, *values, limit)).fetchall()

@@ -1,0 +1,1 @@
+"""Terminals, on a private tmux server."""

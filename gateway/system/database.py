@@ -1,0 +1,87 @@
+"""A versioned SQLite file whose commits are durable, used from worker threads."""
+
+import sqlite3
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import trio
+
+from gateway.system.errors import HostError
+
+T = TypeVar("T")
+_BUSY_SECONDS = 5
+
+
+class Database:
+    """`migrations[n]` takes the file from version n to n + 1. A newer file is left untouched."""
+
+    def __init__(self, path: Path, migrations: Sequence[str]) -> None:
+        self.path = path
+        self._lock = threading.Lock()
+        self._turn = trio.CapacityLimiter(1)  # Waiting here holds no thread.
+        if not path.exists():
+            path.touch(0o600)  # SQLite gives its other files the mode of this one.
+        self._refuse_newer(len(migrations))
+        self._db = sqlite3.connect(
+            path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
+        try:
+            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+            self._migrate(migrations)
+        except sqlite3.Error:
+            self._db.close()
+            raise
+
+    def _refuse_newer(self, known: int) -> None:
+        with closing(sqlite3.connect(f"{self.path.as_uri()}?mode=ro", uri=True)) as db:
+            version = _version(db)
+        if version > known:
+            raise HostError(
+                "store_too_new",
+                f"{self.path} has format {version} and this gatewayd knows up to {known}; "
+                "upgrade gatewayd",
+            )
+
+    def _migrate(self, migrations: Sequence[str]) -> None:
+        if _version(self._db) == len(migrations):
+            return
+        with self.transaction() as db:  # Read again under the lock: another process may race.
+            for script in migrations[_version(db) :]:
+                for statement in script.split(";\n"):
+                    db.execute(statement)
+            db.execute(f"PRAGMA user_version = {len(migrations)}")
+
+    @contextmanager
+    def transaction(self, *, write: bool = True) -> Iterator[sqlite3.Connection]:
+        """Blocks. On the event loop use `read` and `write`."""
+        with self._lock:
+            self._db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            try:
+                yield self._db
+                self._db.commit()
+            finally:
+                self._db.rollback()
+
+    async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return await self._run(work, write=True)
+
+    async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return await self._run(work, write=False)
+
+    async def _run(self, work: Callable[[sqlite3.Connection], T], *, write: bool) -> T:
+        def run() -> T:
+            with self.transaction(write=write) as db:
+                return work(db)
+
+        return await trio.to_thread.run_sync(run, limiter=self._turn)
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+
+def _version(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])

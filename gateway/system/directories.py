@@ -1,0 +1,116 @@
+"""Opening paths beneath a directory descriptor, without ever following a symlink."""
+
+import errno
+import fcntl
+import os
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+
+DIRECTORY_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_FILE_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_FS_IOC_GETVERSION = 0x80087601
+
+
+class NotRegularFileError(OSError):
+    """A FIFO, a socket or a device."""
+
+
+def identity(fd: int) -> str:
+    """Tells a directory from a later one at the same path.
+
+    File systems reuse inode numbers at once, so the inode's generation is added where there is one.
+    """
+    found = os.fstat(fd)
+    generation = b""
+    with suppress(OSError):
+        generation = fcntl.ioctl(fd, _FS_IOC_GETVERSION, bytes(8))
+    return f"{found.st_dev}:{found.st_ino}:{generation.hex()}"
+
+
+def open_directory(root: int, path: str, create: Callable[[int, str], None] | None = None) -> int:
+    """Open each component from the one before, so that no swap can lead outside `root`.
+
+    `create(parent, name)` makes a component that is missing. The caller closes the result.
+    """
+    current = root
+    for name in (path or ".").split("/"):
+        try:
+            child = _open_child(current, name, create)
+        finally:
+            if current != root:
+                os.close(current)
+        current = child
+    return current
+
+
+def _open_child(parent: int, name: str, create: Callable[[int, str], None] | None) -> int:
+    try:
+        return os.open(name, DIRECTORY_FLAGS, dir_fd=parent)
+    except FileNotFoundError:
+        if create is None:
+            raise
+        create(parent, name)
+        return os.open(name, DIRECTORY_FLAGS, dir_fd=parent)
+    except NotADirectoryError:
+        _refuse_symlink(os.lstat(name, dir_fd=parent))
+        raise
+
+
+def _refuse_symlink(found: os.stat_result) -> None:
+    if stat.S_ISLNK(found.st_mode):
+        raise OSError(errno.ELOOP, "is a symlink")
+
+
+def require_regular(found: os.stat_result) -> os.stat_result:
+    if stat.S_ISREG(found.st_mode):
+        return found
+    _refuse_symlink(found)
+    if stat.S_ISDIR(found.st_mode):
+        raise IsADirectoryError(errno.EISDIR, "is a directory")
+    raise NotRegularFileError(errno.ENXIO, "is not a regular file")
+
+
+def stat_beneath(root: int, path: str) -> os.stat_result:
+    folder, _, name = path.rpartition("/")
+    if not folder:
+        return os.lstat(name or ".", dir_fd=root)
+    parent = open_directory(root, folder)
+    try:
+        return os.lstat(name, dir_fd=parent)
+    finally:
+        os.close(parent)
+
+
+def open_file(root: int, path: str) -> tuple[int, os.stat_result]:
+    """Open a regular file for reading. The caller closes the descriptor."""
+    folder, _, name = path.rpartition("/")
+    parent = open_directory(root, folder) if folder else root
+    try:
+        # Looking first spares a device the open; the second look closes the race.
+        require_regular(os.lstat(name or ".", dir_fd=parent))
+        fd = os.open(name, _FILE_FLAGS, dir_fd=parent)
+    finally:
+        if folder:
+            os.close(parent)
+    try:
+        return fd, require_regular(os.fstat(fd))
+    except OSError:
+        os.close(fd)
+        raise
+
+
+def read_file(root: int, path: str, limit: int) -> bytes:
+    """The whole of a regular file. Raises EFBIG when it is longer than `limit`."""
+    fd, found = open_file(root, path)
+    try:
+        if found.st_size > limit:
+            raise OSError(errno.EFBIG, f"is larger than {limit} bytes")
+        return os.pread(fd, found.st_size, 0)
+    finally:
+        os.close(fd)
+
+
+def signature(found: os.stat_result) -> tuple[int, int, int, int]:
+    """Changes whenever the file does."""
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

@@ -1,0 +1,42 @@
+"""The lock that makes a daemon the only one on its state."""
+
+import fcntl
+import os
+import select
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gateway.system.errors import HostError
+
+
+@contextmanager
+def daemon_lock(state: Path) -> Iterator[None]:
+    """The kernel releases it however the holder dies, so it is never stale."""
+    fd = os.open(state / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            pid = os.pread(fd, 32, 0).decode().strip() or "unknown"
+            raise HostError(
+                "already_running",
+                f"gatewayd is already running (pid {pid}); see `gatewayd status`, "
+                "or serve this directory too with `gatewayd workspace add`",
+            ) from None
+        os.pwrite(fd, f"{os.getpid():<16}\n".encode(), 0)
+        yield
+    finally:
+        os.close(fd)
+
+
+def wait_exited(pid: int, seconds: float) -> bool:
+    """Block until the holder, which is not our child, has exited."""
+    try:
+        pidfd = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return True
+    try:
+        return bool(select.select([pidfd], [], [], seconds)[0])
+    finally:
+        os.close(pidfd)

@@ -1,0 +1,126 @@
+"""Where gatewayd keeps its sockets and files."""
+
+import os
+import stat
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+from gateway.system.errors import HostError
+
+# Pi refuses a longer endpoint, and the kernel's own limit is only 7 bytes more.
+MAX_SOCKET_PATH = 100
+# Names the directory of the grant that a pane or `gatewayd run` belongs to.
+GRANT_DIR_VARIABLE = "GATEWAYD_GRANT_DIR"
+
+
+class GrantDirectory:
+    """The private directory of one generation."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.ee_socket = path / "ee.sock"
+        self.control_socket = path / "control.sock"
+        self.token_file = path / "token"
+
+
+class Paths:
+    """Everything is under `$GATEWAYD_HOME` when that is set, else in the XDG directories."""
+
+    def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
+        home, runtime = environ.get("GATEWAYD_HOME"), environ.get("XDG_RUNTIME_DIR")
+        self.home = Path(home).expanduser().resolve() if home else None
+        if self.home:
+            self.runtime, self.ee = self.home / "run", self.home / "ee"
+        elif runtime:
+            base = Path(runtime).resolve()
+            self.runtime, self.ee = base / "gatewayd", base / "ee"
+        else:
+            base = Path(environ.get("TMPDIR") or "/tmp").resolve()
+            self.runtime, self.ee = base / f"gatewayd-{os.geteuid()}", base / f"ee-{os.geteuid()}"
+        if not self.home and len(bytes(self.ee / f"d-{0:016}.sock")) > MAX_SOCKET_PATH:
+            self.ee = Path("/tmp").resolve() / f"ee-{os.geteuid()}"
+        self.admin_socket = self.runtime / "admin.sock"
+        self.tmux_socket = self.runtime / "tmux.sock"
+        # Sandboxes see this directory, so it holds only sockets that ask for a credential.
+        self.api = self.runtime / "api"
+        self.pi_socket = self.api / "pi.sock"
+        self.nebula_socket = self.api / "nebula.sock"
+        self.grants = self.runtime / "g"
+
+    def _directory(self, kind: str) -> Path:
+        if self.home:
+            return self.home / kind
+        import platformdirs
+
+        directory: Path = getattr(platformdirs, f"user_{kind}_path")("gatewayd")
+        return directory.resolve()
+
+    @cached_property
+    def state(self) -> Path:
+        return self._directory("state")
+
+    @cached_property
+    def data(self) -> Path:
+        return self._directory("data")
+
+    @cached_property
+    def cache(self) -> Path:
+        return self._directory("cache")
+
+    @cached_property
+    def config_file(self) -> Path:
+        return (self.home or self._directory("config")) / "config.toml"
+
+    @property
+    def log_file(self) -> Path:
+        return self.state / "log" / "gatewayd.jsonl"
+
+    @cached_property
+    def own(self) -> tuple[str, ...]:
+        """What no file call and no sandbox may reach."""
+        config = self.config_file if self.home else self.config_file.parent
+        places = self.runtime, self.ee, self.state, self.data, self.cache, config
+        return tuple(map(str, (*places, self.config_file.resolve())))
+
+    def ee_socket(self, workspace: str) -> Path:
+        return self.ee / f"d-{workspace_hash(workspace)}.sock"
+
+    def grant_directory(self, key: str) -> GrantDirectory:
+        return GrantDirectory(self.grants / key)
+
+
+def workspace_hash(workspace: str) -> str:
+    import hashlib
+
+    return hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]
+
+
+def is_within(path: str, directory: str) -> bool:
+    """Whether `path` is `directory` or lies under it. Both must be normalized."""
+    return path == directory or path.startswith(directory.rstrip("/") + "/")
+
+
+def make_private_directory(path: Path) -> None:
+    """Create `path` with mode 0700, or check that the one found there is this user's."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    found = path.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+        raise HostError(
+            "insecure_directory",
+            f"{path} is not a directory that you own (its owner is uid {found.st_uid}); "
+            "remove it, or set GATEWAYD_HOME to another place",
+        )
+    if found.st_mode & 0o077:
+        path.chmod(0o700)
+
+
+def write_private_file(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """Replace `path` in one step, so that a reader never sees half of it."""
+    staged = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with open(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content)
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)

@@ -1,0 +1,133 @@
+"""Child processes that cannot outlive the block that started them."""
+
+import os
+import signal
+import subprocess
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+
+import trio
+from trio.lowlevel import FdStream
+
+_CHUNK_BYTES = 65536
+_PIPE_GRACE_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: Sequence[str]
+    env: Mapping[str, str] | None = None
+    cwd: str | None = None
+    pass_fds: Sequence[int] = ()
+
+
+@dataclass
+class Child:
+    pid: int
+    stdin: FdStream
+    stdout: FdStream
+    stderr: FdStream
+    pidfd: int
+    status: int | None = None  # Set when the block ends. Negative for a signal.
+
+    async def wait_exited(self) -> None:
+        await trio.lowlevel.wait_readable(self.pidfd)
+
+    def kill_group(self) -> None:
+        """Safe against pid reuse, because the child is reaped only when the block ends."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+
+@asynccontextmanager
+async def spawn(command: Command) -> AsyncIterator[Child]:
+    """Run `command` in a session of its own. Leaving the block kills and reaps its group.
+
+    It forks on this thread: a sandbox dies with the thread that started it, and the worker
+    thread of Trio's own `open_process` exits after ten idle seconds.
+    """
+    with ExitStack() as ours:
+        with ExitStack() as theirs:
+            streams, ends = [], []
+            for child_reads in (True, False, False):
+                read, write = os.pipe()
+                mine, other = (write, read) if child_reads else (read, write)
+                theirs.callback(os.close, other)
+                streams.append(FdStream(mine))
+                ours.callback(streams[-1].close)
+                ends.append(other)
+            process = subprocess.Popen(
+                command.argv,
+                stdin=ends[0],
+                stdout=ends[1],
+                stderr=ends[2],
+                env=command.env,
+                cwd=command.cwd,
+                pass_fds=command.pass_fds,
+                start_new_session=True,
+            )
+        pidfd = os.pidfd_open(process.pid)  # Three descriptors have just been freed.
+        ours.callback(os.close, pidfd)
+        child = Child(process.pid, streams[0], streams[1], streams[2], pidfd)
+        try:
+            yield child
+        finally:
+            child.kill_group()
+            if process.poll() is None:
+                with trio.CancelScope(shield=True):
+                    await child.wait_exited()
+            child.status = process.wait()
+
+
+@dataclass
+class Capture:
+    """The head of a stream, and how long the stream was."""
+
+    limit: int
+    head: bytearray = field(default_factory=bytearray)
+    total: int = 0
+
+    async def drain(self, stream: FdStream) -> None:
+        while chunk := await stream.receive_some(_CHUNK_BYTES):
+            self.total += len(chunk)
+            self.head += chunk[: self.limit - len(self.head)]
+
+    @property
+    def truncated(self) -> bool:
+        return self.total > len(self.head)
+
+    @property
+    def text(self) -> str:
+        return self.head.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Finished:
+    status: int
+    stdout: Capture
+    stderr: Capture
+    timed_out: bool
+
+
+async def run(command: Command, *, seconds: float, limit: int, stdin: bytes = b"") -> Finished:
+    """Run to the end or for `seconds`, keeping `limit` bytes of each output stream."""
+    stdout, stderr = Capture(limit), Capture(limit)
+    async with spawn(command) as child, trio.open_nursery() as pipes:
+        pipes.start_soon(_feed, child.stdin, stdin)
+        pipes.start_soon(stdout.drain, child.stdout)
+        pipes.start_soon(stderr.drain, child.stderr)
+        with trio.move_on_after(seconds) as timer:
+            await child.wait_exited()
+        child.kill_group()
+        # A process that left the group may hold the pipes open for ever.
+        pipes.cancel_scope.relative_deadline = _PIPE_GRACE_SECONDS
+    assert child.status is not None
+    return Finished(child.status, stdout, stderr, timer.cancelled_caught)
+
+
+async def _feed(stream: FdStream, data: bytes) -> None:
+    with suppress(trio.BrokenResourceError):
+        if data:
+            await stream.send_all(data)
+    stream.close()

@@ -1,0 +1,146 @@
+"""Listening sockets, and the connections that they accept."""
+
+import errno
+import math
+import os
+import select
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from gateway.system.errors import HostError
+from gateway.system.paths import MAX_SOCKET_PATH, make_private_directory
+from gateway.system.peers import peer_of
+
+_BACKLOG = 512
+_RECEIVE_BYTES = 65536
+_OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+
+
+class Connection:
+    """One client. Unlike Trio's streams it sends without a checkpoint when the kernel has room,
+    which saves two turns of the event loop on every request."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self._socket = sock
+        self._sending = trio.StrictFIFOLock()
+        self.peer = peer_of(sock)
+
+    async def receive(self) -> bytes:
+        """The next bytes, or none at the end of input."""
+        while True:
+            await trio.lowlevel.wait_readable(self._socket)
+            with suppress(BlockingIOError):
+                return self._socket.recv(_RECEIVE_BYTES)
+
+    async def send(self, data: bytes, stall_seconds: float = math.inf) -> None:
+        """Send `data` whole, after whatever other tasks sent before it."""
+        rest = memoryview(data)
+        if self._sending.locked():
+            await self._sending.acquire()
+        else:
+            rest = self._send_some(rest)
+            if not rest:
+                return
+            self._sending.acquire_nowait()
+        try:
+            while rest:
+                with trio.move_on_after(stall_seconds) as stall:
+                    await trio.lowlevel.wait_writable(self._socket)
+                if stall.cancelled_caught:
+                    raise ConnectionAbortedError("the client stopped reading")
+                rest = self._send_some(rest)
+        finally:
+            if rest:  # Nothing may follow half a frame.
+                with suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RDWR)
+            self._sending.release()
+
+    def _send_some(self, data: memoryview) -> memoryview:
+        try:
+            return data[self._socket.send(data, socket.MSG_NOSIGNAL) :]
+        except BlockingIOError:
+            return data
+
+    async def wait_hung_up(self) -> None:
+        """Return when the client has closed both directions. A half close does not count."""
+        with select.epoll() as watch:
+            watch.register(self._socket, select.EPOLLHUP)
+            await trio.lowlevel.wait_readable(watch)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class Listener:
+    def __init__(self, sock: socket.socket, path: Path | None = None) -> None:
+        sock.setblocking(False)
+        sock.listen(_BACKLOG)
+        self._socket = sock
+        self._path = path
+        self._inode = path.lstat().st_ino if path else None
+
+    @classmethod
+    def unix(cls, path: Path) -> "Listener":
+        """Listen at `path` with mode 0600. A dead socket there is replaced, a live one is not."""
+        check_socket_path(path)
+        make_private_directory(path.parent)
+        if is_served(path):
+            raise HostError("socket_in_use", f"another process is serving {path}")
+        # Another program could still bind between the check and here. Another gatewayd with the
+        # same state cannot: it holds no lock.
+        path.unlink(missing_ok=True)
+        sock = socket.socket(socket.AF_UNIX)
+        try:
+            sock.bind(bytes(path))
+            path.chmod(0o600)
+        except OSError:
+            sock.close()
+            raise
+        return cls(sock, path)
+
+    async def accept(self) -> Connection | None:
+        """The next client, or None once the listener is closed."""
+        while self._socket.fileno() >= 0:
+            try:
+                await trio.lowlevel.wait_readable(self._socket)
+                return Connection(self._socket.accept()[0])
+            except trio.ClosedResourceError:
+                break
+            except OSError as error:
+                if error.errno in _OUT_OF_RESOURCES:
+                    await trio.sleep(0.1)  # No event says that a descriptor has become free.
+        return None
+
+    def is_reachable(self) -> bool:
+        """False once the socket's file has been removed or replaced."""
+        try:
+            return self._path is None or self._path.lstat().st_ino == self._inode
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        if self._socket.fileno() < 0:
+            return
+        if self._path and self.is_reachable():
+            self._path.unlink()
+        trio.lowlevel.notify_closing(self._socket)
+        self._socket.close()
+
+
+def check_socket_path(path: Path) -> None:
+    if (size := len(os.fsencode(path))) > MAX_SOCKET_PATH:
+        raise HostError(
+            "socket_path_too_long",
+            f"the socket path {path} is too long ({size} bytes, at most {MAX_SOCKET_PATH}); "
+            "set GATEWAYD_HOME to a shorter directory",
+        )
+
+
+def is_served(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(bytes(path)) in (0, errno.EAGAIN)

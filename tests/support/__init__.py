@@ -1,0 +1,1 @@
+"""What the tests share: a real daemon, and clients written apart from `gateway.client`."""
