@@ -27,10 +27,6 @@ _DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
 def _build(*types: Any) -> tuple[list[Schema], Schema]:
     references, definitions = msgspec.json.schema_components(types)
-    for definition in definitions.values():
-        for field in definition.get("properties", {}).values():
-            if isinstance(field.get("default"), str) and "type" not in field and len(field) == 1:
-                field.clear()  # msgspec would show raw JSON as base64.
     return list(references), {"$schema": _DIALECT, "$defs": definitions}
 
 

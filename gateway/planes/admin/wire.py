@@ -16,7 +16,7 @@ class Request(msgspec.Struct, forbid_unknown_fields=True):
     jsonrpc: Literal["2.0"]
     id: RequestId
     method: str
-    params: Raw = Raw(b"{}")
+    params: Raw = msgspec.field(default_factory=lambda: Raw(b"{}"))
 
 
 class ErrorData(msgspec.Struct):

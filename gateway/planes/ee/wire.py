@@ -24,7 +24,7 @@ class Request(msgspec.Struct, forbid_unknown_fields=True):
     agent_id: Id
     method: str
     workspace_id: Annotated[str, Meta(max_length=4096)] | UnsetType = UNSET
-    params: Raw = Raw(b"{}")
+    params: Raw = msgspec.field(default_factory=lambda: Raw(b"{}"))
 
 
 class Error(msgspec.Struct, forbid_unknown_fields=True):
