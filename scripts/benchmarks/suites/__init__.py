@@ -1,0 +1,1 @@
+"""One module per suite, named after it, with a `run(options)` that yields `Row`s."""
