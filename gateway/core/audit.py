@@ -83,9 +83,11 @@ class LogFile:
             return
 
     def _rotate(self) -> None:
-        for age in range(self.settings.keep, 0, -1):
-            with suppress(FileNotFoundError):
-                os.replace(f"{self.path}.{age - 1}" if age > 1 else self.path, f"{self.path}.{age}")
+        if self.path.exists():  # Else only the reopening failed, and a retry must not shift again.
+            names = [str(self.path), *(f"{self.path}.{n + 1}" for n in range(self.settings.keep))]
+            for age in reversed(range(self.settings.keep)):
+                with suppress(FileNotFoundError):
+                    os.replace(names[age], names[age + 1])
         self._reopen()
 
     def require_room(self) -> None:

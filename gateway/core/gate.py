@@ -87,6 +87,7 @@ class Call:
         self._gate, self._plane, self._peer = gate, plane, peer
         self._start = 0.0
         self._postponed = False
+        self._grant: Grant | None = None
         self.method = method
         self.request_id: str | None = None
         self.record: GrantRecord | None = None
@@ -112,7 +113,7 @@ class Call:
     def authorize(
         self, grant: Grant, action: Action | None = None, root: Root | None = None
     ) -> Authority:
-        self.record = grant.record
+        self._grant, self.record = grant, grant.record
         self.admit()
         return self._gate.authorize(grant, action, root)
 
@@ -157,6 +158,8 @@ class Call:
             gate.log.info("request", **fields)
         elif not isinstance(error, Exception):
             cause = "shutting_down" if gate.stopping.is_set() else "connection_closed"
+            if self._grant and self._grant.ended:
+                cause = f"grant_{self._grant.ended}"
             gate.log.info("request", **fields | {"outcome": "cancelled", "reason": cause})
         else:
             problem = explain(error)

@@ -8,11 +8,12 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
+import bracex
 from wcmatch import glob
 
 from gateway.core.errors import invalid_params
 
-_FLAGS = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE
+_FLAGS = glob.GLOBSTAR | glob.DOTGLOB
 _MAGIC = re.compile(r"[*?\[{\\]")
 MAX_PATTERNS = 256
 MAX_PATTERN_LENGTH = 1024
@@ -23,36 +24,40 @@ class _Matcher:
     def __init__(self, patterns: Iterable[str], flags: int) -> None:
         names: list[str] = []
         paths: list[str] = []
+        trees: list[str] = []
         for pattern in patterns:
             # Most protected patterns are `**/NAME`, and a name is much quicker to match.
             name = pattern.removeprefix("**/")
-            if name != pattern and "/" not in name and name != "**":
+            if _is_tree(pattern):
+                trees.append(pattern)
+            elif name != pattern and "/" not in name:
                 names.append(name)
             else:
                 paths.append(pattern)
-        self._names, self._paths = _compile(names, flags), _compile(paths, flags)
+        self._names, self._paths = _compile(names, flags), _compile(paths + trees, flags)
+        self._trees = _compile(trees, flags)
 
     def __call__(self, path: str) -> bool:
-        if self._names and self._names.match(path.rpartition("/")[2]):
+        if path.endswith("/"):
+            return bool(self._trees and self._trees.fullmatch(path))
+        if self._names and self._names.fullmatch(path.rpartition("/")[2]):
             return True
-        return bool(self._paths and self._paths.match(path))
+        return bool(self._paths and self._paths.fullmatch(path))
 
 
 def _compile(patterns: list[str], flags: int) -> re.Pattern[str] | None:
     try:
-        regexes, _ = glob.translate(patterns, flags=flags)
+        regexes, _ = glob.translate(patterns, flags=flags, limit=0)
         return re.compile("|".join(regexes)) if regexes else None
-    except Exception as error:  # wcmatch's limit error is private.
+    except re.error as error:
         raise invalid_params(f"the globs cannot be used: {error}") from None
 
 
 class Globs:
     def __init__(self, patterns: tuple[str, ...], *, ignore_case: bool = False) -> None:
-        if len(patterns) > MAX_PATTERNS:
-            raise invalid_params(f"more than {MAX_PATTERNS} globs")
         self.patterns = patterns
-        self._includes = [_normalize(p) for p in patterns if not p.startswith("!")]
-        self._excludes = [_normalize(p[1:]) for p in patterns if p.startswith("!")]
+        self._includes = _expand(p for p in patterns if not p.startswith("!"))
+        self._excludes = _expand(p[1:] for p in patterns if p.startswith("!"))
         self.everything = "**" in self._includes and not self._excludes
         flags = _FLAGS | (glob.IGNORECASE if ignore_case else 0)
         self._included = _Matcher(_with_contents(self._includes), flags)
@@ -92,6 +97,21 @@ def compiled(patterns: tuple[str, ...], *, ignore_case: bool = False) -> Globs:
 
 def _is_tree(pattern: str) -> bool:
     return pattern == "**" or pattern.endswith("/**")
+
+
+def _expand(patterns: Iterable[str]) -> list[str]:
+    """Choices go first, because one may hold a `/`."""
+    too_many = invalid_params(f"more than {MAX_PATTERNS} globs, counting each choice")
+    expanded: list[str] = []
+    for pattern in patterns:
+        try:
+            choices = bracex.expand(_normalize(pattern), keep_escapes=True, limit=MAX_PATTERNS)
+        except (bracex.ExpansionLimitException, RecursionError):
+            raise too_many from None
+        expanded += map(_normalize, choices)
+        if len(expanded) > MAX_PATTERNS:
+            raise too_many
+    return expanded
 
 
 def _normalize(pattern: str) -> str:

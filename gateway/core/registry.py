@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import trio
 
@@ -28,6 +29,7 @@ from gateway.core.workspaces import Root
 from gateway.system import repository
 from gateway.system.errors import HostError
 from gateway.system.paths import Paths, is_within, make_private_directory
+from gateway.system.sockets import require_unserved
 
 MAX_GRANTS = 4096
 MAX_WORKSPACES = 256
@@ -92,7 +94,9 @@ class Registry:
 
     async def restore(self) -> None:
         """Bring back the stored grants. Each then needs `open`."""
-        make_private_directory(self._paths.grants)
+        # A daemon with other state may be using this runtime directory, which is swept below.
+        require_unserved(self._paths.admin_socket)
+        self._make_directories()
         for record, hashes in await self._state.live_grants():
             parent = self._by_key.get(record.parent or "")
             expired = record.expires_at is not None and record.expires_at <= self._gate.clock.now()
@@ -107,11 +111,15 @@ class Registry:
 
     def open(self, grant: Grant) -> None:
         """Put the grant's directory and sockets in place, if they are not."""
-        make_private_directory(self._paths.grants)
-        make_private_directory(grant.directory.path)
+        self._make_directories(grant.directory.path)
         self.credentials.write_token_file(grant)
         for opener in self.openers:
             opener(grant)
+
+    def _make_directories(self, *more: Path) -> None:
+        """From the top each time: a cleaner of /tmp may have left the name to another user."""
+        for directory in (self._paths.runtime, self._paths.grants, *more):
+            make_private_directory(directory)
 
     async def add_workspace(self, directory: str) -> Grant:
         path = repository.main_checkout(os.path.realpath(directory))
@@ -210,8 +218,7 @@ class Registry:
         return grant
 
     async def _enroll(self, grant: Grant, hashes: list[bytes], token: str | None) -> None:
-        make_private_directory(self._paths.grants)
-        make_private_directory(grant.directory.path)
+        self._make_directories(grant.directory.path)
         await self.credentials.enroll(grant, hashes, token)
 
     async def end(self, grant: Grant, why: str) -> Tally:

@@ -62,6 +62,7 @@ def _decode(record: bytes) -> GrantRecord:
 class State:
     def __init__(self, path: Path) -> None:
         self._db = Database(path, _MIGRATIONS)
+        self._unwritten_endings: dict[str, str] = {}
 
     def close(self) -> None:
         self._db.close()
@@ -81,6 +82,7 @@ class State:
 
     async def add_grant(self, draft: GrantRecord, token: str) -> GrantRecord:
         """Store `draft` as the next generation of its name."""
+        await self._write_endings()  # Or a restart could find two live generations of one name.
 
         def write(db: sqlite3.Connection) -> GrantRecord:
             generation = _next(db, f"generation\n{draft.name}\n{draft.workspace}")
@@ -98,8 +100,16 @@ class State:
         return await self._db.write(write)
 
     async def end_grants(self, keys: Sequence[str], why: str) -> None:
-        update = "UPDATE grants SET ended = ? WHERE key = ? AND ended IS NULL"
-        await self._db.write(lambda db: db.executemany(update, [(why, key) for key in keys]))
+        """If this fails, it is tried again when the next grant begins or ends."""
+        self._unwritten_endings |= dict.fromkeys(keys, why)
+        await self._write_endings()
+
+    async def _write_endings(self) -> None:
+        update = "UPDATE grants SET ended = ?2 WHERE key = ?1 AND ended IS NULL"
+        if endings := list(self._unwritten_endings.items()):
+            await self._db.write(lambda db: db.executemany(update, endings))
+            for key, _ in endings:
+                self._unwritten_endings.pop(key, None)
 
     async def add_credential(self, key: str, kind: str, secret: str, terms: bytes = b"") -> None:
         await self._db.write(lambda db: _add_credential(db, key, kind, secret, terms))

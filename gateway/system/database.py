@@ -36,8 +36,11 @@ class Database:
             raise
 
     def _refuse_newer(self, known: int) -> None:
-        with closing(sqlite3.connect(f"{self.path.as_uri()}?mode=ro", uri=True)) as db:
-            version = _version(db)
+        try:
+            with closing(sqlite3.connect(f"{self.path.as_uri()}?mode=ro", uri=True)) as db:
+                version = _version(db)
+        except sqlite3.DatabaseError as error:  # SQLite does not say which file.
+            raise sqlite3.DatabaseError(f"{self.path}: {error}") from error
         if version > known:
             raise HostError(
                 "store_too_new",

@@ -88,8 +88,7 @@ class Listener:
         """Listen at `path` with mode 0600. A dead socket there is replaced, a live one is not."""
         check_socket_path(path)
         make_private_directory(path.parent)
-        if is_served(path):
-            raise HostError("socket_in_use", f"another process is serving {path}")
+        require_unserved(path)
         # Another program could still bind between the check and here. Another gatewayd with the
         # same state cannot: it holds no lock.
         path.unlink(missing_ok=True)
@@ -138,6 +137,11 @@ def check_socket_path(path: Path) -> None:
             f"the socket path {path} is too long ({size} bytes, at most {MAX_SOCKET_PATH}); "
             "set GATEWAYD_HOME to a shorter directory",
         )
+
+
+def require_unserved(path: Path) -> None:
+    if is_served(path):
+        raise HostError("socket_in_use", f"another process is serving {path}")
 
 
 def is_served(path: Path) -> bool:

@@ -3,6 +3,7 @@
 import os
 import time
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, get_args, get_type_hints
 
 from gateway.core.authority import Authority
@@ -13,6 +14,7 @@ from gateway.planes.ee import wire
 from gateway.planes.ee.codec import MAX_FRAME_BYTES
 from gateway.planes.ee.statistics import Statistics
 from gateway.planes.ee.wire import PREFIX
+from gateway.planes.framing import encode_json
 from gateway.planes.methods import MethodTable
 from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft
 from gateway.services.memory.service import Memories
@@ -20,6 +22,7 @@ from gateway.system.paths import is_within
 
 UNBOUND = "unbound"  # Needs only the peer's UID.
 CLOSES_ENDPOINT = "closes endpoint"
+_ENVELOPE_BYTES = 32 * 1024  # Room for the longest ids, fully escaped.
 
 
 @dataclass
@@ -98,7 +101,11 @@ async def search(context: Context, params: wire.SearchParams) -> wire.SearchResu
     hits = await context.memories.search(
         authority, params.query, params.limit, params.kinds, params.tags
     )
-    result = wire.SearchResult("ee.daemon.search.response.v3", "lexical", hits)
+    sizes = accumulate(len(encode_json(hit)) + 1 for hit in hits)
+    fitting = sum(size <= MAX_FRAME_BYTES - _ENVELOPE_BYTES for size in sizes)
+    result = wire.SearchResult(
+        "ee.daemon.search.response.v3", "lexical", hits[:fitting], fitting < len(hits)
+    )
     if params.explain_performance:
         result.performance = {"totalMs": round((time.perf_counter() - started) * 1000, 3)}
     return result

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 import msgspec
+import trio
 from msgspec import UNSET
 
 from gateway.core.errors import Denied, GatewayError, Invalid, NotFound, StorageError
@@ -26,6 +27,7 @@ from gateway.services.memory.service import Memories
 from gateway.system.sockets import Connection
 
 IDLE_SECONDS = 3600
+_FAREWELL_SECONDS = 1
 _requests = msgspec.json.Decoder(wire.Request)
 _CODES = {
     "invalid_request": "daemon_invalid_request",
@@ -92,7 +94,10 @@ class EePlane:
                 seconds = time.perf_counter() - started
                 self._statistics[grant.owner].record(method.name, seconds, failed=failed)
                 if CLOSES_ENDPOINT in method.traits and not failed:
-                    close_endpoint()  # This task too is cancelled, once the send has to wait.
+                    close_endpoint()  # This task too is cancelled, so the reply is shielded.
+                    with trio.CancelScope(shield=True, relative_deadline=_FAREWELL_SECONDS):
+                        await channel.send(reply)
+                    return
             await channel.send(reply)
             if connection.peer.uid != self._gate.uid:
                 return

@@ -93,6 +93,7 @@ class SearchResult(Result):
     schema: Literal["ee.daemon.search.response.v3"]
     mode: Mode
     results: list[Hit]
+    truncated: bool = False  # More matched than one frame holds.
     performance: dict[str, float] | None = None
 
 
