@@ -1,0 +1,89 @@
+import errno
+import os
+from contextlib import closing
+
+import msgspec
+import pytest
+
+from gateway.client.log import read_events
+from gateway.core.audit import LogFile, RequestEvent, fault, make_logger
+from gateway.core.config import Log
+from gateway.core.errors import StorageError
+from tests.support.clients import Refusal
+
+
+def test_rotation_keeps_the_newest_events_whole_and_in_order(tmp_path):
+    path = tmp_path / "log"
+    with closing(LogFile(path, Log(max_bytes=4096, keep=2))) as file:
+        for number in range(500):
+            make_logger(file).info("e", number=number, text="\udcff\n")
+    assert sorted(os.listdir(tmp_path)) == ["log", "log.1", "log.2"]
+    assert all(p.stat().st_size <= 4096 for p in tmp_path.iterdir())
+    numbers = [event["number"] for event in read_events(path)]
+    assert len(numbers) > 60 and numbers == list(range(numbers[0], 500))
+
+
+def test_a_line_cut_by_a_crash_spoils_no_other(tmp_path):
+    (tmp_path / "log").write_text('{"event":"cu')
+    with closing(LogFile(tmp_path / "log", Log())) as file:
+        make_logger(file).info("next")
+    assert [event["event"] for event in read_events(tmp_path / "log")] == ["next"]
+
+
+@pytest.mark.parametrize(("call", "code"), [("write", errno.ENOSPC), ("open", errno.EMFILE)])
+def test_a_failing_log_refuses_changes_and_loses_nothing(tmp_path, monkeypatch, call, code):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    with closing(LogFile(tmp_path / "log", Log(max_bytes=4096, keep=3))) as file:
+        with monkeypatch.context() as patch:
+            patch.setattr(os, call, fail)
+            for number in range(70):
+                make_logger(file).info("e", number=number)
+            with pytest.raises(StorageError, match="changes are refused"):
+                file.require_room()
+        file.require_room()
+    assert [event["number"] for event in read_events(tmp_path / "log")] == list(range(70))
+
+
+def test_a_fault_leaves_out_the_exceptions_text():
+    assert fault(ExceptionGroup("", [KeyError("content")])) == {
+        "exception": "KeyError",
+        "stack": [],
+    }
+
+
+def test_each_request_is_one_event_and_no_secret_or_content_is_kept(daemon):
+    grant = daemon.grant(profile="trusted")
+    token, handle = grant["nebula"]["token"], grant["pi"]["binding"]["capabilityHandle"]
+    pi, ee, nebula = daemon.pi(grant), daemon.ee(grant), daemon.nebula(grant)
+    pi.call("write", path="a.txt", content="marmalade")
+    with pytest.raises(Refusal):
+        pi.call("read", path="missing")
+    ee.call("write", content="marmalade")
+    ee.search("marmalade")
+    ee.request("telemetry", {}, workspace_id="/")
+    nebula.call("pane.prompt", pane_id=nebula.new_pane(), text="true marmalade")
+    status = daemon.cli("status", "--json").stdout
+    daemon.stop()
+
+    events = daemon.events(event="request", grant="a")
+    assert [(e["plane"], e["method"], e["outcome"]) for e in events] == [
+        ("pi", "bind", "ok"),
+        ("pi", "fs.write", "ok"),
+        ("pi", "fs.read", "error"),
+        ("ee", "ee.daemon.write", "ok"),
+        ("ee", "ee.daemon.search", "ok"),
+        ("ee", "ee.daemon.telemetry", "denied"),
+        ("nebula", "tab.new", "ok"),
+        ("nebula", "pane.prompt", "ok"),
+    ]
+    for event in msgspec.convert(events, list[RequestEvent]):
+        assert (event.peer_uid, event.peer_pid) == (os.geteuid(), os.getpid())
+        assert (event.workspace, event.generation) == (str(daemon.workspace), 1)
+    assert events[1]["target"] == "a.txt"
+    shown = status + daemon.cli("logs", "--json").stdout
+    assert not [word for word in (token, handle, "marmalade") if word in shown]
+    files = {p: p.read_bytes() for p in daemon.base.rglob("*") if p.is_file()}
+    assert [p.name for p, data in files.items() if token.encode() in data] == ["token"]
+    assert [p for p, data in files.items() if handle.encode() in data] == []

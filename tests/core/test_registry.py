@@ -1,0 +1,147 @@
+import shutil
+import sqlite3
+import threading
+
+import pytest
+import trio
+from trio.testing import wait_all_tasks_blocked
+
+from gateway.client.log import read_events
+from gateway.core.config import Action
+from gateway.core.errors import Denied, Ended, Invalid, Refused, StorageError
+from gateway.core.registry import MAX_DEPTH
+from gateway.system.peers import Peer
+
+
+def call(core):
+    return core.gate.call("pi", Peer(core.gate.uid, 1))
+
+
+async def test_a_generation_is_never_reused(core):
+    async with core.running():
+        first, second = await core.grant("a"), await core.grant("a")
+        assert (first.generation, second.generation, first.ended) == (1, 2, "replaced")
+        assert not first.directory.path.exists()
+        with pytest.raises(Denied, match=r"generation 1 .* replaced"):
+            core.gate.authorize(first)
+        assert (await core.grant("b")).generation == 1
+        await core.registry.end(core.owner, "revoked")
+    async with core.running():
+        await core.grant("a")
+        assert core.live() == {"owner": 2, "a": 3}
+
+
+async def test_a_child_passes_every_ancestors_rules_and_ends_with_them(core):
+    async with core.running():
+        files = (Action.FILES_READ, Action.FILES_WRITE)
+        parent = await core.grant("parent", actions=files, write=("src",))
+        child = await core.grant("child", parent, trusted=True, write=("**/*.py",))
+        other = await core.grant("other")
+        authority = core.gate.authorize(child)
+        authority.require_write("src/a.py")
+        for path, holder in (("a.py", "parent"), ("src/a.md", "child")):
+            with pytest.raises(Denied, match=f"'{holder}' may write"):
+                authority.require_write(path)
+        with pytest.raises(Denied, match="'parent' may not use terminal"):
+            authority.require(Action.TERMINAL)
+        assert not authority.can_read(".env")
+        for name in ("parent", "child", "other", "owner"):
+            with pytest.raises(Denied, match="is taken"):
+                await core.grant(name, child)
+        assert await core.registry.end(parent, "revoked") == {"grants": 2}
+        assert (child.ended, other.ended) == ("revoked", None)
+        with pytest.raises(Denied):
+            await core.grant("orphan", parent)
+    async with core.running():
+        assert core.live() == {"owner": 1, "other": 1}
+
+
+async def test_names_and_depth_are_limited(core):
+    async with core.running():
+        for name in ("", " a", "a\nb", "\x1b[2J", "é" * 33):
+            with pytest.raises(Invalid):
+                await core.grant(name)
+        grant = core.owner
+        for depth in range(1, MAX_DEPTH):
+            grant = await core.grant(f"g{depth}", grant)
+        with pytest.raises(Refused, match="nest"):
+            await core.grant("last", grant)
+
+
+async def test_expiry_follows_the_wall_clock(core):
+    async with core.running():
+        await core.grant("later", ttl=7200)
+        soon = await core.grant("soon", ttl=60)
+        child = await core.grant("child", soon, ttl=9999)
+        core.clock.advance(59)
+        await wait_all_tasks_blocked()
+        authority = core.gate.authorize(child)
+        core.clock.advance(1)
+        with pytest.raises(Denied, match="expired"):  # Even before the timer has run.
+            core.gate.authorize(child)
+        with pytest.raises(Denied, match="expired"), authority.committing():
+            pass
+        await soon.closed.wait()
+        assert core.live() == {"owner": 1, "later": 1}
+    core.clock.advance(7200)
+    async with core.running():
+        assert core.live() == {"owner": 1}
+
+
+async def test_revoke_cancels_calls_and_outlasts_a_commit_and_its_own_caller(core):
+    committing, release = threading.Event(), threading.Event()
+
+    def commit(authority):
+        with authority.committing():
+            committing.set()
+            release.wait(30)
+
+    async def request():
+        with pytest.raises(Ended), grant.hold(), call(core) as current:
+            await trio.to_thread.run_sync(commit, current.authorize(grant))
+            await trio.sleep_forever()
+
+    async with core.running():
+        grant = await core.grant("a")
+        core.nursery.start_soon(request)
+        await trio.to_thread.run_sync(committing.wait)
+        with trio.move_on_after(0.1) as impatient:
+            await core.registry.end(grant, "revoked")
+        assert impatient.cancelled_caught
+        release.set()
+        await grant.closed.wait()
+    (event,) = (e for e in read_events(core.paths.log_file) if e["event"] == "request")
+    assert (event["outcome"], event["reason"]) == ("cancelled", "grant_revoked")
+
+
+async def test_an_ending_that_the_store_refused_is_reported_and_written_later(core):
+    async with core.running():
+        grant = await core.grant("a")
+        db = sqlite3.connect(core.paths.state / "state.db", isolation_level=None)
+        db.execute("CREATE TRIGGER t BEFORE UPDATE ON grants BEGIN SELECT RAISE(FAIL, 'no'); END")
+        with pytest.raises(StorageError, match="would return after a restart"):
+            await core.registry.end(grant, "revoked")
+        db.execute("DROP TRIGGER t")
+        db.close()
+        await core.grant("a")
+    async with core.running():
+        assert [g.generation for g in core.registry.grants() if g.name == "a"] == [2]
+
+
+async def test_tokens_and_spent_handles_outlive_a_reboot(core):
+    async with core.running():
+        credentials, grant = core.registry.credentials, await core.grant("a")
+        token, handle = credentials.token_of(grant), await credentials.mint_handle(grant, b"")
+        await credentials.spend_handle(handle)
+    shutil.rmtree(core.paths.runtime)
+    async with core.running():
+        credentials = core.registry.credentials
+        for secret in (token, grant.directory.token_file.read_text().strip()):
+            assert (await credentials.grant_for_token(call(core), secret)).name == "a"
+        with pytest.raises(Denied, match="bound before"):
+            await credentials.spend_handle(handle)
+        with pytest.raises(Denied, match="no grant has"):
+            await credentials.grant_for_token(call(core), handle)
+        for uid in (None, core.gate.uid + 1):
+            with pytest.raises(Denied, match="does not own"):
+                await credentials.grant_for_token(core.gate.call("nebula", Peer(uid, 1)), token)
