@@ -3,6 +3,7 @@ import sqlite3
 import stat
 from contextlib import closing
 
+import psutil
 import pytest
 
 from tests.support.clients import Closed, Refusal
@@ -78,3 +79,14 @@ def test_start_up_failures_name_their_cause(unstarted):
     unstarted.configure("[log]\nkep = 1")
     assert "log.kep" in refusal()
     assert sockets(unstarted) == []
+
+
+def test_a_call_that_outlasts_the_drain_is_cancelled(daemon):
+    nebula, started = daemon.nebula(), daemon.workspace / "pid"
+    argv = ["sh", "-c", f"echo $$ > {started}; exec sleep 100"]
+    with nebula.begin("pane.exec", pane_id=nebula.new_pane(), argv=argv, timeout_ms=100_000):
+        pid = int(eventually(lambda: started.exists() and started.read_text()))
+        daemon.stop()
+    (event,) = daemon.events(method="pane.exec")
+    assert (event["outcome"], event["reason"]) == ("cancelled", "shutting_down")
+    assert not psutil.pid_exists(pid)
