@@ -25,9 +25,12 @@ from gateway.planes.admin.wire import Status
 from gateway.planes.channel import Inspector
 from gateway.planes.ee.plane import EePlane
 from gateway.planes.endpoints import Endpoints
+from gateway.planes.nebula.plane import NebulaPlane
+from gateway.planes.nebula.tcp import TcpEndpoint, stock_port_file
 from gateway.planes.pi.plane import PiPlane
 from gateway.services.files.writing import Writer
 from gateway.services.memory.service import Memories
+from gateway.services.terminal.service import Terminals
 from gateway.system.clock import WallClock
 from gateway.system.errors import HostError
 from gateway.system.lock import daemon_lock
@@ -43,6 +46,7 @@ class Options:
     workspaces: Sequence[str] = ()
     config_file: Path | None = None
     strict: bool = False
+    nebula_tcp: bool = False
 
 
 def serve(options: Options, on_ready: Callable[[Status], None]) -> None:
@@ -67,7 +71,9 @@ async def _run(
         signals = stack.enter_context(trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM))
         state = stack.enter_context(closing(State(paths.state / "state.db")))
         log_file = stack.enter_context(closing(LogFile(paths.log_file, config.log)))
-        gate = Gate(config, paths.own, log_file, WallClock())
+        port_file = stock_port_file(paths) if options.nebula_tcp else None
+        own = (*paths.own, str(port_file)) if port_file else paths.own
+        gate = Gate(config, own, log_file, WallClock())
         async with trio.open_nursery() as nursery:
             daemon = _Daemon(options, paths, gate, state, nursery, stack)
             await daemon.start()
@@ -93,6 +99,7 @@ class _Daemon:
         stack: ExitStack,
     ) -> None:
         self._options, self._paths, self._gate = options, paths, gate
+        self._state, self._stack = state, stack
         self.serving = trio.CancelScope()
         self.endpoints = Endpoints(gate, nursery)
         stack.callback(self.endpoints.stop_all)
@@ -101,13 +108,29 @@ class _Daemon:
         writer = Writer(paths.state / "staged")
         memories = stack.enter_context(closing(Memories(paths.data / "memory")))
 
-        self._pi = PiPlane(
-            gate, registry.credentials, str(paths.pi_socket), writer, self._inspector("pi")
-        )
+        self._terminals = terminals = Terminals(gate, registry, state, paths, nursery)
+
+        credentials = registry.credentials
+        self._pi = PiPlane(gate, credentials, str(paths.pi_socket), writer, self._inspector("pi"))
+        self._nebula = NebulaPlane(gate, credentials, terminals, self._inspector("nebula"))
+        self._tcp = TcpEndpoint(paths, credentials) if options.nebula_tcp else None
         self._ee = EePlane(gate, memories, self._inspector("ee"))
-        self.host = Host(gate, registry, paths, memories, self._pi.describe, self.serving.cancel)
+        self.host = Host(
+            gate=gate,
+            registry=registry,
+            paths=paths,
+            memories=memories,
+            terminals=terminals,
+            describe_pi=self._pi.describe,
+            port_file=self._tcp.port_file if self._tcp else None,
+            stop=self.serving.cancel,
+        )
         self._admin = AdminPlane(self.host, self._inspector("admin"))
-        registry.closers += [self._close_sockets_of, memories.close_with]
+        registry.closers += [
+            self._close_sockets_of,
+            terminals.lifecycle.close_with,
+            memories.close_with,
+        ]
 
     def _inspector(self, plane: str) -> Inspector | None:
         return schemas.inspector(plane) if self._options.strict else None
@@ -117,7 +140,12 @@ class _Daemon:
         await registry.restore()
         for directory in (*registry.owners, *self._options.workspaces):
             self._refuse_config_inside(directory)
+        await self._terminals.mirror.refresh()  # Adopts panes, and ends those of ended grants.
         self.endpoints.open(paths.pi_socket, self._pi.serve)
+        self.endpoints.open(paths.nebula_socket, self._nebula.serve)
+        self._terminals.launcher.install_command()
+        if self._tcp:
+            await self._listen_on_tcp(self._tcp)
         registry.openers.append(self._open_sockets_of)
         for directory in self._options.workspaces:
             await registry.add_workspace(directory)
@@ -127,6 +155,13 @@ class _Daemon:
             except (GatewayError, HostError) as error:  # One workspace must not stop the others.
                 self._gate.report_fault(f"opening the sockets of {grant.workspace.path}", error)
         self.endpoints.open(paths.admin_socket, partial(self._admin.serve, None))
+
+    async def _listen_on_tcp(self, tcp: TcpEndpoint) -> None:
+        self.endpoints.serve(Path("tcp"), await tcp.listen(self._state), self._nebula.serve, None)
+        self._terminals.launcher.tcp_port = tcp.port
+        self._registry.openers.append(tcp.publish)
+        self._registry.closers.append(tcp.close_with)
+        self._stack.callback(tcp.withdraw)
 
     def _refuse_config_inside(self, workspace: str) -> None:
         file = str(self._options.config_file.resolve()) if self._options.config_file else ""

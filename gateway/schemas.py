@@ -17,6 +17,8 @@ from gateway.planes.channel import Inspector
 from gateway.planes.ee import methods as ee
 from gateway.planes.ee import wire as ee_wire
 from gateway.planes.methods import Method
+from gateway.planes.nebula import plane as nebula
+from gateway.planes.nebula import wire as nebula_wire
 from gateway.planes.pi import operations as pi
 from gateway.planes.pi import wire as pi_wire
 
@@ -68,6 +70,9 @@ SCHEMAS: dict[str, Callable[[], Schema]] = {
     "pi-descriptor": lambda: _plain(pi_wire.Descriptor),
     "pi-request": lambda: _pi(pi_wire.Request, "payload", "params"),
     "pi-response": lambda: _pi(pi_wire.Reply, "data", "result"),
+    "nebula-request": lambda: _request(nebula_wire.Envelope, nebula.METHODS),
+    "nebula-response": lambda: _response(nebula_wire.Response, nebula.METHODS),
+    "nebula-event": lambda: _plain(nebula_wire.Event),
     "ee-request": lambda: _request(ee_wire.Request, ee.METHODS),
     "ee-response": lambda: _response(ee_wire.Response, ee.METHODS),
     "admin-request": lambda: _request(admin_wire.Request, admin.METHODS),
@@ -98,7 +103,8 @@ def inspector(plane: str) -> Inspector:
 
     def inspect(frame: object, method: str | None) -> None:
         document = msgspec.json.decode(msgspec.json.encode(frame))
-        for error in _validator(f"{plane}-response", method).iter_errors(document):
+        kind = "event" if isinstance(frame, nebula_wire.Event) else "response"
+        for error in _validator(f"{plane}-{kind}", method).iter_errors(document):
             raise InternalError(
                 "strict_violation", f"a reply breaks `{error.validator}` at {error.json_path}"
             )

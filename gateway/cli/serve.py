@@ -9,7 +9,11 @@ from gateway.planes.admin.wire import Status
 
 
 def serve(
-    *, workspace: tuple[str, ...] = (), config: Path | None = None, strict: bool = False
+    *,
+    workspace: tuple[str, ...] = (),
+    config: Path | None = None,
+    nebula_tcp: bool = False,
+    strict: bool = False,
 ) -> None:
     """Give coding agents files, terminals, memory and checks, under grants that you can revoke.
 
@@ -18,12 +22,13 @@ def serve(
     Args:
         workspace: A directory to serve. Repeatable. By default, the current Git checkout.
         config: A TOML file to read instead of the usual one.
+        nebula_tcp: Also listen on loopback, for stock Nebula clients.
         strict: Check every frame against its schema before sending it. Slow.
     """
     from gateway import daemon
 
     workspaces = [os.path.realpath(path) for path in workspace] or default_workspaces()
-    daemon.serve(daemon.Options(workspaces, config, strict), _announce)
+    daemon.serve(daemon.Options(workspaces, config, strict, nebula_tcp), _announce)
 
 
 def default_workspaces(directory: str = ".") -> list[str]:

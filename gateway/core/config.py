@@ -45,6 +45,7 @@ class Profile(Section, frozen=True):
     read: tuple[str, ...] = ("**",)
     write: tuple[str, ...] = ("**",)
     trusted: bool = False
+    siblings: bool = True  # Sibling agents with the same rights may watch and delegate.
 
     def __post_init__(self) -> None:
         _check_globs(self, "read", "write")

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from gateway.core.authority import Authority
 from gateway.core.gate import Call, Gate
@@ -9,6 +10,7 @@ from gateway.core.grants import Grant
 from gateway.core.registry import Registry
 from gateway.planes.methods import MethodTable
 from gateway.services.memory.service import Memories
+from gateway.services.terminal.service import Terminals
 from gateway.system.paths import Paths
 
 OWNER_ONLY = "owner only"  # Not offered on a control socket.
@@ -22,7 +24,9 @@ class Host:
     registry: Registry
     paths: Paths
     memories: Memories
+    terminals: Terminals
     describe_pi: Callable[[Grant, str], Awaitable[object]]
+    port_file: Callable[[Grant], Path] | None
     stop: Callable[[], None]
 
 

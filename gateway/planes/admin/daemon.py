@@ -8,6 +8,7 @@ from gateway.core.errors import NotFound
 from gateway.core.grants import Grant
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
+from gateway.services.terminal.server import SESSION
 
 
 def _timestamp(epoch: float) -> str:
@@ -33,8 +34,9 @@ def _describe_grant(grant: Grant) -> wire.GrantInfo:
 
 def _describe_workspace(host: Host, owner: Grant) -> wire.WorkspaceInfo:
     path = owner.root.path
+    port_file = str(host.port_file(owner)) if host.port_file else None
     return wire.WorkspaceInfo(
-        path, str(host.paths.ee_socket(path)), replaced=not owner.root.is_in_place()
+        path, str(host.paths.ee_socket(path)), port_file, not owner.root.is_in_place()
     )
 
 
@@ -81,3 +83,12 @@ async def remove_workspace(context: Context, params: wire.WorkspaceParams) -> wi
         raise NotFound("unknown_workspace", f"{params.path} is not a workspace")
     context.call.record = owner.record
     return wire.Revoked(owner.name, owner.generation, dict(await registry.end(owner, "revoked")))
+
+
+@METHODS.add("attach", None, OWNER_ONLY)
+async def attach(context: Context, params: wire.AttachParams) -> list[str]:
+    """The command that shows the panes in the caller's terminal."""
+    terminals = context.host.terminals
+    pane = terminals.arrangement.default_pane(context.authority, None, params.pane_id)
+    await terminals.arrangement.focus(pane, keep_zoom=params.pane_id is None)
+    return terminals.server.command_line("attach-session", "-E", "-t", f"={SESSION}")

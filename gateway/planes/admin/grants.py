@@ -20,10 +20,17 @@ def narrowed_profile(host: Host, options: wire.GrantOptions) -> Profile:
     return msgspec.structs.replace(profile, read=read, write=write)
 
 
+def refuse_replacing_panes(host: Host, caller: Grant, name: str) -> None:
+    earlier = host.registry.by_name(caller.owner, name)
+    if earlier and any(earlier.governs(p.grant) for p in host.terminals.world.panes.values()):
+        raise Refused("grant_has_panes", f"{name!r} has live panes; `--replace` ends them")
+
+
 def access_of(host: Host, grant: Grant, root: str) -> wire.Access:
     paths, workspace = host.paths, grant.workspace.path
     is_owner = grant is grant.owner
-    nebula = wire.NebulaAccess(str(paths.nebula_socket), host.registry.credentials.token_of(grant))
+    token, port = host.registry.credentials.token_of(grant), host.terminals.launcher.tcp_port
+    nebula = wire.NebulaAccess(str(paths.nebula_socket), token, port)
     ee_socket = paths.ee_socket(workspace) if is_owner else grant.directory.ee_socket
     control = paths.admin_socket if is_owner else grant.directory.control_socket
     ee = wire.EeAccess(str(ee_socket), workspace)
@@ -37,6 +44,8 @@ async def grant(context: Context, params: wire.GrantParams) -> wire.Granted:
     if params.name == OWNER:
         raise Invalid("name_taken", f"{OWNER!r} is the workspace's own grant; choose another name")
     profile = narrowed_profile(host, params)
+    if not params.replace:
+        refuse_replacing_panes(host, authority.grant, params.name)
     made = await host.registry.grant(
         authority.grant,
         params.name,

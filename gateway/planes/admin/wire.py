@@ -67,6 +67,10 @@ class RevokeParams(Params):
     directory: Directory | None = None
 
 
+class AttachParams(InWorkspace):
+    pane_id: int | None = None
+
+
 class WorkspaceParams(Params):
     path: Directory
 

@@ -1,0 +1,171 @@
+"""`gatewayd pane` and `gatewayd attach`."""
+
+import os
+import sys
+from typing import Annotated, Any, NoReturn
+
+from cyclopts import App, Parameter
+
+from gateway.cli.options import Json, Workspace, seconds
+from gateway.cli.output import print_json, print_table, say
+from gateway.client import AdminClient, ClientError, TerminalClient
+from gateway.core.errors import invalid_params
+from gateway.services.terminal.views import WaitState
+
+app = App(name="pane", help="Open, drive and read terminals.")
+Timeout = Annotated[str, Parameter(help="How long to wait, such as `30s` or `1h`.")]
+
+
+def terminals(workspace: str) -> TerminalClient:
+    return TerminalClient(AdminClient(workspace).access().nebula)
+
+
+def milliseconds(duration: str) -> int:
+    return max(1, round(seconds(duration) * 1000))
+
+
+def pane_in(snapshot: dict[str, Any], pane: int) -> dict[str, Any]:
+    panes = (p for window in snapshot["windows"] for tab in window["tabs"] for p in tab["panes"])
+    found: dict[str, Any] = next(p for p in panes if p["id"] == pane)
+    return found
+
+
+def print_screen(read: dict[str, Any], lines: int) -> None:
+    say("\n".join(read["text"].rstrip().splitlines()[-lines:]))
+
+
+def rows_for(lines: int) -> int:
+    """Enough rows to find `lines` lines above the blank end of the screen."""
+    return min(2000, lines + 200)
+
+
+def attach(pane: int | None = None, /, *, workspace: Workspace = ".") -> NoReturn:
+    """Watch the panes in this terminal, and type in them. Ctrl-b d detaches."""
+    if not sys.stdin.isatty():
+        raise ClientError("no_terminal", "attaching needs a terminal; try `gatewayd pane read`")
+    argv = AdminClient(workspace).call_here("attach", {"pane_id": pane}, list[str])
+    os.execve(argv[0], argv, {k: v for k, v in os.environ.items() if k != "TMUX"})
+
+
+@app.command(name="list")
+def list_all(*, workspace: Workspace = ".", json: Json = False) -> None:
+    """List the panes."""
+    panes = terminals(workspace).panes()
+    if json:
+        print_json(panes)
+        return
+    keys = "id", "window_id", "label", "task_state", "running_program", "cwd"
+    rows = [[pane[key] for key in keys] for pane in panes]
+    print_table([("PANE", "WINDOW", "TAB", "STATE", "RUNNING", "DIRECTORY"), *rows])
+
+
+@app.command
+def new(
+    *,
+    cwd: str | None = None,
+    shell: str | None = None,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """Open a pane in a new tab, and print its id.
+
+    Args:
+        cwd: Where its shell starts. By default, here.
+        shell: A shell's name, such as `zsh`.
+    """
+    directory = os.path.abspath(cwd or workspace)
+    action = terminals(workspace).call("tab.new", cwd=directory, shell=shell)["action"]
+    print_json(action) if json else print(action["pane_id"])
+
+
+@app.command
+def run(
+    pane: int,
+    /,
+    *command: str,
+    timeout: Timeout = "1h",
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> int:
+    """Run a command line in the pane's shell, and exit with its status. `read` shows the output."""
+    ended = terminals(workspace).call(
+        "pane.run", pane_id=pane, command=" ".join(command), timeout_ms=milliseconds(timeout)
+    )["run"]
+    if json:
+        print_json(ended)
+    return int(ended["exit_code"])
+
+
+@app.command
+def send(
+    pane: int,
+    text: str | None = None,
+    /,
+    *,
+    key: str | None = None,
+    no_enter: bool = False,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """Type text and Enter. Text of several lines is pasted.
+
+    Args:
+        pane: The pane's id.
+        text: What to type.
+        key: Press this key instead, such as `up`, `escape` or `control-c`.
+        no_enter: Leave the Enter out.
+    """
+    if (text is None) == (key is None):
+        raise invalid_params("give either the text or `--key`")
+    client = terminals(workspace)
+    if key:
+        *held, name = key.lower().replace("+", "-").replace("ctrl-", "control-").split("-")
+        sent = client.call(
+            "pane.send_key", pane_id=pane, key=name, modifiers=dict.fromkeys(held, True)
+        )
+    else:
+        method = "pane.prompt" if text and text.isprintable() else "pane.paste"
+        sent = client.call(method, pane_id=pane, text=text, submit=not no_enter)
+    if json:
+        seq = pane_in(sent["snapshot"], pane)["state_change_seq"]
+        print_json(sent["action"] | {"state_change_seq": seq})
+
+
+@app.command
+def read(pane: int, /, *, lines: int = 120, workspace: Workspace = ".", json: Json = False) -> None:
+    """Print the pane's last lines."""
+    found = terminals(workspace).call(
+        "pane.read", pane_id=pane, lines=lines if json else rows_for(lines)
+    )
+    print_json(found) if json else print_screen(found, lines)
+
+
+@app.command
+def wait(
+    pane: int,
+    /,
+    *,
+    state: WaitState = "settled",
+    after_seq: int | None = None,
+    timeout: Timeout = "1h",
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """Wait until the pane is in a state, by default any but `running`, and print it."""
+    snapshot = terminals(workspace).call(
+        "pane.wait",
+        pane_id=pane,
+        state=state,
+        after_seq=after_seq,
+        timeout_ms=milliseconds(timeout),
+    )
+    found = pane_in(snapshot, pane)
+    print_json(found) if json else print(found["task_state"])
+
+
+@app.command
+def close(pane: int, /, *, workspace: Workspace = ".", json: Json = False) -> None:
+    """Close a pane, unless a program is running in it."""
+    action = terminals(workspace).call("pane.close", pane_id=pane)["action"]
+    if json:
+        print_json(action)

@@ -1,0 +1,93 @@
+"""The opt-in loopback listener, and the port files by which stock Nebula clients find it."""
+
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from gateway.core.credentials import Credentials
+from gateway.core.grants import Grant, Tally
+from gateway.core.state import State
+from gateway.system.paths import Paths, make_private_directory, workspace_hash, write_private_file
+from gateway.system.sockets import Listener
+
+_HOST = "127.0.0.1"
+_FILE = "runtime.port"
+_PING_SECONDS = 1
+
+
+def stock_port_file(paths: Paths) -> Path | None:
+    """Where Nebula's own clients look. `GATEWAYD_HOME` keeps us out of their default."""
+    if given := os.environ.get("PEBREL_CONFIG_DIR") or os.environ.get("NEBULA_CONFIG_DIR"):
+        return Path(given).resolve() / _FILE
+    import platformdirs
+
+    return None if paths.home else platformdirs.user_config_path("pebrel").resolve() / _FILE
+
+
+class TcpEndpoint:
+    def __init__(self, paths: Paths, credentials: Credentials) -> None:
+        self._paths, self._credentials = paths, credentials
+        self._stock = stock_port_file(paths)
+        self._written: dict[Path, tuple[Grant, bytes]] = {}
+        self.port = 0
+
+    async def listen(self, state: State) -> Listener:
+        """On the same port as last time if it is free: panes have it in their environment."""
+        earlier = await state.records("nebula-port")
+        sock = socket.socket()
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            sock.bind((_HOST, int(earlier[0]) if earlier else 0))
+        except OSError:
+            sock.bind((_HOST, 0))
+        self.port = sock.getsockname()[1]
+        await state.put_record("nebula-port", "", str(self.port).encode())
+        if self._stock and await _is_live(self._stock):
+            self._stock = None
+        return Listener(sock)
+
+    def port_file(self, owner: Grant) -> Path:
+        return self._paths.runtime / "nebula" / workspace_hash(owner.root.path) / _FILE
+
+    def publish(self, grant: Grant) -> None:
+        """Each workspace gets a file, and the first one also gets the stock place."""
+        if grant is not grant.owner:
+            return
+        files = [self.port_file(grant)]
+        make_private_directory(files[0].parent)
+        if self._stock:
+            self._stock.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            files.append(self._stock)
+            self._stock = None  # A real Nebula may start later, and take it over.
+        content = f"{self.port} {self._credentials.token_of(grant)} 1\n".encode()
+        for file in files:
+            write_private_file(file, content)
+            self._written[file] = grant, content
+
+    async def close_with(self, grant: Grant) -> Tally:
+        self.withdraw(grant)
+        return Tally()
+
+    def withdraw(self, only: Grant | None = None) -> None:
+        for file, (grant, content) in list(self._written.items()):
+            if only in (None, grant):
+                del self._written[file]
+                with suppress(OSError):
+                    if file.read_bytes() == content:
+                        file.unlink()
+
+
+async def _is_live(file: Path) -> bool:
+    """Whether the server that wrote `file` still answers. One that is slow counts as live."""
+    with trio.move_on_after(_PING_SECONDS):
+        try:
+            port, token, *_ = (await trio.Path(file).read_bytes()).split()
+            async with await trio.open_tcp_stream(_HOST, int(port)) as stream:
+                await stream.send_all(b"PING %s\n" % token)
+                return (await stream.receive_some(16)).startswith(b"OK")
+        except (OSError, ValueError, OverflowError, trio.BrokenResourceError):
+            return False
+    return True

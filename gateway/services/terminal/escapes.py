@@ -1,0 +1,60 @@
+"""Picks the few escape sequences that matter out of a pane's output, however it is split."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_LONGEST = 96
+_SEQUENCE = re.compile(
+    rb"\x1b(?:\]133;(?P<phase>[CD])(?:;(?P<status>\d{0,3}))?;gatewayd=(?P<mark>\w{1,32})\x07"
+    rb"|\[\?(?P<modes>[\d;]{1,64})(?P<switch>[hl])"
+    rb"|(?P<reset>c)"
+    rb"|\][02];)"
+)
+
+
+class CommandStarted(NamedTuple):
+    mark: str
+
+
+class PromptShown(NamedTuple):
+    mark: str
+    status: int | None  # Of the command before it.
+
+
+class BracketedPaste(NamedTuple):
+    on: bool
+
+
+class TitleSet(NamedTuple):
+    pass
+
+
+Sequence = CommandStarted | PromptShown | BracketedPaste | TitleSet
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self._tail = b""
+
+    @property
+    def in_sequence(self) -> bool:
+        return bool(self._tail)
+
+    def feed(self, data: bytes) -> Iterator[Sequence]:
+        data = self._tail + data
+        end = 0
+        for match in _SEQUENCE.finditer(data):
+            end = match.end()
+            if match["phase"] == b"C":
+                yield CommandStarted(match["mark"].decode())
+            elif match["phase"]:
+                status = int(match["status"]) if match["status"] else None
+                yield PromptShown(match["mark"].decode(), status)
+            elif match["modes"]:
+                if b"2004" in match["modes"].split(b";"):
+                    yield BracketedPaste(match["switch"] == b"h")
+            else:
+                yield BracketedPaste(False) if match["reset"] else TitleSet()
+        start = data.rfind(b"\x1b", max(end, len(data) - _LONGEST))
+        self._tail = data[start:] if start >= 0 else b""

@@ -1,0 +1,43 @@
+"""Running a program beside a pane: with its directory and rights, but not in its terminal."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from gateway.core.errors import Refused, invalid_params
+from gateway.core.registry import CONTROL_CHARACTER
+from gateway.services.terminal.launcher import Launcher
+from gateway.services.terminal.pane import Pane
+from gateway.services.terminal.views import readable
+from gateway.system import processes
+
+MAX_ARGV_BYTES = 32768
+
+
+def execution_of(pane: Pane) -> dict[str, str]:
+    return {"environment": "host", "cwd": readable(pane.cwd)}
+
+
+async def execute(
+    launcher: Launcher, pane: Pane, argv: Sequence[str], seconds: float, limit: int
+) -> tuple[processes.Finished, float]:
+    """Returns the outcome, and how many seconds it took."""
+    if sum(len(word.encode()) + 1 for word in argv) > MAX_ARGV_BYTES or "\0" in "".join(argv):
+        raise invalid_params(f"argv is at most {MAX_ARGV_BYTES} bytes, without NUL")
+    if not argv[0].strip() or CONTROL_CHARACTER.search(argv[0]):
+        raise invalid_params("argv[0] is blank or has a control character")
+    if not os.path.isdir(pane.cwd):
+        cwd = readable(pane.cwd)
+        raise Refused("exec_cwd_unavailable", f"{cwd} is not a directory", {"cwd": cwd})
+    launch = await launcher.for_exec(pane.grant, pane.id, argv, pane.cwd)
+    started = time.monotonic()
+    try:
+        # The program has the pane's rights, so it ends with the pane's grant as well as ours.
+        with launch.resources, pane.grant.hold():
+            done = await processes.run(launch.command, seconds=seconds, limit=limit)
+    except OSError as error:
+        details = {"argv": argv, "execution": execution_of(pane)}
+        raise Refused(
+            "exec_spawn_failed", f"the program cannot start: {error.strerror}", details
+        ) from None
+    return done, time.monotonic() - started

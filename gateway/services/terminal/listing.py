@@ -1,0 +1,51 @@
+"""Asking tmux what panes it has."""
+
+import secrets
+
+import msgspec
+
+from gateway.services.terminal.launcher import PANE_VARIABLE
+from gateway.services.terminal.server import PLACEHOLDER, SESSION, Server
+
+
+class Row(msgspec.Struct):
+    pane: str
+    pid: int
+    tty: str
+    height: int
+    focused: bool
+    record: str
+    is_ours: bool  # Started by gatewayd, whether or not it has a record yet.
+    is_placeholder: bool
+    title: str
+    tab: str
+    window: str
+    layout: str
+    current: bool
+    zoomed: bool
+    bell: bool
+    name: str
+
+
+_FORMATS = (
+    *("#{pane_id}", "#{pane_pid}", "#{pane_tty}", "#{pane_height}", "#{pane_active}"),
+    "#{@gatewayd_pane}",
+    f"#{{m:*{PANE_VARIABLE}=*,#{{pane_start_command}}}}",
+    f"#{{==:#{{pane_start_command}},{' '.join(PLACEHOLDER)}}}",
+    "#{?#{==:#{pane_title},#{host}},,#{pane_title}}",
+    *("#{window_id}", "#{@gatewayd_window}", "#{window_layout}", "#{window_active}"),
+    *("#{window_zoomed_flag}", "#{window_bell_flag}"),
+    # A person's own renaming turns the automatic name off.
+    "#{?automatic-rename,#{@gatewayd_name},#{window_name}}",
+)
+_SEPARATOR = f"|{secrets.token_hex(4)}|"  # A pane chooses its title, but cannot guess this.
+_FORMAT = _SEPARATOR.join(_FORMATS)
+
+
+async def list_panes(server: Server) -> list[Row]:
+    (lines,) = await server.run(["list-panes", "-s", "-t", f"={SESSION}:", "-F", _FORMAT])
+    rows = [line.decode(errors="replace").split(_SEPARATOR) for line in lines]
+    fields = [
+        dict(zip(Row.__struct_fields__, r, strict=True)) for r in rows if len(r) == len(_FORMATS)
+    ]
+    return msgspec.convert(fields, list[Row], strict=False)

@@ -1,0 +1,125 @@
+"""The private tmux server. It starts with the first pane, ends with the last, and outlives us."""
+
+import os
+import shlex
+from collections.abc import Callable, Sequence
+
+import trio
+
+from gateway.core.errors import Refused
+from gateway.core.gate import Gate
+from gateway.services.terminal.launcher import host_environment
+from gateway.services.terminal.shells import find_shell, integrate
+from gateway.system import processes
+from gateway.system.paths import Paths, make_private_directory
+from gateway.system.programs import require_program
+from gateway.system.sockets import is_served
+from gateway.system.tmux import REPLY_SECONDS, ControlClient, TmuxGone
+from gateway.system.tmux_protocol import Notice, Output, Word
+
+SESSION = "gatewayd"
+PERSON_MARK = "person"  # Of the shells that a person starts while attached.
+# A session needs a window, and a pane's first output is lost unless we are attached already.
+PLACEHOLDER = ("sleep", "59")
+_OPTIONS = {
+    "default-terminal": "tmux-256color",
+    "renumber-windows": "on",
+    "escape-time": "10",
+    "extended-keys": "on",
+    "mouse": "on",
+    "status-interval": "0",
+    "status-left": "",
+    "status-right": " C-b d detaches ",
+    # Option values are never expanded again, which makes this the safe way to show a label.
+    "automatic-rename-format": "#{?@gatewayd_name,#{@gatewayd_name},#{b:pane_current_path}}",
+    # What a pane prints must not reach beyond the pane.
+    "allow-rename": "off",
+    "allow-passthrough": "off",
+    "set-clipboard": "off",
+}
+
+
+class Server:
+    def __init__(
+        self,
+        gate: Gate,
+        paths: Paths,
+        nursery: trio.Nursery,
+        on_event: Callable[[Output | Notice], None],
+    ) -> None:
+        self._gate, self._socket, self._nursery = gate, paths.tmux_socket, nursery
+        self._on_event = on_event
+        self._client: ControlClient | None = None
+        self._paste_options = ["-d", "-r"]
+        self.default_shell_is_integrated = False
+
+    @property
+    def connected(self) -> bool:
+        return self._client is not None and not self._client.gone
+
+    def command_line(self, *words: str) -> list[str]:
+        """Its own socket and no config file: the user's tmux is never touched."""
+        return [require_program("tmux"), "-u", "-S", str(self._socket), "-f", os.devnull, *words]
+
+    async def run(self, *commands: Sequence[Word]) -> list[list[bytes]]:
+        if self._client is None:
+            raise TmuxGone
+        return await self._client.run(*commands)
+
+    async def write(self, pane: str, data: bytes) -> None:
+        """A pasted buffer arrives exactly, whatever its size and even in copy mode."""
+        await self.run(
+            ["set-buffer", "-b", SESSION, "--", data],
+            ["paste-buffer", *self._paste_options, "-b", SESSION, "-t", pane],
+        )
+
+    async def connect(self, *, create: bool) -> bool:
+        """Attach to the server that is there, else start one if `create`."""
+        if not self.connected and is_served(self._socket):
+            await self._attach("attach-session", "-E", "-t", f"={SESSION}")
+        if not self.connected and create:
+            make_private_directory(self._socket.parent)
+            await self._attach("new-session", "-s", SESSION, "--", *PLACEHOLDER)
+            if not self.connected:
+                raise TmuxGone("tmux would not start; `gatewayd doctor` may say why")
+        return self.connected
+
+    async def _attach(self, *words: str) -> None:
+        command = processes.Command(self.command_line("-C", *words), host_environment(), "/")
+        client = await self._nursery.start(self._serve, command)
+        assert isinstance(client, ControlClient)
+        with trio.move_on_after(REPLY_SECONDS):
+            await client.attached.wait()
+        self._client = client
+        if self.connected:
+            usage, *_ = await self.run(["list-commands", "paste-buffer"], *self._settings())
+            # Newer versions would show control characters as text.
+            escapes = b"S" in b"".join(usage).partition(b"]")[0]
+            self._paste_options = ["-d", "-r", *["-S"] * escapes]
+
+    async def _serve(
+        self, command: processes.Command, task_status: trio.TaskStatus[ControlClient]
+    ) -> None:
+        async with processes.spawn(command) as child:
+            client = ControlClient(child)
+            task_status.started(client)
+            try:
+                await client.pump(self._on_event)
+            except Exception as error:
+                self._gate.report_fault("reading from tmux", error)
+        self._on_event(Notice("%exit"))
+
+    def _settings(self) -> list[list[str]]:
+        terminal = self._gate.config.terminal
+        options = _OPTIONS | {
+            "history-limit": str(terminal.history_lines),
+            "default-size": f"{terminal.columns}x{terminal.rows}",
+        }
+        try:
+            shell = integrate(find_shell(None, terminal.shell), PERSON_MARK, os.environ)
+            self.default_shell_is_integrated = shell.integrated
+            assignments = [f"{name}={value}" for name, value in shell.env.items()]
+            options["default-command"] = shlex.join(["exec", "env", *assignments, *shell.argv])
+        except Refused:
+            pass  # A client that names another shell can still work.
+        return [["set-option", "-gq", name, value] for name, value in options.items()]

@@ -1,0 +1,29 @@
+"""The parts of the terminal service, put together."""
+
+import trio
+
+from gateway.core.gate import Gate
+from gateway.core.registry import Registry
+from gateway.core.state import State
+from gateway.services.terminal.arrangement import Arrangement
+from gateway.services.terminal.keyboard import Keyboard
+from gateway.services.terminal.launcher import Launcher
+from gateway.services.terminal.lifecycle import Lifecycle
+from gateway.services.terminal.mirror import Mirror
+from gateway.services.terminal.waits import Waits
+from gateway.system.paths import Paths
+
+
+class Terminals:
+    """A `Pane` is had only from `world.find` or `world.find_own`, which ask whose it is."""
+
+    def __init__(
+        self, gate: Gate, registry: Registry, state: State, paths: Paths, nursery: trio.Nursery
+    ) -> None:
+        self.mirror = Mirror(gate, registry, state, paths, nursery)
+        self.world, self.server = self.mirror.world, self.mirror.server
+        self.launcher = Launcher(registry, paths)
+        self.lifecycle = Lifecycle(gate, state, self.mirror, self.launcher)
+        self.arrangement = Arrangement(self.mirror, self.lifecycle)
+        self.keyboard = Keyboard(self.mirror)
+        self.waits = Waits(self.mirror, self.keyboard)

@@ -1,0 +1,51 @@
+"""Starting a shell so that it reports its commands. The scripts are in `integration/`."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from gateway.core.errors import Refused
+
+SHELLS = frozenset({"bash", "zsh", "fish", "sh", "dash", "nu", "pwsh"})
+INTEGRATION = Path(__file__).resolve().parent / "integration"
+
+
+class Shell(NamedTuple):
+    argv: list[str]
+    env: dict[str, str]
+    integrated: bool
+
+
+def find_shell(wanted: str | None, default: str) -> str:
+    """A client may name a shell, never a path or a command line."""
+    default = default or os.environ.get("SHELL") or "bash"
+    name = default if wanted in (None, os.path.basename(default)) else wanted
+    if name and (name == default or name in SHELLS) and (found := shutil.which(name)):
+        return found
+    known = ", ".join(sorted(filter(shutil.which, SHELLS)))
+    raise Refused("invalid_shell", f"there is no shell {name!r}; installed are: {known}")
+
+
+def integrate(program: str, mark: str, environ: Mapping[str, str]) -> Shell:
+    """The shell repeats `mark` in its reports, so that no program's output passes for one."""
+    env = {"GATEWAYD_MARK": mark}
+    match os.path.basename(program):
+        case "bash":
+            return Shell([program, "--rcfile", str(INTEGRATION / "bashrc")], env, True)
+        case "zsh":
+            env |= {"ZDOTDIR": str(INTEGRATION), "GATEWAYD_ZDOTDIR": environ.get("ZDOTDIR", "")}
+            return Shell([program], env, True)
+        case "fish":
+            env["GATEWAYD_FISH"] = str(INTEGRATION / "config.fish")
+            return Shell([program, "--init-command", "source $GATEWAYD_FISH"], env, True)
+    return Shell([program], {}, False)
+
+
+def is_bare_shell(argv: list[str]) -> bool:
+    """Whether this is a shell reading from its terminal, not one running a script."""
+    if not argv or os.path.basename(argv[0]).lstrip("-") not in SHELLS:
+        return False
+    ours = argv[1:2] in (["--rcfile"], ["--init-command"])
+    return ours or all(word.startswith("-") for word in argv[1:])

@@ -1,0 +1,128 @@
+"""Waiting for panes, running commands in their shells, and following every change."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+
+import msgspec
+import trio
+
+from gateway.core.errors import Refused
+from gateway.core.grants import Grant
+from gateway.services.terminal.keyboard import Keyboard, check_line
+from gateway.services.terminal.mirror import Mirror
+from gateway.services.terminal.pane import Pane, Run
+from gateway.services.terminal.screen import last_lines
+from gateway.services.terminal.views import RunOutcome, Snapshot, WaitState
+
+SUBSCRIBER_QUEUE = 16
+START_SECONDS = 3
+_STILL_SECONDS = 0.5
+_UNKNOWN_OUTCOMES = {
+    "command_start_not_observed": ("shell_integration_unavailable", "the shell ran no command"),
+    "exit_code_not_reported": ("exit_code_unavailable", "the shell gave no exit code"),
+    "pane_or_run_disappeared": ("run_aborted", "the pane ended before the command did"),
+}
+
+
+def raise_if_ended(pane: Pane) -> None:
+    if pane.end:
+        raise Refused(f"pane_{pane.end.event}", f"pane {pane.id} has {pane.end.event}", pane.end)
+
+
+class Waits:
+    def __init__(self, mirror: Mirror, keyboard: Keyboard) -> None:
+        self._world, self._server, self._keyboard = mirror.world, mirror.server, keyboard
+        self._run_ids = count(1)
+
+    async def for_state(
+        self, viewer: Grant, pane: Pane, state: WaitState, after_seq: int | None, seconds: float
+    ) -> Snapshot:
+        def check() -> Snapshot | None:
+            raise_if_ended(pane)
+            return self._world.snapshot(viewer) if pane.is_in(state, after_seq) else None
+
+        with trio.move_on_after(seconds):
+            return await self._world.until(check)
+        details = {**pane.place, "after_seq": after_seq, "observed_state_change_seq": pane.seq}
+        raise Refused("timeout", f"pane {pane.id} is {pane.state}, not {state}", details)
+
+    async def start_run(self, viewer: Grant, pane: Pane, command: str) -> tuple[Run, Snapshot]:
+        check_line(command, blank_ok=False)
+        run = Run(0)
+
+        def require_idle_shell() -> None:
+            if pane.busy or pane.agent:
+                raise Refused("run_in_progress", f"pane {pane.id} is running something", pane.place)
+            if pane.nested or not pane.stored.integrated:
+                raise Refused(
+                    "shell_integration_unavailable",
+                    "this shell reports no exit codes, so nothing was typed; use a prompt",
+                    pane.place,
+                )
+
+        def begin() -> None:
+            run.id, pane.run = next(self._run_ids), run
+
+        snapshot = await self._keyboard.prompt(
+            viewer, pane, command, guard=require_idle_shell, on_submit=begin
+        )
+        return run, snapshot
+
+    async def finish_run(self, pane: Pane, run: Run, deadline: float) -> RunOutcome:
+        """No error here cancels the command."""
+        with trio.move_on_at(deadline):
+            with trio.move_on_after(START_SECONDS):
+                await self._world.until(lambda: True if run.started or run.outcome else None)
+            if not (run.started or run.outcome):
+                await self._require_movement(pane, run, deadline)
+            await self._world.until(lambda: run.outcome)
+        if run.outcome is None:
+            reason, phase = (
+                ("timeout", "started") if run.started else ("run_start_timeout", "submitted")
+            )
+            details = {**pane.place, "run_id": run.id, "phase": phase}
+            raise Refused(reason, f"run {run.id} has not ended; it goes on", details)
+        if run.outcome.unavailable_reason:
+            reason, message = _UNKNOWN_OUTCOMES[run.outcome.unavailable_reason]
+            raise Refused(reason, message, pane.place | msgspec.to_builtins(run.outcome))
+        return run.outcome
+
+    async def _require_movement(self, pane: Pane, run: Run, deadline: float) -> None:
+        before, _ = await last_lines(self._server, pane, 8)
+        await trio.sleep(_STILL_SECONDS)
+        if run.started or run.outcome or (await last_lines(self._server, pane, 8))[0] != before:
+            return
+        details = {
+            **pane.place,
+            "run_id": run.id,
+            "waited_ms": int((START_SECONDS + _STILL_SECONDS) * 1000),
+            "remaining_ms": max(0, int((deadline - trio.current_time()) * 1000)),
+            "shell_integration": "unconfirmed",
+            "tail": "\n".join(before),
+        }
+        raise Refused("run_not_started", "the shell has not started it; is a quote open?", details)
+
+    @contextmanager
+    def subscribe(
+        self, viewer: Grant, since_revision: int | None
+    ) -> Iterator[trio.MemoryReceiveChannel[Snapshot]]:
+        """Each snapshot in which the grant's view differs. A full queue ends the stream."""
+        send, receive = trio.open_memory_channel[Snapshot](SUBSCRIBER_QUEUE)
+        last = self._world.snapshot(viewer)
+        if since_revision is None or since_revision < last.revision:
+            send.send_nowait(last)
+
+        def watcher() -> None:
+            nonlocal last
+            now = self._world.snapshot(viewer)
+            if (now.windows, now.pane_lifecycles) != (last.windows, last.pane_lifecycles):
+                last = now
+                with suppress(trio.ClosedResourceError):
+                    try:
+                        send.send_nowait(now)
+                    except trio.WouldBlock:
+                        send.close()
+
+        with send, receive, self._world.watching(watcher):
+            yield receive

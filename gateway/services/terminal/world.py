@@ -1,0 +1,216 @@
+"""All tabs and panes, who may see which, and waiting for them to change."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import TypeVar
+
+import msgspec
+import trio
+
+from gateway import __version__
+from gateway.core.errors import Denied, GatewayError, NotFound
+from gateway.core.grants import Grant
+from gateway.services.terminal import views
+from gateway.services.terminal.layout import Leaf, Node
+from gateway.services.terminal.pane import Pane, Tab
+
+T = TypeVar("T")
+MAX_LIFECYCLES = 256
+
+
+class Observer:
+    """How the agents service follows panes. The methods here do nothing."""
+
+    def are_siblings(self, viewer: Grant, owner: Grant) -> bool:
+        return False
+
+    def on_submit(self, pane: Pane) -> None: ...
+    def on_command_end(self, pane: Pane) -> None: ...
+    def on_gone(self, pane: Pane) -> None: ...
+    async def on_activity(self, pane: Pane) -> None: ...
+
+
+class World:
+    def __init__(self) -> None:
+        self.tabs: list[Tab] = []
+        self.panes: dict[int, Pane] = {}
+        self.ended: deque[Pane] = deque(maxlen=MAX_LIFECYCLES)
+        self.revision = 1
+        self.observer = Observer()
+        self._watchers: dict[Callable[[], None], None] = {}
+        self._uses, self._endings = count(1), count(1)
+
+    def sees(self, viewer: Grant, pane: Pane) -> bool:
+        return viewer.governs(pane.grant) or self.observer.are_siblings(viewer, pane.grant)
+
+    def find(self, viewer: Grant, pane_id: int, window_id: int | None = None) -> Pane:
+        """A pane that `viewer` may look at."""
+        pane = self.panes.get(pane_id)
+        if not pane or not self.sees(viewer, pane) or window_id not in (None, pane.tab.window):
+            raise NotFound("target_not_found", f"there is no pane {pane_id}")
+        return pane
+
+    def find_own(self, viewer: Grant, pane_id: int, window_id: int | None = None) -> Pane:
+        """A pane that `viewer` may drive."""
+        return require_own(viewer, self.find(viewer, pane_id, window_id))
+
+    def find_even_ended(self, viewer: Grant, pane_id: int, window_id: int | None) -> Pane:
+        for pane in self.ended:
+            if pane.id == pane_id and self.sees(viewer, pane):
+                return pane
+        return self.find(viewer, pane_id, window_id)
+
+    def visible_panes(self, viewer: Grant, tab: Tab) -> list[Pane]:
+        return [pane for pane in tab.panes if self.sees(viewer, pane)]
+
+    def tabs_of(self, viewer: Grant, window_id: int | None) -> list[Tab]:
+        """The visible tabs of a window; by default, of the one last used."""
+        tabs = [tab for tab in self.tabs if self.visible_panes(viewer, tab)]
+        if tabs and window_id is None:
+            window_id = last_used(tabs).window
+        if tabs := [tab for tab in tabs if tab.window == window_id]:
+            return tabs
+        which = "" if window_id is None else f" {window_id}"
+        raise NotFound("target_not_found", f"there is no window{which}")
+
+    def focused_pane(self, viewer: Grant, tab: Tab) -> Pane:
+        return _focused(tab, self.visible_panes(viewer, tab))
+
+    def activate(self, tab: Tab) -> None:
+        if tab is not last_used(self.tabs) or not tab.used:
+            tab.used = next(self._uses)
+            self.publish()
+
+    def remove(self, pane: Pane) -> None:
+        """Record that the pane has ended. The caller publishes."""
+        del self.panes[pane.id]
+        event = "closed" if pane.closing else "exited"
+        pane.end = msgspec.convert(
+            {"sequence": next(self._endings), "event": event, **pane.place}, views.Lifecycle
+        )
+        pane.command_ended(None, "pane_or_run_disappeared")
+        pane.launch_resources.close()
+        self.ended.append(pane)
+        self.observer.on_gone(pane)
+
+    def update(self, pane: Pane) -> None:
+        if pane.refresh_view():
+            self.publish()
+
+    def publish(self) -> None:
+        self.revision += 1
+        self.notify()
+
+    def notify(self) -> None:
+        """Watchers run here and now, so that none misses a state that passes quickly."""
+        for watcher in list(self._watchers):
+            watcher()
+
+    @contextmanager
+    def watching(self, watcher: Callable[[], None]) -> Iterator[None]:
+        self._watchers[watcher] = None
+        try:
+            yield
+        finally:
+            del self._watchers[watcher]
+
+    async def until(self, check: Callable[[], T | None]) -> T:
+        """The first value that `check` gives, now or at a change. Its error ends the wait too."""
+        outcome: list[T | GatewayError] = []
+        done = trio.Event()
+
+        def watcher() -> None:
+            try:
+                if not outcome and (value := check()) is not None:
+                    outcome.append(value)
+            except GatewayError as error:
+                outcome.append(error)
+            if outcome:
+                done.set()
+
+        with self.watching(watcher):
+            watcher()
+            if not outcome:
+                await done.wait()
+        if isinstance(outcome[0], GatewayError):
+            raise outcome[0]
+        return outcome[0]
+
+    def snapshot(self, viewer: Grant) -> views.Snapshot:
+        windows: dict[int, dict[Tab, list[Pane]]] = {}
+        for tab in self.tabs:
+            if panes := self.visible_panes(viewer, tab):
+                windows.setdefault(tab.window, {})[tab] = panes
+        tabs = [tab for window in windows.values() for tab in window]
+        focused = last_used(tabs).window if tabs else None
+        ends = [pane.end for pane in self.ended if pane.end and self.sees(viewer, pane)]
+        return views.Snapshot(
+            revision=self.revision,
+            process_id=os.getpid(),
+            app_version=__version__,
+            protocol_version=1,
+            detached_windows=0,
+            windows=[_window(id, windows[id], id == focused) for id in sorted(windows)],
+            pane_lifecycles=ends or msgspec.UNSET,
+        )
+
+
+def require_own(viewer: Grant, pane: Pane) -> Pane:
+    if not viewer.governs(pane.grant):
+        raise Denied(
+            "target_not_found",
+            f"pane {pane.id} is a sibling's (rule: siblings only read, wait and delegate); "
+            "drive it from the grant that started both",
+        )
+    return pane
+
+
+def last_used(tabs: list[Tab]) -> Tab:
+    return max(tabs, key=lambda tab: tab.used)
+
+
+def _focused(tab: Tab, panes: list[Pane]) -> Pane:
+    return next((pane for pane in panes if pane.tmux_id == tab.focused), panes[0])
+
+
+def _window(window_id: int, tabs: dict[Tab, list[Pane]], focused: bool) -> views.WindowView:
+    active = last_used(list(tabs))
+    shown = [_tab(index, tab, tabs[tab], tab is active) for index, tab in enumerate(tabs)]
+    current = next(tab for tab in shown if tab.active)
+    return views.WindowView(
+        window_id, focused, False, current.index, current.focused_pane_id, shown
+    )
+
+
+def _tab(index: int, tab: Tab, panes: list[Pane], active: bool) -> views.TabView:
+    focused = _focused(tab, panes)
+    return views.TabView(
+        index=index,
+        active=active,
+        label=tab.name or views.readable(os.path.basename(focused.cwd)) or "/",
+        kind="shell",
+        bell=tab.bell,
+        focused_pane_id=focused.id,
+        zoomed_pane_id=focused.id if tab.zoomed and focused.tmux_id == tab.focused else None,
+        layout=_layout(tab.layout, {pane.tmux_id: pane.id for pane in panes}),
+        panes=[
+            pane.view if pane is focused else msgspec.structs.replace(pane.view, active=False)
+            for pane in panes
+            if pane.view
+        ],
+    )
+
+
+def _layout(node: Node, ids: dict[str, int]) -> views.PaneLayout | views.SplitLayout | None:
+    """A split with a hidden side is shown as its other side."""
+    if isinstance(node, Leaf):
+        return views.PaneLayout(ids[node.pane]) if node.pane in ids else None
+    first, second = _layout(node.first, ids), _layout(node.second, ids)
+    if first and second:
+        return views.SplitLayout(
+            "left_right" if node.across else "top_bottom", node.ratio, first, second
+        )
+    return first or second

@@ -1,0 +1,87 @@
+"""One control-mode client of a tmux server."""
+
+import secrets
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import trio
+
+from gateway.system.errors import HostError
+from gateway.system.processes import Child
+from gateway.system.tmux_protocol import ControlCodec, Notice, Output, Reply, Word
+
+REPLY_SECONDS = 30
+_CHUNK_BYTES = 65536
+
+
+class TmuxGone(HostError):
+    def __init__(self, message: str = "the tmux server has gone") -> None:
+        super().__init__("runtime_unavailable", message)
+
+
+class TmuxRefused(HostError):
+    def __init__(self, message: str) -> None:
+        super().__init__("action_failed", f"tmux: {message}")
+
+
+@dataclass
+class _Pending:
+    done: trio.Event = field(default_factory=trio.Event)
+    reply: Reply | None = None
+
+
+class ControlClient:
+    def __init__(self, child: Child) -> None:
+        self._child = child
+        self._codec = ControlCodec(secrets.token_hex(12))
+        self._pending: deque[_Pending] = deque()
+        self._writing = trio.StrictFIFOLock()
+        self.attached = trio.Event()  # Set on failure too.
+        self.gone = False
+
+    async def pump(self, on_event: Callable[[Output | Notice], None]) -> None:
+        """Read until tmux goes. It never waits for anyone: tmux buffers without bound."""
+        try:
+            while data := await self._child.stdout.receive_some(_CHUNK_BYTES):
+                for event in self._codec.feed(data):
+                    if isinstance(event, Reply):
+                        pending = self._pending.popleft()
+                        pending.reply = event
+                        pending.done.set()
+                    elif event == Notice("%exit"):
+                        return
+                    elif event == Notice("%session-changed"):
+                        self.attached.set()
+                    else:
+                        on_event(event)
+        finally:
+            self.gone = True
+            self.attached.set()
+            for pending in self._pending:
+                pending.done.set()
+
+    async def run(self, *commands: Sequence[Word]) -> list[list[bytes]]:
+        """The lines that each command printed. They stop at the first that fails."""
+        pending, request = _Pending(), self._codec.encode(commands)
+        with trio.move_on_after(REPLY_SECONDS):
+            async with self._writing:
+                if self.gone:
+                    raise TmuxGone
+                self._pending.append(pending)
+                await self._send(request)
+            await pending.done.wait()
+            if pending.reply is None:
+                raise TmuxGone
+            if pending.reply.error is not None:
+                raise TmuxRefused(pending.reply.error)
+            return pending.reply.blocks
+        raise HostError("runtime_timeout", f"tmux did not answer within {REPLY_SECONDS} s")
+
+    async def _send(self, request: bytes) -> None:
+        """Half a request would garble every later one, so a caller cannot cancel this."""
+        try:
+            with trio.fail_after(REPLY_SECONDS, shield=True):
+                await self._child.stdin.send_all(request)
+        except (trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError):
+            raise TmuxGone from None

@@ -1,0 +1,91 @@
+"""tmux's control mode, without I/O."""
+
+import codecs
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+_UNSAFE = re.compile(rb"[^A-Za-z0-9 _./:,=@%+-]")
+_OCTAL = [b"\\%03o" % byte for byte in range(256)]
+
+
+class Output(NamedTuple):
+    pane: str
+    escaped: bytes
+
+    def data(self) -> bytes:
+        return codecs.escape_decode(self.escaped, "ignore")[0]
+
+
+class Notice(NamedTuple):
+    name: str
+
+
+class Reply(NamedTuple):
+    blocks: list[list[bytes]]  # The lines that each command printed.
+    error: str | None
+
+
+Word = str | bytes
+
+
+def quote(word: Word) -> bytes:
+    """One argument that tmux's parser takes literally. Options that tmux expands as formats
+    afterwards, such as `-n` and `-c`, are never safe for foreign text, however it is quoted."""
+    raw = word if isinstance(word, bytes) else word.encode(errors="surrogateescape")
+    return b'"%s"' % _UNSAFE.sub(lambda match: _OCTAL[match[0][0]], raw)
+
+
+class ControlCodec:
+    """A pane can print `%end` lines, which `capture-pane` then repeats inside its own reply. So
+    each request is followed by one that prints a secret word, and a block ends at its last
+    matching guard before that word. Only a request's first command may print foreign text."""
+
+    def __init__(self, sentinel: str) -> None:
+        self._sentinel = sentinel.encode()
+        self._partial = b""
+        self._reply: list[bytes] | None = None
+
+    def encode(self, commands: Sequence[Sequence[Word]]) -> bytes:
+        line = b" ; ".join(b" ".join(map(quote, command)) for command in commands)
+        return b"%s\ndisplay-message -p %s\n" % (line, self._sentinel)
+
+    def feed(self, data: bytes) -> Iterator[Output | Notice | Reply]:
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        for line in lines:
+            if self._reply is None:
+                if line.startswith(b"%begin ") and line.endswith(b" 1"):  # 1: we sent it.
+                    self._reply = [line]
+                else:
+                    yield _notification(line)
+            elif line == self._sentinel:
+                collected, self._reply = self._reply[:-1], None
+                yield from _split_reply(collected)
+            else:
+                self._reply.append(line)
+
+
+def _notification(line: bytes) -> Output | Notice:
+    name, _, rest = line.partition(b" ")
+    if name == b"%output":
+        pane, _, escaped = rest.partition(b" ")
+        return Output(pane.decode(errors="replace"), escaped)
+    return Notice(name.decode(errors="replace"))
+
+
+def _split_reply(lines: list[bytes]) -> Iterator[Output | Notice | Reply]:
+    guards = {line: at for at, line in enumerate(lines) if line.startswith((b"%end ", b"%error "))}
+    blocks: list[list[bytes]] = []
+    error, at = None, 0
+    while at < len(lines):
+        if lines[at].startswith(b"%begin "):
+            tag = lines[at].removeprefix(b"%begin")
+            end = max(guards.get(b"%end" + tag, at), guards.get(b"%error" + tag, at), at)
+            blocks.append(lines[at + 1 : end])
+            if lines[end].startswith(b"%error"):
+                error = b" ".join(blocks[-1]).decode(errors="replace")
+            at = end
+        else:
+            yield _notification(lines[at])
+        at += 1
+    yield Reply(blocks, error)
