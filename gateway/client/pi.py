@@ -13,6 +13,10 @@ from gateway.planes.pi import wire
 T = TypeVar("T")
 
 
+def _optional(digest: str | None) -> str | msgspec.UnsetType:
+    return msgspec.UNSET if digest is None else digest
+
+
 class FilesClient:
     """Binds the descriptor of a grant, which works once. Not for several threads at a time."""
 
@@ -50,9 +54,7 @@ class FilesClient:
     def write(
         self, path: str, content: str, *, overwrite: bool = True, expected_digest: str | None = None
     ) -> wire.WriteResult:
-        request = wire.WriteRequest(
-            path, content, True, overwrite, expected_digest or msgspec.UNSET
-        )
+        request = wire.WriteRequest(path, content, True, overwrite, _optional(expected_digest))
         return self._invoke("fs.write", request, wire.WriteResult)
 
     def edit(
@@ -60,7 +62,7 @@ class FilesClient:
     ) -> wire.EditResult:
         """Each edit is an exact old text, and the new text for it."""
         replacements = [wire.Replacement(old, new) for old, new in edits]
-        request = wire.EditRequest(path, replacements, expected_digest or msgspec.UNSET)
+        request = wire.EditRequest(path, replacements, _optional(expected_digest))
         return self._invoke("fs.edit", request, wire.EditResult)
 
     def _invoke(self, operation: wire.Operation, payload: object, result: type[T]) -> T:
@@ -72,6 +74,9 @@ class FilesClient:
                 "request_too_large", f"a call is at most {self._max_request_bytes} bytes"
             )
         reply = msgspec.json.decode(self._transport.exchange(line))
+        if reply.get("requestId") != key:  # The late answer to a call that was interrupted.
+            self.close()
+            raise ClientError("out_of_step", "the reply is to another call; bind a new descriptor")
         if not reply["ok"]:
             raise ClientError(reply["error"]["code"], reply["error"]["message"])
         return msgspec.convert(reply["data"], result)

@@ -40,29 +40,32 @@ class Channel:
                 await trio.lowlevel.checkpoint()
                 self._turn_ends = time.monotonic() + _TURN_SECONDS
             return frame
-        data: bytes | None = None
-        while frame is None and not codec.in_frame:
-            if idle_seconds == math.inf:
+        deadline = trio.current_time() + idle_seconds  # Blank lines do not put it off.
+        while frame is None:
+            if codec.in_frame:
+                frame = await self._finish_frame()
+                continue
+            if deadline == math.inf:
                 data = await self.connection.receive()
             else:
                 data = b""
-                with trio.move_on_after(idle_seconds):
+                with trio.move_on_at(deadline):
                     data = await self.connection.receive()
             if not data:
                 return None
             codec.feed(data)
             frame = codec.next_frame()
-        if frame is None:
-            frame = await self._finish_frame()
         self._turn_ends = time.monotonic() + _TURN_SECONDS
         return frame
 
-    async def _finish_frame(self) -> bytes:
+    async def _finish_frame(self) -> bytes | None:
+        """None when what had begun was only a blank line."""
         with trio.move_on_after(self._stall_seconds):
             while True:
                 data = await self.connection.receive()
                 self._codec.feed(data)
-                if (frame := self._codec.next_frame()) is not None:
+                frame = self._codec.next_frame()
+                if frame is not None or not self._codec.in_frame:
                     return frame
                 if not data:
                     raise Invalid("frame_incomplete", "the input ended inside a frame")

@@ -19,6 +19,7 @@ from gateway.services.files.writing import Writer
 
 SLOW = "slow"  # Always gets a task of its own.
 _YEAR_10000 = 253_402_300_800
+_MAX_SAFE_INTEGER = 2**53 - 1  # A sparse file can be longer than JavaScript can count.
 
 
 @dataclass(slots=True)
@@ -46,7 +47,8 @@ async def fs_list(context: Context, params: wire.ListRequest) -> wire.ListResult
 @OPERATIONS.add("fs.stat", Action.FILES_READ)
 async def fs_stat(context: Context, params: wire.StatRequest) -> wire.StatResult:
     found = reading.stat_path(context.authority, parse_path(params.path))
-    result = wire.StatResult("directory" if stat.S_ISDIR(found.st_mode) else "file", found.st_size)
+    size = min(found.st_size, _MAX_SAFE_INTEGER)
+    result = wire.StatResult("directory" if stat.S_ISDIR(found.st_mode) else "file", size)
     seconds, millis = divmod(found.st_mtime_ns // 1_000_000, 1000)
     if 0 <= seconds < _YEAR_10000:
         result.modified_at = time.strftime(f"%Y-%m-%dT%H:%M:%S.{millis:03}Z", time.gmtime(seconds))

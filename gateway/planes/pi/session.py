@@ -21,6 +21,7 @@ from gateway.services.files.writing import Writer
 
 _MAX_MESSAGE = 512  # Characters, so at most the 1,024 UTF-16 units that Pi allows.
 _MAX_ABORTS_PER_CALL = 16
+_MAX_WINDING_DOWN = 64  # Aborted calls that may linger without counting against the window.
 
 
 @dataclass
@@ -56,9 +57,9 @@ class Session:
             revoked = await self._dispatch(tasks)
             tasks.cancel_scope.cancel()
         if revoked:
-            with self._call("revoke") as call:
-                call.authorize(self._grant)
-            await self._channel.send(self._channel.encode(wire.Revoked(*self._identity)))
+            with self._call("revoke"):  # Giving a binding up needs no authority.
+                reply = self._channel.encode(wire.Revoked(*self._identity))
+            await self._channel.send(reply)
 
     async def _dispatch(self, tasks: trio.Nursery) -> bool:
         """Returns when the binding is over, with whether Pi revoked it."""
@@ -87,6 +88,10 @@ class Session:
                 raise Denied("binding_mismatch", "the frame does not belong to this binding")
             if isinstance(frame, wire.Invoke) and frame.request_id in self._running:
                 raise Invalid("duplicate_request_id", "a call with this id is still running")
+            if isinstance(frame, wire.Abort):
+                target = self._running.get(frame.target_request_id)
+                if target and len(target.aborts) >= _MAX_ABORTS_PER_CALL:
+                    raise Invalid("too_many_aborts", "one call was aborted again and again")
             return frame
         except GatewayError as error:
             self._call("unknown").reject(error)
@@ -98,11 +103,18 @@ class Session:
         call.secret = self._bind.capability_handle
         return call
 
+    def _is_full(self) -> bool:
+        """Pi reuses the slot of an aborted call at once, before that call has wound down."""
+        window = self._limits.max_concurrent_requests + self._limits.max_queued_requests
+        if len(self._running) < window:
+            return False
+        aborted = sum(bool(running.aborts) for running in self._running.values())
+        return len(self._running) - min(aborted, _MAX_WINDING_DOWN) >= window
+
     async def _answer_at_once(self, invoke: wire.Invoke) -> bytes | None:
         """The reply, or None when the call has to wait for something."""
         method = OPERATIONS[invoke.operation]
-        limits = self._limits
-        full = len(self._running) >= limits.max_concurrent_requests + limits.max_queued_requests
+        full = self._is_full()
         if not full and (SLOW in method.traits or not self._slots.available_tokens):
             return None
         try:
@@ -176,7 +188,7 @@ class Session:
         call.target = abort.target_request_id
         with call:  # Taking work back needs no authority, even while the daemon is stopping.
             running = self._running.get(abort.target_request_id)
-        if running and len(running.aborts) < _MAX_ABORTS_PER_CALL:
+        if running:
             running.aborts.append(abort)
             running.scope.cancel()
         else:

@@ -8,6 +8,10 @@ from gateway.core.errors import Denied, GatewayError, Invalid, NotFound, Refused
 from gateway.system.directories import NotRegularFileError
 
 MAX_PATH_BYTES = 4096
+# A write's temporary file. No call may name one: it holds another path's content, under rules
+# that are not that path's.
+STAGING_PREFIX = ".gatewayd-"
+_STAGING_NAME = re.compile(rf"{re.escape(STAGING_PREFIX)}[0-9a-f]{{16}}\.tmp\Z", re.IGNORECASE)
 _MALFORMED = re.compile(r"[\x00-\x1f\x7f\\\ud800-\udfff]|(?:^|/)\.{0,2}(?:/|\Z)")
 _UNCARRIABLE_NAME = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
@@ -25,11 +29,15 @@ _ERRORS: dict[int | None, tuple[type[GatewayError], str, str]] = {
 
 
 def is_clean(path: str) -> bool:
-    return not _MALFORMED.search(path) and len(path.encode()) <= MAX_PATH_BYTES
+    return (
+        not _MALFORMED.search(path)
+        and len(path.encode()) <= MAX_PATH_BYTES
+        and not _STAGING_NAME.match(path, path.rfind("/") + 1)
+    )
 
 
 def is_carriable_name(name: str) -> bool:
-    return not _UNCARRIABLE_NAME.search(name)
+    return not _UNCARRIABLE_NAME.search(name) and not _STAGING_NAME.match(name)
 
 
 def parse_path(text: str, *, file: bool = False) -> str:
@@ -43,7 +51,7 @@ def parse_path(text: str, *, file: bool = False) -> str:
         raise Invalid(
             "invalid_path",
             f"a path is relative and normalized, at most {MAX_PATH_BYTES} bytes, "
-            "without `..`, backslashes or control characters",
+            "without `..`, backslashes or control characters, and not a write's temporary file",
         )
     return path
 

@@ -91,7 +91,11 @@ async def list_directory(authority: Authority, path: str, limit: int, *, may_wai
     """The files and directories that the grant may know of, by name."""
     authority.require_read(path, directory=True)
     with about(path):
-        fd = directories.open_directory(authority.root.fd, path)
+        try:
+            fd = directories.open_directory(authority.root.fd, path)
+        except OSError:
+            authority.require_read(path)  # An error must not tell what is there.
+            raise
     try:
         with os.scandir(fd) as scan:
             found = list(islice(scan, INLINE_LIST_ENTRIES))

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from gateway.core.authority import Authority
 from gateway.core.errors import Refused
+from gateway.services.files.paths import STAGING_PREFIX
 from gateway.system import directories
 from gateway.system.paths import make_private_directory
-
-_PREFIX = ".gatewayd-"
 
 
 class Leftovers:
@@ -24,7 +23,7 @@ class Leftovers:
 
     @contextmanager
     def temporary_name(self, folder: str) -> Iterator[str]:
-        name = f"{_PREFIX}{os.urandom(8).hex()}.tmp"
+        name = f"{STAGING_PREFIX}{os.urandom(8).hex()}.tmp"
         note = f"{self._directory}/{name}"
         os.symlink(folder, note)  # One call, and no data block to allocate.
         try:
@@ -33,7 +32,7 @@ class Leftovers:
             os.unlink(note)
 
     def sweep(self) -> None:
-        for note in Path(self._directory).glob(f"{_PREFIX}*"):
+        for note in Path(self._directory).glob(f"{STAGING_PREFIX}*"):
             with suppress(OSError):
                 (note.readlink() / note.name).unlink()
             note.unlink()
