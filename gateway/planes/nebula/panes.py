@@ -98,7 +98,9 @@ async def run(context: Context, params: wire.RunParams) -> wire.RunResult:
     if not params.wait:
         return wire.RunResult(snapshot, action=wire.RunBegun(*context.place(pane), begun.id))
     outcome = await waits.finish_run(pane, begun, trio.current_time() + params.timeout_ms / 1000)
-    ended = wire.RunEnded(**msgspec.structs.asdict(outcome), window_id=pane.tab.window, pane_id=pane.id)
+    ended = wire.RunEnded(
+        **msgspec.structs.asdict(outcome), window_id=pane.tab.window, pane_id=pane.id
+    )
     return wire.RunResult(context.snapshot(), run=ended)
 
 
