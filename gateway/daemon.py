@@ -126,11 +126,7 @@ class _Daemon:
             stop=self.serving.cancel,
         )
         self._admin = AdminPlane(self.host, self._inspector("admin"))
-        registry.closers += [
-            self._close_sockets_of,
-            terminals.lifecycle.close_with,
-            memories.close_with,
-        ]
+        registry.closers += [self._close_sockets_of, memories.close_with]
 
     def _inspector(self, plane: str) -> Inspector | None:
         return schemas.inspector(plane) if self._options.strict else None
@@ -140,7 +136,7 @@ class _Daemon:
         await registry.restore()
         for directory in (*registry.owners, *self._options.workspaces):
             self._refuse_config_inside(directory)
-        await self._terminals.mirror.refresh()  # Adopts panes, and ends those of ended grants.
+        await self._terminals.restore()
         self.endpoints.open(paths.pi_socket, self._pi.serve)
         self.endpoints.open(paths.nebula_socket, self._nebula.serve)
         self._terminals.launcher.install_command()

@@ -19,6 +19,7 @@ _COMMANDS = [
     ("workspace", "workspaces:app", "Add, list or remove the directories that are served."),
     ("grant", "grants:grant", "Make a grant and print its credentials."),
     ("revoke", "grants:revoke", "End a grant and all that it has running."),
+    ("run", "run:run", "Run a command here, sandboxed, under a grant of its own."),
     ("pane", "panes:app", "Open, drive and read terminals."),
     ("attach", "panes:attach", "Watch the panes, and type in them."),
     ("logs", "logs:logs", "Print the log."),

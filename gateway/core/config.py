@@ -38,6 +38,14 @@ def _check_globs(section: Section, *keys: str) -> None:
             raise ValueError(f"`{key}`: {error}") from None
 
 
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+HostPath = Annotated[str, Meta(pattern=r"^(/|~/)[^\x00]*$")]
+VariableName = Annotated[str, Meta(pattern=r"^[^=\x00]+$")]
+
+
 class Profile(Section, frozen=True):
     """A template for grants. The defaults are those of `agent`."""
 
@@ -46,6 +54,12 @@ class Profile(Section, frozen=True):
     write: tuple[str, ...] = ("**",)
     trusted: bool = False
     siblings: bool = True  # Sibling agents with the same rights may watch and delegate.
+    network: bool = True
+    git_read_only: bool = False
+    mounts: tuple[HostPath, ...] = ()
+    writable_mounts: tuple[HostPath, ...] = ()
+    pass_env: tuple[str, ...] = ()
+    env: dict[VariableName, Annotated[str, Meta(pattern=r"^[^\x00]*$")]] = {}
 
     def __post_init__(self) -> None:
         _check_globs(self, "read", "write")
@@ -103,11 +117,30 @@ class Terminal(Section, frozen=True):
     history_lines: Annotated[int, Meta(ge=0, le=1_000_000)] = 10_000
 
 
+class SandboxSettings(Section, frozen=True):
+    # Shown read-only where they exist, beside what the PATH leads to.
+    toolchains: tuple[HostPath, ...] = _words(
+        "~/.pyenv ~/.rbenv ~/.rustup ~/.asdf ~/.volta ~/.sdkman/candidates ~/.nvm/versions"
+        " ~/.local/share/uv/python ~/.local/share/mise ~/.local/share/fnm ~/.local/share/pnpm"
+        " /home/linuxbrew/.linuxbrew"
+    )
+    # A value that holds a URL with a password is left out.
+    pass_env: tuple[str, ...] = _words(
+        "PATH USER LOGNAME SHELL LANG LANGUAGE LC_* TZ TERM COLORTERM NO_COLOR EDITOR VISUAL PAGER"
+        " SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS PIP_CERT"
+        " GIT_SSL_CAINFO GIT_AUTHOR_* GIT_COMMITTER_* http_proxy https_proxy no_proxy HTTP_PROXY"
+        " HTTPS_PROXY NO_PROXY PIP_INDEX_URL UV_INDEX_URL npm_config_registry PYENV_ROOT"
+        " PYENV_VERSION NVM_DIR RUSTUP_HOME RUSTUP_TOOLCHAIN VIRTUAL_ENV CONDA_PREFIX"
+        " JAVA_HOME GOROOT"
+    )
+
+
 class Config(Section, frozen=True):
     log: Log = Log()
     pi: PiLimits = PiLimits()
     protected: Protected = Protected()
     terminal: Terminal = Terminal()
+    sandbox: SandboxSettings = SandboxSettings()
     profiles: dict[str, Profile] = field(default_factory=BUILT_IN_PROFILES.copy)
 
     def profile(self, name: str) -> Profile:

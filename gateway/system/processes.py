@@ -3,23 +3,18 @@
 import os
 import signal
 import subprocess
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 import trio
 from trio.lowlevel import FdStream
 
+from gateway.system.command import Command
+from gateway.system.process_trees import end_processes
+
 _CHUNK_BYTES = 65536
 _PIPE_GRACE_SECONDS = 0.5
-
-
-@dataclass(frozen=True)
-class Command:
-    argv: Sequence[str]
-    env: Mapping[str, str] | None = None
-    cwd: str | None = None
-    pass_fds: Sequence[int] = ()
 
 
 @dataclass
@@ -33,6 +28,9 @@ class Child:
 
     async def wait_exited(self) -> None:
         await trio.lowlevel.wait_readable(self.pidfd)
+
+    def has_exited(self) -> bool:
+        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
     def kill_group(self) -> None:
         """Safe against pid reuse, because the child is reaped only when the block ends."""
@@ -73,9 +71,11 @@ async def spawn(command: Command) -> AsyncIterator[Child]:
         try:
             yield child
         finally:
-            child.kill_group()
-            if process.poll() is None:
-                with trio.CancelScope(shield=True):
+            with trio.CancelScope(shield=True):
+                if command.sandboxed and not child.has_exited():
+                    await end_processes([child.pid])  # Waits for the detached ones too.
+                child.kill_group()
+                if not child.has_exited():
                     await child.wait_exited()
             child.status = process.wait()
 

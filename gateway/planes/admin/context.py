@@ -1,8 +1,10 @@
 """What an admin method works with."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import trio
 
 from gateway.core.authority import Authority
 from gateway.core.gate import Call, Gate
@@ -12,6 +14,7 @@ from gateway.planes.methods import MethodTable
 from gateway.services.memory.service import Memories
 from gateway.services.terminal.service import Terminals
 from gateway.system.paths import Paths
+from gateway.system.peers import Peer
 
 OWNER_ONLY = "owner only"  # Not offered on a control socket.
 
@@ -28,12 +31,14 @@ class Host:
     describe_pi: Callable[[Grant, str], Awaitable[object]]
     port_file: Callable[[Grant], Path] | None
     stop: Callable[[], None]
+    naming: trio.Lock = field(default_factory=trio.Lock)  # Held from choosing a name to taking it.
 
 
 @dataclass
 class Context:
     host: Host
     call: Call
+    peer: Peer
     caller: Grant | None  # The grant of a control socket; None on the admin socket.
     granted: Authority | None
 

@@ -20,10 +20,18 @@ def narrowed_profile(host: Host, options: wire.GrantOptions) -> Profile:
     return msgspec.structs.replace(profile, read=read, write=write)
 
 
-def refuse_replacing_panes(host: Host, caller: Grant, name: str) -> None:
-    earlier = host.registry.by_name(caller.owner, name)
-    if earlier and any(earlier.governs(p.grant) for p in host.terminals.world.panes.values()):
+async def make_grant(context: Context, name: str, options: wire.GrantOptions) -> Grant:
+    host, authority = context.host, context.authority
+    context.call.target = name
+    if name == OWNER:
+        raise Invalid("name_taken", f"{OWNER!r} is the workspace's own grant; choose another name")
+    profile = narrowed_profile(host, options)
+    earlier = host.registry.by_name(authority.grant, name)
+    if earlier and not options.replace and host.terminals.has_anything_running(earlier):
         raise Refused("grant_has_panes", f"{name!r} has live panes; `--replace` ends them")
+    return await host.registry.grant(
+        authority.grant, name, options.profile, profile, authority.root.path, options.ttl_seconds
+    )
 
 
 def access_of(host: Host, grant: Grant, root: str) -> wire.Access:
@@ -39,21 +47,8 @@ def access_of(host: Host, grant: Grant, root: str) -> wire.Access:
 
 @METHODS.add("grant", None, OWNER_ONLY, changes=True)
 async def grant(context: Context, params: wire.GrantParams) -> wire.Granted:
-    host, authority = context.host, context.authority
-    context.call.target = params.name
-    if params.name == OWNER:
-        raise Invalid("name_taken", f"{OWNER!r} is the workspace's own grant; choose another name")
-    profile = narrowed_profile(host, params)
-    if not params.replace:
-        refuse_replacing_panes(host, authority.grant, params.name)
-    made = await host.registry.grant(
-        authority.grant,
-        params.name,
-        params.profile,
-        profile,
-        authority.root.path,
-        params.ttl_seconds,
-    )
+    host = context.host
+    made = await make_grant(context, params.name, params)
     try:
         descriptor = await host.describe_pi(made, params.pi_host)
     except Exception:

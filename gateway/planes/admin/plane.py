@@ -9,10 +9,11 @@ from gateway.core.errors import Denied, GatewayError, InternalError, Invalid, in
 from gateway.core.gate import Call
 from gateway.core.grants import Grant
 from gateway.core.workspaces import Root
-from gateway.planes.admin import daemon, grants, wire  # noqa: F401  They fill METHODS.
+from gateway.planes.admin import daemon, grants, running, wire  # noqa: F401  They fill METHODS.
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
 from gateway.planes.channel import Channel, Inspector
 from gateway.planes.framing import Lines, decode_json, encode_line
+from gateway.system.peers import Peer
 from gateway.system.sockets import Connection
 
 __all__ = ["METHODS", "AdminPlane"]
@@ -36,6 +37,14 @@ def _error(error: GatewayError) -> wire.Error:
     return wire.Error(code, message, wire.ErrorData(error.reason, error.details))
 
 
+def _decode(call: Call, line: bytes) -> wire.Request:
+    try:
+        return decode_json(_requests, line)
+    except Invalid:
+        call.admit()  # A stranger is refused as one, whatever it sent.
+        raise
+
+
 class AdminPlane:
     def __init__(self, host: Host, inspector: Inspector | None) -> None:
         self._host, self._gate, self._inspector = host, host.gate, inspector
@@ -56,9 +65,9 @@ class AdminPlane:
                 return
             try:
                 with call:
-                    request = decode_json(_requests, line)
+                    request = _decode(call, line)
                     response.id = request.id
-                    response.result = await self._answer(call, caller, request)
+                    response.result = await self._answer(call, connection.peer, caller, request)
                     reply = channel.encode(response, call.method)
             except GatewayError as error:
                 response.result, response.error = UNSET, _error(error)
@@ -67,7 +76,9 @@ class AdminPlane:
             if connection.peer.uid != self._gate.uid:
                 return
 
-    async def _answer(self, call: Call, caller: Grant | None, request: wire.Request) -> object:
+    async def _answer(
+        self, call: Call, peer: Peer, caller: Grant | None, request: wire.Request
+    ) -> object:
         call.method, call.request_id = request.method, str(request.id)
         call.admit()
         method = METHODS.find(request.method)
@@ -89,4 +100,4 @@ class AdminPlane:
                 call.require_log()
             if authority:
                 stack.enter_context(authority.grant.hold())
-            return await method.handler(Context(self._host, call, caller, authority), params)
+            return await method.handler(Context(self._host, call, peer, caller, authority), params)

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, Raw, UnsetType
 
+from gateway.system.sandbox import Sandbox
+
 MAX_LINE_BYTES = 32 << 20
 MAX_TTL_SECONDS = 10 * 366 * 86400
 
@@ -51,6 +53,7 @@ class GrantOptions(InWorkspace, kw_only=True):
     profile: str = "agent"
     read: list[str] = []
     write: list[str] = []
+    replace: bool = False
     ttl_seconds: Annotated[float, Meta(gt=0, le=MAX_TTL_SECONDS)] | None = None
 
 
@@ -59,7 +62,24 @@ class GrantParams(GrantOptions):
     pi_host: Annotated[str, Meta(min_length=1, max_length=128, pattern="^[^\\x00-\\x1f]*$")] = (
         "local"
     )
-    replace: bool = False
+
+
+class RunParams(GrantOptions):
+    name: str | None
+    program: str
+    environment: dict[str, str]
+
+
+class RunPlan(msgspec.Struct):
+    name: str
+    key: str
+    root: str
+    sandbox: Sandbox | None
+    environment: dict[str, str]  # Of a trusted grant, which has no sandbox.
+
+
+class RunEndParams(Params):
+    key: str
 
 
 class RevokeParams(Params):

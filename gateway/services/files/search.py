@@ -14,6 +14,7 @@ from gateway.core.errors import Refused
 from gateway.services.files.paths import is_clean
 from gateway.services.files.reading import stat_path
 from gateway.system import processes
+from gateway.system.command import Command
 from gateway.system.directories import read_file
 from gateway.system.programs import require_program
 
@@ -61,7 +62,7 @@ class Searcher:
 async def _nominate(authority: Authority, path: str, needle: bytes) -> processes.Capture:
     # ripgrep matches within lines, and a file that holds the query holds its longest line.
     longest = max(needle.replace(b"\0", b"\n").splitlines(), key=len)
-    command = processes.Command(
+    command = Command(
         [require_program("rg"), *_RIPGREP_OPTIONS, "--", f"./{path}"], cwd=authority.root.path
     )
     done = await processes.run(

@@ -26,18 +26,32 @@ async def execute(
         raise invalid_params(f"argv is at most {MAX_ARGV_BYTES} bytes, without NUL")
     if not argv[0].strip() or CONTROL_CHARACTER.search(argv[0]):
         raise invalid_params("argv[0] is blank or has a control character")
-    if not os.path.isdir(pane.cwd):
-        cwd = readable(pane.cwd)
-        raise Refused("exec_cwd_unavailable", f"{cwd} is not a directory", {"cwd": cwd})
-    launch = await launcher.for_exec(pane.grant, pane.id, argv, pane.cwd)
-    started = time.monotonic()
-    try:
-        # The program has the pane's rights, so it ends with the pane's grant as well as ours.
-        with launch.resources, pane.grant.hold():
-            done = await processes.run(launch.command, seconds=seconds, limit=limit)
-    except OSError as error:
-        details = {"argv": argv, "execution": execution_of(pane)}
-        raise Refused(
-            "exec_spawn_failed", f"the program cannot start: {error.strerror}", details
-        ) from None
+    if pane.grant.trusted and not os.path.isdir(pane.cwd):
+        raise _no_directory(pane)
+    # The program has the pane's rights, so it ends with the pane's grant as well as ours.
+    with pane.grant.hold():
+        launch = await launcher.for_exec(pane, argv)
+        started = time.monotonic()
+        try:
+            with launch.resources:
+                done = await processes.run(launch.command, seconds=seconds, limit=limit)
+        except OSError as error:
+            raise _not_started(pane, argv, error.strerror) from None
+    if launch.sandbox and done.status == 1 and done.stderr.head.startswith(b"bwrap: "):
+        said = done.stderr.text.strip()
+        raise (
+            _no_directory(pane)
+            if "chdir" in said
+            else _not_started(pane, argv, said.rpartition(": ")[2])
+        )
     return done, time.monotonic() - started
+
+
+def _no_directory(pane: Pane) -> Refused:
+    cwd = readable(pane.cwd)
+    return Refused("exec_cwd_unavailable", f"{cwd} is not a directory", {"cwd": cwd})
+
+
+def _not_started(pane: Pane, argv: Sequence[str], cause: str | None) -> Refused:
+    details = {"argv": argv, "execution": execution_of(pane)}
+    return Refused("exec_spawn_failed", f"the program cannot start: {cause}", details)

@@ -57,6 +57,7 @@ class Lifecycle:
         if record.id not in self._world.panes:
             raise Refused("action_failed", "the shell exited as soon as it started")
         pane = self._world.panes[record.id]
+        pane.sandbox = launch.sandbox
         pane.launch_resources.push(launch.resources.pop_all())
         return pane
 

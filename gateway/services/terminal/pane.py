@@ -11,6 +11,7 @@ from gateway.core.grants import Grant
 from gateway.services.terminal import views
 from gateway.services.terminal.escapes import Scanner
 from gateway.services.terminal.layout import Node
+from gateway.system.sandbox import Sandbox
 
 
 class PaneRecord(msgspec.Struct, frozen=True):
@@ -76,6 +77,7 @@ class Pane:
         self.stored, self.grant = record, grant
         self.cwd, self.branch = record.cwd, ""
         self.bracketed_paste = record.bracketed_paste
+        self.sandbox: Sandbox | None = None
         self.scanner = Scanner()
         self.ready = not record.integrated  # Whether the first prompt has been shown.
         self.busy = False  # From a submit or a command's start until its end.

@@ -8,9 +8,10 @@ import trio
 
 from gateway.core.errors import Refused
 from gateway.core.gate import Gate
-from gateway.services.terminal.launcher import host_environment
+from gateway.services.terminal.launcher import TERMINAL_TYPE, host_environment
 from gateway.services.terminal.shells import find_shell, integrate
 from gateway.system import processes
+from gateway.system.command import Command
 from gateway.system.paths import Paths, make_private_directory
 from gateway.system.programs import require_program
 from gateway.system.sockets import is_served
@@ -22,7 +23,7 @@ PERSON_MARK = "person"  # Of the shells that a person starts while attached.
 # A session needs a window, and a pane's first output is lost unless we are attached already.
 PLACEHOLDER = ("sleep", "59")
 _OPTIONS = {
-    "default-terminal": "tmux-256color",
+    "default-terminal": TERMINAL_TYPE,
     "renumber-windows": "on",
     "escape-time": "10",
     "extended-keys": "on",
@@ -85,7 +86,7 @@ class Server:
         return self.connected
 
     async def _attach(self, *words: str) -> None:
-        command = processes.Command(self.command_line("-C", *words), host_environment(), "/")
+        command = Command(self.command_line("-C", *words), host_environment(), "/")
         client = await self._nursery.start(self._serve, command)
         assert isinstance(client, ControlClient)
         with trio.move_on_after(REPLY_SECONDS):
@@ -97,9 +98,7 @@ class Server:
             escapes = b"S" in b"".join(usage).partition(b"]")[0]
             self._paste_options = ["-d", "-r", *["-S"] * escapes]
 
-    async def _serve(
-        self, command: processes.Command, task_status: trio.TaskStatus[ControlClient]
-    ) -> None:
+    async def _serve(self, command: Command, task_status: trio.TaskStatus[ControlClient]) -> None:
         async with processes.spawn(command) as child:
             client = ControlClient(child)
             task_status.started(client)

@@ -1,0 +1,129 @@
+"""`gatewayd run`."""
+
+import os
+import signal
+import subprocess
+import termios
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from gateway.cli.options import Json, ProfileName, ReadGlobs, Ttl, Workspace, WriteGlobs, seconds
+from gateway.cli.output import complain, print_json, print_table
+from gateway.client import AdminClient, NotRunning
+from gateway.core.errors import invalid_params
+from gateway.planes.admin.wire import RunPlan
+from gateway.system import sandbox
+from gateway.system.command import Command
+from gateway.system.paths import is_within
+
+_MEANINGS = {"read": "read", "write": "write", "hide-file": "masked", "hide-folder": "empty"}
+
+
+def run(
+    *command: str,
+    name: str | None = None,
+    profile: ProfileName = "agent",
+    read: ReadGlobs = (),
+    write: WriteGlobs = (),
+    ttl: Ttl = None,
+    replace: bool = False,
+    dry_run: bool = False,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> int:
+    """Run a command here, sandboxed, under a grant that ends with it. Exits with its status.
+
+    Args:
+        command: The program and its arguments, after `--`.
+        name: The grant's name. By default `run`, or `run-2` while that is taken.
+        replace: End an earlier grant of that name even if it has something running.
+        dry_run: Print what would be visible and writable, and run nothing.
+    """
+    if not command and not dry_run:
+        raise invalid_params("give a command, as in `gatewayd run -- bash`")
+    admin = AdminClient(workspace)
+    params = {
+        "name": name,
+        "profile": profile,
+        "read": read,
+        "write": write,
+        "ttl_seconds": None if ttl is None else seconds(ttl),
+        "replace": replace,
+        "program": command[0] if command else "",
+        "environment": {k: v for k, v in os.environ.items() if _is_text(k + v)},
+    }
+    plan = admin.call_here("run.begin", params, RunPlan)
+    status = 0
+    try:
+        if dry_run:
+            _describe(plan, json=json)
+        else:
+            status = _launch(plan, command)
+    finally:
+        with suppress(NotRunning):  # The next daemon will see that we have gone.
+            if not admin.call("run.end", {"key": plan.key}, bool):
+                complain(f"the grant {plan.name!r} was revoked or has expired")
+    return status
+
+
+def _is_text(text: str) -> bool:
+    return os.fsencode(text).decode(errors="replace") == text
+
+
+def _launch(plan: RunPlan, argv: Sequence[str]) -> int:
+    cwd = os.getcwd() if is_within(os.getcwd(), plan.root) else plan.root
+    argv = [*sandbox.RESTORE_SIGNALS, *argv]
+    for keyboard_signal in (signal.SIGINT, signal.SIGQUIT):
+        signal.signal(keyboard_signal, signal.SIG_IGN)
+    with _terminal_restored():
+        with ExitStack() as resources:
+            command = Command(argv, plan.environment, cwd)
+            if plan.sandbox:
+                command = sandbox.build(plan.sandbox, argv, cwd, resources)
+            child = subprocess.Popen(
+                command.argv, env=command.env, cwd=command.cwd, pass_fds=command.pass_fds
+            )
+        status = child.wait()
+    return status if status >= 0 else 128 - status
+
+
+@contextmanager
+def _terminal_restored() -> Iterator[None]:
+    """A program that is killed leaves the terminal raw, and a shell in a PID namespace cannot
+    name the job that it should hand the terminal back to."""
+    settings = None
+    with suppress(OSError, termios.error):
+        if os.tcgetpgrp(0) == os.getpgrp():
+            settings = termios.tcgetattr(0)
+    yield
+    if settings:
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+        with suppress(OSError, termios.error):
+            if os.tcgetpgrp(0) != os.getpgrp():
+                try:
+                    os.killpg(os.tcgetpgrp(0), 0)
+                    return  # We were put in the background, and the terminal is another job's.
+                except ProcessLookupError:
+                    os.tcsetpgrp(0, os.getpgrp())
+            termios.tcsetattr(0, termios.TCSADRAIN, settings)
+
+
+def _describe(plan: RunPlan, *, json: bool) -> None:
+    box = plan.sandbox
+    mounts = {mount.path: mount for mount in box.mounts if mount.kind in _MEANINGS} if box else {}
+    rows = [
+        {"access": _MEANINGS[mount.kind], "path": path, "private": bool(mount.source)}
+        for path, mount in sorted(mounts.items())
+    ]
+    names, network = sorted(box.env if box else plan.environment), not box or box.network
+    if json:
+        print_json(
+            {"sandboxed": bool(box), "mounts": rows, "network": network, "environment": names}
+        )
+    elif not box:
+        print("This profile is trusted: there is no sandbox, and all that you can reach is open.")
+    else:
+        print_table(
+            (row["access"], row["path"], "(private)" if row["private"] else "") for row in rows
+        )
+        print(f"\nnetwork: {'on' if network else 'off'}\nenvironment: {' '.join(names)}")

@@ -1,0 +1,1 @@
+"""Deciding what a grant's programs may see. `system.sandbox` then builds it."""

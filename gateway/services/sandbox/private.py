@@ -1,0 +1,58 @@
+"""A sandbox's own home and /tmp."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from gateway.core.grants import Grant
+from gateway.system.paths import Paths, is_within, make_private_directory, workspace_hash
+from gateway.system.sandbox import Mount
+
+
+def home_of(paths: Paths, grant: Grant) -> Path:
+    """It lasts across generations. Other rights get another home, or a narrow grant could leave a
+    start-up file for a wide one to run."""
+    rights = msgspec.json.encode([(g.name, g.profile) for g in grant.lineage])
+    label = "".join(c for c in grant.name if c.isalnum())[:24]
+    name = f"{label}-{hashlib.sha256(rights).hexdigest()[:12]}"
+    return paths.cache / "homes" / workspace_hash(grant.workspace.path) / name
+
+
+def tmp_of(paths: Paths, grant: Grant) -> Path:
+    """A real folder, so that a pane and its execs share it."""
+    return paths.cache / "tmp" / grant.record.key
+
+
+def private_mounts(paths: Paths, grant: Grant, home: str) -> list[Mount]:
+    places = {"/tmp": tmp_of(paths, grant), home: home_of(paths, grant)}
+    for directory in (paths.cache, *places.values()):
+        make_private_directory(directory)
+    return [Mount("write", path, str(directory)) for path, directory in places.items()]
+
+
+def clear_mount_points(mounts: list[Mount]) -> None:
+    """bubblewrap makes mount points in these folders, and must find no symlink on the way."""
+    for private in (m for m in mounts if m.kind == "write" and m.source):
+        for mount in mounts:
+            if mount is not private and is_within(mount.path, private.path):
+                path = private.source
+                for name in mount.path.removeprefix(private.path).strip("/").split("/"):
+                    path = f"{path}/{name}"
+                    if os.path.islink(path):
+                        os.unlink(path)
+
+
+def remove_folders(folders: Iterable[Path]) -> None:
+    """It blocks. Package caches leave folders without write permission, hence the walk."""
+    for folder in folders:
+        for parent, children, _ in os.walk(folder):
+            for child in (os.path.join(parent, name) for name in children):
+                with suppress(OSError):
+                    if not os.path.islink(child):
+                        os.chmod(child, 0o700)
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,10 @@
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+
+class Command(NamedTuple):
+    argv: Sequence[str]
+    env: Mapping[str, str] | None = None
+    cwd: str | None = None
+    pass_fds: Sequence[int] = ()
+    sandboxed: bool = False
