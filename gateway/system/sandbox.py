@@ -22,6 +22,7 @@ _SECRETS_OF_ROOT = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow
                     "/etc/ssl/private")  # fmt: skip
 # bubblewrap must ignore these, or Ctrl-C would end the whole sandbox. The command must not.
 RESTORE_SIGNALS = ("env", "--default-signal=INT,QUIT", "--")
+_PINS = "/.pinned"
 
 
 class Mount(msgspec.Struct, frozen=True):
@@ -38,6 +39,7 @@ class Sandbox(msgspec.Struct, frozen=True):
     mounts: list[Mount]
     env: dict[str, str]
     network: bool = False
+    pinned: list[str] = []  # Folders that cannot be renamed.
 
 
 def hidden(path: str) -> Mount:
@@ -68,6 +70,8 @@ def build(sandbox: Sandbox, argv: Sequence[str], cwd: str, resources: ExitStack)
         return str(fd)
 
     words = ["--unshare-all", *["--share-net"] * sandbox.network, "--die-with-parent"]
+    # A mount point holds only against processes of its own mount namespace, so allow no other.
+    words += ["--unshare-user", "--disable-userns"]
     words += ["--cap-drop", "ALL", "--seccomp", keep(_in_memory(seccomp.program()))]
     words += ["--proc", "/proc", "--dev", "/dev"]
     sealed = ["/"]
@@ -89,6 +93,15 @@ def build(sandbox: Sandbox, argv: Sequence[str], cwd: str, resources: ExitStack)
             words += [f"{bind}-fd", keep(_open_without_symlinks(source)), mount.path]
         else:
             words += [f"{bind}-try", source, mount.path]
+    if sandbox.pinned:
+        # A folder cannot be renamed while it is a mount point in any view. This view is then
+        # covered. Mounts in the real one would make `git mv` out of the folder fail with EXDEV.
+        base = os.path.commonpath([os.path.dirname(path) for path in sandbox.pinned])
+        words += ["--ro-bind-fd", keep(_open_without_symlinks(base)), _PINS]
+        for path in sorted(sandbox.pinned, reverse=True):
+            words += ["--tmpfs", f"{_PINS}/{os.path.relpath(path, base)}"]
+        words += ["--tmpfs", _PINS]
+        sealed.append(_PINS)
     words += [word for path in sealed for word in ("--remount-ro", path)]
     words += ["--clearenv", "--chdir", cwd]
     words += [word for name, value in sandbox.env.items() for word in ("--setenv", name, value)]

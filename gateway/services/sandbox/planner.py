@@ -18,7 +18,7 @@ from gateway.core.registry import Registry
 from gateway.core.state import State
 from gateway.services.sandbox import private, toolchains, tree
 from gateway.services.sandbox.git_identity import write_git_config
-from gateway.services.sandbox.protection import find_protected
+from gateway.services.sandbox.protection import Protection, find_protected
 from gateway.system.paths import Paths, is_within
 from gateway.system.sandbox import Mount, Sandbox, hidden, system_mounts
 from gateway.system.sandbox_probe import Probe
@@ -34,6 +34,12 @@ def own_installation() -> list[str]:
     needed = [p for prefix in prefixes for p in toolchains.installation(f"{prefix}/bin", home)]
     needed += toolchains.for_path(os.path.dirname(sys.executable), home, ())
     return [*needed, os.path.dirname(gateway.__file__)]
+
+
+def _folders_above(protected: Protection, root: str, writable: list[str]) -> list[str]:
+    """Renaming one would carry a protected path to where the next launch does not look."""
+    above = {str(up) for paths in protected for path in paths for up in Path(root, path).parents}
+    return sorted(f for f in above if any(f != w and is_within(f, w) for w in writable))
 
 
 class Planner:
@@ -72,10 +78,12 @@ class Planner:
             mounts += tree.guarded(path) if any(is_within(path, w) for w in writable) else []
         for path in (f"{root}/{path}" for path in protected.secrets):
             mounts += [Mount("hide-file", path)] * any(is_within(path, r) for r in readable)
+        for path in (f"{root}/{path}" for path in protected.unlisted):
+            mounts += [Mount("hide-folder", path)] * any(is_within(path, r) for r in readable)
         mounts += self._masks(mounts, authority.policy.own_places)
         mounts += [Mount("read", str(self._paths.api)), Mount("read", str(grant.directory.path))]
         network = all(g.profile.network for g in grant.lineage)
-        return Sandbox(mounts, env, network)
+        return Sandbox(mounts, env, network, _folders_above(protected, root, writable))
 
     def _environment(
         self, grant: Grant, environ: Mapping[str, str], also: Sequence[str]
@@ -87,7 +95,8 @@ class Planner:
             if any(fnmatchcase(name, pattern) for pattern in asked)
             or (any(fnmatchcase(name, p) for p in usual) and not _URL_WITH_PASSWORD.search(value))
         }
-        return env | {"HOME": self.home} | grant.profile.env
+        # uv warns at each install that it cannot link from its cache, which is another mount.
+        return env | {"HOME": self.home, "UV_LINK_MODE": "copy"} | grant.profile.env
 
     def _tool_mounts(self, grant: Grant, env: Mapping[str, str]) -> list[Mount]:
         agents_write = [*self._registry.owners, grant.root.path, *self._paths.own]

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -20,6 +21,7 @@ MAX_PROTECTED_PATHS = 256  # Each is a mount, and their cost grows with the squa
 _NOT_SEARCHED = frozenset({".git", "node_modules", "site-packages", "__pycache__"})
 _RECORD_KIND = "masked-secrets"
 _MAX_COMPARED_BYTES = 1 << 20
+_NOT_LITERAL = re.compile(r"\\.|[\[{].*[\]}]|[^\w.-]", re.ASCII | re.DOTALL)
 
 
 class Protection(NamedTuple):
@@ -27,6 +29,7 @@ class Protection(NamedTuple):
 
     secrets: list[str]
     read_only: list[str]
+    unlisted: list[str]  # Folders that could not be searched, so may hold anything.
 
 
 class _Masked(msgspec.Struct):
@@ -36,8 +39,8 @@ class _Masked(msgspec.Struct):
 
 async def find_protected(policy: PathPolicy, root: Root, state: State) -> Protection:
     found = await trio.to_thread.run_sync(_walk, policy, root)
-    if len(found.secrets) + len(found.read_only) > MAX_PROTECTED_PATHS:
-        example = (found.secrets + found.read_only)[-1]
+    if sum(map(len, found)) > MAX_PROTECTED_PATHS:
+        example = max(found, key=len)[-1]
         raise Refused(
             "too_many_protected_paths",
             f"{root.path} has over {MAX_PROTECTED_PATHS} protected paths, such as {example}; "
@@ -60,15 +63,37 @@ async def find_protected(policy: PathPolicy, root: Root, state: State) -> Protec
         await state.put_record(
             _RECORD_KIND, root.path, msgspec.json.encode(_Masked(root.path, now))
         )
-    return Protection(secrets, found.read_only)
+    return found._replace(secrets=secrets)
+
+
+def could_match(patterns: Iterable[str]) -> Callable[[str], bool]:
+    """A quick test that passes at least what the globs match: each one's longest plain word."""
+    words = {
+        max((word for word in _NOT_LITERAL.split(pattern) if word != "."), key=len, default="")
+        for pattern in patterns
+        if not pattern.startswith("!")
+    }
+    search = re.compile("|".join(re.escape(word.lower()) for word in sorted(words))).search
+    return lambda path: not path.isascii() or search(path.lower()) is not None
 
 
 def _walk(policy: PathPolicy, root: Root) -> Protection:
-    found, folders = Protection([], []), [""]
+    globs = policy.secrets, policy.key_files, policy.read_only
+    is_candidate = could_match(pattern for each in globs for pattern in each.patterns)
+    found, folders = Protection([], [], []), [""]
     while folders:
         trio.from_thread.check_cancelled()
         folder = folders.pop()
-        with suppress(OSError), os.scandir(f"{root.path}/{folder}") as entries:
+        try:
+            entries = os.scandir(f"{root.path}/{folder}")
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except PermissionError:
+            if not folder:
+                raise Refused("sandbox_unavailable", f"{root.path} cannot be listed") from None
+            found.unlisted.append(folder.removesuffix("/"))
+            continue
+        with entries:
             for entry in entries:
                 path = folder + entry.name
                 if entry.is_dir(follow_symlinks=False):
@@ -76,6 +101,8 @@ def _walk(policy: PathPolicy, root: Root) -> Protection:
                         continue
                     folders.append(path + "/")
                     is_protected = policy.read_only.covers(path + "/")
+                elif not is_candidate(path):
+                    continue
                 elif entry.is_file(follow_symlinks=False) and entry.name != ".git":
                     if policy.is_secret(root, path):
                         found.secrets.append(path)
@@ -85,7 +112,7 @@ def _walk(policy: PathPolicy, root: Root) -> Protection:
                     continue
                 if is_protected and not (folder and policy.read_only.covers(folder)):
                     found.read_only.append(path)
-    return Protection(sorted(found.secrets), sorted(found.read_only))
+    return Protection(*map(sorted, found))
 
 
 async def _tracked(root: Root, paths: list[str]) -> dict[str, str]:

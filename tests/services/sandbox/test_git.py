@@ -21,7 +21,8 @@ def test_commits_work_and_what_runs_code_is_pinned(daemon, shell):
     ):
         shell(f"! {attempt}")
     assert "fsmonitor" not in (daemon.workspace / ".git/config").read_text()
-    shell("echo three >> file && ! git commit -qam third", "--profile", "careful")
+    writable = "find .git -writable | grep ."
+    shell(f"echo three >> file && ! git commit -qam third && ! {writable}", "--profile", "careful")
 
 
 def test_a_linked_worktree_commits_and_sees_no_other(daemon, shell):

@@ -10,6 +10,7 @@ from contextlib import suppress
 import pytest
 
 from tests.support.clients import Refusal
+from tests.support.daemon import eventually
 
 # Prints, for each argument, what could be done with it.
 PROBE = """
@@ -123,6 +124,7 @@ def test_toolchains_work_without_the_credentials_beside_them(unstarted, shell):
 def test_home_persists_and_tmp_is_shared_only_within_the_grant(daemon, shell):
     shell("mkdir ~/.cache; echo kept > ~/.cache/package; touch /tmp/scratch")
     assert shell("cat ~/.cache/package; test ! -e /tmp/scratch").stdout == "kept\n"
+    assert eventually(lambda: not any(daemon.home.glob("cache/tmp/*")))
     shell("test ! -e ~/.cache", "--name", "another")
     shell("test ! -e ~/.cache", "--write", "src")
     assert not (daemon.user_home / ".cache").exists()
@@ -196,9 +198,34 @@ def test_protected_paths_in_a_shell(daemon, shell):
 
     nebula = daemon.nebula(daemon.grant())
     pane = nebula.new_pane()
-    nebula.call("pane.run", pane_id=pane, command="mv conf moved")
+    nebula.call("pane.run", pane_id=pane, command="true")
+    (ws / "conf").rename(ws / "moved")
     done = nebula.call("pane.exec", pane_id=pane, argv=["cat", "moved/.env.local"])
     assert (done["stdout"], done["exit_code"], (ws / "conf").exists()) == ("", 0, False)
+
+
+def test_a_protected_path_cannot_be_carried_out_of_the_next_search(daemon, shell):
+    ws = daemon.workspace
+    secret, settings = put(ws / "apps/web/.env", "sesame"), put(ws / "lib/.claude/settings.json")
+    put(ws / "apps/web/code")
+    shell("""
+        ! mv apps node_modules && ! mv apps/web apps/node_modules && ! mv lib old &&
+        git add apps/web/code && git mv apps/web/code code && test -z "$(ls -A /.pinned)" &&
+        chmod 100 apps/web
+    """)
+    assert shell("chmod 700 apps/web; cat apps/web/.env", status=None).stdout == ""
+    secret.parent.chmod(0o700)
+    assert (secret.read_text(), settings.exists()) == ("sesame", True)
+
+
+def test_no_further_user_namespace_can_be_made(daemon, shell):
+    assert "unshare failed" in shell("unshare --user true", status=1).stderr
+
+
+def test_too_many_protected_paths_are_refused(daemon, shell):
+    for number in range(257):
+        put(daemon.workspace / f".env.{number}")
+    assert "over 256 protected paths" in shell("true", status=1).stderr
 
 
 def test_gatewayds_own_directories_are_hidden_inside_a_workspace(unstarted):
