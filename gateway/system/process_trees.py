@@ -14,8 +14,7 @@ from gateway.system.errors import HostError
 
 END_SECONDS = 10
 _WRAPPER = "bwrap"
-_FOREGROUND_GROUP, _FLAGS, _START_TIME = 8, 9, 22
-_FORKED_WITHOUT_EXEC = 0x40
+_FOREGROUND_GROUP, _START_TIME = 8, 22
 
 
 class Process(NamedTuple):
@@ -53,12 +52,13 @@ def started_at(pid: int) -> str | None:
         return None
 
 
-def is_fork(pid: int) -> bool:
-    """Whether it still runs its parent's program, as a subshell does."""
+def started_without(pid: int, variable: str) -> bool:
+    """Whether its program is known to have begun without this in the environment."""
     try:
-        return bool(_stat_field(pid, _FLAGS) & _FORKED_WITHOUT_EXEC)
-    except OSError:
-        return True
+        environment = psutil.Process(pid).environ()  # Empty in the middle of an exec.
+    except (OSError, psutil.Error):
+        return False
+    return bool(environment) and variable not in environment
 
 
 def _stat_field(pid: int, number: int) -> int:

@@ -11,7 +11,7 @@ from gateway.core.gate import Gate
 from gateway.services.terminal import escapes
 from gateway.services.terminal.pane import Pane
 from gateway.services.terminal.server import Server
-from gateway.services.terminal.shells import is_bare_shell
+from gateway.services.terminal.shells import MARK_VARIABLE, is_bare_shell
 from gateway.services.terminal.views import readable
 from gateway.services.terminal.world import World
 from gateway.system import process_trees, repository
@@ -55,7 +55,6 @@ class Activity:
                 was_ready, had_started = pane.ready, pane.started
                 pane.prompt_shown(status)
                 if front := process_trees.foreground(pane.pid):
-                    pane.shell_pid = pane.shell_pid or front.pid
                     self.move_to(pane, front.cwd)
                 if had_started:
                     self._world.observer.on_command_end(pane)
@@ -74,8 +73,8 @@ class Activity:
         front = process_trees.foreground(pane.pid)
         pane.ready = True
         if front and is_bare_shell(front.argv):
-            pane.bracketed_paste |= pane.stored.integrated
-            pane.shell_pid = front.pid
+            pane.nested = _is_nested(pane, front)
+            pane.bracketed_paste |= pane.stored.integrated and not pane.nested
             self.move_to(pane, front.cwd)
         else:
             pane.command_started()
@@ -111,7 +110,7 @@ class Activity:
         elif front and front.argv and not is_bare_shell(front.argv):
             pane.busy |= not pane.stored.integrated or pane.nested
             pane.program = readable(os.path.basename(front.argv[0])) if pane.busy else None
-        elif front and (pane.nested or not pane.stored.integrated or _is_nested(pane, front)):
+        elif front and (not pane.stored.integrated or _is_nested(pane, front)):
             await self._inspect_silent_shell(pane, front)
         await self._world.observer.on_activity(pane)
         self._world.update(pane)
@@ -124,7 +123,7 @@ class Activity:
         if not front.asleep:
             self.inspect_soon(pane)
         elif len(await trio.to_thread.run_sync(process_trees.tree, front.pid)) == 1:
-            if pane.stored.integrated and not (pane.started or pane.nested):
+            if pane.stored.integrated and not _is_nested(pane, process_trees.foreground(pane.pid)):
                 return  # It has exited meanwhile.
             was_busy = pane.busy
             pane.command_ended(None, "exit_code_not_reported")
@@ -132,11 +131,17 @@ class Activity:
             self.move_to(pane, front.cwd)
             if was_busy:
                 self._world.observer.on_command_end(pane)
+            if not pane.ready:  # The start-up files ran another shell: no first prompt will come.
+                pane.ready = True
+                pane.launch_resources.close()
+                self._world.notify()
 
 
-def _is_nested(pane: Pane, front: process_trees.Foreground) -> bool:
-    """Whether the shell in front was started by the one that reports, and is not a fork of it."""
-    return pane.started and front.pid != pane.shell_pid and not process_trees.is_fork(front.pid)
+def _is_nested(pane: Pane, front: process_trees.Foreground | None) -> bool:
+    """Whether the shell in front was started by the one that reports, or has replaced it."""
+    if not front or not pane.stored.integrated:
+        return False
+    return process_trees.started_without(front.pid, MARK_VARIABLE)
 
 
 async def store_record(server: Server, pane: Pane) -> None:

@@ -84,7 +84,6 @@ class Pane:
         self.started = False  # Whether the shell said that this command started.
         self.prompted_at: float | None = None  # When a prompt followed a submit with no start.
         self.nested = False  # A shell without integration is in front.
-        self.shell_pid = 0  # Known from the first prompt. In a sandbox it is not `pid`.
         self.program: str | None = None
         self.run: Run | None = None
         self.agent: views.AgentView | None = None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gateway.core.errors import Refused
 
 SHELLS = frozenset({"bash", "zsh", "fish", "sh", "dash", "nu", "pwsh"})
+MARK_VARIABLE = "GATEWAYD_MARK"  # The scripts unset it, so no later program inherits it.
 INTEGRATION = Path(__file__).resolve().parent / "integration"
 
 
@@ -30,7 +31,7 @@ def find_shell(wanted: str | None, default: str) -> str:
 
 def integrate(program: str, mark: str, environ: Mapping[str, str]) -> Shell:
     """The shell repeats `mark` in its reports, so that no program's output passes for one."""
-    env = {"GATEWAYD_MARK": mark}
+    env = {MARK_VARIABLE: mark}
     match os.path.basename(program):
         case "bash":
             return Shell([program, "--rcfile", str(INTEGRATION / "bashrc")], env, True)

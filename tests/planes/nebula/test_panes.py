@@ -281,3 +281,20 @@ def test_a_slow_subscriber_is_dropped_and_holds_nobody_up(unstarted):
             while stream.read():
                 received += 1
     assert 16 < received < 200
+
+
+def test_a_shell_that_replaces_itself_is_not_running_for_ever(daemon, nebula):
+    (daemon.user_home / ".zshrc").write_text("exec sh\n")
+    pane = nebula.new_pane()
+    assert run(nebula, pane, "(read -t 0.5; exit 3)")["exit_code"] == 3  # A fork is not nested.
+    with pytest.raises(Refusal, match="exit_code_unavailable"):
+        run(nebula, pane, "exec bash", timeout_ms=5000)
+    daemon.kill()
+    daemon.start()
+    for silent in (pane, *([nebula.new_pane(shell="zsh")] if shutil.which("zsh") else [])):
+        with pytest.raises(Refusal, match="shell_integration_unavailable"):
+            run(nebula, silent, "touch typed")
+        nebula.call("pane.prompt", pane_id=silent, text="sleep 0.3; echo do''ne")
+        settle(nebula, silent)
+        assert "done" in nebula.screen(silent)
+    assert not (daemon.workspace / "typed").exists()
