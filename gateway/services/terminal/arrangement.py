@@ -67,6 +67,8 @@ class Arrangement:
             raise invalid_params(f"a name is at most {MAX_LABEL_BYTES} bytes, without controls")
         self._own_panes(authority, [tab])
         async with self._mirror.changing():
+            if tab not in self._world.tabs:  # A new tmux server may have given its id to another.
+                raise NotFound("target_not_found", "the tab has closed")
             await self._server.run(
                 ["set-option", "-w", "-t", tab.tmux_id, "@gatewayd_name", name.strip()],
                 ["set-option", "-wu", "-t", tab.tmux_id, "automatic-rename"],

@@ -41,10 +41,7 @@ class Lifecycle:
         self, authority: Authority, cwd: str | None, shell: str | None, pane_id: int | None = None
     ) -> tuple[PaneRecord, Launch]:
         authority.require(Action.TERMINAL)
-        grant, panes = authority.grant, self._world.panes.values()
-        if len(panes) >= MAX_PANES or sum(p.grant is grant for p in panes) >= MAX_PANES_PER_GRANT:
-            message = f"at most {MAX_PANES} panes, and {MAX_PANES_PER_GRANT} for one grant"
-            raise Refused("too_many_panes", message)
+        grant = authority.grant
         cwd, mark = self._launcher.directory_for(authority, cwd), secrets.token_hex(6)
         started = integrate(find_shell(shell, self._gate.config.terminal.shell), mark, os.environ)
         pane_id = pane_id or await self._state.next_number("pane")
@@ -52,6 +49,13 @@ class Lifecycle:
         return PaneRecord(
             pane_id, grant.record.key, mark, started.integrated, readable(cwd)
         ), launch
+
+    def _require_room(self, grant: Grant) -> None:
+        """Asked while changing tmux, or calls made at once would all find room."""
+        panes = self._world.panes.values()
+        if len(panes) >= MAX_PANES or sum(p.grant is grant for p in panes) >= MAX_PANES_PER_GRANT:
+            message = f"at most {MAX_PANES} panes, and {MAX_PANES_PER_GRANT} for one grant"
+            raise Refused("too_many_panes", message)
 
     def _started(self, record: PaneRecord, launch: Launch) -> Pane:
         if record.id not in self._world.panes:
@@ -75,6 +79,7 @@ class Lifecycle:
             for attempts_left in reversed(range(_START_ATTEMPTS)):
                 try:
                     async with self._mirror.changing():
+                        self._require_room(authority.grant)
                         tmux_id = await self._new_window(launch, window)
                         self._mirror.expect(tmux_id, record, authority.grant)
                     break
@@ -96,13 +101,14 @@ class Lifecycle:
         return tmux_id.decode()
 
     async def split(self, authority: Authority, source: Pane, *, across: bool) -> Pane:
-        if len(source.tab.panes) >= MAX_PANES_PER_TAB:
-            raise Refused("too_many_panes", f"at most {MAX_PANES_PER_TAB} panes in a tab")
         record, launch = await self._prepare(authority, self.inherited_cwd(authority, source), None)
         with launch.resources:
             async with self._mirror.changing():
                 await self._mirror.sync()
                 require_open(source)
+                self._require_room(authority.grant)
+                if len(source.tab.panes) >= MAX_PANES_PER_TAB:
+                    raise Refused("too_many_panes", f"at most {MAX_PANES_PER_TAB} panes in a tab")
                 before, way = source.tab.layout, "-h" if across else "-v"
                 create = ["split-window", way, "-t", source.tmux_id, "-P", "-F", "#{pane_id}"]
                 ((tmux_id,),) = await self._server.run([*create, *_launch_words(launch)])
@@ -131,7 +137,10 @@ class Lifecycle:
                 require_open(pane)
                 self._mirror.detach(pane)
                 await self._server.run(
-                    ["respawn-pane", "-k", "-t", pane.tmux_id, *_launch_words(launch)]
+                    ["respawn-pane", "-k", "-t", pane.tmux_id, *_launch_words(launch)],
+                    # What the last owner's shell showed is not this grant's to read.
+                    ["clear-history", "-t", pane.tmux_id],
+                    ["select-pane", "-t", pane.tmux_id, "-T", ""],
                 )
                 self._mirror.expect(pane.tmux_id, record, authority.grant)
                 pane.stored = record

@@ -1,6 +1,7 @@
 """Reading what a pane shows."""
 
 from gateway.core.errors import NotFound
+from gateway.services.terminal.lifecycle import require_open
 from gateway.services.terminal.pane import Pane
 from gateway.services.terminal.server import Server
 from gateway.services.terminal.views import PaneRead
@@ -15,6 +16,7 @@ async def read_pane(server: Server, pane: Pane, lines: int) -> PaneRead:
     """The last `lines` rows, counted from the bottom of the screen, with wrapped ones joined."""
     height = 0
     while height != pane.height:  # Again, if it was resized under us.
+        require_open(pane)  # A new tmux server may have given its id to another.
         height = pane.height
         try:
             rows, (sizes,) = await server.run(
@@ -25,7 +27,7 @@ async def read_pane(server: Server, pane: Pane, lines: int) -> PaneRead:
             raise NotFound("target_not_found", f"pane {pane.id} has ended") from None
         history, pane.height = map(int, sizes.split())
     returned = min(lines, history + height)
-    text = b"\n".join(row.rstrip(b" ") for row in rows)
+    text = b"\n".join([row.rstrip(b" ") for row in rows])
     cut = len(text) > MAX_TEXT_BYTES
     if cut:
         kept = text[-MAX_TEXT_BYTES:]

@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 
 import pytest
 
@@ -144,7 +145,8 @@ def test_text_for_tmux_stays_text(unstarted):
     nebula.call("pane.prompt", pane_id=pane, text=nasty)
     nebula.call("pane.wait", pane_id=pane, state="idle", timeout_ms=10_000)
     assert (folder / "got").read_text() == nasty + "\n"
-    assert "#(touch" in daemon.tmux("display", "-p", "#{E:window-status-current-format}")
+    status = "display", "-p", "#{E:window-status-current-format}"
+    eventually(lambda: "#(touch" in daemon.tmux(*status))  # tmux renames twice a second at most.
     assert not witness.exists()
 
 
@@ -195,3 +197,18 @@ def test_panes_outlive_the_daemon_and_tmux_may_die(unstarted):
     assert nebula.new_pane() == 3
     assert nebula.call("pane.run", pane_id=3, command="true")["run"]["state"] == "finished"
     assert not (daemon.user_home / "read-config").exists()
+
+
+def test_concurrent_splits_keep_to_the_limit_of_a_tab(unstarted):
+    unstarted.configure('[terminal]\nshell = "sh"\ncolumns = 500\nrows = 200\n')
+    nebula = unstarted.start().nebula()
+    nebula.new_pane()
+    for direction in ["left_right", "top_bottom"] * 2 + ["left_right"]:
+        for pane in nebula.panes():
+            nebula.call("pane.split", pane_id=pane, direction=direction)
+    sources = [*nebula.panes(), *list(nebula.panes())[:8]]
+    calls = [nebula.begin("pane.split", pane_id=p, direction="top_bottom") for p in sources]
+    for call in calls:
+        with suppress(Refusal):
+            nebula.finish(call)
+    assert len(nebula.panes()) == 64
