@@ -52,17 +52,23 @@ class ControlCodec:
 
     def feed(self, data: bytes) -> Iterator[Output | Notice | Reply]:
         *lines, self._partial = (self._partial + data).split(b"\n")
-        for line in lines:
-            if self._reply is None:
-                if line.startswith(b"%begin ") and line.endswith(b" 1"):  # 1: we sent it.
-                    self._reply = [line]
-                else:
-                    yield _notification(line)
-            elif line == self._sentinel:
-                collected, self._reply = self._reply[:-1], None
-                yield from _split_reply(collected)
-            else:
-                self._reply.append(line)
+        at = 0
+        while at < len(lines):
+            line = lines[at]
+            if self._reply is None and not (line.startswith(b"%begin ") and line.endswith(b" 1")):
+                yield _notification(line)  # Only what we sent has the flag 1.
+                at += 1
+                continue
+            collected = self._reply or []
+            try:
+                end = lines.index(self._sentinel, at)
+            except ValueError:
+                collected += lines[at:]
+                self._reply = collected
+                return
+            self._reply = None
+            yield from _split_reply((collected + lines[at:end])[:-1])
+            at = end + 1
 
 
 def _notification(line: bytes) -> Output | Notice:
@@ -74,13 +80,13 @@ def _notification(line: bytes) -> Output | Notice:
 
 
 def _split_reply(lines: list[bytes]) -> Iterator[Output | Notice | Reply]:
-    guards = {line: at for at, line in enumerate(lines) if line.startswith((b"%end ", b"%error "))}
     blocks: list[list[bytes]] = []
     error, at = None, 0
     while at < len(lines):
         if lines[at].startswith(b"%begin "):
             tag = lines[at].removeprefix(b"%begin")
-            end = max(guards.get(b"%end" + tag, at), guards.get(b"%error" + tag, at), at)
+            guards = b"%end" + tag, b"%error" + tag
+            end = next((n for n in range(len(lines) - 1, at, -1) if lines[n] in guards), at)
             blocks.append(lines[at + 1 : end])
             if lines[end].startswith(b"%error"):
                 error = b" ".join(blocks[-1]).decode(errors="replace")
