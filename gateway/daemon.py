@@ -28,6 +28,7 @@ from gateway.planes.endpoints import Endpoints
 from gateway.planes.nebula.plane import NebulaPlane
 from gateway.planes.nebula.tcp import TcpEndpoint, stock_port_file
 from gateway.planes.pi.plane import PiPlane
+from gateway.services.agents.service import Agents
 from gateway.services.files.writing import Writer
 from gateway.services.memory.service import Memories
 from gateway.services.terminal.service import Terminals
@@ -110,9 +111,11 @@ class _Daemon:
 
         self._terminals = terminals = Terminals(gate, registry, state, paths, nursery)
 
+        self._agents = agents = Agents(gate, registry, state, paths, terminals, nursery)
+
         credentials = registry.credentials
         self._pi = PiPlane(gate, credentials, str(paths.pi_socket), writer, self._inspector("pi"))
-        self._nebula = NebulaPlane(gate, credentials, terminals, self._inspector("nebula"))
+        self._nebula = NebulaPlane(gate, credentials, terminals, agents, self._inspector("nebula"))
         self._tcp = TcpEndpoint(paths, credentials) if options.nebula_tcp else None
         self._ee = EePlane(gate, memories, self._inspector("ee"))
         self.host = Host(
@@ -121,6 +124,7 @@ class _Daemon:
             paths=paths,
             memories=memories,
             terminals=terminals,
+            agents=agents,
             describe_pi=self._pi.describe,
             port_file=self._tcp.port_file if self._tcp else None,
             stop=self.serving.cancel,
@@ -137,9 +141,11 @@ class _Daemon:
         for directory in (*registry.owners, *self._options.workspaces):
             self._refuse_config_inside(directory)
         await self._terminals.restore()
+        await self._agents.restore()
         self.endpoints.open(paths.pi_socket, self._pi.serve)
         self.endpoints.open(paths.nebula_socket, self._nebula.serve)
         self._terminals.launcher.install_command()
+        self._agents.wiring.install_hook()
         if self._tcp:
             await self._listen_on_tcp(self._tcp)
         registry.openers.append(self._open_sockets_of)

@@ -20,6 +20,8 @@ _COMMANDS = [
     ("grant", "grants:grant", "Make a grant and print its credentials."),
     ("revoke", "grants:revoke", "End a grant and all that it has running."),
     ("run", "run:run", "Run a command here, sandboxed, under a grant of its own."),
+    ("agent", "agents:app", "Start coding agents, and talk to them."),
+    ("worktree", "worktrees:app", "List or clean up the agents' worktrees."),
     ("pane", "panes:app", "Open, drive and read terminals."),
     ("attach", "panes:attach", "Watch the panes, and type in them."),
     ("logs", "logs:logs", "Print the log."),

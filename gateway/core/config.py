@@ -4,7 +4,7 @@ import re
 import tomllib
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, field
@@ -54,6 +54,7 @@ class Profile(Section, frozen=True):
     write: tuple[str, ...] = ("**",)
     trusted: bool = False
     siblings: bool = True  # Sibling agents with the same rights may watch and delegate.
+    agent_kinds: tuple[str, ...] | None = None  # Those it may start; by default, all.
     network: bool = True
     git_read_only: bool = False
     mounts: tuple[HostPath, ...] = ()
@@ -135,12 +136,65 @@ class SandboxSettings(Section, frozen=True):
     )
 
 
+def _check_patterns(section: Section, *keys: str) -> None:
+    for key in keys:
+        try:
+            for pattern in getattr(section, key):
+                re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"`{key}`: {error}") from None
+
+
+class AgentKind(Section, frozen=True):
+    display_name: Annotated[str, Meta(min_length=1)] = "Agent"
+    command: tuple[str, ...] = ()
+    resume: tuple[str, ...] = ()  # Added to the command, with the session's id for `{id}`.
+    aliases: tuple[str, ...] = ()
+    wiring: Literal["claude", "codex", "pi", ""] = ""  # Whose options add the hooks.
+    state: tuple[HostPath, ...] = ()  # Writable in its sandbox. A folder ends in `/`.
+    state_variable: str = ""  # Moves the state folder, if the daemon has it set.
+    state_read_only: tuple[str, ...] = ()
+    pass_env: tuple[str, ...] = ()
+    working: tuple[str, ...] = ()
+    blocked: tuple[str, ...] = ()
+    idle: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        _check_patterns(self, "working", "blocked", "idle")
+
+
+def _built_in_kinds() -> dict[str, AgentKind]:
+    table = Path(__file__).with_name("kinds.toml").read_bytes()
+    return msgspec.toml.decode(table, type=dict[str, AgentKind])
+
+
+class Agents(Section, frozen=True):
+    profile: str = "agent"  # Of the agents that the owner starts.
+    # Screen rules for every kind. `blocked` counts only with a key hint or a question at the end.
+    working: tuple[str, ...] = (r"(esc|ctrl\+c) to (interrupt|cancel|stop)",)
+    blocked: tuple[str, ...] = (
+        r"do you want to (proceed|make this edit|create)|allow command\?",
+        r"requires approval|waiting for permission",
+        r"enter to confirm|tab to amend|[(\[]y/n[)\]]",
+    )
+    key_hints: tuple[str, ...] = (
+        r"esc to (cancel|exit)|enter to (confirm|select|submit)|tab to amend|(↵|enter) confirm",
+        r"^[\s│]*[❯›>]\s*\d\.\s|\((esc|y)\)[\s│]*$",
+    )
+    questions: tuple[str, ...] = (r"[(\[]y/n[)\]][\s:?>]*$",)
+
+    def __post_init__(self) -> None:
+        _check_patterns(self, "working", "blocked", "key_hints", "questions")
+
+
 class Config(Section, frozen=True):
     log: Log = Log()
     pi: PiLimits = PiLimits()
     protected: Protected = Protected()
     terminal: Terminal = Terminal()
     sandbox: SandboxSettings = SandboxSettings()
+    agents: Agents = Agents()
+    kinds: dict[str, AgentKind] = field(default_factory=_built_in_kinds)
     profiles: dict[str, Profile] = field(default_factory=BUILT_IN_PROFILES.copy)
 
     def profile(self, name: str) -> Profile:
@@ -151,7 +205,7 @@ class Config(Section, frozen=True):
 
 
 # Tables of named entries. An entry overrides the keys that it gives of the built-in one.
-_NAMED_TABLES: dict[str, type[Section]] = {"profiles": Profile}
+_NAMED_TABLES: dict[str, type[Section]] = {"profiles": Profile, "kinds": AgentKind}
 
 
 def load_config(path: Path, *, required: bool = False) -> Config:
@@ -181,7 +235,10 @@ def _parse(document: dict[str, Any]) -> Config:
             where = f"{key}.{name}"
             entries[name] = _convert(base | _convert(given, dict[str, Any], where), kind, where)
         tables[key] = entries
-    return msgspec.structs.replace(_convert(document, Config, ""), **tables)
+    config = msgspec.structs.replace(_convert(document, Config, ""), **tables)
+    if config.agents.profile not in config.profiles:
+        raise ValueError(f"agents.profile: there is no profile {config.agents.profile!r}")
+    return config
 
 
 def _convert(value: object, kind: type[T], where: str) -> T:

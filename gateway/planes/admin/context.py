@@ -11,6 +11,7 @@ from gateway.core.gate import Call, Gate
 from gateway.core.grants import Grant
 from gateway.core.registry import Registry
 from gateway.planes.methods import MethodTable
+from gateway.services.agents.service import Agents
 from gateway.services.memory.service import Memories
 from gateway.services.terminal.service import Terminals
 from gateway.system.paths import Paths
@@ -28,6 +29,7 @@ class Host:
     paths: Paths
     memories: Memories
     terminals: Terminals
+    agents: Agents
     describe_pi: Callable[[Grant, str], Awaitable[object]]
     port_file: Callable[[Grant], Path] | None
     stop: Callable[[], None]

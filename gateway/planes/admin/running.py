@@ -1,5 +1,6 @@
 """The daemon's half of `gatewayd run`. The command starts the program, in its own terminal."""
 
+import os
 from itertools import count
 
 from gateway.core.config import Action
@@ -7,7 +8,6 @@ from gateway.core.errors import Refused
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context
 from gateway.planes.admin.grants import make_grant
-from gateway.services.terminal.launcher import Needs
 from gateway.system.sandbox import Sandbox
 
 
@@ -23,7 +23,8 @@ async def begin(context: Context, params: wire.RunParams) -> wire.RunPlan:
     try:
         await host.terminals.tethers.tie(grant, pid)
         host.gate.authorize(grant, Action.TERMINAL)
-        found = await host.terminals.launcher.surroundings(grant, None, params.environment, Needs())
+        needs = host.agents.needs_of(grant, os.path.basename(params.program))
+        found = await host.terminals.launcher.surroundings(grant, None, params.environment, needs)
     except Exception:
         await host.registry.end(grant, "finished")
         raise

@@ -87,6 +87,29 @@ class RevokeParams(Params):
     directory: Directory | None = None
 
 
+class HookParams(Params):
+    pane_id: int
+    kind: Annotated[bytes, Meta(max_length=64)]
+    payload: bytes
+
+
+class AgentInfo(msgspec.Struct):
+    name: str
+    generation: int
+    kind: str
+    state: str
+    active: bool
+    pane_id: int
+    profile: str
+    cwd: str
+    branch: str | None
+    session_id: str | None
+
+
+class WorktreeParams(InWorkspace):
+    clean: bool
+
+
 class AttachParams(InWorkspace):
     pane_id: int | None = None
 

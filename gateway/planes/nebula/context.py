@@ -12,6 +12,7 @@ from gateway.core.gate import Call
 from gateway.core.grants import Grant
 from gateway.planes.methods import MethodTable
 from gateway.planes.nebula import wire
+from gateway.services.agents.service import Agents
 from gateway.services.terminal.pane import Pane
 from gateway.services.terminal.service import Terminals
 from gateway.services.terminal.views import Snapshot, readable
@@ -32,6 +33,7 @@ class Context:
     call: Call
     authority: Authority
     terminals: Terminals
+    agents: Agents
     until_closed: ExitStack  # Lasts as long as the connection.
     events: trio.MemoryReceiveChannel[Snapshot] | None = None
 

@@ -11,6 +11,7 @@ from gateway.core.errors import Refused
 from gateway.planes.nebula import wire
 from gateway.planes.nebula.context import METHODS, WAITS, Context
 from gateway.planes.nebula.wire import Acted
+from gateway.services.agents.kinds import identify
 from gateway.services.terminal.execution import execute, execution_of
 from gateway.services.terminal.screen import read_pane
 from gateway.services.terminal.views import PaneRead, ProcessView, Snapshot, readable
@@ -84,7 +85,12 @@ async def procs(context: Context, params: wire.PaneParams) -> wire.Processes:
         raise Refused("process_query_failed", "the pane's processes cannot be read", details)
     rows = [
         ProcessView(
-            p.pid, p.parent, readable(p.executable), readable(os.path.basename(p.name)), p.depth
+            p.pid,
+            p.parent,
+            readable(p.executable),
+            readable(os.path.basename(p.name)),
+            p.depth,
+            identify(context.agents.gate.config, p.argv) or msgspec.UNSET,
         )
         for p in found
     ]

@@ -15,9 +15,10 @@ from gateway.core.gate import Call, Gate
 from gateway.core.grants import Grant
 from gateway.planes.channel import Channel, Inspector
 from gateway.planes.framing import FrameTooLarge, encode_line
-from gateway.planes.nebula import panes, runtime, windows, wire  # noqa: F401  They fill METHODS.
+from gateway.planes.nebula import agents, orchestrate, panes, runtime, windows, wire  # noqa: F401  They fill METHODS.
 from gateway.planes.nebula.codec import Legacy, NebulaCodec, decode_request, read_claim
 from gateway.planes.nebula.context import METHODS, WAITS, Context, wire_error
+from gateway.services.agents.service import Agents
 from gateway.services.terminal.service import Terminals
 from gateway.system.sockets import Connection
 
@@ -36,10 +37,11 @@ class NebulaPlane:
         gate: Gate,
         credentials: Credentials,
         terminals: Terminals,
+        agent_service: Agents,
         inspector: Inspector | None,
     ) -> None:
         self._gate, self._credentials, self._terminals = gate, credentials, terminals
-        self._inspector = inspector
+        self._agents, self._inspector = agent_service, inspector
         self._connections: Counter[Grant] = Counter()
 
     async def serve(self, connection: Connection) -> None:
@@ -75,7 +77,9 @@ class NebulaPlane:
                     call.method = claim.method if isinstance(claim.method, str) else "unknown"
                     grant = await self._identify(call, claim.token, stack)
                     response.id = claim.id if isinstance(claim.id, str) else "unknown"
-                    context = Context(call, call.authorize(grant), self._terminals, stack)
+                    context = Context(
+                        call, call.authorize(grant), self._terminals, self._agents, stack
+                    )
                     response.result = await self._dispatch(context, channel.connection, line)
                     response.ok = True
                     reply = channel.encode(response, call.method)

@@ -17,9 +17,14 @@ _PUBLISHED_ORDER = """
 """
 _FEATURES = """
     pane.wait.after_seq pane.wait.lifecycle events.pane_lifecycle env.pane_identity
-    layout.typed_mutations pane.exec.non_tty
+    layout.typed_mutations pane.exec.non_tty agent.wait.identity agent.delegate.callback
+    agent.fork.transactional_worktree agent.worktree.provenance runtime.orchestrate.typed_steps
+    runtime.orchestrate.agent_ready
 """
-_COMMANDS = {"pane": ["list", "new", "run", "send", "read", "wait", "close"]}
+_COMMANDS = {
+    "pane": ["list", "new", "run", "send", "read", "wait", "close"],
+    "agent": ["start", "list", "read", "send", "wait", "delegate", "resume", "stop"],
+}
 _subscription_ids = count(1)
 
 

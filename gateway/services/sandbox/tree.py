@@ -50,14 +50,18 @@ def scope(grant: Grant) -> tuple[list[str], list[str]]:
     return readable, _subtrees(root, writable, grant.write_limits)
 
 
+def may_commit(grant: Grant) -> bool:
+    read_only = any(holder.profile.git_read_only for holder in grant.lineage)
+    return grant.root.path in scope(grant)[1] and not read_only
+
+
 def root_mounts(grant: Grant) -> list[Mount]:
     root, (readable, writable) = grant.root.path, scope(grant)
     mounts = [Mount("hide-folder", root)]
     mounts += [mount for path in readable for mount in guarded(path)]
     mounts += [mount for path in writable for mount in guarded(path, write=True)]
     if root in readable:
-        may_commit = root in writable and not any(g.profile.git_read_only for g in grant.lineage)
-        mounts += git_mounts(root, grant.workspace.path, write=may_commit)
+        mounts += git_mounts(root, grant.workspace.path, write=may_commit(grant))
     return mounts
 
 

@@ -20,15 +20,19 @@ class Arrangement:
     async def new_tab(
         self, authority: Authority, window_id: int | None, cwd: str | None, shell: str | None = None
     ) -> Pane:
-        """In the given window, else the one last used, else a new one."""
-        try:
-            window_id = self._world.tabs_of(authority.grant, window_id)[0].window
-        except NotFound:
-            if window_id is not None:
-                raise
+        window_id = self.window_for(authority, window_id)
         pane = await self._lifecycle.open_tab(authority, window_id, cwd, shell)
         self._world.activate(pane.tab)
         return pane
+
+    def window_for(self, authority: Authority, window_id: int | None) -> int | None:
+        """Where a new tab goes: the given window, else the one last used, else a new one."""
+        try:
+            return self._world.tabs_of(authority.grant, window_id)[0].window
+        except NotFound:
+            if window_id is not None:
+                raise
+            return None
 
     def default_pane(
         self, authority: Authority, window_id: int | None, pane_id: int | None

@@ -1,0 +1,35 @@
+"""`gatewayd worktree`."""
+
+from typing import Any
+
+from cyclopts import App
+
+from gateway.cli.options import Json, Workspace
+from gateway.cli.output import print_json, print_table
+from gateway.client import AdminClient
+
+app = App(name="worktree", help="List or clean up the worktrees that agents were forked into.")
+
+
+def _survey(workspace: str, *, clean: bool, json: bool) -> None:
+    found = AdminClient(workspace).call_here("worktrees", {"clean": clean}, list[dict[str, Any]])
+    if json:
+        print_json(found)
+        return
+    rows = [
+        (w["path"], w["branch"], "removed" if w["removed"] else w["kept_because"] or "merged")
+        for w in found
+    ]
+    print_table([("WORKTREE", "BRANCH", "STATE"), *rows])
+
+
+@app.command(name="list")
+def list_all(*, workspace: Workspace = ".", json: Json = False) -> None:
+    """List them, each with what keeps it from being cleaned."""
+    _survey(workspace, clean=False, json=json)
+
+
+@app.command
+def clean(*, workspace: Workspace = ".", json: Json = False) -> None:
+    """Remove those that are unused, have no uncommitted change, and are merged into HEAD."""
+    _survey(workspace, clean=True, json=json)

@@ -1,0 +1,44 @@
+"""What an agent's hook runs: `gatewayd-hook KIND [JSON]`, with the JSON on stdin if not given.
+
+It runs on every tool call, so it is a script that imports only built-in modules. Whatever goes
+wrong, it exits 0 and prints nothing: a hook must never break its agent.
+"""
+
+import _socket
+import binascii
+import posix
+import sys
+
+MAX_PAYLOAD_BYTES = 8 << 20
+SECONDS = 3
+
+
+def main() -> None:
+    kind, pane = sys.argv[1], int(posix.environ[b"PEBREL_PANE_ID"])
+    if len(sys.argv) > 2:
+        payload = sys.argv[2].encode(errors="replace")
+    else:
+        payload = sys.stdin.buffer.read(MAX_PAYLOAD_BYTES)
+    kind_text, payload_text = (
+        binascii.b2a_base64(b, newline=False) for b in (kind.encode(), payload)
+    )
+    daemon = _socket.socket(_socket.AF_UNIX)
+    daemon.settimeout(SECONDS)
+    daemon.connect(posix.environ[b"GATEWAYD_CONTROL_SOCKET"])
+    daemon.sendall(
+        b'{"jsonrpc":"2.0","id":1,"method":"hook","params":{"pane_id":%d,"kind":"%s","payload":"%s"}}\n'
+        % (pane, kind_text, payload_text)
+    )
+    reply = b""
+    while not reply.endswith(b"\n") and (data := daemon.recv(65536)):
+        reply += data
+    sys.stdout.buffer.write(
+        binascii.a2b_base64(reply.partition(b'"result":"')[2].partition(b'"')[0])
+    )
+
+
+if __name__ == "__main__":
+    try:  # noqa: SIM105  Importing contextlib would cost more than all the rest.
+        main()
+    except Exception:
+        pass

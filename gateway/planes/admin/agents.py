@@ -1,0 +1,60 @@
+"""Hooks, and what the agent and worktree commands need beyond the Nebula API."""
+
+from gateway.core.config import Action
+from gateway.core.errors import NotFound, invalid_params
+from gateway.planes.admin import wire
+from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context
+from gateway.services.agents.cleaning import Survey, survey
+from gateway.services.agents.hooks import read_report
+from gateway.services.agents.kinds import kind_called
+
+
+@METHODS.add("hook", Action.TERMINAL)
+async def hook(context: Context, params: wire.HookParams) -> bytes:
+    """Returns what the hook prints. Only a pane's own grant reports on it."""
+    host = context.host
+    context.call.target = f"pane {params.pane_id}"
+    pane = host.terminals.world.panes.get(params.pane_id)
+    if pane is None or pane.grant is not (context.caller or pane.grant.owner):
+        raise NotFound("target_not_found", f"there is no pane {params.pane_id}")
+    context.call.authorize(pane.grant)
+    kind = kind_called(host.gate.config, params.kind.decode(errors="replace"))
+    if kind is None:
+        raise invalid_params("the hook names no known kind of agent")
+    host.agents.detection.heard(pane, kind, read_report(params.payload))
+    return b""
+
+
+@METHODS.add("agents", Action.TERMINAL)
+async def agents(context: Context, params: wire.InWorkspace) -> list[wire.AgentInfo]:
+    """The newest agent of each name, ended or not."""
+    roster, grant = context.host.agents.roster, context.authority.grant
+    newest = {a.name: a for a in roster if a.pane_id and roster.sees(grant, a)}
+    return [
+        wire.AgentInfo(
+            name=agent.name,
+            generation=agent.generation,
+            kind=agent.kind,
+            state=agent.closed_reason or (agent.state if agent.observed else "not started"),
+            active=not agent.closed_reason,
+            pane_id=agent.pane_id,
+            profile=agent.profile,
+            cwd=agent.cwd,
+            branch=agent.worktree.branch if agent.worktree else None,
+            session_id=agent.session_id,
+        )
+        for agent in newest.values()
+    ]
+
+
+@METHODS.add("worktrees", None, OWNER_ONLY, changes=True)
+async def worktrees(context: Context, params: wire.WorktreeParams) -> list[Survey]:
+    host = context.host
+    context.call.target = "clean" if params.clean else "list"
+    return await survey(
+        host.agents.worktrees,
+        host.registry,
+        host.terminals.world,
+        context.authority,
+        clean=params.clean,
+    )

@@ -1,0 +1,1 @@
+"""Coding agents in panes: starting them, knowing their state, and their worktrees."""

@@ -1,0 +1,178 @@
+"""The agents that gatewayd started, live and closed, and who may address them."""
+
+import hashlib
+from collections.abc import Iterator
+
+import msgspec
+import trio
+from msgspec import UNSET, UnsetType
+
+from gateway.core.errors import Refused, invalid_params
+from gateway.core.gate import Gate
+from gateway.core.grants import Grant
+from gateway.core.state import State
+from gateway.services.terminal.views import Serial, TaskState, View, Worktree
+
+MAX_CLOSED_AGENTS = 1024
+_RECORD_KIND = "agent"
+_CLOSING_CODES = ("agent_exited", "agent_replaced", "pane_closed", "pane_exited")
+
+
+class ManagedAgent(View, frozen=True):
+    agent_id: str
+    generation: Serial
+    name: str
+    kind: str
+    window_id: int
+    pane_id: int
+    active: bool
+    observed: bool
+    session_id: str | UnsetType = UNSET
+    worktree: Worktree | UnsetType = UNSET
+    closed_reason: str | UnsetType = UNSET
+
+
+class Agent(msgspec.Struct, kw_only=True, eq=False):
+    """The stored form too. Changing it means a migration of the state."""
+
+    agent_id: str
+    name: str
+    generation: int
+    kind: str
+    workspace: str
+    cwd: str
+    profile: str
+    lineage: list[str]  # The keys of its grant and of that grant's ancestors.
+    kin: str  # The same for siblings; empty if it has none.
+    worktree: Worktree | None = None
+    window_id: int = 0
+    pane_id: int = 0
+    session_id: str | None = None
+    observed: bool = False
+    state: TaskState = "running"
+    closed_reason: str | None = None
+
+    @property
+    def grant_key(self) -> str:
+        return self.lineage[0]
+
+    def view(self) -> ManagedAgent:
+        return ManagedAgent(
+            agent_id=self.agent_id,
+            generation=self.generation,
+            name=self.name,
+            kind=self.kind,
+            window_id=self.window_id,
+            pane_id=self.pane_id,
+            active=not self.closed_reason,
+            observed=self.observed,
+            session_id=self.session_id or UNSET,
+            worktree=self.worktree or UNSET,
+            closed_reason=self.closed_reason or UNSET,
+        )
+
+    def require_active(self) -> None:
+        if reason := self.closed_reason:
+            code = reason if reason in _CLOSING_CODES else "agent_closed"
+            raise Refused(code, f"the agent {self.name!r} has ended ({reason})", self.view())
+
+
+def kin_of(grant: Grant) -> str:
+    rights = msgspec.json.encode([grant.record.parent, grant.record.profile_name, grant.profile])
+    return hashlib.sha256(rights).hexdigest()[:32] if grant.profile.siblings else ""
+
+
+class Roster:
+    def __init__(self, gate: Gate, state: State, nursery: trio.Nursery) -> None:
+        self._gate, self._state, self._nursery = gate, state, nursery
+        self._by_grant: dict[str, Agent] = {}
+        self._unsaved: set[Agent] = set()
+        self._saving = trio.StrictFIFOLock()
+
+    def __iter__(self) -> Iterator[Agent]:
+        """Oldest first."""
+        return iter(list(self._by_grant.values()))
+
+    async def restore(self) -> None:
+        for raw in await self._state.records(_RECORD_KIND):
+            agent = msgspec.json.decode(raw, type=Agent)
+            self._by_grant[agent.grant_key] = agent
+
+    def of_grant(self, grant: Grant) -> Agent | None:
+        return self._by_grant.get(grant.record.key)
+
+    def latest(self, workspace: str, name: str) -> Agent | None:
+        named = (a for a in reversed(self._by_grant.values()) if a.name == name)
+        return next((agent for agent in named if agent.workspace == workspace), None)
+
+    def add(self, agent: Agent) -> None:
+        self._by_grant[agent.grant_key] = agent
+
+    async def forget(self, agent: Agent) -> None:
+        self._by_grant.pop(agent.grant_key, None)
+        await self.save(agent)
+
+    async def prune(self, live_grants: set[str]) -> None:
+        ended = [agent for agent in self if agent.grant_key not in live_grants]
+        for agent in ended[:-MAX_CLOSED_AGENTS]:
+            await self.forget(agent)
+
+    async def save(self, agent: Agent) -> None:
+        async with self._saving:
+            self._unsaved.discard(agent)
+            if agent.grant_key in self._by_grant:
+                await self._state.put_record(
+                    _RECORD_KIND, agent.grant_key, msgspec.json.encode(agent)
+                )
+            else:
+                await self._state.delete_record(_RECORD_KIND, agent.grant_key)
+
+    def save_soon(self, agent: Agent) -> None:
+        """A hook or a wait never waits for the disk."""
+        if agent not in self._unsaved:
+            self._unsaved.add(agent)
+            self._nursery.start_soon(self._save_in_background, agent)
+
+    async def _save_in_background(self, agent: Agent) -> None:
+        try:
+            with trio.CancelScope(shield=True):
+                await self.save(agent)
+        except Exception as error:
+            self._gate.report_fault("saving an agent", error)
+
+    def are_siblings(self, viewer: Grant, agent: Agent | None) -> bool:
+        own = self.of_grant(viewer)
+        return bool(own and agent and own.kin and own.kin == agent.kin)
+
+    def sees(self, viewer: Grant, agent: Agent) -> bool:
+        if viewer is viewer.owner:
+            return agent.workspace == viewer.workspace.path
+        return viewer.record.key in agent.lineage or self.are_siblings(viewer, agent)
+
+    def select(
+        self, viewer: Grant, selector: str, generation: int | None, *, closed_too: bool = False
+    ) -> Agent:
+        """By id, else by name and generation, else the name's newest."""
+        if not selector.strip() or len(selector.encode()) > 128:
+            raise invalid_params("`agent` is not blank, and at most 128 bytes")
+        found = [a for a in self if selector in (a.agent_id, a.name) and a.pane_id]
+        found = [agent for agent in found if self.sees(viewer, agent)]
+        chosen = (
+            [agent for agent in found if agent.agent_id == selector]
+            or [agent for agent in found if agent.generation == generation]
+            or [agent for agent in found if closed_too or not agent.closed_reason]
+        )
+        if not chosen:
+            raise Refused("agent_not_found", f"there is no agent {selector!r}")
+        agent = chosen[-1]
+        if generation not in (None, agent.generation):
+            details = {
+                "agent_id": agent.agent_id,
+                "expected_generation": generation,
+                "actual_generation": agent.generation,
+            }
+            message = f"{agent.name!r} is generation {agent.generation}, not {generation}"
+            raise Refused("agent_identity_mismatch", message, details)
+        if not closed_too:
+            agent.require_active()
+        return agent
