@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count
 
@@ -52,6 +53,7 @@ class Starter:
         self._roster, self._detection, self._wiring = roster, detection, wiring
         self._numbers = count(1)
         self._naming = trio.Lock()
+        self._claimed: set[Pane] = set()  # An agent is being started in each.
 
     def order(
         self, caller: Authority, name: str, kind: str, session_id: str | None, profile: str | None
@@ -102,6 +104,26 @@ class Starter:
         worktree: Worktree | None = None,
     ) -> Agent:
         """In `pane`, whose shell is replaced, or else in a new tab."""
+        with ExitStack() as claims:
+            if pane:
+                self._claim(pane, claims)
+            return await self._start(order, cwd, window_id, pane, worktree, claims)
+
+    def _claim(self, pane: Pane, claims: ExitStack) -> None:
+        if pane in self._claimed or pane in self._detection.launching:
+            raise Refused("run_in_progress", f"pane {pane.id} is running something", pane.place)
+        self._claimed.add(pane)
+        claims.callback(self._claimed.remove, pane)
+
+    async def _start(
+        self,
+        order: Order,
+        cwd: str | None,
+        window_id: int | None,
+        pane: Pane | None,
+        worktree: Worktree | None,
+        claims: ExitStack,
+    ) -> Agent:
         caller, terminals = order.caller, self._terminals
         if pane:
             await self._vacate(order, pane)
@@ -117,7 +139,7 @@ class Starter:
         try:
             with grant.hold():
                 agent = await self._enlist(order, grant, cwd, worktree)
-                await self._launch(order, grant, agent, window_id, pane)
+                await self._launch(order, grant, agent, window_id, pane, claims)
         except BaseException:
             with trio.CancelScope(shield=True):
                 await self._abandon(grant)
@@ -129,11 +151,11 @@ class Starter:
         if pane.agent or await lifecycle.busy_with([pane]):
             raise Refused("run_in_progress", f"pane {pane.id} is running something", pane.place)
         earlier = self._roster.of_grant(pane.grant)
-        if earlier and earlier.pane_id == pane.id and pane.grant is not order.caller.grant:
-            grant = pane.grant
+        if earlier and earlier.pane_id == pane.id:
             self._detection.close(earlier, "agent_replaced")
-            await lifecycle.hand_over(order.caller, pane)
-            await self._registry.end(grant, "finished")
+            if (grant := pane.grant) is not order.caller.grant:
+                await lifecycle.hand_over(order.caller, pane)
+                await self._registry.end(grant, "finished")
 
     async def _enlist(
         self, order: Order, grant: Grant, cwd: str, worktree: Worktree | None
@@ -161,13 +183,20 @@ class Starter:
         return agent
 
     async def _launch(
-        self, order: Order, grant: Grant, agent: Agent, window_id: int | None, pane: Pane | None
+        self,
+        order: Order,
+        grant: Grant,
+        agent: Agent,
+        window_id: int | None,
+        pane: Pane | None,
+        claims: ExitStack,
     ) -> None:
         terminals, authority = self._terminals, self._gate.authorize(grant)
         if pane:
             await terminals.lifecycle.hand_over(authority, pane)
         else:
             pane = await terminals.lifecycle.open_tab(authority, window_id, agent.cwd)
+            self._claim(pane, claims)
             await terminals.arrangement.rename(authority, pane.tab, agent.name)
             terminals.world.activate(pane.tab)
         agent.window_id, agent.pane_id = pane.tab.window, pane.id

@@ -2,9 +2,11 @@
 
 import os
 import re
+import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import trio
@@ -29,6 +31,7 @@ LOCK_REASON = "made by gatewayd"
 _RECORD_KIND = "fork"
 _MAX_SLUG_BYTES = 48
 _MAX_DETAIL = 4096
+_UNFINISHED = ("rebase-merge", "rebase-apply", "sequencer", "MERGE_HEAD")
 
 
 def slug(name: str) -> str:
@@ -49,19 +52,78 @@ def require_success(done: Finished, reason: str, **context: str) -> str:
     return done.stdout.text.rstrip("\n")
 
 
+class Listed(NamedTuple):
+    path: str
+    branch: str | None
+    head: str
+    ours: bool
+
+
+class _Fork(msgspec.Struct):
+    """How far a fork got. It is stored before the first step, so a recovery must check."""
+
+    worktree: Worktree
+    mark: str  # In the reflog of the branch, if this fork made it.
+    folder: bool = False
+    branch: bool = False
+    registered: bool = False
+
+
 class Worktrees:
     def __init__(self, gate: Gate, state: State, planner: Planner) -> None:
         self._gate, self._state, self._planner = gate, state, planner
         self.changing = trio.Lock()  # Git fails rather than waits when two change its files.
+        self.under_way: set[str] = set()  # Made, and with no agent in them yet.
 
     async def read(self, root: str, workspace: str, *args: str) -> Finished:
         mounts = [*tree.guarded(root), *tree.git_mounts(root, workspace, write=False)]
         return await confined_git(self._planner, mounts, root, *args)
 
     async def _change(self, workspace: str, *args: str, also: Sequence[Mount] = ()) -> Finished:
-        """All of `.git` is writable here, so this is only for commands that run no filter."""
+        """Most of `.git` is writable here, so this is only for commands that run no filter."""
         mounts = [*tree.guarded(f"{workspace}/.git", write=True), *also]
+        # Git would append to these through a reflog that an agent has made a symlink.
+        for name in ("config", "config.worktree", "hooks", "modules"):
+            mounts += tree.guarded(f"{workspace}/.git/{name}")
         return await confined_git(self._planner, mounts, workspace, *args)
+
+    async def listed(self, workspace: str) -> list[Listed]:
+        """The main checkout comes first."""
+        done = await self.read(workspace, workspace, "worktree", "list", "--porcelain")
+        found = []
+        for block in require_success(done, "not_a_git_worktree", cwd=workspace).split("\n\n"):
+            fields = dict(line.partition(" ")[::2] for line in block.split("\n"))
+            branch = fields.get("branch", "").removeprefix("refs/heads/") or None
+            ours = fields.get("locked") == LOCK_REASON
+            found.append(Listed(fields.get("worktree", ""), branch, fields.get("HEAD", ""), ours))
+        return found
+
+    async def work_in(self, workspace: str, path: str, *, unused: bool = False) -> str | None:
+        """What removing the folder would lose.
+
+        In an `unused` one a missing file has not been checked out yet, and an ignored one is work.
+        """
+        # An agent can write the list of worktrees, so it may name any folder.
+        linked = repository.linked_worktree(path)
+        if linked is None or linked.main_checkout != workspace:
+            return "not a worktree of this repository"
+        if any(os.path.lexists(f"{linked.git_dir}/{name}") for name in _UNFINISHED):
+            return "unfinished merge or rebase"
+        if os.path.lexists(f"{linked.git_dir}/modules") or await trio.to_thread.run_sync(
+            _holds_a_repository, path
+        ):
+            return "holds another repository"
+        options = ["--porcelain", "--untracked-files=normal", "--ignore-submodules=none"]
+        status = await self.read(path, workspace, "status", *options, *["--ignored"] * unused)
+        rows = status.stdout.text.split("\n")[:-1]
+        if status.status != 0 or any(not (unused and row.startswith(" D ")) for row in rows):
+            return "uncommitted changes"
+        index = await self.read(path, workspace, "ls-files", "-v", "-z")
+        unwatched = re.findall(rb"(?:^|\0)[a-zS] ([^\0]+)", index.stdout.head)
+        present = (os.path.lexists(f"{path}/{os.fsdecode(name)}") for name in unwatched)
+        if index.status != 0 or await trio.to_thread.run_sync(any, present):
+            return "files that Git is told not to check"
+        return None
 
     async def plan(
         self,
@@ -127,12 +189,19 @@ class Worktrees:
                 f"no worktree may go to {path} (rule: a sandboxed grant forks into {usual}); "
                 "leave `path` out",
             )
+        # Tools that run in the worktrees beside it would load `../.git`, `../.cargo` and the like.
+        if not grant.trusted and (name.startswith(".") or name == "node_modules"):
+            raise Denied(
+                "protected_path",
+                f"no worktree may be called {name} (rule: tools read settings and code from such "
+                "a folder); choose another name",
+            )
         return path
 
     @asynccontextmanager
     async def creating(self, worktree: Worktree) -> AsyncIterator[None]:
         """Make the branch and the worktree. If the block fails or the daemon dies, both go."""
-        made = _Made(worktree)
+        made = _Fork(worktree, f"gatewayd fork {secrets.token_hex(8)}")
         try:
             async with self.changing:
                 await self._create(made)
@@ -141,10 +210,13 @@ class Worktrees:
             with trio.CancelScope(shield=True):
                 await self._roll_back(made, error)
             raise
+        finally:
+            if made.folder:
+                self.under_way.discard(worktree.path)
         with trio.CancelScope(shield=True):
-            await self._state.delete_record(_RECORD_KIND, worktree.path)
+            await self._state.delete_record(_RECORD_KIND, made.mark)
 
-    async def _create(self, made: "_Made") -> None:
+    async def _create(self, made: _Fork) -> None:
         workspace, _, path, branch, commit, _ = msgspec.structs.astuple(made.worktree)
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -156,9 +228,11 @@ class Worktrees:
                 reason, f"{path}: {error.strerror}", {"path": path, "reason": error.strerror}
             ) from None
         made.folder = True
+        self.under_way.add(path)
         with trio.CancelScope(shield=True):  # A Git that is killed leaves its lock files.
-            await self._state.put_record(_RECORD_KIND, path, msgspec.json.encode(made.worktree))
-            done = await self._change(workspace, "update-ref", f"refs/heads/{branch}", commit, "")
+            await self._state.put_record(_RECORD_KIND, made.mark, msgspec.json.encode(made))
+            create = "update-ref", "--no-deref", "--create-reflog", "-m", made.mark
+            done = await self._change(workspace, *create, f"refs/heads/{branch}", commit, "")
             require_success(done, "branch_create_failed", branch=branch, base_commit=commit)
             made.branch = True
             add = "worktree", "add", "--no-checkout", "--lock", "--reason", LOCK_REASON
@@ -166,23 +240,20 @@ class Worktrees:
                 workspace, *add, "--", path, branch, also=tree.guarded(path, write=True)
             )
             require_success(done, "worktree_create_failed", path=path, branch=branch)
+            made.registered = True
         mounts = [*tree.guarded(path, write=True), *tree.git_mounts(path, workspace, write=True)]
-        done = await confined_git(self._planner, mounts, path, "read-tree", "--reset", "-u", "HEAD")
-        require_success(done, "worktree_create_failed", path=path, branch=branch)
+        # The index comes first, so that a recovery can tell half a checkout from work.
+        for options in ((), ("--reset", "-u")):
+            done = await confined_git(self._planner, mounts, path, "read-tree", *options, "HEAD")
+            require_success(done, "worktree_create_failed", path=path, branch=branch)
 
-    async def _roll_back(self, made: "_Made", cause: BaseException) -> None:
+    async def _roll_back(self, made: _Fork, cause: BaseException) -> None:
         if not made.folder:
             return
-        worktree = made.worktree
         try:
             async with self.changing:
-                await self.remove(
-                    worktree.repo_root,
-                    worktree.path,
-                    worktree.branch if made.branch else None,
-                    worktree.base_commit,
-                )
-            await self._state.delete_record(_RECORD_KIND, worktree.path)
+                await self._undo(made)
+            await self._state.delete_record(_RECORD_KIND, made.mark)
         except Exception as error:
             if not isinstance(cause, Exception):
                 self._gate.report_fault("undoing a fork", error)
@@ -193,33 +264,69 @@ class Worktrees:
                 first.reason, str(first), {"operation": first.details, "rollback": rollback}
             ) from None
 
-    async def remove(self, workspace: str, path: str, branch: str | None, commit: str) -> None:
-        """The branch goes only if it is still at `commit`."""
+    async def _undo(self, made: _Fork) -> None:
+        workspace, _, path, branch, commit, _ = msgspec.structs.astuple(made.worktree)
+        if made.registered:
+            await self.remove(workspace, path)
+        elif made.folder:
+            await trio.to_thread.run_sync(remove_folders, [Path(path)])
+        if made.branch:
+            await self.delete_branch(workspace, branch, commit)
+
+    async def remove(self, workspace: str, path: str) -> None:
         await trio.to_thread.run_sync(remove_folders, [Path(path)])
         done = await self._change(workspace, "worktree", "remove", "--force", "--force", "--", path)
-        if "not a working tree" not in done.stderr.text:
-            require_success(done, "worktree_rollback_failed", path=path)
-        if branch:
-            done = await self._change(workspace, "update-ref", "-d", f"refs/heads/{branch}", commit)
+        require_success(done, "worktree_rollback_failed", path=path)
+
+    async def delete_branch(self, workspace: str, branch: str, commit: str) -> None:
+        """Only if it is still at `commit`, and nobody has it checked out."""
+        if all(entry.branch != branch for entry in await self.listed(workspace)):
+            delete = "update-ref", "--no-deref", "-d", f"refs/heads/{branch}", commit
+            done = await self._change(workspace, *delete)
             require_success(done, "branch_rollback_failed", branch=branch)
 
     async def undo_interrupted(self, in_use: set[str]) -> None:
         """Roll back the forks that a crash cut short before their agent had a pane."""
         for raw in await self._state.records(_RECORD_KIND):
-            fork = msgspec.json.decode(raw, type=Worktree)
+            made = msgspec.json.decode(raw, type=_Fork)
             try:
-                if fork.path not in in_use:
-                    await self.remove(fork.repo_root, fork.path, fork.branch, fork.base_commit)
+                if made.worktree.path not in in_use:
+                    await self._recover(made)
             except Exception as error:
                 self._gate.report_fault("undoing an interrupted fork", error)
-            await self._state.delete_record(_RECORD_KIND, fork.path)
+            await self._state.delete_record(_RECORD_KIND, made.mark)
+
+    async def _recover(self, made: _Fork) -> None:
+        """Anything may have happened since the crash, so only what is provably untouched goes."""
+        workspace, _, path, branch, commit, _ = msgspec.structs.astuple(made.worktree)
+        if not os.path.isdir(f"{workspace}/.git") or os.path.realpath(path) != path:
+            return
+        log = "log", "--walk-reflogs", "--no-show-signature", "--format=%gs", f"refs/heads/{branch}"
+        made.branch = (await self.read(workspace, workspace, *log, "--")).stdout.text == (
+            f"{made.mark}\n"
+        )
+        entry = next((e for e in await self.listed(workspace) if e.path == path), None)
+        made.registered = made.branch and entry == Listed(path, branch, commit, ours=True)
+        names = os.listdir(path) if os.path.lexists(path) else []
+        if not names or (made.registered and names == [".git"]):
+            kept_because = None
+        elif made.registered:
+            kept_because = await self.work_in(workspace, path, unused=True)
+        else:
+            kept_because = "changed since the fork"
+        if kept_because:
+            self._gate.log.info("fork.kept", target=path, reason=kept_because)
+        else:
+            await self._undo(made)
 
 
-class _Made:
-    """How far a fork got."""
-
-    def __init__(self, worktree: Worktree) -> None:
-        self.worktree, self.folder, self.branch = worktree, False, False
+def _holds_a_repository(root: str) -> bool:
+    """Its commits are in no branch of ours, and `status` is silent if it is ignored or added."""
+    for parent, folders, files in os.walk(root):
+        trio.from_thread.check_cancelled()
+        if parent != root and (".git" in folders or ".git" in files):
+            return True
+    return False
 
 
 def _source_root(caller: Authority, source: str) -> str:

@@ -108,3 +108,37 @@ def test_cleaning_keeps_all_work(daemon, owner):
     }
     assert [path.name for path in footprint(daemon)[2]] == ["dirty", "running", "unmerged"]
     assert "pebrel/merged" not in daemon.git("branch")
+
+
+def test_cleaning_keeps_work_that_status_does_not_show(daemon, owner):
+    names = "looked-at", "nested", "rebasing", "unwatched"
+    for name in names:
+        owner.call("agent.fork", name=name, kind="pi", source_cwd=str(daemon.workspace))
+        daemon.admin().revoke(name)
+    looked_at, nested, rebasing, unwatched = footprint(daemon)[2]
+    daemon.git("commit", "-q", "--allow-empty", "-m", "only here", cwd=looked_at)
+    daemon.git("checkout", "-q", "--detach", "pebrel/looked-at")
+    (daemon.workspace / ".git/info/exclude").write_text("vendor\n")
+    daemon.make_repository(nested / "vendor")
+    (rebasing / "file").write_text("put aside\n")
+    pause = "-c", "sequence.editor=echo break >"
+    daemon.git(*pause, "rebase", "-qi", "--autostash", "HEAD", cwd=rebasing)
+    daemon.git("update-index", "--assume-unchanged", "file", cwd=unwatched)
+    (unwatched / "file").write_text("changed\n")
+    assert {row["path"]: row["kept_because"] for row in daemon.cli_json("worktree", "clean")} == {
+        str(looked_at): "the main checkout is on no branch",
+        str(nested): "holds another repository",
+        str(rebasing): "unfinished merge or rebase",
+        str(unwatched): "files that Git is told not to check",
+    }
+
+
+def test_a_fork_writes_no_settings_for_a_sandboxed_caller(daemon):
+    caller, dot_git = daemon.nebula(daemon.grant("caller")), daemon.workspace / ".git"
+    with pytest.raises(Refusal, match="protected_path"):
+        fork(daemon, caller, "a", path=str(daemon.base / "ws-worktrees/.git"))
+    config = (dot_git / "config").read_text()
+    (dot_git / "logs/refs/heads/linked").symlink_to("../../../config")
+    with pytest.raises(Refusal, match="branch_create_failed"):
+        fork(daemon, caller, "a", branch="linked")
+    assert (dot_git / "config").read_text() == config
