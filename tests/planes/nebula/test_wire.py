@@ -19,7 +19,30 @@ WINDOW = {"window_id": 1}
 NEW_TAB = WINDOW | {"cwd": "/a", "shell": "bash"}
 TAB, PANE = WINDOW | {"tab_index": 0}, WINDOW | {"pane_id": 1}
 MODIFIERS = {"shift": True, "alt": False, "control": True}
+AGENT = {"agent": "a", "generation": 1}
+LAUNCH = {"name": "n", "kind": "pi", "resume_session_id": "s"}
+FORK = {"branch": "b", "base": "c", "path": "/p", "allow_dirty_source": True}
+EARLIER = {"target": {"step": "s", "field": "pane_id"}}
+STEPS = {
+    "new_tab": WINDOW | {"cwd": "/a"},
+    "focus": {"target": PANE},
+    "split": WINDOW | EARLIER | {"direction": "left_right"},
+    "prompt": EARLIER | {"text": "t", "submit": True},
+    "run": EARLIER | {"command": "c", "wait": True, "timeout_ms": 5, "tail_lines": 5},
+    "agent_launch": EARLIER | LAUNCH | {"initial_prompt": "t", "ready_timeout_ms": 5},
+    "wait": EARLIER | {"state": "idle", "timeout_ms": 5, "tail_lines": 5},
+}
 PARAMS = {
+    "agents.list": NEW_TAB,
+    "agent.start": PANE | LAUNCH | {"cwd": "/a"},
+    "agent.fork": WINDOW | LAUNCH | FORK | {"source_pane_id": 1, "source_cwd": "/a"},
+    "agent.get": AGENT,
+    "agent.prompt": AGENT | {"text": "t", "submit": True},
+    "agent.paste": AGENT | {"text": "t", "submit": True},
+    "agent.delegate": AGENT | {"text": "t", "origin_pane_id": 1},
+    "agent.read": AGENT | {"lines": 5},
+    "agent.wait": AGENT | {"state": "idle", "timeout_ms": 5, "after_seq": 1},
+    "runtime.orchestrate": {"steps": [{"id": "a", "op": "new_tab"}], "on_error": "stop"},
     "events.subscribe": {"since_revision": 1},
     "window.create": NEW_TAB,
     "window.close": NEW_TAB,
@@ -49,6 +72,9 @@ WORDS = {"key": (*keys.NAMES, "f13", "A", "up\n"), "state": ("settled", "Idle")}
 STRICTER = {
     "an integer is written without a fraction": lambda m: repr(m.value) == "1.0",
     "half a character has no UTF-8": lambda m: m.value == HALF_A_CHARACTER,
+    "Python's `$`, unlike the schema's, passes a line end": lambda m: (
+        m.value == "a\n" and m.where[-1] in ("id", "step")
+    ),
 }
 
 
@@ -74,23 +100,42 @@ def cases(params, definition):
             yield change(params, (name,), word)
 
 
+def compare(method, definition, near_misses, wrap=lambda frame: frame):
+    validator, verdicts = contracts.validator(contracts.NEBULA, definition), set()
+    for case in near_misses:
+        try:
+            METHODS[method].decode(msgspec.Raw(json.dumps(wrap(case.frame)).encode()))
+            accepted = True
+        except Invalid:
+            accepted = False
+        verdicts.add(accepted)
+        if accepted == validator.is_valid(case.frame):
+            continue
+        if accepted:  # The config says which kinds there are, so the service checks that.
+            assert case.where == ("kind",) and isinstance(case.value, str), case
+        else:
+            assert any(applies(case) for applies in STRICTER.values()), case
+    assert verdicts == {True, False}
+
+
 def test_every_method_is_compared():
-    families = ("window.", "tab.", "pane.", "events.")
-    assert {name for name in METHODS if name.startswith(families)} == set(PARAMS)
+    assert set(METHODS) - set(PARAMS) == {"runtime.describe", "runtime.snapshot"}
 
 
 @pytest.mark.parametrize("method", PARAMS)
 def test_params(method):
     definition = definition_for(method)
-    validator, verdicts = contracts.validator(contracts.NEBULA, definition), set()
-    for case in cases(PARAMS[method], definition):
-        try:
-            METHODS[method].decode(msgspec.Raw(json.dumps(case.frame).encode()))
-            accepted = True
-        except Invalid:
-            accepted = False
-        verdicts.add(accepted)
-        if accepted != validator.is_valid(case.frame):
-            assert not accepted, case
-            assert any(applies(case) for applies in STRICTER.values()), case
-    assert verdicts == {True, False}
+    compare(method, definition, cases(PARAMS[method], definition))
+
+
+@pytest.mark.parametrize("source", [{"source_pane_id": 1}, {"source_cwd": "/a"}])
+def test_a_fork_with_one_source(source):
+    compare("agent.fork", "agent_fork_params", cases(LAUNCH | source, "agent_fork_params"))
+
+
+@pytest.mark.parametrize("op", STEPS)
+def test_steps(op):
+    step, definition = {"id": "a", "op": op} | STEPS[op], f"orchestrate_{op}"
+    ids = [change(step, ("id",), word) for word in ("a" * 64, "a" * 65, "_-", "-a")]
+    near_misses = [*cases(step, definition), *ids]
+    compare("runtime.orchestrate", definition, near_misses, lambda frame: {"steps": [frame]})
