@@ -12,13 +12,11 @@ from gateway.services.agents.kinds import identify
 from gateway.services.agents.presence import Presence
 from gateway.services.agents.roster import Agent, Roster
 from gateway.services.terminal.pane import Pane
-from gateway.services.terminal.screen import last_lines
+from gateway.services.terminal.screen import MAX_LINES, read_pane
 from gateway.services.terminal.service import Terminals
 from gateway.services.terminal.shells import is_bare_shell
 from gateway.services.terminal.world import Observer
 from gateway.system import process_trees
-
-_SCREEN_LINES = 3 * screen_rules.ROWS  # Some of them are blank.
 
 
 class Detection(Observer):
@@ -152,10 +150,12 @@ class Detection(Observer):
             return
         seq = pane.seq
         try:
-            rows, _ = await last_lines(self._terminals.server, pane, _SCREEN_LINES)
+            # No scrollback: a question that was cleared away is still in there.
+            screen = await read_pane(self._terminals.server, pane, min(pane.height, MAX_LINES))
         except NotFound:
             return
         if self.present.get(pane) is presence:
+            rows = screen.text.splitlines()
             sighting = screen_rules.classify(config.agents, config.kinds[presence.kind], rows)
             if pane.seq != seq or presence.saw(sighting):  # What we read may be from before.
                 self._terminals.mirror.activity.inspect_soon(pane)

@@ -31,10 +31,12 @@ class Presence:
     session_id: str | None = None
     hook_seen: bool = False
     fully_hooked: bool = False
+    hooks_begin_turns: bool = False
     starting: bool = True  # It has given no sign yet that it reads its input.
     had_turn: bool = False
     awaiting_work: bool = False  # The idle prompt on the screen is from before our submit.
     last_sighting: Sighting | None = None
+    doubted: bool = False  # The last sighting contradicted a hook, and may be an old frame.
 
     def view(self) -> AgentView:
         view = AgentView(
@@ -54,6 +56,8 @@ class Presence:
     def heard(self, report: Report) -> None:
         self.hook_seen, self.starting = True, False
         self.fully_hooked |= report.native
+        self.hooks_begin_turns |= report.effect == "work"
+        self.doubted = False
         self.session_id = report.session_id or self.session_id
         # A start that arrives after our first submit must not pass for the end of that turn.
         late_start = report.effect == "start" and self.awaiting_work
@@ -64,12 +68,20 @@ class Presence:
     def saw(self, sighting: Sighting | None) -> bool:
         """Returns whether a second look is needed."""
         again, self.last_sighting = sighting == self.last_sighting, sighting
+        confirmed, self.doubted = self.doubted and again, False
         if sighting is None or self.fully_hooked:
             return False
         state: TaskState = sighting.state
         if state != "idle":
-            if self.hook_seen and again:  # Text that is left over does not overrule a hook.
+            if self.hook_seen and again and not confirmed:  # Old text does not overrule a hook.
                 return False
+            if state == "running" and self.source == "hook" and self.state in ("idle", "finished"):
+                # Only a hook could end the turn that this would begin, so a mistake would last.
+                if self.hooks_begin_turns:
+                    return False
+                if not confirmed:
+                    self.doubted = True
+                    return True
             self.had_turn |= not self.starting
             self.awaiting_work = False
         elif self.hook_seen or self.awaiting_work:
