@@ -30,6 +30,7 @@ from gateway.planes.nebula.tcp import TcpEndpoint, stock_port_file
 from gateway.planes.pi.plane import PiPlane
 from gateway.services.agents.service import Agents
 from gateway.services.files.writing import Writer
+from gateway.services.memory.embedding import Embedder
 from gateway.services.memory.service import Memories
 from gateway.services.terminal.service import Terminals
 from gateway.system.clock import WallClock
@@ -107,7 +108,10 @@ class _Daemon:
         self._registry = registry = Registry(gate, state, paths, nursery)
 
         writer = Writer(paths.state / "staged")
-        memories = stack.enter_context(closing(Memories(paths.data / "memory")))
+        memories = Memories(
+            paths.data / "memory", Embedder(gate, nursery), registry.credentials.is_token
+        )
+        stack.callback(memories.close)
 
         self._terminals = terminals = Terminals(gate, registry, state, paths, nursery)
 

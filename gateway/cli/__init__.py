@@ -22,6 +22,7 @@ _COMMANDS = [
     ("run", "run:run", "Run a command here, sandboxed, under a grant of its own."),
     ("agent", "agents:app", "Start coding agents, and talk to them."),
     ("worktree", "worktrees:app", "List or clean up the agents' worktrees."),
+    ("memory", "memory:app", "Keep and find what agents have learned."),
     ("pane", "panes:app", "Open, drive and read terminals."),
     ("attach", "panes:attach", "Watch the panes, and type in them."),
     ("logs", "logs:logs", "Print the log."),

@@ -49,13 +49,22 @@ def grant(
     )
 
 
-def revoke(name: str, /, *, workspace: Workspace = ".", json: Json = False) -> None:
-    """End a grant, its descendants and all that they have running. Returns when that is done."""
-    revoked = AdminClient(workspace).revoke(name)
+def revoke(
+    name: str, /, *, forget: bool = False, workspace: Workspace = ".", json: Json = False
+) -> None:
+    """End a grant, its descendants and all that they have running. Returns when that is done.
+
+    Args:
+        name: The grant's name.
+        forget: Also withdraw the memories that they wrote. `memory restore` brings them back.
+    """
+    revoked = AdminClient(workspace).revoke(name, forget=forget)
     if json:
         print_json(revoked)
-    else:
-        say(f"revoked {revoked.name}, generation {revoked.generation}: {describe_ended(revoked)}")
+        return
+    say(f"revoked {revoked.name}, generation {revoked.generation}: {describe_ended(revoked)}")
+    if revoked.forgotten is not None:
+        say(f"memories withdrawn: {revoked.forgotten}; see `gatewayd memory list --forgotten`")
 
 
 def describe_ended(revoked: Revoked) -> str:

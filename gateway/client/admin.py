@@ -57,8 +57,8 @@ class AdminClient:
         """The caller's own credentials: the owner's, or inside a pane that grant's."""
         return self.call_here("access", {}, wire.Access)
 
-    def revoke(self, name: str) -> wire.Revoked:
-        return self.call_here("revoke", {"name": name}, wire.Revoked)
+    def revoke(self, name: str, *, forget: bool = False) -> wire.Revoked:
+        return self.call_here("revoke", {"name": name, "forget": forget}, wire.Revoked)
 
     def call_here(self, method: str, params: dict[str, Any], result: type[T]) -> T:
         return self.call(method, params | {"directory": self.directory}, result)

@@ -187,12 +187,19 @@ class Agents(Section, frozen=True):
         _check_patterns(self, "working", "blocked", "key_hints", "questions")
 
 
+class MemorySettings(Section, frozen=True):
+    semantic: bool = True
+    model: Annotated[str, Meta(min_length=1)] = "Xenova/all-MiniLM-L6-v2"  # Or a folder's path.
+    download: bool = True
+
+
 class Config(Section, frozen=True):
     log: Log = Log()
     pi: PiLimits = PiLimits()
     protected: Protected = Protected()
     terminal: Terminal = Terminal()
     sandbox: SandboxSettings = SandboxSettings()
+    memory: MemorySettings = MemorySettings()
     agents: Agents = Agents()
     kinds: dict[str, AgentKind] = field(default_factory=_built_in_kinds)
     profiles: dict[str, Profile] = field(default_factory=BUILT_IN_PROFILES.copy)

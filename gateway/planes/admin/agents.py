@@ -4,9 +4,11 @@ from gateway.core.config import Action
 from gateway.core.errors import NotFound, invalid_params
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context
+from gateway.planes.framing import encode_json
 from gateway.services.agents.cleaning import Survey, survey
 from gateway.services.agents.hooks import read_report
 from gateway.services.agents.kinds import kind_called
+from gateway.services.memory.briefing import briefing
 
 
 @METHODS.add("hook", Action.TERMINAL)
@@ -17,12 +19,19 @@ async def hook(context: Context, params: wire.HookParams) -> bytes:
     pane = host.terminals.world.panes.get(params.pane_id)
     if pane is None or pane.grant is not (context.caller or pane.grant.owner):
         raise NotFound("target_not_found", f"there is no pane {params.pane_id}")
-    context.call.authorize(pane.grant)
+    authority = context.call.authorize(pane.grant)
     kind = kind_called(host.gate.config, params.kind.decode(errors="replace"))
     if kind is None:
         raise invalid_params("the hook names no known kind of agent")
-    host.agents.detection.heard(pane, kind, read_report(params.payload))
-    return b""
+    report = read_report(params.payload)
+    host.agents.detection.heard(pane, kind, report)
+    if report.effect != "start":
+        return b""
+    text = await briefing(host.memories, authority)
+    if not report.native:
+        return text.encode()
+    output = {"hookEventName": "SessionStart", "additionalContext": text}
+    return encode_json({"hookSpecificOutput": output})
 
 
 @METHODS.add("agents", Action.TERMINAL)

@@ -45,6 +45,10 @@ class Context:
     granted: Authority | None
 
     @property
+    def memories(self) -> Memories:
+        return self.host.memories
+
+    @property
     def authority(self) -> Authority:
         assert self.granted, "the method's parameters name no workspace"
         return self.granted

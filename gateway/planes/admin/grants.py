@@ -8,6 +8,8 @@ from gateway.core.globs import compiled
 from gateway.core.grants import OWNER, Grant
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
+from gateway.services.memory import curation
+from gateway.services.memory.store import Author
 
 
 def narrowed_profile(host: Host, options: wire.GrantOptions) -> Profile:
@@ -77,5 +79,14 @@ async def revoke(context: Context, params: wire.RevokeParams) -> wire.Revoked:
         raise Refused("owner_grant", "to end the owner's grant, use `gatewayd workspace remove`")
     if target is caller:
         raise Denied("own_grant", "a grant ends only its descendants; revoke it from outside")
-    ended = await registry.end(target, "revoked")
-    return wire.Revoked(target.name, target.generation, dict(ended))
+    authors = [Author(member.name, member.generation) for member in target.family()]
+    revoked = wire.Revoked(
+        target.name, target.generation, dict(await registry.end(target, "revoked"))
+    )
+    if params.forget:
+        context.call.require_log()
+        authority = context.call.authorize(caller)
+        revoked.forgotten = await context.memories.change(
+            authority, lambda db: curation.mark(db, authority, (), authors, forget=True)
+        )
+    return revoked

@@ -9,7 +9,7 @@ from gateway.core.errors import Denied, GatewayError, InternalError, Invalid, in
 from gateway.core.gate import Call
 from gateway.core.grants import Grant
 from gateway.core.workspaces import Root
-from gateway.planes.admin import agents, daemon, grants, running, wire  # noqa: F401  They fill METHODS.
+from gateway.planes.admin import agents, daemon, grants, memory, running, wire  # noqa: F401  They fill METHODS.
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
 from gateway.planes.channel import Channel, Inspector
 from gateway.planes.framing import Lines, decode_json, encode_line

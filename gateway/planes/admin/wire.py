@@ -85,6 +85,7 @@ class RunEndParams(Params):
 class RevokeParams(Params):
     name: str
     directory: Directory | None = None
+    forget: bool = False
 
 
 class HookParams(Params):
@@ -149,6 +150,7 @@ class Revoked(msgspec.Struct):
     name: str
     generation: int
     ended: dict[str, int]
+    forgotten: int | None = None  # How many memories were withdrawn, if that was asked.
 
 
 class GrantInfo(msgspec.Struct):

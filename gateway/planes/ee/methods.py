@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, get_args, get_type_hints
 
+from msgspec.structs import asdict
+
 from gateway.core.authority import Authority
 from gateway.core.config import Action
 from gateway.core.errors import Denied, invalid_params
@@ -16,7 +18,8 @@ from gateway.planes.ee.statistics import Statistics
 from gateway.planes.ee.wire import PREFIX
 from gateway.planes.framing import encode_json
 from gateway.planes.methods import MethodTable
-from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft
+from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft, Pack
+from gateway.services.memory.ranking import Query
 from gateway.services.memory.service import Memories
 from gateway.system.paths import is_within
 
@@ -72,8 +75,9 @@ async def capabilities(context: Context, params: wire.Params) -> wire.Capabiliti
         "maxContentBytes": MAX_CONTENT_BYTES,
         "maxQueryLength": wire.MAX_QUERY_LENGTH,
         "maxResults": wire.MAX_RESULTS,
+        "maxTokens": wire.MAX_TOKENS,
     }
-    return wire.Capabilities(methods, limits, "off")
+    return wire.Capabilities(methods, limits, context.memories.embedder.state)
 
 
 @METHODS.add(PREFIX + "echo", None, UNBOUND)
@@ -92,19 +96,70 @@ async def write(context: Context, params: wire.WriteParams) -> wire.Written:
     return wire.Written(stored.id, stored.created)
 
 
+@METHODS.add(PREFIX + "write_journal", Action.MEMORY_WRITE, changes=True)
+async def write_journal(context: Context, params: wire.JournalParams) -> wire.Journaled:
+    draft = Draft(
+        params.text,
+        "journal",
+        context.agent_id,
+        params.tags,
+        idempotency_key=params.idempotency_key,
+    )
+    stored = await context.memories.write(context.authority, draft)
+    context.call.target = stored.id
+    assert stored.sequence
+    return wire.Journaled(stored.id, stored.sequence)
+
+
+@METHODS.add(PREFIX + "context", Action.MEMORY_READ)
+async def context_pack(context: Context, params: wire.ContextParams) -> wire.Packed:
+    memories = context.memories
+    mode, pack = await memories.context(
+        context.authority, params.task, params.paths, params.max_tokens
+    )
+    return wire.Packed(**asdict(pack), mode=mode, embeddings=memories.embedder.state)
+
+
+@METHODS.add(PREFIX + "orient_hook", Action.MEMORY_READ)
+async def orient_hook(context: Context, params: wire.OrientParams) -> wire.MemoryRead:
+    return _memory_read(
+        context, await context.memories.orientation(context.authority, params.max_tokens)
+    )
+
+
+@METHODS.add(PREFIX + "recall", Action.MEMORY_READ)
+async def recall(context: Context, params: wire.RecallParams) -> wire.MemoryRead:
+    pack = await context.memories.recall(
+        context.authority, params.paths, params.symbols, params.max_tokens
+    )
+    return _memory_read(context, pack)
+
+
+def _memory_read(context: Context, pack: Pack) -> wire.MemoryRead:
+    return wire.MemoryRead(
+        **asdict(pack),
+        mode="lexical",
+        embeddings=context.memories.embedder.state,
+        schema="ee.daemon.memory_read.response.v1",
+    )
+
+
 @METHODS.add(PREFIX + "search", Action.MEMORY_READ)
 async def search(context: Context, params: wire.SearchParams) -> wire.SearchResult:
     authority, started = context.authority, time.perf_counter()
     require_workspace(authority, params.workspace_path, "workspacePath")
     _refuse_other_store(context, params.database_path, "databasePath")
     _refuse_other_store(context, params.index_path, "indexPath")
-    hits = await context.memories.search(
-        authority, params.query, params.limit, params.kinds, params.tags
-    )
+    query = Query(params.query, params.limit, params.kinds, params.tags)
+    mode, hits = await context.memories.search(authority, query, params.mode)
     sizes = accumulate(len(encode_json(hit)) + 1 for hit in hits)
     fitting = sum(size <= MAX_FRAME_BYTES - _ENVELOPE_BYTES for size in sizes)
     result = wire.SearchResult(
-        "ee.daemon.search.response.v3", "lexical", hits[:fitting], fitting < len(hits)
+        "ee.daemon.search.response.v3",
+        mode,
+        context.memories.embedder.state,
+        hits[:fitting],
+        fitting < len(hits),
     )
     if params.explain_performance:
         result.performance = {"totalMs": round((time.perf_counter() - started) * 1000, 3)}
@@ -125,8 +180,10 @@ def _refuse_other_store(context: Context, path: str | None, field: str) -> None:
 
 @METHODS.add(PREFIX + "telemetry", Action.MEMORY_READ)
 async def telemetry(context: Context, params: wire.Params) -> wire.Telemetry:
-    count = await context.memories.count(context.authority)
-    return wire.Telemetry(context.statistics.uptime_ms(), count, 0, context.statistics.by_method())
+    live, pending = await context.memories.counts(context.authority)
+    return wire.Telemetry(
+        context.statistics.uptime_ms(), live, pending, context.statistics.by_method()
+    )
 
 
 @METHODS.add(PREFIX + "shutdown", None, CLOSES_ENDPOINT)

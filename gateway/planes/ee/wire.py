@@ -5,17 +5,29 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, Raw, UnsetType
 
-from gateway.services.memory.model import Content, Hit, Kind, Label, NoteKind, Place, Tags
+from gateway.services.memory.model import (
+    Content,
+    Embeddings,
+    Hit,
+    Kind,
+    Label,
+    Memory,
+    Mode,
+    NoteKind,
+    Place,
+    Tags,
+)
 
 PREFIX = "ee.daemon."
 MAX_RESULTS = 1000
+MAX_TOKENS = 100_000
 MAX_QUERY_LENGTH = 16_384
 
 Id = Annotated[str, Meta(min_length=1, max_length=128)]
 Query = Annotated[str, Meta(min_length=1, max_length=MAX_QUERY_LENGTH)]
 AbsolutePath = Annotated[str, Meta(max_length=4096, pattern="^/[^\\x00]*$")]
-Mode = Literal["hybrid", "lexical", "semantic"]
-Embeddings = Literal["off", "cold", "warming", "ready"]
+Budget = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
+Paths = Annotated[list[Annotated[str, Meta(min_length=1, max_length=4096)]], Meta(max_length=256)]
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):
@@ -76,6 +88,52 @@ class Written(Result):
     created: bool
 
 
+class JournalParams(Params):
+    text: Content
+    tags: Tags = []
+    idempotency_key: Label | None = None
+
+
+class Journaled(Result):
+    id: str
+    sequence: int
+
+
+class ContextParams(Params):
+    task: Query
+    max_tokens: Budget = 2000
+    paths: Paths = []
+
+
+class OrientParams(Params):
+    schema: Literal["ee.daemon.orient_hook.request.v1"]
+    max_tokens: Budget = 800
+
+
+class RecallParams(Params):
+    schema: Literal["ee.daemon.recall.request.v1"]
+    paths: Paths = []
+    symbols: Annotated[list[Label], Meta(max_length=256)] = []
+    max_tokens: Budget = 800
+
+    def __post_init__(self) -> None:
+        if not self.paths and not self.symbols:
+            raise ValueError("give at least one of `paths` and `symbols`")
+
+
+class Packed(Result):
+    text: str
+    items: list[Memory]
+    tokens: int
+    truncated: bool
+    mode: Mode
+    embeddings: Embeddings
+
+
+class MemoryRead(Packed):
+    schema: Literal["ee.daemon.memory_read.response.v1"]
+
+
 class SearchParams(Params):
     schema: Literal["ee.daemon.search.request.v2"]
     query: Query
@@ -92,6 +150,7 @@ class SearchParams(Params):
 class SearchResult(Result):
     schema: Literal["ee.daemon.search.response.v3"]
     mode: Mode
+    embeddings: Embeddings
     results: list[Hit]
     truncated: bool = False  # More matched than one frame holds.
     performance: dict[str, float] | None = None

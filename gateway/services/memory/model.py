@@ -9,6 +9,8 @@ MAX_CONTENT_BYTES = 64 * 1024
 
 NoteKind = Literal["fact", "rule", "decision", "failure"]
 Kind = Literal["fact", "rule", "decision", "failure", "journal"]
+Mode = Literal["hybrid", "lexical", "semantic"]
+Embeddings = Literal["off", "cold", "warming", "ready"]
 Content = Annotated[str, Meta(min_length=1, max_length=MAX_CONTENT_BYTES)]
 Label = Annotated[str, Meta(min_length=1, max_length=256)]
 Tags = Annotated[list[Label], Meta(max_length=64)]
@@ -55,3 +57,12 @@ class Stored(msgspec.Struct):
     id: str
     created: bool
     sequence: int | None  # The place of a journal entry in the journal.
+
+
+class Pack(msgspec.Struct):
+    """Memories as text for a prompt."""
+
+    text: str
+    items: list[Memory]
+    tokens: int
+    truncated: bool

@@ -1,8 +1,11 @@
 """Writing and finding memories."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain, zip_longest
+from pathlib import Path, PurePosixPath
 from sqlite3 import Connection
+from typing import TypeVar
 
 import msgspec
 import trio
@@ -11,74 +14,199 @@ from gateway.core.authority import Authority
 from gateway.core.config import Action
 from gateway.core.errors import invalid_params
 from gateway.core.grants import Grant, Tally
-from gateway.services.memory import anchors, store
-from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft, Hit, Stored
-from gateway.services.memory.terms import match_expression
+from gateway.services.memory import anchors, packs, store
+from gateway.services.memory.embedding import Embedder, Shelf
+from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft, Hit, Mode, Pack, Stored
+from gateway.services.memory.ranking import Query, rank
+from gateway.services.memory.screening import refuse_credentials
 from gateway.system.database import Database
 from gateway.system.paths import make_private_directory, workspace_hash
 
+T = TypeVar("T")
+MAX_PACK_CANDIDATES = 200
+_RECENT_OF_EACH_KIND = 20
+
 
 class Memories:
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
-        self._stores: dict[str, Database] = {}
+    def __init__(
+        self, directory: Path, embedder: Embedder, is_token: Callable[[str], bool]
+    ) -> None:
+        self._directory, self.embedder, self._is_token = directory, embedder, is_token
+        self._shelves: dict[str, Shelf] = {}
         self._opening = trio.Lock()
 
     def store_path(self, workspace: str) -> Path:
         return self._directory / f"{workspace_hash(workspace)}.db"
 
-    async def _store(self, authority: Authority) -> Database:
+    async def _shelf(self, authority: Authority) -> Shelf:
         workspace = authority.grant.workspace.path
-        if workspace not in self._stores:
+        if workspace not in self._shelves:
             async with self._opening:
-                if workspace not in self._stores:
+                if workspace not in self._shelves:
                     make_private_directory(self._directory)
-                    self._stores[workspace] = await trio.to_thread.run_sync(
-                        Database, self.store_path(workspace), store.MIGRATIONS
-                    )
-        return self._stores[workspace]
+                    path = self.store_path(workspace)
+                    database = await trio.to_thread.run_sync(Database, path, store.MIGRATIONS)
+                    self._shelves[workspace] = Shelf(database)
+        return self._shelves[workspace]
 
     async def close_with(self, grant: Grant) -> Tally:
-        if grant is grant.owner and (database := self._stores.pop(grant.workspace.path, None)):
-            await trio.to_thread.run_sync(database.close)
+        if grant is grant.owner and (shelf := self._shelves.pop(grant.workspace.path, None)):
+            shelf.closed = True
+            await trio.to_thread.run_sync(shelf.database.close)
         return Tally()
 
     def close(self) -> None:
-        for database in self._stores.values():
-            database.close()
+        for shelf in self._shelves.values():
+            shelf.database.close()
 
-    async def write(self, authority: Authority, draft: Draft) -> Stored:
+    async def read(self, authority: Authority, work: Callable[[Connection], T]) -> T:
+        authority.require(Action.MEMORY_READ)
+        return await (await self._shelf(authority)).database.read(work)
+
+    async def change(self, authority: Authority, work: Callable[[Connection], T]) -> T:
+        """Returns once the change is durable."""
         authority.require(Action.MEMORY_WRITE)
+        shelf = await self._shelf(authority)
+
+        def commit(db: Connection) -> T:
+            result = work(db)
+            with authority.committing():
+                db.commit()
+            return result
+
+        result = await shelf.database.write(commit)
+        shelf.behind = True
+        if self.embedder.in_background:
+            self.embedder.vectors_of(shelf)
+        return result
+
+    def check(self, draft: Draft) -> None:
         if len(draft.content.encode()) > MAX_CONTENT_BYTES or not draft.content.strip():
             raise invalid_params(f"a memory is not blank, and at most {MAX_CONTENT_BYTES} bytes")
+        places = [f"{place.path} {place.symbol}" for place in draft.anchors]
+        texts = draft.content, draft.agent_id, draft.idempotency_key or "", *draft.tags, *places
+        refuse_credentials(texts, self._is_token)
+
+    async def write(self, authority: Authority, draft: Draft) -> Stored:
         author = store.Author(authority.grant.name, authority.grant.generation)
 
         def work(db: Connection) -> Stored:
-            pinned = [anchors.pin(authority, place) for place in draft.anchors]
-            stored = store.add(db, author, draft, pinned)
-            with authority.committing():
-                db.commit()
-            return stored
+            self.check(draft)
+            return store.add(db, author, draft, [anchors.pin(authority, p) for p in draft.anchors])
 
-        return await (await self._store(authority)).write(work)
+        return await self.change(authority, work)
+
+    async def _ranker(
+        self, authority: Authority, wanted: Mode
+    ) -> tuple[Mode, Callable[[Connection, Query], list[tuple[int, float]]]]:
+        """The mode that can be had now, and the ranking in it."""
+        shelf = await self._shelf(authority)
+        vectors = None if wanted == "lexical" else self.embedder.vectors_of(shelf)
+        mode = wanted if vectors else "lexical"
+        return mode, partial(rank, vectors=vectors, lexical=mode != "semantic")
 
     async def search(
-        self,
-        authority: Authority,
-        query: str,
-        limit: int,
-        kinds: Sequence[str] = (),
-        tags: Sequence[str] = (),
-    ) -> list[Hit]:
-        authority.require(Action.MEMORY_READ)
+        self, authority: Authority, query: Query, wanted: Mode
+    ) -> tuple[Mode, list[Hit]]:
+        mode, ranked = await self._ranker(authority, wanted)
 
         def work(db: Connection) -> list[Hit]:
-            match = match_expression(query)
-            scores = store.lexical_scores(db, match, kinds, tags, limit) if match else []
-            found = [(anchors.present(authority, store.fetch(db, seq)), s) for seq, s in scores]
+            found = [
+                (anchors.present(authority, store.fetch(db, seq)), s)
+                for seq, s in ranked(db, query)
+            ]
             return [Hit(**msgspec.structs.asdict(memory), score=score) for memory, score in found]
 
-        return await (await self._store(authority)).read(work)
+        return mode, await self.read(authority, work)
 
-    async def count(self, authority: Authority) -> int:
-        return await (await self._store(authority)).read(store.count_live)
+    async def context(
+        self, authority: Authority, task: str, paths: Sequence[str], budget: int
+    ) -> tuple[Mode, Pack]:
+        """What is anchored at the paths and what ranks best, by turns."""
+        mode, ranked = await self._ranker(authority, "hybrid")
+
+        def choose(db: Connection) -> list[int]:
+            best = [seq for seq, _ in ranked(db, Query(task, MAX_PACK_CANDIDATES))]
+            return _by_turns(_anchored(db, authority, paths, ()), best)
+
+        return mode, await self._pack(authority, choose, budget)
+
+    async def orientation(self, authority: Authority, budget: int) -> Pack:
+        def choose(db: Connection) -> list[int]:
+            kinds = "decision", "failure", "journal", "fact"
+            recent = [store.newest(db, kind, _RECENT_OF_EACH_KIND) for kind in kinds]
+            return store.newest(db, "rule", MAX_PACK_CANDIDATES + 1) + _by_turns(*recent)
+
+        return await self._pack(authority, choose, budget)
+
+    async def recall(
+        self, authority: Authority, paths: Sequence[str], symbols: Sequence[str], budget: int
+    ) -> Pack:
+        return await self._pack(
+            authority, lambda db: _anchored(db, authority, paths, symbols), budget
+        )
+
+    async def _pack(
+        self, authority: Authority, choose: Callable[[Connection], list[int]], budget: int
+    ) -> Pack:
+        def work(db: Connection) -> Pack:
+            chosen = choose(db)
+            records = (store.fetch(db, seq) for seq in chosen[:MAX_PACK_CANDIDATES])
+            packed = packs.pack(records, partial(anchors.present, authority), budget)
+            packed.truncated |= len(chosen) > MAX_PACK_CANDIDATES
+            return packed
+
+        return await self.read(authority, work)
+
+    async def counts(self, authority: Authority) -> tuple[int, int]:
+        """How many memories are live, and how many wait to be embedded."""
+        vectors = (
+            self.embedder.vectors_of(await self._shelf(authority))
+            if self.embedder.state == "ready"
+            else None
+        )
+        off = self.embedder.state == "off"
+
+        def work(db: Connection) -> tuple[int, int]:
+            return store.count_live(db), 0 if off else store.count_after(
+                db, vectors.last if vectors else 0
+            )
+
+        return await self.read(authority, work)
+
+    async def warm_up(self, authority: Authority) -> None:
+        """For a process that will not live to do it in the background."""
+        shelf = await self._shelf(authority)
+        self.embedder.vectors_of(shelf)
+        if shelf.catching_up is not None:
+            await shelf.catching_up.wait()
+
+
+def _by_turns(*rankings: list[int]) -> list[int]:
+    return [seq for seq in dict.fromkeys(chain(*zip_longest(*rankings))) if seq]
+
+
+def _anchored(
+    db: Connection, authority: Authority, paths: Sequence[str], symbols: Sequence[str]
+) -> list[int]:
+    """Memories at the symbols, the paths, then the folders above: nearest and newest first."""
+    places: dict[str, None] = {}
+    for path in (anchors.relative_path(authority, path) for path in paths):
+        if authority.can_read(path) or authority.can_read(path, directory=True):
+            places |= dict.fromkeys(map(str, (PurePosixPath(path), *PurePosixPath(path).parents)))
+    wanted = [("symbol", symbol) for symbol in symbols]
+    wanted += [
+        ("path", place) for place in sorted(places, key=lambda p: -len(PurePosixPath(p).parts))
+    ]
+    found: dict[int, None] = {}
+    for column, value in wanted:
+        query = (
+            f"SELECT seq, path, symbol, fingerprint FROM anchors WHERE {column} = ?"
+            " AND seq NOT IN hidden ORDER BY seq DESC"
+        )
+        for seq, *anchor in db.execute(query, (value,)):
+            if anchors.may_see(authority, store.StoredAnchor(*anchor)):
+                found[seq] = None
+                if len(found) > MAX_PACK_CANDIDATES:
+                    return list(found)
+    return list(found)

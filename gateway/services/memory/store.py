@@ -2,10 +2,9 @@
 
 import hashlib
 import secrets
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from sqlite3 import Connection
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -13,7 +12,8 @@ from gateway.core.errors import Invalid, NotFound
 from gateway.services.memory.model import Draft, Kind, Stored
 from gateway.services.memory.terms import index_text
 
-# Rows are never deleted, so `seq` is dense and the index needs no copy of the text.
+# Rows are never deleted, so `seq` is dense and the index needs no copy of the text. What a
+# revoked generation superseded is live again while that generation's memories are withdrawn.
 MIGRATIONS = [
     """
     CREATE TABLE memories (
@@ -26,7 +26,11 @@ MIGRATIONS = [
     CREATE INDEX memories_by_kind ON memories (kind);
     CREATE INDEX memories_hidden ON memories (seq)
         WHERE superseded_by IS NOT NULL OR forgotten IS NOT NULL;
-    CREATE VIEW live AS SELECT * FROM memories WHERE superseded_by IS NULL AND forgotten IS NULL;
+    CREATE VIEW hidden AS SELECT seq FROM memories AS old
+        WHERE (superseded_by IS NOT NULL OR forgotten IS NOT NULL) AND (forgotten IS NOT NULL OR
+            NOT EXISTS (
+                SELECT 1 FROM memories WHERE id = old.superseded_by AND forgotten = 'revoked'));
+    CREATE VIEW live AS SELECT * FROM memories WHERE seq NOT IN hidden;
     CREATE TABLE anchors (
         seq INTEGER NOT NULL, path TEXT NOT NULL, symbol TEXT, fingerprint TEXT NOT NULL);
     CREATE INDEX anchors_by_memory ON anchors (seq);
@@ -61,7 +65,7 @@ class Record(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
     grant: str
     generation: int
     superseded_by: str | None = None
-    forgotten: str | None = None  # Why, if it is.
+    forgotten: Literal["forgotten", "revoked"] | None = None
 
 
 class Author(NamedTuple):
@@ -97,7 +101,7 @@ def add(db: Connection, author: Author, draft: Draft, anchors: list[StoredAnchor
     stored = _stored(db, seq, created=created)
     if draft.supersedes and draft.supersedes != stored.id:
         supersede = (
-            "UPDATE memories SET superseded_by = coalesce(superseded_by, ?)"
+            "UPDATE memories SET superseded_by = iif(seq IN hidden, superseded_by, ?)"
             " WHERE id = ? AND journal IS NULL"
         )
         if not db.execute(supersede, (stored.id, draft.supersedes)).rowcount:
@@ -149,29 +153,17 @@ def fetch(db: Connection, seq: int) -> Record:
 
 
 def count_live(db: Connection) -> int:
-    return int(db.execute("SELECT count(*) FROM live").fetchone()[0])
+    query = "SELECT (SELECT coalesce(max(seq), 0) FROM memories) - (SELECT count(*) FROM hidden)"
+    return int(db.execute(query).fetchone()[0])
 
 
-def filter_clause(kinds: Sequence[str], tags: Sequence[str]) -> tuple[str, list[str]]:
-    """SQL over `live`: any of the kinds, and all of the tags."""
-    clauses = ["? IN (SELECT value FROM json_each(tags))"] * len(tags)
-    if kinds:
-        clauses.append(f"kind IN ({', '.join('?' * len(kinds))})")
-    return " AND ".join(clauses) or "1", [*tags, *kinds]
+def count_after(db: Connection, seq: int) -> int:
+    return int(db.execute("SELECT count(*) FROM memories WHERE seq > ?", (seq,)).fetchone()[0])
 
 
-def lexical_scores(
-    db: Connection, match: str, kinds: Sequence[str], tags: Sequence[str], limit: int
-) -> list[tuple[int, float]]:
-    """The best live matches by BM25, higher being better."""
-    condition, values = filter_clause(kinds, tags)
-    if values:
-        only = f"+rowid IN (SELECT seq FROM live WHERE {condition})"
-    else:
-        hidden = "superseded_by IS NOT NULL OR forgotten IS NOT NULL"
-        only = f"+rowid NOT IN (SELECT seq FROM memories WHERE {hidden})"
-    query = (
-        f"SELECT rowid, -bm25(terms) AS score FROM terms WHERE terms MATCH ? AND {only}"
-        " ORDER BY score DESC, rowid DESC LIMIT ?"
-    )
-    return db.execute(query, (match, *values, limit)).fetchall()
+def select(db: Connection, query: str, *values: object) -> list[int]:
+    return [row[0] for row in db.execute(query, values)]
+
+
+def newest(db: Connection, kind: str, limit: int) -> list[int]:
+    return select(db, "SELECT seq FROM live WHERE kind = ? ORDER BY seq DESC LIMIT ?", kind, limit)

@@ -77,6 +77,7 @@ def test_two_forked_agents_delegate_commit_and_are_revoked_apart(unstarted, mode
     """)
     commit_a_file(unstarted)
     daemon = unstarted.start()
+    daemon.ee().call("write", content="Indent with tabs.", kind="rule")
     owner, source = daemon.nebula(), str(daemon.workspace)
     lead, worker = (
         start(owner, n, "pi", "agent.fork", source_cwd=source) for n in ("lead", "worker")
@@ -87,6 +88,8 @@ def test_two_forked_agents_delegate_commit_and_are_revoked_apart(unstarted, mode
     (result,) = eventually(lambda: [t for t in model.heard if t.startswith("[nebula")], 60)
     assert " worker completed." in result  # The retried error did not end the delegation.
     assert result.endswith('worker_output="Noted: committed\\n"')
+    assert "Indent with tabs." in model.system_prompt
+    assert "gatewayd memory remember" in model.system_prompt
     assert model.heard.count("Add a line") == 2
     assert daemon.git("log", "-1", "--format=%s", "pebrel/worker") == "Add a line\n"
     assert daemon.events(method="agent.delegate")[0]["grant"] == "lead"

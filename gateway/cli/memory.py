@@ -1,0 +1,256 @@
+"""`gatewayd memory`."""
+
+import os
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import msgspec
+from cyclopts import App, Parameter
+
+from gateway.cli.options import Json, Workspace
+from gateway.cli.output import complain, print_json, say
+from gateway.cli.serve import default_workspaces
+from gateway.client import AdminClient, MemoryClient, NotRunning
+from gateway.client.ee import complete_params
+from gateway.core.errors import invalid_params
+from gateway.services.memory.model import Kind, Mode
+from gateway.services.memory.transfer import Line, read_lines
+from gateway.system.paths import GRANT_DIR_VARIABLE
+
+app = App(
+    name="memory", help="Keep and find what agents have learned. It works without a daemon too."
+)
+Kinds = Annotated[tuple[Kind, ...], Parameter(help="Only this kind. Repeatable.")]
+Budget = Annotated[int, Parameter(help="The most tokens to print.")]
+Author = Annotated[str | None, Parameter(help="All that this grant wrote, with `--generation`.")]
+_BATCH_BYTES = 16 << 20
+
+
+def _call(workspace: str, method: str, **params: Any) -> Any:
+    admin, is_ee = AdminClient(workspace), not method.startswith("memory.")
+    try:
+        if is_ee:
+            return MemoryClient(admin.access().ee, "cli").call(method, **params)
+        return admin.call_here(method, params, object)
+    except NotRunning:
+        if GRANT_DIR_VARIABLE in os.environ:  # A grant does not become the owner.
+            raise
+    from gateway import standalone
+
+    if is_ee:
+        method, params = f"ee.daemon.{method}", complete_params(method, params, "/")
+    named = admin.directory if workspace != "." else None
+    return standalone.call(
+        admin.directory, next(iter(default_workspaces(workspace)), named), method, params
+    )
+
+
+def _located(path: str, workspace: str) -> str:
+    return os.path.join(os.path.realpath(workspace), path)
+
+
+def _print_memories(memories: list[dict[str, Any]]) -> None:
+    for memory in memories:
+        about = "".join(f"  {a['path']}{' (stale)' * a['stale']}" for a in memory["anchors"])
+        say("{id}  {kind}  {grant}  {createdAt:.10}".format_map(memory) + about)
+        say("    " + "\n    ".join(memory["content"].splitlines()))
+
+
+def _print_pack(pack: dict[str, Any], *, json: bool) -> None:
+    if json:
+        print_json(pack)
+    elif pack["text"]:
+        say(pack["text"].rstrip("\n"))
+
+
+@app.command
+def remember(
+    text: str,
+    /,
+    *,
+    kind: Kind = "fact",
+    tag: tuple[str, ...] = (),
+    anchor: tuple[str, ...] = (),
+    supersedes: str | None = None,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """Store a memory, and print its id.
+
+    Args:
+        text: What to remember.
+        kind: By default `fact`. A `rule` is shown to every agent that starts.
+        tag: A label. Repeatable.
+        anchor: A file or folder that it is about, as `PATH` or `PATH::SYMBOL`. Repeatable.
+        supersedes: The id of a memory that this one replaces.
+    """
+    if kind == "journal":
+        if anchor or supersedes:
+            raise invalid_params("a journal entry has no anchors, and supersedes nothing")
+        stored = _call(workspace, "write_journal", text=text, tags=tag)
+    else:
+        places = [given.partition("::") for given in anchor]
+        anchors = [{"path": _located(p, workspace), "symbol": s or None} for p, _, s in places]
+        stored = _call(
+            workspace,
+            "write",
+            content=text,
+            kind=kind,
+            tags=tag,
+            anchors=anchors,
+            supersedes=supersedes,
+        )
+    print_json(stored) if json else print(stored["id"])
+
+
+@app.command
+def search(
+    *query: str,
+    limit: int = 10,
+    kind: Kinds = (),
+    tag: tuple[str, ...] = (),
+    mode: Mode = "hybrid",
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """Find memories by their words and their meaning."""
+    found = _call(
+        workspace, "search", query=" ".join(query), limit=limit, kinds=kind, tags=tag, mode=mode
+    )
+    if json:
+        print_json(found)
+        return
+    _print_memories(found["results"])
+    if found["mode"] != mode:
+        complain(f"searched by words only: the embedding model is {found['embeddings']}")
+
+
+@app.command
+def recall(
+    *path: str,
+    symbol: tuple[str, ...] = (),
+    max_tokens: Budget = 800,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """Print the memories anchored at these paths, at a folder above them, or at a symbol."""
+    paths = [_located(given, workspace) for given in path]
+    _print_pack(
+        _call(workspace, "recall", paths=paths, symbols=symbol, maxTokens=max_tokens), json=json
+    )
+
+
+@app.command
+def context(
+    task: str,
+    /,
+    *,
+    path: tuple[str, ...] = (),
+    max_tokens: Budget = 2000,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """Print the memories that are most useful for a task."""
+    paths = [_located(given, workspace) for given in path]
+    _print_pack(
+        _call(workspace, "context", task=task, paths=paths, maxTokens=max_tokens), json=json
+    )
+
+
+@app.command(name="list")
+def list_all(
+    *,
+    limit: int = 50,
+    kind: Kinds = (),
+    forgotten: bool = False,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """List the newest memories or, with `--forgotten`, those that can be restored."""
+    found = _call(workspace, "memory.list", limit=limit, kinds=kind, forgotten=forgotten)
+    print_json(found) if json else _print_memories(found)
+
+
+def _mark(
+    ids: tuple[str, ...],
+    grant: str | None,
+    generation: int | None,
+    workspace: str,
+    json: bool,
+    done: str,
+) -> None:
+    if (grant is None) != (generation is None) or not (ids or grant):
+        raise invalid_params("give memory ids, or `--grant NAME --generation N`")
+    author = (grant, generation) if grant else None
+    count = _call(workspace, "memory.mark", ids=ids, author=author, forget=done == "forgotten")
+    print_json({done: count}) if json else print(f"{count} {done}")
+
+
+@app.command
+def forget(
+    *id: str,
+    grant: Author = None,
+    generation: int | None = None,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """Take memories out of all results. `restore` brings them back."""
+    _mark(id, grant, generation, workspace, json, "forgotten")
+
+
+@app.command
+def restore(
+    *id: str,
+    grant: Author = None,
+    generation: int | None = None,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """Bring back memories that were forgotten, also by `revoke --forget`."""
+    _mark(id, grant, generation, workspace, json, "restored")
+
+
+@app.command
+def export(*, workspace: Workspace = ".") -> None:
+    """Print every memory as JSON Lines."""
+    after = 0
+    while True:
+        records, after = _call(workspace, "memory.export", after=after)
+        if not records:
+            return
+        for record in records:
+            print_json(record)
+
+
+@app.command(name="import")
+def import_(
+    file: Annotated[str, Parameter(allow_leading_hyphen=True)] = "-",
+    /,
+    *,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """Add the memories of a JSON Lines file, or of standard input. Known ones are passed over."""
+    try:
+        with open(sys.stdin.fileno() if file == "-" else file, encoding="utf-8-sig") as text:
+            lines = read_lines(text)
+    except UnicodeDecodeError:
+        raise invalid_params(f"{file} is not UTF-8; save it as UTF-8") from None
+    added = sum(_call(workspace, "memory.import", lines=batch) for batch in _batches(lines))
+    known = len(lines) - added
+    print_json({"imported": added, "known": known}) if json else print(
+        f"{added} imported, {known} known already"
+    )
+
+
+def _batches(lines: dict[int, Line]) -> Iterator[dict[int, Line]]:
+    batch, size = dict[int, Line](), 0
+    for number, line in lines.items():
+        batch[number] = line
+        size += len(msgspec.json.encode(line))
+        if size > _BATCH_BYTES:
+            yield batch
+            batch, size = {}, 0
+    if batch:
+        yield batch

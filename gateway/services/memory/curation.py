@@ -1,0 +1,136 @@
+"""Listing, forgetting, exporting and importing. Every function runs in a transaction."""
+
+from collections.abc import Callable, Sequence
+from sqlite3 import Connection
+
+import msgspec
+
+from gateway.core.authority import Authority
+from gateway.core.errors import Denied, GatewayError, NotFound, invalid_params
+from gateway.services.files.paths import parse_path
+from gateway.services.memory import anchors, store
+from gateway.services.memory.model import Draft, Place
+from gateway.services.memory.store import Author, Record
+from gateway.services.memory.transfer import Line
+
+MAX_PAGE_BYTES = 4 << 20
+MAX_PAGE_RECORDS = 1000
+
+
+def latest(db: Connection, kinds: Sequence[str], limit: int, *, forgotten: bool) -> list[int]:
+    source = "memories WHERE forgotten IS NOT NULL" if forgotten else "live WHERE 1"
+    of_kind = f"AND kind IN ({', '.join('?' * len(kinds))})" if kinds else ""
+    query = f"SELECT seq FROM {source} {of_kind} ORDER BY seq DESC LIMIT ?"
+    return store.select(db, query, *kinds, limit)
+
+
+def mark(
+    db: Connection,
+    authority: Authority,
+    ids: Sequence[str],
+    authors: Sequence[Author],
+    *,
+    forget: bool,
+) -> int:
+    """Forget or restore memories by id, and all of each author's. Returns how many changed."""
+    grant, changed = authority.grant, 0
+    for memory_id in ids:
+        row = db.execute(
+            "SELECT grant_name, forgotten FROM memories WHERE id = ?", (memory_id,)
+        ).fetchone()
+        if row is None:
+            raise NotFound("unknown_memory", f"there is no memory {memory_id}")
+        if grant is not grant.owner and (row[0] != grant.name or row[1] == "revoked"):
+            raise _not_yours()
+        if (row[1] is None) == forget:
+            state = "forgotten" if forget else None
+            changed += db.execute(
+                "UPDATE memories SET forgotten = ? WHERE id = ?", (state, memory_id)
+            ).rowcount
+    before, after = (None, "revoked") if forget else ("revoked", None)
+    update = (
+        "UPDATE memories SET forgotten = ?"
+        " WHERE forgotten IS ? AND grant_name = ? AND generation = ?"
+    )
+    for author in authors:
+        changed += db.execute(update, (after, before, *author)).rowcount
+    return changed
+
+
+def _not_yours() -> Denied:
+    return Denied(
+        "not_own_memory",
+        "that memory is another's to forget or restore (rule: a grant curates its own); "
+        "do it as the owner",
+    )
+
+
+def export_page(db: Connection, authority: Authority, after: int) -> tuple[list[Record], int]:
+    """The next records, and where to go on from. Only the owner gets what is hidden."""
+    whole = authority.grant is authority.grant.owner
+    query = f"SELECT seq FROM {'memories' if whole else 'live'} WHERE seq > ? ORDER BY seq LIMIT ?"
+    records, size = [], 0
+    for seq in store.select(db, query, after, MAX_PAGE_RECORDS):
+        record, after = store.fetch(db, seq), seq
+        if not whole:
+            record.anchors = [a for a in record.anchors if anchors.may_see(authority, a)]
+        records.append(record)
+        size += len(msgspec.json.encode(record))
+        if size > MAX_PAGE_BYTES:
+            break
+    return records, after
+
+
+def import_lines(
+    db: Connection, authority: Authority, lines: dict[int, Line], check: Callable[[Draft], None]
+) -> int:
+    """Returns how many were new."""
+    added = 0
+    for number, line in lines.items():
+        try:
+            added += _import_line(db, authority, line, check)
+        except GatewayError as error:
+            raise type(error)(error.reason, f"line {number}: {error}") from None
+    return added
+
+
+def _import_line(
+    db: Connection, authority: Authority, line: Line, check: Callable[[Draft], None]
+) -> bool:
+    grant = authority.grant
+    places = [Place(anchor.path, anchor.symbol) for anchor in line.anchors]
+    check(Draft(line.content, line.kind, line.agent_id, line.tags, places))
+    if line.id and (
+        known := db.execute("SELECT content FROM memories WHERE id = ?", (line.id,)).fetchone()
+    ):
+        if known[0] != line.content:
+            raise invalid_params(f"the memory {line.id} exists, with other content")
+        return False
+    if not line.id and line.kind != "journal" and store.find_same(db, line.content):
+        return False
+    # Who wrote a memory is the core's word. Only the owner may vouch for a file's.
+    vouched = grant is grant.owner
+    author = (
+        (line.grant, line.generation) if vouched and line.grant else (grant.name, grant.generation)
+    )
+    pinned = [
+        store.StoredAnchor(parse_path(a.path) or ".", a.symbol, a.fingerprint)
+        if vouched and a.fingerprint
+        else anchors.pin(authority, place)
+        for a, place in zip(line.anchors, places, strict=True)
+    ]
+    record = Record(
+        id=line.id or store.new_id(),
+        content=line.content,
+        kind=line.kind,
+        tags=line.tags,
+        anchors=pinned,
+        created_at=line.created_at or store.now(),
+        agent_id=line.agent_id,
+        grant=author[0],
+        generation=author[1],
+        superseded_by=line.superseded_by,
+        forgotten=line.forgotten,
+    )
+    store.insert(db, record)
+    return True

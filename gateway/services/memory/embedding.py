@@ -1,0 +1,142 @@
+"""Loading the model on first use, and embedding memories in the background."""
+
+import sys
+from importlib.util import find_spec
+from sqlite3 import Connection
+from typing import TYPE_CHECKING
+
+import trio
+
+from gateway.core.config import MemorySettings
+from gateway.core.gate import Gate
+from gateway.services.memory.model import Embeddings
+from gateway.system.database import Database
+
+if TYPE_CHECKING:
+    from gateway.services.memory.encoder import Encoder
+    from gateway.services.memory.vectors import Vectors
+
+RETRY_SECONDS = 600
+_EMBEDDED_AT_ONCE = 32
+_LOADED_AT_ONCE = 2048
+
+
+class Shelf:
+    """One workspace's open store."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.vectors: Vectors | None = None
+        self.behind = True  # Some memory may have no vector.
+        self.catching_up: trio.Event | None = None
+        self.closed = False
+
+
+class Embedder:
+    def __init__(self, gate: Gate, nursery: trio.Nursery, *, in_background: bool = True) -> None:
+        """Without `in_background` it works only when asked to, and downloads nothing."""
+        self._gate, self._nursery, self.in_background = gate, nursery, in_background
+        self._installed = find_spec("onnxruntime") is not None
+        self._settings = gate.config.memory
+        self._encoder: Encoder | None = None
+        self._loading: trio.Event | None = None
+        self._retry_at = 0.0
+        self._working = trio.CapacityLimiter(1)  # In the background, one core at most.
+
+    @property
+    def state(self) -> Embeddings:
+        if self._settings != self._gate.config.memory and self._loading is None:
+            self._settings, self._encoder, self._retry_at = self._gate.config.memory, None, 0.0
+        if (
+            not (self._installed and self._settings.semantic)
+            or trio.current_time() < self._retry_at
+        ):
+            return "off"
+        return "ready" if self._encoder else "cold" if self._loading is None else "warming"
+
+    def vectors_of(self, shelf: Shelf) -> "Vectors | None":
+        """What there is now. It sets going whatever is missing."""
+        if self.state == "off":
+            return None
+        current = shelf.vectors is not None and shelf.vectors.encoder is self._encoder
+        if (shelf.behind or not current) and shelf.catching_up is None and not shelf.closed:
+            if not self._encoder and self._loading is None:
+                self._loading = trio.Event()
+                self._nursery.start_soon(self._load, self._settings, self._loading)
+            shelf.catching_up = trio.Event()
+            self._nursery.start_soon(self._catch_up, shelf, shelf.catching_up)
+        return shelf.vectors if current else None
+
+    async def _load(self, settings: MemorySettings, loaded: trio.Event) -> None:
+        def announce() -> None:
+            trio.from_thread.run_sync(
+                lambda: self._gate.log.info("model.download", model=settings.model)
+            )
+            print(
+                f"gatewayd: downloading {settings.model} from Hugging Face for memory search "
+                "(`memory.download = false` in the config turns this off)",
+                file=sys.stderr,
+            )
+
+        def load() -> "Encoder":
+            from gateway.services.memory import encoder, vectors  # noqa: F401
+
+            return encoder.Encoder(
+                settings.model, announce if settings.download and self.in_background else None
+            )
+
+        try:
+            self._encoder = await trio.to_thread.run_sync(load, abandon_on_cancel=True)
+            self._gate.log.info("model.ready", model=settings.model)
+        except Exception as error:  # Its libraries raise all kinds, and none is fatal.
+            self._retry_at = trio.current_time() + RETRY_SECONDS
+            self._gate.log.warning(
+                "model.unavailable", model=settings.model, detail=str(error)[:512]
+            )
+        finally:
+            self._loading = None
+            loaded.set()
+
+    async def _catch_up(self, shelf: Shelf, done: trio.Event) -> None:
+        try:
+            if self._loading is not None:
+                await self._loading.wait()
+            if encoder := self._encoder:
+                await self._embed_all(shelf, encoder)
+        except Exception as error:
+            shelf.behind = True
+            if not shelf.closed:
+                self._gate.report_fault("embedding memories", error)
+        finally:
+            shelf.catching_up = None
+            done.set()
+
+    async def _embed_all(self, shelf: Shelf, encoder: "Encoder") -> None:
+        from gateway.services.memory.vectors import Vectors
+
+        current = shelf.vectors is not None and shelf.vectors.encoder is encoder
+        vectors = shelf.vectors if shelf.vectors and current else Vectors(encoder)
+        database = shelf.database
+        while not current:
+            current = await database.read(lambda db: vectors.load(db, _LOADED_AT_ONCE) == 0)
+        shelf.vectors, shelf.behind = vectors, True
+
+        def next_texts(db: Connection) -> list[tuple[int, str]]:
+            query = "SELECT seq, content FROM memories WHERE seq > ? ORDER BY seq LIMIT ?"
+            return db.execute(query, (vectors.last, _EMBEDDED_AT_ONCE)).fetchall()
+
+        def embed(texts: list[tuple[int, str]]) -> list[tuple[int, str, bytes]]:
+            return [(seq, encoder.id, encoder.embed(text).tobytes()) for seq, text in texts]
+
+        def keep(db: Connection) -> None:
+            db.executemany("INSERT OR REPLACE INTO embeddings VALUES (?, ?, ?)", rows)
+            db.commit()
+            for seq, _, vector in rows:
+                vectors.append(seq, vector)
+
+        while shelf.behind and encoder is self._encoder:
+            shelf.behind = False  # A write from now on sets it again.
+            if texts := await database.read(next_texts):
+                shelf.behind = True
+                rows = await trio.to_thread.run_sync(embed, texts, limiter=self._working)
+                await database.write(keep)
