@@ -207,7 +207,7 @@ def restore(
     workspace: Workspace = ".",
     json: Json = False,
 ) -> None:
-    """Bring back memories that were forgotten, also by `revoke --forget`."""
+    """Bring back memories that were forgotten, also by `revoke --forget`, or superseded."""
     _mark(id, grant, generation, workspace, json, "restored")
 
 

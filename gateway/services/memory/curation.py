@@ -7,6 +7,7 @@ import msgspec
 
 from gateway.core.authority import Authority
 from gateway.core.errors import Denied, GatewayError, NotFound, invalid_params
+from gateway.core.grants import Grant
 from gateway.services.files.paths import parse_path
 from gateway.services.memory import anchors, store
 from gateway.services.memory.model import Draft, Place
@@ -18,7 +19,7 @@ MAX_PAGE_RECORDS = 1000
 
 
 def latest(db: Connection, kinds: Sequence[str], limit: int, *, forgotten: bool) -> list[int]:
-    source = "memories WHERE forgotten IS NOT NULL" if forgotten else "live WHERE 1"
+    source = "memories WHERE seq IN hidden" if forgotten else "live WHERE 1"
     of_kind = f"AND kind IN ({', '.join('?' * len(kinds))})" if kinds else ""
     query = f"SELECT seq FROM {source} {of_kind} ORDER BY seq DESC LIMIT ?"
     return store.select(db, query, *kinds, limit)
@@ -33,20 +34,7 @@ def mark(
     forget: bool,
 ) -> int:
     """Forget or restore memories by id, and all of each author's. Returns how many changed."""
-    grant, changed = authority.grant, 0
-    for memory_id in ids:
-        row = db.execute(
-            "SELECT grant_name, forgotten FROM memories WHERE id = ?", (memory_id,)
-        ).fetchone()
-        if row is None:
-            raise NotFound("unknown_memory", f"there is no memory {memory_id}")
-        if grant is not grant.owner and (row[0] != grant.name or row[1] == "revoked"):
-            raise _not_yours()
-        if (row[1] is None) == forget:
-            state = "forgotten" if forget else None
-            changed += db.execute(
-                "UPDATE memories SET forgotten = ? WHERE id = ?", (state, memory_id)
-            ).rowcount
+    changed = sum(_mark_one(db, authority.grant, id_, forget=forget) for id_ in ids)
     before, after = (None, "revoked") if forget else ("revoked", None)
     update = (
         "UPDATE memories SET forgotten = ?"
@@ -55,6 +43,25 @@ def mark(
     for author in authors:
         changed += db.execute(update, (after, before, *author)).rowcount
     return changed
+
+
+def _mark_one(db: Connection, grant: Grant, memory_id: str, *, forget: bool) -> bool:
+    query = "SELECT grant_name, forgotten, seq IN hidden FROM memories WHERE id = ?"
+    row = db.execute(query, (memory_id,)).fetchone()
+    if row is None:
+        raise NotFound("unknown_memory", f"there is no memory {memory_id}")
+    writer, state, hidden = row
+    is_owner = grant is grant.owner
+    if not is_owner and (writer != grant.name or state in ("removed", "revoked")):
+        raise _not_yours()
+    if forget == (state is None):
+        state = None if state else "forgotten" if writer == grant.name else "removed"
+        db.execute("UPDATE memories SET forgotten = ? WHERE id = ?", (state, memory_id))
+        return True
+    if is_owner and hidden and not forget:
+        db.execute("UPDATE memories SET superseded_by = NULL WHERE id = ?", (memory_id,))
+        return True
+    return False
 
 
 def _not_yours() -> Denied:
@@ -99,7 +106,9 @@ def _import_line(
 ) -> bool:
     grant = authority.grant
     places = [Place(anchor.path, anchor.symbol) for anchor in line.anchors]
-    check(Draft(line.content, line.kind, line.agent_id, line.tags, places))
+    labels = [line.id, line.grant, line.superseded_by, *(a.fingerprint for a in line.anchors)]
+    screened = [*line.tags, *filter(None, labels)]
+    check(Draft(line.content, line.kind, line.agent_id, screened, places))
     if line.id and (
         known := db.execute("SELECT content FROM memories WHERE id = ?", (line.id,)).fetchone()
     ):

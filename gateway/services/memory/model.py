@@ -9,6 +9,8 @@ MAX_CONTENT_BYTES = 64 * 1024
 
 NoteKind = Literal["fact", "rule", "decision", "failure"]
 Kind = Literal["fact", "rule", "decision", "failure", "journal"]
+# By its own grant, by the owner, or with all of its generation.
+Forgotten = Literal["forgotten", "removed", "revoked"]
 Mode = Literal["hybrid", "lexical", "semantic"]
 Embeddings = Literal["off", "cold", "warming", "ready"]
 Content = Annotated[str, Meta(min_length=1, max_length=MAX_CONTENT_BYTES)]

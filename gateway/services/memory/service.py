@@ -135,7 +135,7 @@ class Memories:
         def choose(db: Connection) -> list[int]:
             kinds = "decision", "failure", "journal", "fact"
             recent = [store.newest(db, kind, _RECENT_OF_EACH_KIND) for kind in kinds]
-            return store.newest(db, "rule", MAX_PACK_CANDIDATES + 1) + _by_turns(*recent)
+            return store.rules(db, MAX_PACK_CANDIDATES + 1) + _by_turns(*recent)
 
         return await self._pack(authority, choose, budget)
 

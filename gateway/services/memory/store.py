@@ -4,16 +4,17 @@ import hashlib
 import secrets
 from datetime import UTC, datetime
 from sqlite3 import Connection
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from gateway.core.errors import Invalid, NotFound
-from gateway.services.memory.model import Draft, Kind, Stored
+from gateway.core.errors import Denied, Invalid, NotFound
+from gateway.core.grants import OWNER
+from gateway.services.memory.model import Draft, Forgotten, Kind, Stored
 from gateway.services.memory.terms import index_text
 
-# Rows are never deleted, so `seq` is dense and the index needs no copy of the text. What a
-# revoked generation superseded is live again while that generation's memories are withdrawn.
+# Rows are never deleted, so `seq` is dense and the index needs no copy of the text. What is
+# superseded is live again while its successor is revoked, or is another grant's and forgotten.
 MIGRATIONS = [
     """
     CREATE TABLE memories (
@@ -28,8 +29,8 @@ MIGRATIONS = [
         WHERE superseded_by IS NOT NULL OR forgotten IS NOT NULL;
     CREATE VIEW hidden AS SELECT seq FROM memories AS old
         WHERE (superseded_by IS NOT NULL OR forgotten IS NOT NULL) AND (forgotten IS NOT NULL OR
-            NOT EXISTS (
-                SELECT 1 FROM memories WHERE id = old.superseded_by AND forgotten = 'revoked'));
+            NOT EXISTS (SELECT 1 FROM memories WHERE id = old.superseded_by AND (
+                forgotten = 'revoked' OR forgotten IS NOT NULL AND grant_name != old.grant_name)));
     CREATE VIEW live AS SELECT * FROM memories WHERE seq NOT IN hidden;
     CREATE TABLE anchors (
         seq INTEGER NOT NULL, path TEXT NOT NULL, symbol TEXT, fingerprint TEXT NOT NULL);
@@ -37,8 +38,8 @@ MIGRATIONS = [
     CREATE INDEX anchors_by_path ON anchors (path);
     CREATE INDEX anchors_by_symbol ON anchors (symbol) WHERE symbol IS NOT NULL;
     CREATE TABLE idempotency (
-        grant_name TEXT, key TEXT, request BLOB NOT NULL, seq INTEGER NOT NULL,
-        PRIMARY KEY (grant_name, key)) WITHOUT ROWID;
+        grant_name TEXT, generation INTEGER, key TEXT, request BLOB NOT NULL, seq INTEGER NOT NULL,
+        PRIMARY KEY (grant_name, generation, key)) WITHOUT ROWID;
     CREATE TABLE embeddings (seq INTEGER PRIMARY KEY, model TEXT NOT NULL, vector BLOB NOT NULL);
     CREATE VIRTUAL TABLE terms USING fts5 (
         text, content = '', tokenize = 'porter unicode61 remove_diacritics 2')
@@ -65,7 +66,7 @@ class Record(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
     grant: str
     generation: int
     superseded_by: str | None = None
-    forgotten: Literal["forgotten", "revoked"] | None = None
+    forgotten: Forgotten | None = None
 
 
 class Author(NamedTuple):
@@ -87,8 +88,8 @@ def _digest(content: str) -> bytes:
 
 def add(db: Connection, author: Author, draft: Draft, anchors: list[StoredAnchor]) -> Stored:
     request = hashlib.sha256(msgspec.json.encode(msgspec.structs.replace(draft, agent_id="")))
-    key = author.grant, draft.idempotency_key
-    lookup = "SELECT request, seq FROM idempotency WHERE grant_name = ? AND key = ?"
+    key = *author, draft.idempotency_key
+    lookup = "SELECT request, seq FROM idempotency WHERE (grant_name, generation, key) = (?, ?, ?)"
     if earlier := db.execute(lookup, key).fetchone():
         if earlier[0] != request.digest():
             raise Invalid("idempotency_conflict", "this key was used with other parameters")
@@ -100,15 +101,28 @@ def add(db: Connection, author: Author, draft: Draft, anchors: list[StoredAnchor
         seq = insert(db, Record(new_id(), *fields, *author))
     stored = _stored(db, seq, created=created)
     if draft.supersedes and draft.supersedes != stored.id:
-        supersede = (
-            "UPDATE memories SET superseded_by = iif(seq IN hidden, superseded_by, ?)"
-            " WHERE id = ? AND journal IS NULL"
-        )
-        if not db.execute(supersede, (stored.id, draft.supersedes)).rowcount:
-            raise NotFound("unknown_memory", "`supersedes` names no memory that can be superseded")
+        _supersede(db, author, draft.supersedes, fetch(db, seq))
     if draft.idempotency_key:
-        db.execute("INSERT INTO idempotency VALUES (?, ?, ?, ?)", (*key, request.digest(), seq))
+        db.execute("INSERT INTO idempotency VALUES (?, ?, ?, ?, ?)", (*key, request.digest(), seq))
     return stored
+
+
+def _supersede(db: Connection, author: Author, old_id: str, successor: Record) -> None:
+    query = "SELECT grant_name, seq IN hidden FROM memories WHERE id = ? AND journal IS NULL"
+    old = db.execute(query, (old_id,)).fetchone()
+    if old is None:
+        raise NotFound("unknown_memory", "`supersedes` names no memory that can be superseded")
+    writer, hidden = old
+    if hidden:
+        return
+    # Only the successor records who did it, and revoking that author is what undoes it.
+    if author.grant not in (OWNER, writer) and author != (successor.grant, successor.generation):
+        raise Denied(
+            "not_own_memory",
+            f"that content is {successor.id} already (rule: a grant supersedes another's memory "
+            "only with its own); say it in other words",
+        )
+    db.execute("UPDATE memories SET superseded_by = ? WHERE id = ?", (successor.id, old_id))
 
 
 def find_same(db: Connection, content: str) -> int | None:
@@ -163,6 +177,12 @@ def count_after(db: Connection, seq: int) -> int:
 
 def select(db: Connection, query: str, *values: object) -> list[int]:
     return [row[0] for row in db.execute(query, values)]
+
+
+def rules(db: Connection, limit: int) -> list[int]:
+    """The owner's come first, so that no grant can crowd them out of a pack."""
+    query = "SELECT seq FROM live WHERE kind = 'rule' ORDER BY grant_name != ?, seq DESC LIMIT ?"
+    return select(db, query, OWNER, limit)
 
 
 def newest(db: Connection, kind: str, limit: int) -> list[int]:

@@ -1,16 +1,16 @@
 """The JSON Lines form of memories. `export` writes every key, and `import` needs only `content`."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
 
 from gateway.core.errors import invalid_params
-from gateway.services.memory.model import Content, Kind, Label, Place, Tags
+from gateway.services.memory.model import Content, Forgotten, Kind, Label, Place, Tags
 
 MemoryId = Annotated[str, Meta(pattern=r"^[\w-]{1,64}$(?!\n)")]
-Timestamp = Annotated[str, Meta(pattern=r"^\d{4}-\d\d-\d\dT[\d:.]{5,20}(Z|[+-]\d\d:\d\d)$")]
+Timestamp = Annotated[str, Meta(pattern=r"^\d{4}-\d\d-\d\dT[\d:.]{5,20}(Z|[+-]\d\d:\d\d)$(?!\n)")]
 
 
 class LineAnchor(Place):
@@ -28,7 +28,7 @@ class Line(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
     grant: Label | None = None
     generation: Annotated[int, Meta(ge=0, le=2**53)] = 0
     superseded_by: MemoryId | None = None
-    forgotten: Literal["forgotten", "revoked"] | None = None
+    forgotten: Forgotten | None = None
 
 
 def read_lines(text: Iterable[str]) -> dict[int, Line]:

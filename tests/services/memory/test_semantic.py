@@ -5,6 +5,10 @@ import shutil
 import sqlite3
 from contextlib import closing
 
+import numpy as np
+import pytest
+
+from gateway.services.memory.encoder import Encoder
 from tests.support.daemon import eventually
 
 NOTES = [
@@ -23,25 +27,43 @@ def best(ee, query, **params):
     return [hit["content"] for hit in ee.search(query, **params)["results"][:1]]
 
 
+def test_the_encoder_gives_the_models_published_similarities(model_cache):
+    """The example in the documentation of Sentence Transformers, for the unquantized model."""
+    encoder = Encoder(str(next(model_cache.glob("*/snapshots/*"))), None)
+    texts = "The weather is lovely today.", "It's so sunny outside!", "He drove to the stadium."
+    a, b, c = map(encoder.embed, texts)
+    assert [a @ b, a @ c, b @ c] == pytest.approx([0.666, 0.105, 0.141], abs=0.03)
+
+
 def test_hybrid_search_finds_meaning_also_without_a_daemon(unstarted, model_cache):
     unstarted.env["HF_HUB_CACHE"] = str(model_cache)
     daemon = unstarted.start()
     ee = daemon.ee()
     assert ee.call("capabilities")["embeddings"] == "cold"
     ids = [ee.call("write", content=note, tags=[note[:3]])["id"] for note in NOTES]
-    for text in ("Why did the release slip?", "Because of a flaky linker.", "Lunch", "Tea", "Nap"):
+    for text in (
+        "Why did the release slip?",
+        "Because of a flaky linker.",
+        "Merged",
+        "Tagged",
+        "Done",
+    ):
         ee.call("write_journal", text=text)
     settle(ee)
     assert best(ee, "car maintenance") == best(ee, "car maintenance", mode="semantic") == NOTES[:1]
     assert best(ee, "car maintenance", mode="lexical") == []
     assert NOTES[0] not in best(ee, "car maintenance", tags=["The"])
-    assert ee.call("context", task="SQL database server")["items"][0]["content"] == NOTES[1]
+    assert ee.call("context", task="cafeteria hours")["items"][0]["content"] == NOTES[2]
     assert "linker" in ee.search("release slip", limit=2)["results"][1]["content"]
+    encoder = Encoder(str(next(model_cache.glob("*/snapshots/*"))), None)
+    for query in ("database clients", "connection pool", "cafeteria hours"):
+        nearest = np.argmax([encoder.embed(query) @ encoder.embed(note) for note in NOTES])
+        assert best(ee, query, mode="semantic", kinds=["fact"]) == [NOTES[nearest]]
     daemon.cli("memory", "forget", ids[0])
     assert NOTES[0] not in best(ee, "car maintenance")
     daemon.stop()
-    found = daemon.cli_json("memory", "search", "SQL database server")
-    assert (found["mode"], found["results"][0]["content"]) == ("hybrid", NOTES[1])
+    found = daemon.cli_json("memory", "search", "cafeteria hours")
+    assert (found["mode"], found["results"][0]["content"]) == ("hybrid", NOTES[2])
 
 
 def test_all_is_answered_while_it_warms_and_a_new_model_embeds_again(unstarted, model_cache):
