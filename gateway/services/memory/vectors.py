@@ -42,8 +42,8 @@ class Vectors:
     ) -> tuple[list[int], Callable[[int], float]]:
         """The nearest memories, and by how much any memory is nearer than usual."""
         size = self.last + 1
-        # einsum, because BLAS would start threads of its own.
-        similarity = np.einsum("ij,j->i", self._rows[:size], query)
+        # Row by row, because for a whole matrix BLAS would start threads that spin.
+        similarity = (self._rows[:size, None] @ query).ravel()
         usual = (similarity.sum() + _PRIOR_SIMILARITY * _PRIOR_WEIGHT) / (size + _PRIOR_WEIGHT)
         eligible = similarity >= MIN_SIMILARITY
         eligible[[seq for seq in hidden if seq < size]] = False
