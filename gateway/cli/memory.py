@@ -1,5 +1,6 @@
 """`gatewayd memory`."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -28,6 +29,10 @@ _BATCH_BYTES = 16 << 20
 
 
 def _call(workspace: str, method: str, **params: Any) -> Any:
+    try:
+        msgspec.json.encode(params)
+    except UnicodeEncodeError:
+        raise invalid_params("an argument is not UTF-8; convert it to UTF-8") from None
     admin, is_ee = AdminClient(workspace), not method.startswith("memory.")
     try:
         if is_ee:
@@ -214,6 +219,8 @@ def restore(
 @app.command
 def export(*, workspace: Workspace = ".") -> None:
     """Print every memory as JSON Lines."""
+    assert isinstance(sys.stdout, io.TextIOWrapper)
+    sys.stdout.reconfigure(encoding="utf-8")  # What `import` reads, whatever the locale.
     after = 0
     while True:
         records, after = _call(workspace, "memory.export", after=after)

@@ -28,9 +28,14 @@ def test_commands_and_the_round_trip(unstarted, serving):
     exported = daemon.cli("memory", "export").stdout
     (other / "file").write_bytes(b"\xef\xbb\xbf" + exported.replace("\n", "\r\n\r\n").encode())
     assert daemon.cli_json("memory", "import", "file", cwd=other) == {"imported": 2, "known": 0}
-    assert daemon.cli("memory", "export", cwd=other).stdout == exported
+    latin = daemon.env | {"PYTHONIOENCODING": "latin-1"}
+    assert daemon.cli("memory", "export", cwd=other, env=latin).stdout == exported
+    assert "not UTF-8" in daemon.cli("memory", "remember", "\udcff", status=1).stderr
     assert daemon.cli_json("memory", "import", input=exported) == {"imported": 0, "known": 2}
-    for bad in ('{"contents": "x"}', json.dumps({"content": "ghp_" + "a1" * 18})):
+    for bad in (
+        '{"content": "x", "createdAt": "2024-13-01T00:00:00Z"}',
+        json.dumps({"content": "ghp_" + "a1" * 18}),
+    ):
         refused = daemon.cli("memory", "import", input=f'{{"content": "new"}}\n{bad}', status=1)
         assert "line 2" in refused.stderr
     daemon.cli("memory", "restore", gone)

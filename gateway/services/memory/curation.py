@@ -134,7 +134,7 @@ def _import_line(
         kind=line.kind,
         tags=line.tags,
         anchors=pinned,
-        created_at=line.created_at or store.now(),
+        created_at=store.timestamp(line.created_at) if line.created_at else store.now(),
         agent_id=line.agent_id,
         grant=author[0],
         generation=author[1],

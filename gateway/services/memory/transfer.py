@@ -1,6 +1,7 @@
 """The JSON Lines form of memories. `export` writes every key, and `import` needs only `content`."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Annotated
 
 import msgspec
@@ -10,7 +11,7 @@ from gateway.core.errors import invalid_params
 from gateway.services.memory.model import Content, Forgotten, Kind, Label, Place, Tags
 
 MemoryId = Annotated[str, Meta(pattern=r"^[\w-]{1,64}$(?!\n)")]
-Timestamp = Annotated[str, Meta(pattern=r"^\d{4}-\d\d-\d\dT[\d:.]{5,20}(Z|[+-]\d\d:\d\d)$(?!\n)")]
+Timestamp = Annotated[datetime, Meta(tz=True)]
 
 
 class LineAnchor(Place):

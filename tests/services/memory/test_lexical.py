@@ -1,9 +1,11 @@
 import sqlite3
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.client import ClientError, MemoryClient
 from gateway.services.memory.packs import estimate_tokens
 from gateway.services.memory.terms import match_expression
 from tests.support.clients import Refusal
@@ -148,6 +150,19 @@ def test_symlinks_lead_no_path_out_of_the_workspace(daemon):
     for field in ("workspacePath", "databasePath", "indexPath"):
         with pytest.raises(Refusal, match="daemon_method_unauthorized"):
             ee.search("x", **{field: str(daemon.workspace / "out")})
+
+
+def test_a_store_that_cannot_grow_refuses_the_write_and_goes_on(daemon):
+    ee, process = daemon.ee(), psutil.Process(daemon.admin().status().pid)
+    ee.call("write", content="kept note")
+    limits = process.rlimit(psutil.RLIMIT_FSIZE)
+    size = next(daemon.home.glob("data/memory/*.db-wal")).stat().st_size
+    process.rlimit(psutil.RLIMIT_FSIZE, (size, limits[1]))
+    with pytest.raises(ClientError, match="store cannot be used"):
+        MemoryClient(daemon.admin().access().ee).call("write", content="lost note")
+    assert contents(ee.search("note")) == ["kept note"]
+    process.rlimit(psutil.RLIMIT_FSIZE, limits)
+    assert ee.call("write", content="lost note")["created"]
 
 
 def test_a_write_survives_a_crash_and_a_damaged_store_is_left_alone(daemon):
