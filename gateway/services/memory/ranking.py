@@ -40,14 +40,15 @@ def rank(
 ) -> list[tuple[int, float]]:
     """The best memories' `seq` and score, best first."""
     count = max(_CANDIDATES, query.limit)
-    words = _lexical(db, query, count) if lexical else {}
     if vectors is None:
-        scores = _with_neighbours(db, words, None)
+        scores = _with_neighbours(db, _lexical(db, query, count), None)
     else:
+        similarity = vectors.similarity_to(query.text)
+        words = _lexical(db, query, count) if lexical else {}
         selection, values = query.selection()
         only = set(store.select(db, selection, *values)) if values else None
         hidden = store.select(db, "SELECT seq FROM hidden")
-        nearest, excess = vectors.compare(vectors.encoder.embed(query.text), count, only, hidden)
+        nearest, excess = vectors.compare(similarity.result(), count, only, hidden)
 
         def own(seq: int) -> float | None:
             if only is not None and seq not in only:

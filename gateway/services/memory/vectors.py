@@ -1,6 +1,7 @@
 """One workspace's embeddings in memory. It needs numpy, so it is imported only with the model."""
 
 from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
 from sqlite3 import Connection
 
 import numpy as np
@@ -19,6 +20,7 @@ class Vectors:
         self.encoder = encoder
         self._rows = np.zeros((1024, encoder.dimensions), np.float32)
         self.last = 0  # All up to this `seq` are here.
+        self._helper = ThreadPoolExecutor(1)  # Its thread ends when this object does.
 
     def append(self, seq: int, vector: bytes) -> None:
         if seq >= len(self._rows):  # Pages of zeros cost nothing until they are written.
@@ -37,13 +39,17 @@ class Vectors:
             self.append(seq, vector)
         return self.last - before
 
+    def similarity_to(self, text: str) -> Future[Vector]:
+        """Each row's cosine, worked out on another core while the caller searches the words."""
+        rows = self._rows[: self.last + 1, None]
+        # Row by row, because for a whole matrix BLAS would start threads that spin.
+        return self._helper.submit(lambda: np.ravel(rows @ self.encoder.embed(text)))
+
     def compare(
-        self, query: Vector, count: int, only: Collection[int] | None, hidden: Collection[int]
+        self, similarity: Vector, count: int, only: Collection[int] | None, hidden: Collection[int]
     ) -> tuple[list[int], Callable[[int], float]]:
         """The nearest memories, and by how much any memory is nearer than usual."""
-        size = self.last + 1
-        # Row by row, because for a whole matrix BLAS would start threads that spin.
-        similarity = (self._rows[:size, None] @ query).ravel()
+        size = len(similarity)
         usual = (similarity.sum() + _PRIOR_SIMILARITY * _PRIOR_WEIGHT) / (size + _PRIOR_WEIGHT)
         eligible = similarity >= MIN_SIMILARITY
         eligible[[seq for seq in hidden if seq < size]] = False
