@@ -29,6 +29,8 @@ from gateway.planes.nebula.plane import NebulaPlane
 from gateway.planes.nebula.tcp import TcpEndpoint, stock_port_file
 from gateway.planes.pi.plane import PiPlane
 from gateway.services.agents.service import Agents
+from gateway.services.checks.provider import Services
+from gateway.services.checks.service import Checks
 from gateway.services.files.writing import Writer
 from gateway.services.memory.embedding import Embedder
 from gateway.services.memory.service import Memories
@@ -116,6 +118,9 @@ class _Daemon:
         self._terminals = terminals = Terminals(gate, registry, state, paths, nursery)
 
         self._agents = agents = Agents(gate, registry, state, paths, terminals, nursery)
+        services = Services(gate, registry, paths, terminals.planner.probe, nursery)
+        self._checks = checks = Checks(services, writer)
+        writer.gate = checks.gate_write
 
         credentials = registry.credentials
         self._pi = PiPlane(gate, credentials, str(paths.pi_socket), writer, self._inspector("pi"))
@@ -129,12 +134,13 @@ class _Daemon:
             memories=memories,
             terminals=terminals,
             agents=agents,
+            checks=checks,
             describe_pi=self._pi.describe,
             port_file=self._tcp.port_file if self._tcp else None,
             stop=self.serving.cancel,
         )
         self._admin = AdminPlane(self.host, self._inspector("admin"))
-        registry.closers += [self._close_sockets_of, memories.close_with]
+        registry.closers += [self._close_sockets_of, memories.close_with, checks.close_with]
 
     def _inspector(self, plane: str) -> Inspector | None:
         return schemas.inspector(plane) if self._options.strict else None
@@ -146,6 +152,7 @@ class _Daemon:
             self._refuse_config_inside(directory)
         await self._terminals.restore()
         await self._agents.restore()
+        await self._checks.restore()
         self.endpoints.open(paths.pi_socket, self._pi.serve)
         self.endpoints.open(paths.nebula_socket, self._nebula.serve)
         self._terminals.launcher.install_command()

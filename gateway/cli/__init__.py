@@ -23,6 +23,7 @@ _COMMANDS = [
     ("agent", "agents:app", "Start coding agents, and talk to them."),
     ("worktree", "worktrees:app", "List or clean up the agents' worktrees."),
     ("memory", "memory:app", "Keep and find what agents have learned."),
+    ("check", "check:check", "Check what the uncommitted changes introduce."),
     ("pane", "panes:app", "Open, drive and read terminals."),
     ("attach", "panes:attach", "Watch the panes, and type in them."),
     ("logs", "logs:logs", "Print the log."),

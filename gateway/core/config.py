@@ -54,6 +54,7 @@ class Profile(Section, frozen=True):
     write: tuple[str, ...] = ("**",)
     trusted: bool = False
     siblings: bool = True  # Sibling agents with the same rights may watch and delegate.
+    gate_writes: bool = False  # File calls write only what the checks allow.
     agent_kinds: tuple[str, ...] | None = None  # Those it may start; by default, all.
     network: bool = True
     git_read_only: bool = False
@@ -193,6 +194,52 @@ class MemorySettings(Section, frozen=True):
     download: bool = True
 
 
+Seconds = Annotated[float, Meta(gt=0, le=600)]
+
+
+class CheckBudgets(Section, frozen=True):
+    """How long all providers together may take at each call site."""
+
+    interactive_seconds: Seconds = 10
+    gate_seconds: Seconds = 60
+    sweep_seconds: Seconds = 300
+
+
+class ProviderSettings(Section, frozen=True):
+    command: tuple[str, ...] = ()  # A program that speaks ASP; or else
+    sarif: tuple[str, ...] = ()  # a linter that prints SARIF for the files added to it; or else
+    ruff: str = ""  # the ruff program.
+    files: tuple[str, ...] = ()  # What the SARIF linter is given,
+    settings_files: tuple[str, ...] = ()  # and what it reads its rules from.
+    enabled: bool = True
+    required: bool = True  # Otherwise its findings are advice, and its failures do not count.
+    warnings_block: bool = False
+    edit: bool = False
+    read: tuple[str, ...] = ("**",)
+    network: tuple[
+        Annotated[str, Meta(pattern=r"^([\w.-]+|\[[\da-f:]+\]):[1-9]\d{0,4}$")], ...
+    ] = ()
+    mounts: tuple[HostPath, ...] = ()
+    env: dict[VariableName, Annotated[str, Meta(pattern=r"^[^\x00]*$")]] = {}
+    configuration: dict[str, Any] = {}
+    config_digest: str = ""
+    memory_mb: Annotated[int, Meta(ge=16)] = 1024
+    descriptors: Annotated[int, Meta(ge=16, le=16384)] = 256
+    cpu_percent: Annotated[int, Meta(ge=1)] = 100
+    wallclock_seconds: Seconds = 30
+
+    def __post_init__(self) -> None:
+        _check_globs(self, "read", "files", "settings_files")
+        if not (self.command or self.sarif or self.ruff) or (self.command and self.sarif):
+            raise ValueError("give one of `command`, `sarif` and `ruff`")
+        if self.sarif and not self.files:
+            raise ValueError("`sarif` needs `files`, the globs of what the linter reads")
+
+
+def _built_in_providers() -> dict[str, ProviderSettings]:
+    return {"ruff": ProviderSettings(ruff="ruff", edit=True)}
+
+
 class Config(Section, frozen=True):
     log: Log = Log()
     pi: PiLimits = PiLimits()
@@ -202,6 +249,8 @@ class Config(Section, frozen=True):
     memory: MemorySettings = MemorySettings()
     agents: Agents = Agents()
     kinds: dict[str, AgentKind] = field(default_factory=_built_in_kinds)
+    checks: CheckBudgets = CheckBudgets()
+    providers: dict[str, ProviderSettings] = field(default_factory=_built_in_providers)
     profiles: dict[str, Profile] = field(default_factory=BUILT_IN_PROFILES.copy)
 
     def profile(self, name: str) -> Profile:
@@ -212,7 +261,11 @@ class Config(Section, frozen=True):
 
 
 # Tables of named entries. An entry overrides the keys that it gives of the built-in one.
-_NAMED_TABLES: dict[str, type[Section]] = {"profiles": Profile, "kinds": AgentKind}
+_NAMED_TABLES: dict[str, type[Section]] = {
+    "profiles": Profile,
+    "kinds": AgentKind,
+    "providers": ProviderSettings,
+}
 
 
 def load_config(path: Path, *, required: bool = False) -> Config:

@@ -63,6 +63,7 @@ class Grant:
         self.owner = self.lineage[-1]
         self.workspace = self.owner.root
         self.trusted = all(g.profile.trusted for g in self.lineage)
+        self.gates_writes = any(g.profile.gate_writes for g in self.lineage)
         self.actions = frozenset(
             a for a in Action if all(a in g.profile.actions for g in self.lineage)
         )

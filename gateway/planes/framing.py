@@ -5,16 +5,11 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from gateway.core.errors import Invalid
+from gateway.core.lines import FrameTooLarge as FrameTooLarge
+from gateway.core.lines import Lines as Lines
 
 T = TypeVar("T")
 encode_json = msgspec.json.Encoder().encode
-
-
-class FrameTooLarge(Invalid):
-    """The stream cannot be read past this."""
-
-    def __init__(self, limit: int) -> None:
-        super().__init__("frame_too_large", f"the frame is larger than the limit of {limit} bytes")
 
 
 class Codec(Protocol):
@@ -27,35 +22,6 @@ class Codec(Protocol):
     @property
     def in_frame(self) -> bool:
         """Whether a frame has begun and not ended."""
-
-
-class Lines:
-    """Lines of at most `limit` bytes, line feed included. Blank ones are skipped."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self._buffer = bytearray()
-        self._searched = 0  # So that a long line is not searched again for every chunk.
-
-    @property
-    def in_frame(self) -> bool:
-        return bool(self._buffer)
-
-    def feed(self, data: bytes) -> None:
-        self._buffer += data
-
-    def next_frame(self) -> bytes | None:
-        buffer = self._buffer
-        while (end := buffer.find(b"\n", self._searched, self.limit)) >= 0:
-            line = bytes(buffer[:end]).removesuffix(b"\r")
-            del buffer[: end + 1]
-            self._searched = 0
-            if line:
-                return line
-        if len(buffer) >= self.limit:
-            raise FrameTooLarge(self.limit)
-        self._searched = len(buffer)
-        return None
 
 
 def encode_line(frame: object) -> bytes:

@@ -115,28 +115,51 @@ async def end_processes(
     raise HostError("process_stuck", f"a killed process was still there after {END_SECONDS} s")
 
 
+class _Stat(NamedTuple):
+    pid: int
+    parent: int
+    session: int
+    started: int
+
+
+def _living() -> list[_Stat]:
+    """One read for each process. psutil takes far longer, and every revoke asks twice."""
+    found = []
+    for pid in psutil.pids():
+        with suppress(OSError, IndexError):
+            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+                fields = file.read(4096).rpartition(b")")[2].split(None, _START_TIME - 2)
+            if fields[0] != b"Z":
+                found.append(
+                    _Stat(pid, int(fields[1]), int(fields[3]), int(fields[_START_TIME - 3]))
+                )
+    return found
+
+
 def _finder(
     roots: set[int], below: set[int], marker: tuple[str, str] | None
-) -> Callable[[], list[psutil.Process]]:
-    def is_root(process: psutil.Process) -> bool:
-        with suppress(psutil.Error, OSError):
-            if process.pid in roots or os.getsid(process.pid) in roots:
-                return True
-            return marker is not None and process.environ().get(marker[0]) == marker[1]
+) -> Callable[[], list[_Stat]]:
+    def is_root(process: _Stat) -> bool:
+        if process.pid in roots or process.session in roots:
+            return True
+        if marker is not None:
+            with suppress(psutil.Error, OSError):
+                return psutil.Process(process.pid).environ().get(marker[0]) == marker[1]
         return False
 
-    def find() -> list[psutil.Process]:
-        children = _children_by_parent()
-        found = [p for parent, ps in children.items() for p in ps if parent in below or is_root(p)]
-        found = [process for process in found if process.pid != os.getpid()]
+    def find() -> list[_Stat]:
+        others, children = [p for p in _living() if p.pid != os.getpid()], defaultdict(list)
+        for process in others:
+            children[process.parent].append(process)
+        found = [process for process in others if process.parent in below or is_root(process)]
         for process in found:  # It grows as it goes.
-            found += [p for p in children.pop(process.pid, ()) if p.pid != os.getpid()]
+            found += children.pop(process.pid, ())
         return found
 
     return find
 
 
-def _freeze_and_kill(find: Callable[[], list[psutil.Process]], stack: ExitStack) -> list[int]:
+def _freeze_and_kill(find: Callable[[], list[_Stat]], stack: ExitStack) -> list[int]:
     """Stopped first, so that none forks or loses its parent between being found and killed."""
     seen: set[int] = set()
     pidfds: list[int] = []
@@ -147,10 +170,11 @@ def _freeze_and_kill(find: Callable[[], list[psutil.Process]], stack: ExitStack)
                 break
             seen.update(fresh)
             for process in fresh.values():
-                with suppress(ProcessLookupError, PermissionError):
+                with suppress(ProcessLookupError, FileNotFoundError, PermissionError):
                     pidfd = os.pidfd_open(process.pid)
                     stack.callback(os.close, pidfd)
-                    if process.is_running():  # The same process, not another with its pid.
+                    # The same process, not another with its pid.
+                    if _stat_field(process.pid, _START_TIME) == process.started:
                         signal.pidfd_send_signal(pidfd, signal.SIGSTOP)
                         pidfds.append(pidfd)
     finally:
@@ -158,3 +182,15 @@ def _freeze_and_kill(find: Callable[[], list[psutil.Process]], stack: ExitStack)
             with suppress(ProcessLookupError):
                 signal.pidfd_send_signal(pidfd, signal.SIGKILL)
     return pidfds
+
+
+def usage(pid: int) -> tuple[float, int]:
+    """The CPU seconds and the resident bytes of a process and its descendants. It blocks."""
+    seconds, resident = 0.0, 0
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:4])  # With the children that it has reaped.
+                resident += process.memory_info().rss
+    return seconds, resident

@@ -31,6 +31,7 @@ class Mount(msgspec.Struct, frozen=True):
     source: str = ""  # By default, `path`.
     # For a source that a sandbox could swap for a symlink: it is opened without following any.
     guarded: bool = False
+    size: int = 0  # The most that a scratch folder holds, if there is a limit.
 
 
 class Sandbox(msgspec.Struct, frozen=True):
@@ -87,7 +88,7 @@ def build(sandbox: Sandbox, argv: Sequence[str], cwd: str, resources: ExitStack)
         elif mount.kind == "hide-file":  # Empty and regular: Git cannot add a device.
             words += ["--perms", "0400", "--ro-bind-data", keep(_in_memory(b"")), mount.path]
         elif mount.kind in ("hide-folder", "scratch"):
-            words += ["--tmpfs", mount.path]
+            words += [*["--size", str(mount.size)] * bool(mount.size), "--tmpfs", mount.path]
             sealed += [mount.path] * (mount.kind == "hide-folder")
         elif mount.guarded:
             words += [f"{bind}-fd", keep(_open_without_symlinks(source)), mount.path]

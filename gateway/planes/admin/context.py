@@ -12,6 +12,7 @@ from gateway.core.grants import Grant
 from gateway.core.registry import Registry
 from gateway.planes.methods import MethodTable
 from gateway.services.agents.service import Agents
+from gateway.services.checks.service import Checks
 from gateway.services.memory.service import Memories
 from gateway.services.terminal.service import Terminals
 from gateway.system.paths import Paths
@@ -30,6 +31,7 @@ class Host:
     memories: Memories
     terminals: Terminals
     agents: Agents
+    checks: Checks
     describe_pi: Callable[[Grant, str], Awaitable[object]]
     port_file: Callable[[Grant], Path] | None
     stop: Callable[[], None]

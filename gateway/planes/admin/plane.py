@@ -9,7 +9,7 @@ from gateway.core.errors import Denied, GatewayError, InternalError, Invalid, in
 from gateway.core.gate import Call
 from gateway.core.grants import Grant
 from gateway.core.workspaces import Root
-from gateway.planes.admin import agents, daemon, grants, memory, running, wire  # noqa: F401  They fill METHODS.
+from gateway.planes.admin import agents, checks, daemon, grants, memory, running, wire  # noqa: F401  They fill METHODS.
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
 from gateway.planes.channel import Channel, Inspector
 from gateway.planes.framing import Lines, decode_json, encode_line
@@ -20,21 +20,28 @@ __all__ = ["METHODS", "AdminPlane"]
 
 IDLE_SECONDS = 3600
 _requests = msgspec.json.Decoder(wire.Request)
-_CODES = {"invalid_request": -32600, "method_not_found": -32601}
+_CODES = {
+    "invalid_request": -32600,
+    "method_not_found": -32601,
+    "stale_baseline": -32011,
+    "invalid_changeset": -32013,
+}
 
 
 def _error(error: GatewayError) -> wire.Error:
     match error:
         case Invalid():
-            code = _CODES.get(error.reason, -32602)
+            code = -32602
         case InternalError():
             code = -32603
         case Denied():
-            code = -32001
+            code = -32012
         case _:
             code = -32000
     message = str(error).encode(errors="replace").decode()
-    return wire.Error(code, message, wire.ErrorData(error.reason, error.details))
+    return wire.Error(
+        _CODES.get(error.reason, code), message, wire.ErrorData(error.reason, error.details)
+    )
 
 
 def _decode(call: Call, line: bytes) -> wire.Request:
@@ -91,9 +98,10 @@ class AdminPlane:
         params = method.decode(request.params)
         with ExitStack() as stack:
             if not caller and isinstance(params, wire.InWorkspace):
-                if params.directory is None:
+                registry = self._host.registry
+                if params.directory is None and len(registry.owners) != 1:
                     raise invalid_params("`directory` is needed to find the workspace")
-                owner, top = self._host.registry.locate(params.directory)
+                owner, top = registry.locate(params.directory or next(iter(registry.owners)))
                 root = None if top == owner.root.path else stack.enter_context(closing(Root(top)))
                 authority = call.authorize(owner, method.action, root)
             if method.changes:

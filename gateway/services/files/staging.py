@@ -68,6 +68,9 @@ class Staged:
         os.rename(self._temporary, self._name, src_dir_fd=self.parent, dst_dir_fd=self.parent)
         self.published = True
 
+    def remove_target(self) -> None:
+        os.unlink(self._name, dir_fd=self.parent)
+
 
 @contextmanager
 def stage(
@@ -76,8 +79,12 @@ def stage(
     path: str,
     content: bytes,
     before: os.stat_result | None,
+    like: os.stat_result | None = None,
 ) -> Iterator[Staged]:
-    """Write `content` durably under a temporary name, which is gone when the block ends."""
+    """Write `content` durably under a temporary name, which is gone when the block ends.
+
+    It gets the mode of `before`, or for a new file that of `like`.
+    """
 
     def make_directory(parent: int, name: str) -> None:
         with authority.committing(), suppress(FileExistsError):
@@ -93,7 +100,7 @@ def stage(
         with leftovers.temporary_name(f"{authority.root.path}/{folder}") as temporary:
             staged = Staged(parent, temporary, path, before)
             try:
-                _write(parent, temporary, content, before)
+                _write(parent, temporary, content, before or like)
                 yield staged
             finally:
                 if not staged.published:

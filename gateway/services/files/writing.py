@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -13,7 +14,7 @@ from gateway.core.authority import Authority
 from gateway.core.errors import NotFound, Refused
 from gateway.services.files.edits import MAX_EDITED_BYTES, apply_edits
 from gateway.services.files.paths import about
-from gateway.services.files.staging import Leftovers, current_status, stage
+from gateway.services.files.staging import Leftovers, Staged, current_status, stage
 from gateway.system import directories
 
 
@@ -29,10 +30,22 @@ class _Plan(NamedTuple):
     guarded: bool  # Whether the content depends on what the file held.
 
 
+class FileChange(NamedTuple):
+    path: str
+    expected_digest: str | None  # None for a file that must be absent.
+    content: bytes | None  # None deletes it.
+    like: str | None = None  # The file whose mode a new one gets.
+
+
+async def _refuse_all(authority: Authority, path: str, content: bytes) -> None:
+    raise Refused("check_indeterminate", "this grant's writes are gated, and nothing judges them")
+
+
 class Writer:
     def __init__(self, leftovers: Path) -> None:
         self._leftovers = Leftovers(leftovers)
         self._leftovers.sweep()
+        self.gate: Callable[[Authority, str, bytes], Awaitable[None]] = _refuse_all
         self._locks: WeakValueDictionary[str, trio.StrictFIFOLock] = WeakValueDictionary()
 
     async def write(
@@ -85,7 +98,59 @@ class Writer:
         authority.require_write(path)
         async with self._lock(authority, path):
             with about(path):
+                if authority.grant.gates_writes:
+                    judged = (await trio.to_thread.run_sync(plan))._replace(guarded=True)
+                    await self.gate(authority, path, judged.content)
+                    return await trio.to_thread.run_sync(self._commit, authority, path, judged)
                 return await trio.to_thread.run_sync(lambda: self._commit(authority, path, plan()))
+
+    async def apply(self, authority: Authority, changes: Sequence[FileChange]) -> None:
+        """Make all of the changes or none. The caller has had them judged."""
+        async with AsyncExitStack() as locks:
+            for path in sorted(change.path for change in changes):
+                authority.require_write(path)
+                await locks.enter_async_context(self._lock(authority, path))
+            await trio.to_thread.run_sync(self._commit_all, authority, changes)
+
+    def _commit_all(self, authority: Authority, changes: Sequence[FileChange]) -> None:
+        with ExitStack() as staged:
+            steps = [self._stage_both_ways(authority, change, staged) for change in changes]
+            trio.from_thread.check_cancelled()
+            with authority.committing(), ExitStack() as rollback:
+                for file, _, _ in steps:
+                    file.require_unchanged()
+                for _, do, undo in steps:
+                    do()
+                    rollback.callback(undo)
+                rollback.pop_all()
+
+    def _stage_both_ways(
+        self, authority: Authority, change: FileChange, staged: ExitStack
+    ) -> tuple[Staged, Callable[[], None], Callable[[], None]]:
+        """The old content is staged too, so that undoing needs no room on the disk."""
+        path, old, new = change.path, None, None
+        with about(path):
+            before = current_status(authority, path)
+            content = (
+                directories.read_file(authority.root.fd, path, MAX_EDITED_BYTES) if before else None
+            )
+            digest = None if content is None else hashlib.sha256(content).hexdigest()
+            if digest != change.expected_digest:
+                raise Refused("changed_meanwhile", f"another program changed {path} meanwhile")
+            if content is not None:
+                old = staged.enter_context(stage(authority, self._leftovers, path, content, before))
+            if change.content is not None:
+                like = current_status(authority, change.like) if change.like else None
+                new = staged.enter_context(
+                    stage(authority, self._leftovers, path, change.content, before, like)
+                )
+        file = new or old
+        assert file
+        return (
+            file,
+            new.publish if new else file.remove_target,
+            old.publish if old else file.remove_target,
+        )
 
     def _commit(self, authority: Authority, path: str, plan: _Plan) -> Written:
         with stage(authority, self._leftovers, path, plan.content, plan.before) as staged:

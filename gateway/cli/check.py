@@ -1,0 +1,58 @@
+"""`gatewayd check`."""
+
+import os
+from typing import Any
+
+from gateway.cli.options import Json, Workspace
+from gateway.cli.output import complain, plain, print_json
+from gateway.client import AdminClient, ClientError
+
+_STATUS = {"allow": 0, "deny": 1, "indeterminate": 3}
+_SECONDS = 900
+
+
+def check(
+    *, staged: bool = False, fix: bool = False, workspace: Workspace = ".", json: Json = False
+) -> int:
+    """Check what the uncommitted changes introduce. Exits 0 allow, 1 deny, 3 indeterminate.
+
+    Args:
+        staged: Judge the index, as a pre-commit hook should.
+        fix: First apply the providers' fixes to the files with findings. It stages nothing.
+    """
+    index = os.environ.get("GIT_INDEX_FILE")
+    params = {
+        "staged": staged,
+        "fix": fix,
+        "index_file": os.path.abspath(index) if index and staged else None,
+    }
+    try:
+        checked = AdminClient(workspace, timeout=_SECONDS).call_here(
+            "check", params, dict[str, Any]
+        )
+    except ClientError as error:  # Nothing was judged, and that is not a denial.
+        complain(str(error))
+        if json:
+            print_json({"pass": False, "decision": "indeterminate", "error": error.code})
+        return _STATUS["indeterminate"]
+    verdict = checked["verdict"]
+    for path in checked["fixed"]:
+        complain(f"fixed {path}" + "; stage it again" * staged)
+    if checked["not_fixed_because"]:
+        complain(f"nothing was fixed: {checked['not_fixed_because']}")
+    print_json(verdict) if json else print(plain(describe(verdict), keep="\n"))
+    return _STATUS[verdict["decision"]]
+
+
+def describe(verdict: dict[str, Any]) -> str:
+    lines = []
+    for finding in verdict["findings"]:
+        found, note = finding["diagnostic"], " (advisory)" * (finding["disposition"] == "advisory")
+        start = found["location"].get("range", {}).get("start", {"line": 0, "char": 0})
+        place = f"{found['location']['path']}:{start['line'] + 1}:{start['char'] + 1}"
+        lines.append(f"{place}: {found['severity']}: {found['message']} [{found['code']}]{note}")
+    gaps = (
+        gap for gap in verdict["coverage"]["degraded"] if gap["reason"] != "blocking-diagnostic"
+    )
+    lines += ["{source}: {reason}: {detail}".format_map(gap) for gap in gaps]
+    return "\n".join([*lines, verdict["decision"]])

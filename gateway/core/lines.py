@@ -1,0 +1,39 @@
+"""Splitting a stream into lines, for the planes and for the pipes of providers."""
+
+from gateway.core.errors import Invalid
+
+
+class FrameTooLarge(Invalid):
+    """The stream cannot be read past this."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__("frame_too_large", f"the frame is larger than the limit of {limit} bytes")
+
+
+class Lines:
+    """Lines of at most `limit` bytes, line feed included. Blank ones are skipped."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._buffer = bytearray()
+        self._searched = 0  # So that a long line is not searched again for every chunk.
+
+    @property
+    def in_frame(self) -> bool:
+        return bool(self._buffer)
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def next_frame(self) -> bytes | None:
+        buffer = self._buffer
+        while (end := buffer.find(b"\n", self._searched, self.limit)) >= 0:
+            line = bytes(buffer[:end]).removesuffix(b"\r")
+            del buffer[: end + 1]
+            self._searched = 0
+            if line:
+                return line
+        if len(buffer) >= self.limit:
+            raise FrameTooLarge(self.limit)
+        self._searched = len(buffer)
+        return None

@@ -1,0 +1,1 @@
+"""ASP providers. They run as sandboxed processes, and import nothing of the daemon."""

@@ -1,0 +1,101 @@
+"""A provider's side of ASP 1.0, on standard input and output."""
+
+import base64
+import hashlib
+import json
+import sys
+from collections.abc import Callable, Iterable
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+VERSION = "1.0.0"
+
+
+class AspError(Exception):
+    def __init__(self, code: int, message: str, fail_class: str) -> None:
+        super().__init__(message)
+        self.frame = {"code": code, "message": message, "data": {"failClass": fail_class}}
+
+
+def digest(value: object) -> str:
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+    return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
+
+
+class Host:
+    def __init__(self) -> None:
+        self._ids = count(1)
+        self.blobs_read: set[str] = set()
+
+    def send(self, frame: Json) -> None:
+        print(json.dumps({"jsonrpc": "2.0", **frame}), flush=True)
+
+    def call(self, method: str, **params: object) -> Any:
+        self.send({"id": next(self._ids), "method": method, "params": params})
+        for frame in map(json.loads, sys.stdin):
+            if frame.get("method") == "$/cancelRequest":
+                continue  # The host ends us if we take too long over it.
+            if error := frame.get("error"):
+                raise AspError(error["code"], error["message"], error["data"]["failClass"])
+            return frame["result"]
+        sys.exit(0)
+
+    def list_tree(self, **filters: object) -> dict[str, str]:
+        listed = self.call("workspace/listTree", **filters)
+        if listed.get("truncated"):
+            raise AspError(-32015, "the tree is too large to list", "health")
+        return {entry["path"]: entry["blobId"] for entry in listed["entries"]}
+
+    def read(self, blob_id: str) -> bytes:
+        (blob,) = self.call("workspace/readBlob", blobs=[blob_id])["blobs"]
+        self.blobs_read.add(blob_id)
+        text: str = blob["bytes"]
+        return base64.b64decode(text) if blob["encoding"] == "base64" else text.encode()
+
+    def put(self, content: bytes) -> str:
+        blob = {"encoding": "base64", "bytes": base64.b64encode(content).decode()}
+        return str(self.call("workspace/putBlob", blobs=[blob])["ids"][0])
+
+
+def identity(name: str, capability: str, configuration: Json) -> Json:
+    settings = {"provider": name, "capabilityVersion": capability, "configuration": configuration}
+    return {
+        "id": name,
+        "version": VERSION,
+        "capabilityVersion": capability,
+        "configDigest": digest(settings),
+    }
+
+
+def serve(name: str, capabilities: Json, handlers: dict[str, Callable[[Host, Json], Json]]) -> None:
+    host = Host()
+    sources: Iterable[Path] = sorted(Path(__file__).parent.glob("*.py"))
+    build = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+    def initialize(_host: Host, params: Json) -> Json:
+        if params["protocolVersion"] != "asp/1.0":
+            raise AspError(-32014, "only asp/1.0 is spoken", "contract")
+        return {
+            "serverInfo": {"name": name, "version": VERSION, "fingerprint": f"sha256:{build}"},
+            "capabilityFamilies": list(capabilities),
+            "capabilities": capabilities,
+            "requestedPermissions": {"read": ["**/*"], "write": "edit" in capabilities},
+        }
+
+    methods: dict[str, Callable[[Host, Json], Any]] = {"initialize": initialize, **handlers}
+    methods["shutdown"] = lambda host, params: None
+    for frame in map(json.loads, sys.stdin):
+        if frame["method"] == "exit":
+            return
+        if "id" in frame:
+            host.blobs_read = set()
+            try:
+                if frame["method"] not in methods:
+                    raise AspError(-32601, "no such method", "contract")
+                host.send(
+                    {"id": frame["id"], "result": methods[frame["method"]](host, frame["params"])}
+                )
+            except AspError as error:
+                host.send({"id": frame["id"], "error": error.frame})

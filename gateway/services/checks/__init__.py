@@ -1,0 +1,1 @@
+"""The ASP host: providers report, and only this decides and writes."""

@@ -1,0 +1,310 @@
+"""The messages of ASP 1.0 between host and provider. Objects are closed, and `null` is refused."""
+
+import base64
+import hashlib
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import UNSET, Meta, UnsetType
+
+from gateway.core.errors import invalid_params
+
+VERSION = "asp/1.0"
+MAX_ITEMS = 10_000
+Json = dict[str, Any]
+BlobId = Annotated[str, Meta(max_length=256, pattern=r"^blob:[a-z0-9]+:[0-9a-f]+$(?!\n)")]
+Natural = Annotated[int, Meta(ge=0, le=2**53)]
+Family = Literal["inspect", "check", "edit"]
+Comparison = Literal["introduced", "all", "resolved"]
+Status = Literal["complete", "incomplete", "unsupported", "error", "cancelled"]
+Limit = Literal["cpuPct", "memoryMb", "wallclockMs", "fd"]
+FailClass = Literal["health", "contract", "policy", "input"]
+
+
+def blob_id(content: bytes) -> str:
+    return "blob:sha256:" + hashlib.sha256(content).hexdigest()
+
+
+def digest(value: object) -> str:
+    """Of the JSON with its keys sorted and no spaces."""
+    return "sha256:" + hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
+
+
+class Closed(msgspec.Struct, forbid_unknown_fields=True, rename="camel"):
+    pass
+
+
+class Baseline(Closed):
+    rev: str
+    dirty: str | UnsetType = UNSET
+    stamped_at: str | UnsetType = UNSET
+
+
+class Change(Closed):
+    path: str
+    kind: Literal["create", "modify", "delete", "rename"]
+    before: BlobId | UnsetType = UNSET
+    after: BlobId | UnsetType = UNSET
+    source: str | UnsetType = msgspec.field(default=UNSET, name="from")
+
+
+class ChangeSet(Closed):
+    baseline: Baseline
+    changes: Annotated[list[Change], Meta(max_length=MAX_ITEMS)]
+
+
+class Destination(Closed):
+    host: str
+    port: int | UnsetType = UNSET
+    proto: Literal["https", "http", "tcp"] | UnsetType = UNSET
+
+
+class Permissions(Closed):
+    read: list[str] = []
+    write: bool = False
+    network: bool = False
+    network_allowlist: list[Destination] | UnsetType = UNSET
+    resource_limits: dict[Limit, int] = {}
+
+
+class ServerInfo(msgspec.Struct):
+    name: str
+    version: str
+    fingerprint: str
+
+
+class CheckCapability(Closed):
+    capability_version: Literal["check/1.0"]
+    diagnostic_sources: Annotated[list[str], Meta(min_length=1)]
+    scopes: Annotated[list[Literal["changeset", "workspace"]], Meta(min_length=1)]
+    comparisons: Annotated[list[Comparison], Meta(min_length=1)]
+    partial_results: bool
+    incremental: bool
+    unsupported_reporting: Literal["assessment-status"]
+    fixes: bool = False
+
+
+class EditCapability(msgspec.Struct, rename="camel"):
+    capability_version: Literal["edit/1.0"]
+    operations: Annotated[list[str], Meta(min_length=1)]
+    precondition_support: Literal["required"]
+
+
+class InspectCapability(msgspec.Struct):
+    verbs: list[str] = []
+    query: list[str] = []
+
+
+class Capabilities(Closed):
+    inspect: InspectCapability | UnsetType = UNSET
+    check: CheckCapability | UnsetType = UNSET
+    edit: EditCapability | UnsetType = UNSET
+    sense: InspectCapability | UnsetType = UNSET
+    judge: CheckCapability | UnsetType = UNSET
+    act: EditCapability | UnsetType = UNSET
+    watch: dict[str, bool] = {}
+    transport: list[Literal["stdio", "socket"]] = []
+
+    def __post_init__(self) -> None:  # The old names stand for the new ones.
+        self.inspect = self.inspect or self.sense
+        self.check, self.edit = self.check or self.judge, self.edit or self.act
+
+
+class Hello(Closed):
+    server_info: ServerInfo
+    capability_families: Annotated[list[Family], Meta(min_length=1)]
+    capabilities: Capabilities
+    roles: list[Literal["sense", "judge", "act"]] = []
+    requested_permissions: Permissions = msgspec.field(default_factory=Permissions)
+    provenance: Json = {}
+
+
+class Position(Closed):
+    line: Natural
+    char: Natural
+
+
+class Range(Closed):
+    start: Position
+    end: Position
+
+
+class Location(Closed):
+    path: str
+    range: Range | UnsetType = UNSET
+
+
+class Diagnostic(Closed):
+    code: str
+    severity: Literal["error", "warning", "info"]
+    source: str
+    message: str
+    location: Location
+    fingerprint: str
+    introduced: bool | UnsetType = UNSET
+    help: str | UnsetType = UNSET
+    code_description: Json | UnsetType = UNSET
+    fix: Json | UnsetType = UNSET
+
+
+Diagnostics = Annotated[list[Diagnostic], Meta(max_length=MAX_ITEMS)]
+
+
+class Degradation(Closed):
+    source: str
+    reason: str
+    detail: str
+    requirement: str | UnsetType = UNSET
+    capability: str | UnsetType = UNSET
+    provider_state: str | UnsetType = UNSET
+
+
+class Extent(Closed):
+    scope: Any
+    diagnostic_sources: list[str]
+    rules: list[str]
+    comparison: Comparison
+
+
+class Coverage(Closed):
+    requested: Extent
+    covered: Extent
+    degraded: list[Degradation]
+    unsupported: list[Degradation]
+    exhaustive: bool
+    truncated: bool
+
+
+class ValidAsOf(Closed):
+    baseline: Baseline
+    blobs: list[BlobId]
+    changeset_digest: str | UnsetType = UNSET
+
+
+class ProviderIdentity(Closed):
+    id: str
+    version: str
+    config_digest: str
+    capability_version: str
+    build_digest: str = ""
+    artifact_digest: str = ""
+    capability_family: Family | UnsetType = UNSET
+
+
+class Assessment(Closed):
+    status: Status
+    diagnostics: Diagnostics
+    coverage: Coverage
+    valid_as_of: ValidAsOf
+    provider: ProviderIdentity
+    timing: Json
+    cache: Json
+    evidence: list[Json] = []
+
+
+class Precondition(Closed):
+    expected_absence: bool | UnsetType = UNSET
+    expected_digest: BlobId | UnsetType = UNSET
+
+
+class TextEdit(Closed):
+    range: Range
+    range_basis: BlobId
+    coordinate_system: Literal["utf16"]
+    new_text: str
+
+
+class Touched(Closed):
+    path: str
+    kind: Literal["create", "modify", "delete", "rename", "move"]
+    precondition: Precondition
+    to: str | UnsetType = UNSET
+
+
+class DocumentChange(Touched):
+    after: BlobId | UnsetType = UNSET
+    edits: Annotated[list[TextEdit], Meta(max_length=MAX_ITEMS)] | UnsetType = UNSET
+    annotations: list[Json] | UnsetType = UNSET
+
+
+class WorkspaceEdit(Closed):
+    baseline: Baseline
+    document_changes: list[DocumentChange]
+
+
+class EditPlan(Closed):
+    proposal_id: str
+    provider: ProviderIdentity
+    status: Status
+    baseline: Baseline
+    valid_as_of: ValidAsOf
+    touched_resources: list[Touched]
+    workspace_edit: WorkspaceEdit | UnsetType = UNSET
+    incomplete: Json | UnsetType = UNSET
+    unsupported: Json | UnsetType = UNSET
+    refusal: Json | UnsetType = UNSET
+    error: Json | UnsetType = UNSET
+    conflict_hints: list[Json] | UnsetType = UNSET
+    annotations: list[Json] | UnsetType = UNSET
+    confidence: Annotated[float, Meta(ge=0, le=1)] | UnsetType = UNSET
+    rationale: str | UnsetType = UNSET
+    warnings: list[str] | UnsetType = UNSET
+
+
+class Revision(Closed):
+    rev: str
+    blobs: list[str] = []
+
+
+class Upload(Closed):
+    encoding: Literal["utf-8", "base64"]
+    text: str = msgspec.field(name="bytes")
+
+    def content(self) -> bytes:
+        try:
+            raw = self.text.encode()
+            return base64.b64decode(raw, validate=True) if self.encoding == "base64" else raw
+        except ValueError:
+            raise invalid_params("a blob is not base64") from None
+
+
+class ListTree(Closed):
+    globs: list[str] | UnsetType = UNSET
+    paths: list[str] | UnsetType = UNSET
+    baseline: Baseline | UnsetType = UNSET
+
+
+class ReadBlob(Closed):
+    blobs: Annotated[list[BlobId], Meta(max_length=MAX_ITEMS)]
+
+
+class PutBlob(Closed):
+    blobs: Annotated[list[Upload], Meta(max_length=MAX_ITEMS)]
+
+
+class LogMessage(Closed):
+    level: Literal["error", "warn", "info", "debug"]
+    message: str
+
+
+class Published(Closed):
+    uri: str
+    valid_as_of: Revision
+    diagnostics: Diagnostics
+
+
+class RpcError(Closed):
+    code: int
+    message: str
+    data: Json = {}
+
+
+class Frame(Closed):
+    """With `method` it is a call, without it a reply: the two sides' ids collide."""
+
+    jsonrpc: Literal["2.0"]
+    id: int | str | UnsetType = UNSET
+    method: str | UnsetType = UNSET
+    params: Any = UNSET
+    result: Any = UNSET
+    error: RpcError | UnsetType = UNSET

@@ -1,0 +1,205 @@
+"""What a provider may ask of the host. Each call is authorized and logged by the core."""
+
+import re
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import msgspec
+import trio
+from msgspec import UNSET
+
+from gateway.core.authority import Authority
+from gateway.core.config import Action
+from gateway.core.errors import Denied, GatewayError, Invalid, Unavailable, invalid_params
+from gateway.core.gate import Call, Gate
+from gateway.core.globs import Globs, compiled
+from gateway.core.grants import Grant
+from gateway.services.checks import asp
+from gateway.services.checks.containment import Failure, contain, contain_diagnostic
+from gateway.services.checks.material import Material
+from gateway.services.checks.trees import MAX_BLOB_BYTES
+from gateway.system.peers import Peer
+
+T = TypeVar("T")
+MAX_BYTES_PER_REQUEST = 256 << 20
+MAX_BYTES_PER_CALLBACK = 16 << 20
+_KEPT_MESSAGES, _KEPT_FILES, _KEPT_DIAGNOSTICS = 20, 100, 100
+_MAX_GLOBS = 64
+
+
+def provider_globs(patterns: list[str]) -> Globs:
+    """Stricter than a user's: these are matched against every path, and may be hostile."""
+    if len(patterns) > _MAX_GLOBS or any(len(re.findall(r"\*+", p)) > 3 for p in patterns):
+        raise invalid_params(f"at most {_MAX_GLOBS} globs, with 3 wildcards each")
+    return compiled(tuple(patterns))
+
+
+@dataclass
+class Job:
+    """The one request that a provider is working on."""
+
+    material: Material
+    may_upload: bool = False
+    served: set[str] = field(default_factory=set)
+    uploads: dict[str, bytes] = field(default_factory=dict)
+    volume: int = 0
+    violation: Failure | None = None  # Whatever it answers afterwards does not count.
+
+
+class Callbacks:
+    def __init__(self, gate: Gate, name: str, grant: Grant, peer: Peer) -> None:
+        self._gate, self._name, self._grant, self._peer = gate, name, grant, peer
+        self.job: Job | None = None
+        self.asked = compiled(())  # The globs that it requested. Policy is the grant's.
+        self.may_push = False
+        self.messages: deque[dict[str, str]] = deque(maxlen=_KEPT_MESSAGES)
+        self.published: OrderedDict[str, list[asp.Diagnostic]] = OrderedDict()
+
+    async def answer(self, frame: asp.Frame) -> asp.Json:
+        """The `result` or `error` of the reply."""
+        call, job = self._gate.call("asp", self._peer, str(frame.method)), self.job
+        call.request_id = None if frame.id is UNSET else str(frame.id)
+        try:
+            with call:
+                return {"result": await self._dispatch(call, frame, job)}
+        except GatewayError as error:
+            code, fail_class = _classify(error)
+            if job and fail_class != "health" and not job.violation:
+                job.violation = Failure("malformed", fail_class, f"{frame.method}: {error}")
+            return {
+                "error": {"code": code, "message": str(error), "data": {"failClass": fail_class}}
+            }
+
+    async def _dispatch(self, call: Call, frame: asp.Frame, job: Job | None) -> object:
+        authority = call.authorize(
+            self._grant, Action.FILES_READ, job.material.caller.root if job else None
+        )
+        match frame.method:
+            case "window/logMessage":
+                logged = _params(frame, asp.LogMessage)
+                call.target = logged.level  # The text may quote a file, so it stays out of the log.
+                self.messages.append({"level": logged.level, "message": contain(logged.message)})
+            case "judge/publishDiagnostics":
+                self._publish(_params(frame, asp.Published))
+            case "$/progress":
+                pass  # The final reply replaces it.
+            case "workspace/listTree":
+                return await self._list(authority, _busy(job), _params(frame, asp.ListTree))
+            case "workspace/readBlob":
+                return await self._read(call, authority, _busy(job), _params(frame, asp.ReadBlob))
+            case "workspace/putBlob":
+                return self._put(_busy(job), _params(frame, asp.PutBlob))
+            case _:
+                raise Invalid("method_not_found", "a provider has no such method")
+        return None
+
+    def may_read(self, authority: Authority, job: Job, path: str) -> bool:
+        return (
+            self.asked.covers(path)
+            and authority.can_read(path)
+            and job.material.caller.can_read(path)
+        )
+
+    async def _list(self, authority: Authority, job: Job, params: asp.ListTree) -> object:
+        material, tree = job.material, job.material.tree
+        if params.baseline and params.baseline != tree.baseline:
+            raise Unavailable("stale_baseline", "that is not the baseline of this request")
+        globs = None if params.globs is UNSET else provider_globs(params.globs)
+
+        def select() -> list[str]:
+            paths = tree.objects if params.paths is UNSET else tree.objects.keys() & params.paths
+            return sorted(
+                p
+                for p in paths
+                if (not globs or globs.covers(p)) and self.may_read(authority, job, p)
+            )
+
+        paths = await trio.to_thread.run_sync(select)
+        await material.trees.identify(tree, paths)
+        _spend(job, 128 * len(paths))
+        return {
+            "entries": [{"path": p, "blobId": tree.blobs[p], "kind": "file"} for p in paths],
+            "truncated": False,
+        }
+
+    async def _read(
+        self, call: Call, authority: Authority, job: Job, params: asp.ReadBlob
+    ) -> object:
+        for blob in params.blobs:  # One bad id fails the batch, before any is read.
+            places = job.material.paths_of(blob)
+            call.target = places[0] if places else blob
+            if not any(self.may_read(authority, job, path) for path in places):
+                raise Denied(
+                    "out_of_scope",
+                    f"the blob is at no path that {self._name} may read (rule providers."
+                    f"{self._name}.read, and the protected paths); widen that to allow it",
+                )
+        blobs, size = [], 0
+        for blob in params.blobs:
+            content = await job.material.read(blob)
+            if content is None:
+                raise Unavailable(
+                    "blob_unavailable", f"it has changed, or is over {MAX_BLOB_BYTES} bytes"
+                )
+            if (size := size + len(content)) > MAX_BYTES_PER_CALLBACK:
+                raise Unavailable("blob_unavailable", "the batch is too large; ask for fewer")
+            _spend(job, len(content))
+            blobs.append({"id": blob, "encoding": "base64", "bytes": content})
+        job.served.update(params.blobs)
+        return {"blobs": blobs}
+
+    def _put(self, job: Job, params: asp.PutBlob) -> object:
+        if not job.may_upload:
+            raise Denied(
+                "action_not_allowed",
+                f"{self._name} may upload only for an edit (rule providers.{self._name}.edit)",
+            )
+        ids = []
+        for content in (upload.content() for upload in params.blobs):
+            _spend(job, len(content) + 128)
+            ids.append(asp.blob_id(content))
+            job.uploads[ids[-1]] = content
+        return {"ids": ids}
+
+    def _publish(self, params: asp.Published) -> None:
+        if not self.may_push:
+            raise Denied("action_not_allowed", "it did not declare `watch.push`")
+        uri = contain(params.uri)
+        self.published.pop(uri, None)
+        shown = [
+            d
+            for d in params.diagnostics[:_KEPT_DIAGNOSTICS]
+            if d.location.path == contain(d.location.path)
+        ]
+        if shown:
+            self.published[uri] = [contain_diagnostic(d, self._name, [self._name]) for d in shown]
+        if len(self.published) > _KEPT_FILES:
+            self.published.popitem(last=False)
+
+
+def _params(frame: asp.Frame, kind: type[T]) -> T:
+    try:
+        return msgspec.convert({} if frame.params is UNSET else frame.params, kind)
+    except msgspec.ValidationError as error:
+        raise invalid_params(contain(str(error))) from None
+
+
+def _busy(job: Job | None) -> Job:
+    if job is None:
+        raise Unavailable("not_ready", "content is served only during a request")
+    return job
+
+
+def _spend(job: Job, size: int) -> None:
+    job.volume += size
+    if job.volume > MAX_BYTES_PER_REQUEST:
+        raise invalid_params(f"a request moves at most {MAX_BYTES_PER_REQUEST} bytes")
+
+
+def _classify(error: GatewayError) -> tuple[int, asp.FailClass]:
+    if isinstance(error, Denied):
+        return -32012, "policy"
+    if isinstance(error, Invalid):
+        return -32601 if error.reason == "method_not_found" else -32602, "contract"
+    return {"not_ready": -32010, "stale_baseline": -32011}.get(error.reason, -32015), "health"

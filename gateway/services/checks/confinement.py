@@ -1,0 +1,145 @@
+"""A provider's command line, sandbox and resource limits."""
+
+import math
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+import trio
+
+from gateway.core.config import Config, ProviderSettings
+from gateway.services.checks.asp import Limit
+from gateway.services.checks.containment import Failure
+from gateway.services.sandbox import toolchains
+from gateway.services.sandbox.planner import own_installation
+from gateway.system import process_trees, sandbox
+from gateway.system.command import Command
+from gateway.system.paths import is_within
+from gateway.system.sandbox import Mount, Sandbox
+
+SAMPLE_SECONDS = 0.25
+_MIB = 1 << 20
+_TOOLCHAIN_VARIABLES = ("PATH", "PYENV_ROOT", "PYENV_VERSION", "RUSTUP_HOME")
+
+
+def enrolled(config: Config) -> dict[str, ProviderSettings]:
+    """The built-in ruff entry counts only where ruff is installed."""
+    return {
+        name: settings
+        for name, settings in config.providers.items()
+        if settings.enabled and (settings.ruff != "ruff" or shutil.which("ruff"))
+    }
+
+
+def _program(word: str) -> str:
+    if found := shutil.which(os.path.expanduser(word)):
+        return os.path.abspath(found)
+    raise Failure("missing", "health", f"{word} is not installed, or not on the daemon's PATH")
+
+
+def _shipped(module: str, *args: str) -> list[str]:
+    return [sys.executable, "-P", "-m", f"gateway.providers.{module}", *args]
+
+
+def command_for(
+    name: str,
+    settings: ProviderSettings,
+    config: Config,
+    closed: Sequence[str],
+    proxy: Path | None,
+    resources: ExitStack,
+) -> Command:
+    """`closed` are the workspaces and gatewayd's own directories."""
+    words = settings.command or settings.sarif or (settings.ruff,)
+    program, home = _program(words[0]), str(Path.home())
+    if settings.command and any(is_within(os.path.realpath(program), place) for place in closed):
+        raise Failure(
+            "missing-authority",
+            "policy",
+            f"{program} is in a workspace, where an agent could change it",
+        )
+    argv = [program, *words[1:]]
+    if settings.sarif:
+        wrapped = {"command": argv, "files": settings.files, "settings": settings.settings_files}
+        argv = _shipped("sarif", name, msgspec.json.encode(wrapped).decode())
+    elif settings.ruff and not settings.command:
+        argv = _shipped("ruff", name, program)
+    if proxy:
+        argv = _shipped("relay", str(proxy), *argv)
+    if shutil.which("prlimit"):
+        limits = (
+            f"--data={settings.memory_mb * _MIB}",
+            f"--nofile={settings.descriptors}",
+            "--core=0",
+        )
+        argv = ["prlimit", *limits, "--", *argv]
+
+    env = {key: os.environ[key] for key in _TOOLCHAIN_VARIABLES if key in os.environ}
+    tools = toolchains.for_path(f"{os.path.dirname(program)}:{env.get('PATH', '')}", home, closed)
+    tools += map(os.path.expanduser, (*config.sandbox.toolchains, *settings.mounts))
+    tools = [path for path in tools if not any(is_within(path, place) for place in closed)]
+    tools = toolchains.outermost([*tools, *own_installation(), program], home)
+    mounts = [*sandbox.system_mounts(), *(Mount("read", path) for path in tools)]
+    shown = [mount.path for mount in mounts if mount.kind == "read"]
+    mounts += [
+        sandbox.hidden(p)
+        for p in closed
+        if os.path.exists(p) and any(is_within(p, s) for s in shown)
+    ]
+    mounts += [
+        Mount("scratch", path, size=settings.memory_mb * _MIB) for path in ("/tmp", "/dev/shm")
+    ]
+    mounts += [Mount("read", str(proxy.parent))] if proxy else []
+    env |= {"HOME": home, "XDG_CACHE_HOME": "/tmp/cache", "LANG": "C.UTF-8"} | settings.env
+    return sandbox.build(Sandbox(mounts, env), argv, "/tmp", resources)
+
+
+def claimed_limits(settings: ProviderSettings) -> dict[Limit, int]:
+    """Only what is enforced as ASP means it."""
+    limits: dict[Limit, int] = {"wallclockMs": round(settings.wallclock_seconds * 1000)}
+    if shutil.which("prlimit"):
+        limits |= {"memoryMb": settings.memory_mb, "fd": settings.descriptors}
+    return limits
+
+
+def enforced_limits(settings: ProviderSettings) -> dict[str, str]:
+    """How each limit is kept on this machine, in words for `host/status`."""
+    kernel, budget = bool(shutil.which("prlimit")), _cpu_budget(settings)
+    return {
+        "wallclockMs": "enforced",
+        "fd": "enforced for each process" if kernel else "not enforced: prlimit is missing",
+        "memoryMb": "enforced for each process, and sampled in total" if kernel else "only sampled",
+        "cpuPct": f"not enforced as a rate (no cgroup); sampled as {budget:g} s a request",
+    }
+
+
+def _cpu_budget(settings: ProviderSettings) -> float:
+    return settings.wallclock_seconds * settings.cpu_percent / 100
+
+
+async def watch_usage(
+    pid: int, settings: ProviderSettings, *, until_quiet: bool = False
+) -> Failure | None:
+    """Returns when a limit is passed or, if asked, once the provider has gone quiet.
+
+    It samples, because without a cgroup no event tells of a process tree's use.
+    """
+    await trio.sleep(SAMPLE_SECONDS)
+    first, _ = await trio.to_thread.run_sync(process_trees.usage, pid)
+    last = -math.inf
+    while True:
+        await trio.sleep(SAMPLE_SECONDS)
+        seconds, resident = await trio.to_thread.run_sync(process_trees.usage, pid)
+        if resident > settings.memory_mb * _MIB:
+            return Failure("crashed", "health", f"it used over {settings.memory_mb} MiB")
+        if seconds - first > _cpu_budget(settings):
+            return Failure(
+                "timed-out", "health", f"it used over {_cpu_budget(settings):g} s of CPU"
+            )
+        if until_quiet and seconds <= last:
+            return None
+        last = seconds

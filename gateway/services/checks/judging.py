@@ -1,0 +1,221 @@
+"""From the providers' assessments to the host's decision."""
+
+import trio
+
+from gateway.core.gate import Gate
+from gateway.services.checks import asp
+from gateway.services.checks.callbacks import Job
+from gateway.services.checks.containment import (
+    Failure,
+    contain,
+    contain_diagnostic,
+    malformed,
+    read_reply,
+)
+from gateway.services.checks.material import Material
+from gateway.services.checks.provider import Provider, Running
+from gateway.services.checks.verdicts import ISOLATED, Account, CallSite, Decision, Finding, Verdict
+
+NO_PROVIDER = (
+    "no check provider is enrolled: install ruff, or add one under [providers] in the config"
+)
+
+
+def require_fresh(
+    gate: Gate, running: Running, job: Job, valid: asp.ValidAsOf, changeset_digest: str | None
+) -> None:
+    """A warm provider may name blobs that it cached, but only ones that it could read now."""
+    material, authority = job.material, gate.authorize(running.grant, root=job.material.caller.root)
+    if (
+        valid.baseline != material.tree.baseline
+        or (valid.changeset_digest or None) != changeset_digest
+    ):
+        raise Failure("stale", "contract", "its answer is about another baseline or changeset")
+    cached = set(valid.blobs) - job.served - job.uploads.keys()
+    readable = all(
+        any(running.callbacks.may_read(authority, job, p) for p in material.paths_of(b))
+        for b in cached
+    )
+    if not (job.served <= set(valid.blobs) and readable):
+        raise Failure("stale", "contract", "its answer names other blobs than it was given")
+
+
+def _visible(gate: Gate, running: Running, job: Job) -> asp.ChangeSet:
+    """A provider is not told of paths that it may not read."""
+    authority, material = gate.authorize(running.grant, root=job.material.caller.root), job.material
+    changes = []
+    for change in material.changes:
+        if running.callbacks.may_read(authority, job, change.path):
+            if change.source and not running.callbacks.may_read(authority, job, change.source):
+                change = asp.Change(change.path, "create", after=change.after or change.before)  # noqa: PLW2901
+            changes.append(change)
+    return asp.ChangeSet(material.tree.baseline, changes)
+
+
+async def _assess(
+    gate: Gate, provider: Provider, material: Material, comparison: asp.Comparison, deadline: float
+) -> asp.Assessment | None:
+    """None from a provider that does not check."""
+    job, settings = Job(material), provider.settings
+    async with provider.working(job, deadline) as running:
+        assert running.hello
+        capability = running.hello.capabilities.check
+        assessment = None
+        if capability and comparison in capability.comparisons and "changeset" in capability.scopes:
+            changeset = _visible(gate, running, job)
+            params = {"changeset": changeset, "scope": "changeset", "comparison": comparison}
+            reply = await running.link.request(
+                "check/evaluate",
+                params
+                | ({"configuration": settings.configuration} if settings.configuration else {}),
+            )
+            assessment = read_reply(reply, asp.Assessment)
+            require_fresh(gate, running, job, assessment.valid_as_of, asp.digest(changeset))
+            _require_consistent(assessment, changeset, comparison, settings.config_digest)
+            sources = capability.diagnostic_sources
+            assessment.diagnostics = [
+                contain_diagnostic(d, provider.name, sources) for d in assessment.diagnostics
+            ]
+    if capability and not assessment:
+        raise Failure("unsupported", "health", f"it cannot compare a changeset by `{comparison}`")
+    return assessment
+
+
+def _require_consistent(
+    assessment: asp.Assessment, changeset: asp.ChangeSet, comparison: str, pinned_digest: str
+) -> None:
+    coverage, paths = assessment.coverage, {change.path for change in changeset.changes}
+    whole = coverage.covered == coverage.requested and not (
+        coverage.truncated or coverage.degraded or coverage.unsupported
+    )
+    complete = assessment.status == "complete"
+    for holds, otherwise in (
+        (assessment.provider.capability_version == "check/1.0", "it is not check/1.0"),
+        (
+            pinned_digest in ("", assessment.provider.config_digest),
+            "its configDigest is not the pinned one",
+        ),
+        (coverage.requested.comparison == comparison, "it made another comparison"),
+        (
+            coverage.exhaustive == complete and (whole or not complete),
+            "its coverage belies its status",
+        ),
+        (
+            all(d.location.path in paths for d in assessment.diagnostics),
+            "a finding is outside the changeset",
+        ),
+        (
+            comparison == "all" or all(d.introduced for d in assessment.diagnostics),
+            "a finding is not `introduced`",
+        ),
+    ):
+        if not holds:
+            raise malformed(otherwise)
+
+
+def _finding(account: Account, provider: Provider, diagnostic: asp.Diagnostic) -> Finding:
+    blocking = ("error", "warning") if provider.settings.warnings_block else ("error",)
+    if not (provider.settings.required and diagnostic.severity in blocking):
+        return Finding(diagnostic, account.evidence(provider), "advisory")
+    step = diagnostic.help or f"Fix {diagnostic.code} in {diagnostic.location.path}."
+    return Finding(
+        diagnostic,
+        account.evidence(provider),
+        "gating",
+        step,
+        "server" if diagnostic.help else "synthesized",
+    )
+
+
+async def judge(
+    gate: Gate,
+    providers: list[Provider],
+    material: Material,
+    call_site: CallSite,
+    comparison: asp.Comparison = "introduced",
+    seconds: float | None = None,
+) -> Verdict:
+    budget = getattr(gate.config.checks, f"{call_site}_seconds")
+    deadline = trio.current_time() + min(seconds or budget, budget)
+    account = Account([call_site, comparison, material.changeset], providers, call_site)
+    coverage, outcomes = account.coverage, dict[str, asp.Assessment | Failure | None]()
+
+    async def ask(provider: Provider) -> None:
+        try:
+            outcomes[provider.name] = await _assess(gate, provider, material, comparison, deadline)
+        except Failure as failure:
+            outcomes[provider.name] = failure
+
+    async with trio.open_nursery() as nursery:
+        for provider in providers:
+            nursery.start_soon(ask, provider)
+
+    findings: list[Finding] = []
+    gaps: list[tuple[str, Failure]] = []  # In what is required.
+    blobs: set[str] = set()
+    for provider in providers:
+        name, outcome = provider.name, outcomes[provider.name]
+        if outcome and provider.settings.required:
+            coverage.required.append(name)
+        if isinstance(outcome, asp.Assessment):
+            findings += [_finding(account, provider, d) for d in outcome.diagnostics]
+            blobs.update(outcome.valid_as_of.blobs)
+            if outcome.status == "complete":
+                coverage.ran.append(name)
+                continue
+            details = [
+                gap.detail for gap in (*outcome.coverage.degraded, *outcome.coverage.unsupported)
+            ]
+            outcome = Failure(
+                outcome.status, "health", "; ".join(details) or f"its answer is `{outcome.status}`"
+            )
+        if outcome and provider.settings.required:
+            account.degrade(name, outcome.reason, str(outcome), provider.state)
+            gaps.append((name, outcome))
+        elif outcome:
+            account.degrade(
+                name, "optional-degraded", contain(f"{outcome.reason}: {outcome}"), provider.state
+            )
+    if not coverage.required:
+        account.degrade("host", "missing-required-provider", NO_PROVIDER)
+        gaps.append(("host", Failure("missing", "health", NO_PROVIDER)))
+    coverage.enrolled = coverage.required
+    decision = _decide(gate, account, findings, gaps)
+    changeset_digest, baseline = asp.digest(material.changeset), material.tree.baseline
+    receipt = account.receipt("evaluate", "check", baseline, changesetDigest=changeset_digest)
+    return Verdict(
+        passed=decision == "allow",
+        decision=decision,
+        call_site=call_site,
+        request_digest=account.request_digest,
+        changeset_digest=changeset_digest,
+        findings=findings,
+        coverage=coverage,
+        policy_digest=account.policy_digest,
+        authority_evidence=receipt["authorityEvidence"],
+        valid_as_of={"rev": baseline.rev, "blobs": sorted(blobs)},
+        assurance=ISOLATED,
+        receipt=receipt,
+    )
+
+
+def _decide(
+    gate: Gate, account: Account, findings: list[Finding], gaps: list[tuple[str, Failure]]
+) -> Decision:
+    blockers = dict.fromkeys(f.diagnostic.source for f in findings if f.disposition == "gating")
+    for source in blockers:
+        account.degrade(source, "blocking-diagnostic", "it reports a finding that blocks")
+    if blockers:
+        return "deny"
+    if gaps and (
+        account.call_site != "interactive" or any(f.fail_class != "health" for _, f in gaps)
+    ):
+        return "indeterminate"
+    for name, failure in gaps:
+        account.degrade(
+            name, "fail-open", "allowed without this check, because the call is interactive"
+        )
+        gate.log.warning(
+            "check.fail_open", provider=name, fail_class=failure.fail_class, call_site="interactive"
+        )
+    return "allow"

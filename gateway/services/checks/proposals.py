@@ -1,0 +1,205 @@
+"""Edit plans: asked for, held, and applied only on request and only if the checks allow."""
+
+import secrets
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import msgspec
+import trio
+
+from gateway.core.authority import Authority
+from gateway.core.errors import GatewayError, Invalid, NotFound, Refused
+from gateway.core.gate import Gate
+from gateway.core.grants import Grant
+from gateway.services.checks import asp
+from gateway.services.checks.callbacks import Job
+from gateway.services.checks.containment import Failure, contain_all, malformed, read_reply
+from gateway.services.checks.editing import Unfit, resolve
+from gateway.services.checks.judging import judge, require_fresh
+from gateway.services.checks.material import Material
+from gateway.services.checks.provider import Provider
+from gateway.services.checks.trees import Trees
+from gateway.services.checks.verdicts import APPLYING, Account, CallSite
+from gateway.services.files.writing import Writer
+
+MAX_HELD = 32
+MAX_HELD_BYTES = 256 << 20
+_REFUSALS = {
+    "stale_baseline": "conflict",
+    "changed_meanwhile": "conflict",
+    "invalid_changeset": "malformed",
+}
+
+
+@dataclass
+class _Proposal:
+    plan: asp.EditPlan
+    root: str
+    scope: list[str]
+    uploads: dict[str, bytes]
+    applied: asp.Json | None = None
+
+
+class Proposals:
+    """Those of one workspace."""
+
+    def __init__(self, gate: Gate, trees: Trees, writer: Writer) -> None:
+        self._gate, self._trees, self._writer = gate, trees, writer
+        self._held: OrderedDict[tuple[Grant, str], _Proposal] = OrderedDict()
+        self._applying = trio.StrictFIFOLock()
+
+    async def request(
+        self, providers: list[Provider], material: Material, call_site: CallSite, params: asp.Json
+    ) -> asp.Json:
+        """From the first provider that may edit and knows the operation."""
+        params = params | {"baseline": material.tree.baseline}
+        params.setdefault("proposalId", f"proposal-{secrets.token_hex(8)}")
+        account = Account(params, providers, call_site)
+        key = material.caller.grant, params["proposalId"]
+        if key in self._held:
+            raise Invalid("proposal_exists", "that proposal id is in use")
+        deadline = trio.current_time() + getattr(self._gate.config.checks, f"{call_site}_seconds")
+        for provider in (provider for provider in providers if provider.settings.edit):
+            job = Job(material)
+            try:
+                plan = await self._propose(provider, job, params, deadline)
+            except Failure as failure:
+                account.degrade(provider.name, failure.reason, str(failure), provider.state)
+                continue
+            if plan:
+                self._hold(
+                    key,
+                    _Proposal(
+                        plan, material.caller.root.path, params["scope"]["paths"], job.uploads
+                    ),
+                )
+                account.coverage.ran.append(provider.name)
+                receipt = account.receipt(
+                    "edit-request", "edit", plan.baseline, proposalId=plan.proposal_id
+                )
+                # The edit itself is content, and must come back exactly.
+                shown = contain_all(msgspec.to_builtins(plan))
+                return {
+                    "proposal": shown
+                    | ({"workspaceEdit": plan.workspace_edit} if plan.workspace_edit else {}),
+                    "receipt": receipt,
+                }
+        why = "; ".join(f"{gap.source}: {gap.reason}" for gap in account.coverage.degraded)
+        raise Refused(
+            "no_edit_provider",
+            f"no provider offers that edit ({why or 'none has `edit = true` and the operation'})",
+        )
+
+    async def _propose(
+        self, provider: Provider, job: Job, params: asp.Json, deadline: float
+    ) -> asp.EditPlan | None:
+        plan = None
+        async with provider.working(job, deadline) as running:
+            capability = running.hello.capabilities.edit if running.hello else None
+            if capability and params["operation"] in capability.operations:
+                job.may_upload = running.granted.write
+                plan = read_reply(
+                    await running.link.request("edit/propose", params), asp.EditPlan, is_edit=True
+                )
+                require_fresh(self._gate, running, job, plan.valid_as_of, None)
+                edit = plan.workspace_edit
+                if (plan.proposal_id, plan.baseline) != (params["proposalId"], params["baseline"]):
+                    raise malformed("its plan is for another proposal or baseline")
+                if plan.status == "complete" and not (
+                    edit and edit.baseline == plan.baseline and _matches(plan, edit)
+                ):
+                    raise malformed(
+                        "its workspaceEdit is missing, or is not what it says it touches"
+                    )
+        return plan
+
+    def _hold(self, key: tuple[Grant, str], proposal: _Proposal) -> None:
+        self._held[key] = proposal
+        while len(self._held) > MAX_HELD or (
+            len(self._held) > 1
+            and sum(len(b) for p in self._held.values() for b in p.uploads.values())
+            > MAX_HELD_BYTES
+        ):
+            self._held.popitem(last=False)
+
+    async def apply(
+        self,
+        providers: list[Provider],
+        caller: Authority,
+        call_site: CallSite,
+        proposal_id: str,
+        edit: asp.WorkspaceEdit | None,
+    ) -> asp.Json:
+        proposal = self._held.get((caller.grant, proposal_id))
+        if proposal is None or proposal.root != caller.root.path:
+            raise NotFound("unknown_proposal", "this grant holds no such proposal")
+        async with self._applying:
+            if proposal.applied:
+                return proposal.applied
+            account, tree = (
+                Account([call_site, proposal_id], providers, call_site),
+                await self._trees.working(caller.root),
+            )
+            outcome: asp.Json = {"applied": False, "proposalId": proposal_id, "assurance": APPLYING}
+            outcome |= {"baselineBefore": tree.baseline, "baselineAfter": None}
+            try:
+                await self._write(
+                    proposal,
+                    edit,
+                    providers,
+                    Material(caller, self._trees, tree),
+                    call_site,
+                    outcome,
+                )
+                outcome |= {
+                    "applied": True,
+                    "baselineAfter": (await self._trees.working(caller.root)).baseline,
+                }
+                proposal.applied, proposal.uploads = outcome, {}
+            except Unfit as unfit:
+                outcome["refusal"] = {"reason": unfit.reason, "detail": str(unfit)}
+            except GatewayError as error:
+                if error.reason not in _REFUSALS:
+                    raise
+                outcome["refusal"] = {"reason": _REFUSALS[error.reason], "detail": str(error)}
+            if verdict := outcome.get("decision"):
+                account.coverage = verdict.coverage
+            outcome["receipt"] = account.receipt(
+                "apply-attempt", "edit", tree.baseline, proposalId=proposal_id
+            )
+            return outcome
+
+    async def _write(
+        self,
+        proposal: _Proposal,
+        edit: asp.WorkspaceEdit | None,
+        providers: list[Provider],
+        material: Material,
+        call_site: CallSite,
+        outcome: asp.Json,
+    ) -> None:
+        plan = proposal.plan
+        if plan.status != "complete" or not plan.workspace_edit:
+            raise Unfit("unsupported", f"the plan is `{plan.status}`")
+        if edit not in (None, plan.workspace_edit):
+            raise Unfit("malformed", "`edit` is not the plan's")
+        changes, writes = await resolve(
+            plan.workspace_edit, proposal.scope, proposal.uploads, material
+        )
+        await material.lay_over(changes)
+        # A grant whose writes are gated cannot fail open by calling itself interactive.
+        site = "gate" if material.caller.grant.gates_writes else call_site
+        verdict = outcome["decision"] = await judge(self._gate, providers, material, site)
+        if not verdict.passed:
+            reason = (
+                "validation-denied" if verdict.decision == "deny" else "validation-indeterminate"
+            )
+            raise Unfit(reason, "the checks did not allow the change")
+        await self._writer.apply(material.caller, writes)
+
+
+def _matches(plan: asp.EditPlan, edit: asp.WorkspaceEdit) -> bool:
+    def named(steps: list[asp.Touched] | list[asp.DocumentChange]) -> set[tuple[str, str]]:
+        return {(step.path, step.kind) for step in steps}
+
+    return named(plan.touched_resources) == named(edit.document_changes)

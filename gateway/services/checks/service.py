@@ -1,0 +1,207 @@
+"""Each workspace's providers, and the questions that can be put to them."""
+
+import os
+from dataclasses import dataclass
+
+import msgspec
+import trio
+
+from gateway.core.authority import Authority
+from gateway.core.config import Action
+from gateway.core.errors import Denied, invalid_params
+from gateway.core.grants import Grant, Tally
+from gateway.services.checks import asp, confinement
+from gateway.services.checks.callbacks import Job
+from gateway.services.checks.containment import Failure, contain_all, read_reply
+from gateway.services.checks.judging import judge
+from gateway.services.checks.material import Material
+from gateway.services.checks.proposals import Proposals
+from gateway.services.checks.provider import PROFILE_NAME, Provider, Services
+from gateway.services.checks.trees import Trees
+from gateway.services.checks.verdicts import Account, CallSite, Verdict
+from gateway.services.files.writing import Writer
+from gateway.system import repository
+from gateway.system.paths import is_within
+
+
+@dataclass
+class _Desk:
+    trees: Trees
+    proposals: Proposals
+    providers: dict[str, Provider]
+
+
+class Checks:
+    def __init__(self, services: Services, writer: Writer) -> None:
+        self._services, self._gate, self._writer = services, services.gate, writer
+        self._desks: dict[Grant, _Desk] = {}
+
+    async def restore(self) -> None:
+        """Providers do not outlive the daemon, so neither do their grants."""
+        registry = self._services.registry
+        for grant in registry.grants():
+            if grant.record.profile_name == PROFILE_NAME:
+                await registry.end(grant, "finished")
+
+    async def close_with(self, grant: Grant) -> Tally:
+        self._desks.pop(grant, None)
+        return Tally()
+
+    def _desk(self, authority: Authority) -> _Desk:
+        owner = authority.grant.owner
+        if owner not in self._desks:
+            trees = Trees()
+            self._desks[owner] = _Desk(trees, Proposals(self._gate, trees, self._writer), {})
+        return self._desks[owner]
+
+    def providers(self, authority: Authority) -> list[Provider]:
+        """As the config has them now. One whose settings changed starts afresh."""
+        known, enrolled = self._desk(authority).providers, confinement.enrolled(self._gate.config)
+        for name in [name for name in known if known[name].settings != enrolled.get(name)]:
+            known.pop(name).stop()
+        for name in enrolled.keys() - known.keys():
+            known[name] = Provider(name, enrolled[name], authority.grant.owner, self._services)
+        return [known[name] for name in enrolled]
+
+    def proposals(self, authority: Authority) -> Proposals:
+        return self._desk(authority).proposals
+
+    async def material(
+        self, authority: Authority, baseline: asp.Baseline | None = None
+    ) -> Material:
+        """Over a baseline that was issued, or else over the working tree as it is now."""
+        trees, root = self._desk(authority).trees, authority.root
+        return Material(
+            authority,
+            trees,
+            trees.issued(root, baseline) if baseline else await trees.working(root),
+        )
+
+    async def uncommitted(
+        self, authority: Authority, *, staged: bool, index_file: str | None
+    ) -> Material:
+        authority.require(Action.FILES_READ)
+        trees, root = self._desk(authority).trees, authority.root
+        if index_file:  # In a hook, Git names the index that it is about to commit.
+            top = repository.top_level(root.path) or root.path
+            linked = repository.linked_worktree(top)
+            if not is_within(
+                os.path.realpath(index_file), linked.git_dir if linked else f"{top}/.git"
+            ):
+                raise invalid_params("GIT_INDEX_FILE is outside this checkout's Git directory")
+        material = Material(authority, trees, await trees.head(root))
+        await material.compare_with(
+            await (trees.index(root, index_file) if staged else trees.working(root))
+        )
+        return material
+
+    async def judge(
+        self,
+        material: Material,
+        call_site: CallSite,
+        comparison: asp.Comparison = "introduced",
+        seconds: float | None = None,
+    ) -> Verdict:
+        return await judge(
+            self._gate, self.providers(material.caller), material, call_site, comparison, seconds
+        )
+
+    async def gate_write(self, authority: Authority, path: str, content: bytes) -> None:
+        """Refuses unless the checks allow `path` to hold `content`."""
+        authority.require_read(path)  # Or the providers would not be shown it.
+        material = await self.material(authority)
+        before, after = material.tree.blobs.get(path), material.supply(content)
+        material.adopt(
+            [asp.Change(path, "modify" if before else "create", before or msgspec.UNSET, after)]
+        )
+        verdict = await self.judge(material, "gate")
+        if verdict.decision == "deny":
+            found = [f.diagnostic for f in verdict.findings if f.disposition == "gating"]
+            places = [
+                f"{d.code} on line {d.location.range.start.line + 1 if d.location.range else 1}"
+                for d in found[:5]
+            ]
+            raise Denied(
+                "check_denied",
+                f"the change to {path} would introduce {', '.join(places)} (rule: the profile's "
+                "`gate_writes`); write it without those",
+            )
+        if not verdict.passed:
+            gaps = ", ".join(f"{gap.source}: {gap.reason}" for gap in verdict.coverage.degraded)
+            raise Denied(
+                "check_indeterminate",
+                f"the change to {path} could not be checked ({gaps}; rule: the profile's "
+                "`gate_writes`); `gatewayd check` says more",
+            )
+
+    async def warm(self, material: Material) -> Account:
+        """Start every provider, so that what is said of them is known and not assumed."""
+        account = Account("status", self.providers(material.caller))
+        deadline = trio.current_time() + self._gate.config.checks.interactive_seconds
+
+        async def start(provider: Provider) -> None:
+            try:
+                if provider.state not in ("initialized", "active") or not provider.running:
+                    async with provider.working(Job(material), deadline, counts=False):
+                        pass
+                account.coverage.ran.append(provider.name)
+            except Failure as failure:
+                account.degrade(provider.name, failure.reason, str(failure), provider.state)
+
+        async with trio.open_nursery() as nursery:
+            for provider in account.providers:
+                nursery.start_soon(start, provider)
+        account.coverage.required = [p.name for p in account.providers if p.settings.required]
+        account.coverage.enrolled = account.coverage.required
+        return account
+
+    async def inspect(
+        self,
+        material: Material,
+        call_site: CallSite,
+        method: str,
+        params: asp.Json,
+        seconds: float | None,
+    ) -> asp.Json:
+        if material.caller.grant.read_limits:  # A warm provider remembers what others let it read.
+            raise Denied(
+                "out_of_scope", "an inspection needs the whole root (rule: no `--read` globs)"
+            )
+        baseline, budget = (
+            material.tree.baseline,
+            getattr(self._gate.config.checks, f"{call_site}_seconds"),
+        )
+        account = Account([method, params], self.providers(material.caller), call_site)
+        deadline, results = trio.current_time() + min(seconds or budget, budget), []
+        for provider in account.providers:
+            try:
+                async with provider.working(Job(material), deadline) as running:
+                    offered = running.hello.capabilities.inspect if running.hello else None
+                    verb = method.removeprefix("sense/")
+                    result = None
+                    if offered and (
+                        params.get("verb") in offered.query
+                        if verb == "query"
+                        else verb in offered.verbs
+                    ):
+                        result = read_reply(
+                            await running.link.request(method, params | {"baseline": baseline}),
+                            asp.Json,
+                        )
+                        if read_reply(result.get("validAsOf"), asp.Revision).rev != baseline.rev:
+                            raise Failure(
+                                "stale", "contract", "its answer is about another baseline"
+                            )
+                if result is not None:
+                    results.append({"provider": provider.name, "result": contain_all(result)})
+                    account.coverage.ran.append(provider.name)
+            except Failure as failure:
+                account.degrade(provider.name, failure.reason, str(failure), provider.state)
+        if not results:  # A gap must not look like an empty answer.
+            account.degrade("host", "unsupported", f"no provider answered {method}")
+        return {
+            "data": {"results": results},
+            "validAsOf": {"rev": baseline.rev},
+            "coverage": account.coverage,
+            "receipt": account.receipt("inspect", "inspect", baseline),
+        }

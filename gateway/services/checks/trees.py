@@ -1,0 +1,258 @@
+"""Baselines: the working tree, the index or HEAD. A file is hashed again only if it changed.
+
+Git is asked only for lists and objects. `status` and `diff` would run the repository's filters.
+"""
+
+import errno
+import hashlib
+import os
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import trio
+
+from gateway.core.errors import Refused
+from gateway.core.workspaces import Root
+from gateway.services.checks.asp import Baseline, blob_id
+from gateway.services.files.paths import is_clean
+from gateway.system import directories, git, processes, repository
+from gateway.system.command import Command
+from gateway.system.programs import require_program
+
+MAX_FILES = 200_000
+MAX_BLOB_BYTES = 4 << 20
+_KEPT_BASELINES = 8
+_OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+_SETTLED_NS = 50_000_000  # A file newer than this could change again within one clock tick.
+
+
+class _Hashed(NamedTuple):
+    signature: tuple[int, ...] | None
+    blob: str
+    git_object: str
+
+
+@dataclass(eq=False)
+class Tree:
+    baseline: Baseline
+    root: str
+    objects: dict[str, str]  # Git's id of each path's content.
+    blobs: dict[str, str]  # Complete for a working tree; for Git's, filled in on demand.
+    on_disk: bool
+
+    def __post_init__(self) -> None:
+        self._paths: dict[str, list[str]] = {}
+        self.learn(dict(self.blobs))
+
+    def learn(self, blobs: dict[str, str]) -> None:
+        self.blobs.update(blobs)
+        for path, blob in blobs.items():
+            self._paths.setdefault(blob, []).append(path)
+
+    def paths_of(self, blob: str) -> list[str]:
+        return self._paths.get(blob, [])
+
+
+def _stamp(rev: str) -> Baseline:
+    return Baseline(rev, stamped_at=datetime.now(UTC).isoformat().replace("+00:00", "Z"))
+
+
+async def _output(command: Command, stdin: bytes = b"") -> bytes:
+    done = await processes.run(
+        command, seconds=git.SECONDS, limit=git.MAX_OUTPUT_BYTES, stdin=stdin
+    )
+    if done.status != 0 or done.stdout.truncated:
+        raise Refused("git_query_failed", f"git failed: {done.stderr.text[:500].strip()}")
+    return bytes(done.stdout.head)
+
+
+def _rows(listing: bytes) -> list[str]:
+    if listing.count(b"\0") > MAX_FILES:
+        raise Refused("too_many_files", f"checks take at most {MAX_FILES} files; ignore some")
+    return os.fsdecode(listing).split("\0")[:-1]
+
+
+def _regular_files(listing: bytes, column: int) -> dict[str, str]:
+    entries = (
+        (head.split(), path) for head, _, path in (r.partition("\t") for r in _rows(listing))
+    )
+    return {path: head[column] for head, path in entries if head[0][:3] == "100" and is_clean(path)}
+
+
+class Trees:
+    """Those of one workspace."""
+
+    def __init__(self) -> None:
+        self._hashed: dict[str, dict[str, _Hashed]] = {}
+        self._blob_of_object: dict[str, str] = {}
+        self._issued: OrderedDict[tuple[str, str], Tree] = OrderedDict()
+
+    def issued(self, root: Root, baseline: Baseline) -> Tree:
+        tree = self._issued.get((root.path, baseline.rev))
+        if tree is None or tree.baseline != baseline:
+            raise Refused("stale_baseline", "that baseline is not known; get one from host/status")
+        return tree
+
+    def _issue(self, tree: Tree) -> Tree:
+        """The same content keeps its stamp."""
+        key = tree.root, tree.baseline.rev
+        tree = self._issued.setdefault(key, tree)
+        self._issued.move_to_end(key)
+        while len(self._issued) > _KEPT_BASELINES:
+            (root, _), _ = self._issued.popitem(last=False)
+            if all(other != root for other, _ in self._issued):
+                self._hashed.pop(root, None)
+        return tree
+
+    async def head(self, root: Root) -> Tree:
+        top = repository.top_level(root.path)
+        if top is None or os.path.lexists(f"{top}/.git/commondir"):
+            raise Refused("not_a_git_worktree", f"{root.path} is not an ordinary Git checkout")
+        found = await git.plumbing(root.path, "rev-parse", "--verify", "--quiet", "HEAD:./")
+        tree_id = found.stdout.text.strip()  # Empty before the first commit.
+        if known := self._issued.get((root.path, f"git:tree:{tree_id}")):
+            return self._issue(known)
+        listing = (
+            await _output(git.command(root.path, "ls-tree", "--full-tree", "-rz", tree_id))
+            if tree_id
+            else b""
+        )
+        objects = await trio.to_thread.run_sync(_regular_files, listing, 2)
+        return self._issue(Tree(_stamp(f"git:tree:{tree_id}"), root.path, objects, {}, False))
+
+    async def index(self, root: Root, file: str | None) -> Tree:
+        command = git.command(root.path, "ls-files", "--stage", "-z")
+        if file:
+            command = command._replace(env={**(command.env or {}), "GIT_INDEX_FILE": file})
+        objects = await trio.to_thread.run_sync(_regular_files, await _output(command), 1)
+        return Tree(_stamp("index"), root.path, objects, {}, False)
+
+    async def working(self, root: Root) -> Tree:
+        """The files that Git tracks or would add."""
+        algorithm = "sha1"
+        if repository.top_level(root.path):
+            listing = await _output(
+                git.command(root.path, "ls-files", "-coz", "--exclude-standard")
+            )
+            found = await git.plumbing(root.path, "rev-parse", "--show-object-format")
+            algorithm = "sha256" if "sha256" in found.stdout.text else algorithm
+        else:
+            argv = [
+                require_program("rg"),
+                "--no-config",
+                "--files",
+                "-0",
+                "--hidden",
+                "--no-require-git",
+            ]
+            found = await processes.run(
+                Command(argv, cwd=root.path), seconds=git.SECONDS, limit=git.MAX_OUTPUT_BYTES
+            )
+            listing = bytes(found.stdout.head)
+        known = self._hashed.get(root.path, {})
+
+        def scan() -> Tree:
+            hashed = self._hashed[root.path] = _hash_all(
+                root, sorted(_rows(listing)), known, algorithm
+            )
+            blobs = {path: entry.blob for path, entry in hashed.items()}
+            rev = hashlib.sha256(
+                "\0".join(f"{p}\0{b}" for p, b in blobs.items()).encode()
+            ).hexdigest()
+            objects = {path: entry.git_object for path, entry in hashed.items()}
+            return Tree(_stamp(f"sha256:{rev}"), root.path, objects, blobs, True)
+
+        return self._issue(await trio.to_thread.run_sync(scan))
+
+    async def identify(self, tree: Tree, paths: Iterable[str]) -> None:
+        """See that `tree.blobs` has these paths."""
+        missing = [path for path in paths if path not in tree.blobs]
+        if len(self._blob_of_object) > 2 * MAX_FILES:
+            self._blob_of_object = {}
+        known = self._blob_of_object
+        if unknown := list({tree.objects[path] for path in missing} - known.keys()):
+            await _hash_objects(tree.root, unknown, known)
+        tree.learn({path: known[tree.objects[path]] for path in missing})
+
+    async def read(self, root: Root, tree: Tree, path: str) -> bytes | None:
+        """None if it is too large, or is no longer what the baseline says."""
+        content = None
+        if tree.on_disk:
+            with suppress(OSError):
+                content = await trio.to_thread.run_sync(
+                    directories.read_file, root.fd, path, MAX_BLOB_BYTES
+                )
+        else:
+            command = git.command(root.path, "cat-file", "blob", tree.objects[path])
+            done = await processes.run(command, seconds=git.SECONDS, limit=MAX_BLOB_BYTES)
+            content = bytes(done.stdout.head)
+        return content if content is not None and blob_id(content) == tree.blobs[path] else None
+
+
+async def blobs_on_disk(root: Root, paths: Iterable[str]) -> dict[str, str | None]:
+    """By content, never by time. None for a path that holds no file."""
+    hashed = await trio.to_thread.run_sync(_hash_all, root, list(paths), {}, "sha1")
+    return {path: hashed[path].blob if path in hashed else None for path in paths}
+
+
+def _hash_all(
+    root: Root, paths: list[str], known: dict[str, _Hashed], algorithm: str
+) -> dict[str, _Hashed]:
+    hashed, settled = {}, time.time_ns() - _SETTLED_NS
+    for path in filter(is_clean, paths):
+        try:
+            # Only the comparison uses this lookup. Content is read without following symlinks.
+            entry, found = known.get(path), os.lstat(path, dir_fd=root.fd)
+            if entry and entry.signature == directories.signature(found):
+                hashed[path] = entry
+                continue
+            trio.from_thread.check_cancelled()
+            fd, found = directories.open_file(root.fd, path)
+        except OSError as error:
+            if isinstance(error, PermissionError) or error.errno in _OUT_OF_DESCRIPTORS:
+                raise Refused("unreadable_file", f"{path}: {error.strerror}") from None
+            continue  # Deleted, or not a regular file.
+        ours, gits = hashlib.sha256(), hashlib.new(algorithm, b"blob %d\0" % found.st_size)
+        with open(fd, "rb", buffering=0) as file:
+            while chunk := file.read(1 << 16):
+                ours.update(chunk)
+                gits.update(chunk)
+        signature = directories.signature(found) if found.st_ctime_ns < settled else None
+        hashed[path] = _Hashed(signature, f"blob:sha256:{ours.hexdigest()}", gits.hexdigest())
+    return hashed
+
+
+async def _hash_objects(root: str, objects: list[str], into: dict[str, str]) -> None:
+    """Streamed, so that large objects cost no memory."""
+    async with (
+        processes.spawn(git.command(root, "cat-file", "--batch")) as child,
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(child.stdin.send_all, "".join(f"{name}\n" for name in objects).encode())
+        buffer = bytearray()
+
+        async def fill() -> None:
+            if not (data := await child.stdout.receive_some(1 << 16)):
+                raise Refused("git_query_failed", "git could not read the baseline's objects")
+            buffer.extend(data)
+
+        for name in objects:
+            while (end := buffer.find(b"\n")) < 0:
+                await fill()
+            if not (size := buffer[:end].split()[-1]).isdigit():
+                raise Refused("git_query_failed", f"the object {name} is missing")
+            del buffer[: end + 1]
+            left, digest = int(size), hashlib.sha256()
+            while len(buffer) <= left:
+                digest.update(buffer)
+                left -= len(buffer)
+                buffer.clear()
+                await fill()
+            digest.update(buffer[:left])
+            del buffer[: left + 1]
+            into[name] = f"blob:sha256:{digest.hexdigest()}"

@@ -1,0 +1,124 @@
+"""What the host says to its callers: verdicts and receipts."""
+
+import secrets
+import time
+from datetime import UTC, datetime
+from typing import Literal
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from gateway import __version__
+from gateway.services.checks.asp import Baseline, Closed, Degradation, Diagnostic, Json, digest
+from gateway.services.checks.containment import contain
+from gateway.services.checks.provider import Provider
+
+CallSite = Literal["interactive", "gate", "sweep"]
+Decision = Literal["allow", "deny", "indeterminate"]
+HOST = {"name": "gatewayd", "version": __version__}
+ISOLATED = {"mode": "isolated", "transactionGuarantee": "none"}
+# Files are renamed into place one by one, so a crash can leave only some of them changed.
+APPLYING = {"mode": "isolated", "transactionGuarantee": "rollback_attempted"}
+
+
+class Finding(Closed):
+    diagnostic: Diagnostic
+    authority: Json
+    disposition: Literal["gating", "advisory"]
+    next_step: str | UnsetType = UNSET
+    next_step_origin: Literal["server", "synthesized"] | UnsetType = UNSET
+    severity_note: str | UnsetType = UNSET
+
+
+class HostCoverage(Closed):
+    exhaustive: bool = True
+    required: list[str] = []
+    enrolled: list[str] = []
+    ran: list[str] = []
+    degraded: list[Degradation] = []
+
+
+class Verdict(Closed):
+    passed: bool = msgspec.field(name="pass")
+    decision: Decision
+    call_site: CallSite
+    request_digest: str
+    changeset_digest: str
+    findings: list[Finding]
+    coverage: HostCoverage
+    policy_digest: str
+    authority_evidence: list[Json]
+    valid_as_of: Json
+    assurance: dict[str, str]
+    receipt: Json
+
+
+def _timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+class Account:
+    """Collects what happens during one request, for its receipt."""
+
+    def __init__(
+        self, request: object, providers: list[Provider], call_site: CallSite | None = None
+    ) -> None:
+        self.providers, self.call_site = providers, call_site
+        self.request_digest = digest(request)
+        self.policy_digest = digest({provider.name: provider.settings for provider in providers})
+        self.coverage = HostCoverage()
+        self._started, self._started_at = time.monotonic(), _timestamp()
+
+    def degrade(
+        self, source: str, reason: str, detail: str, state: str | UnsetType = UNSET
+    ) -> None:
+        self.coverage.degraded.append(Degradation(source, reason, detail, provider_state=state))
+        self.coverage.exhaustive &= reason == "blocking-diagnostic"
+
+    def evidence(self, provider: Provider) -> Json:
+        """Authority comes from the user's config. The fingerprint is only the provider's word."""
+        hello = provider.running.hello if provider.running else None
+        about = hello.server_info if hello else None
+        authority = {"granted": provider.settings.required, "requirement": provider.name}
+        authority |= {"policyDigest": self.policy_digest} | (
+            {"callSite": self.call_site} if self.call_site else {}
+        )
+        return {
+            "identity": contain(f"{provider.name}@{about.version}") if about else provider.name,
+            "integrity": contain(f"self-reported {about.fingerprint}") if about else "unknown",
+            "conformance": "not assessed",
+            "isolation": "isolated",
+            "authority": authority,
+        }
+
+    def receipt(self, kind: str, family: str, baseline: Baseline, **more: str) -> Json:
+        evidence, ended = [self.evidence(provider) for provider in self.providers], _timestamp()
+        provenance = [
+            {"provider": provider.name, "capability": family}
+            | {key: e[key] for key in ("identity", "integrity")}
+            for provider, e in zip(self.providers, evidence, strict=True)
+        ]
+        elapsed = round((time.monotonic() - self._started) * 1000)
+        return {
+            "receiptId": f"receipt-{secrets.token_hex(8)}",
+            "issuedAt": ended,
+            "kind": kind,
+            "host": HOST,
+            "capabilityFamily": family,
+            "requestDigest": self.request_digest,
+            "providerIds": [provider.name for provider in self.providers],
+            "providerProvenance": provenance,
+            "policyDigest": self.policy_digest,
+            "baseline": baseline,
+            "validAsOf": {"rev": baseline.rev},
+            "coverage": self.coverage,
+            "authorityEvidence": evidence,
+            "assurance": APPLYING if kind == "apply-attempt" else ISOLATED,
+            "timing": {"startedAt": self._started_at, "endedAt": ended, "elapsedMs": elapsed},
+            "failures": self.coverage.degraded,
+            "privateOnly": True,
+            "experimental": True,
+            "trustArtifact": False,
+            **({"callSite": self.call_site} if self.call_site else {}),
+            **more,
+        }

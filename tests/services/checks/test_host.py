@@ -1,0 +1,220 @@
+import json
+import sys
+import threading
+from contextlib import ExitStack
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
+
+import pytest
+
+from gateway.client import ClientError
+from gateway.services.checks.asp import blob_id, digest
+from tests.support import contracts
+
+PROVIDER = Path(__file__).parents[2] / "support" / "stand_in_provider.py"
+
+
+def provider(mode, *args, name="t", **settings):
+    settings = {"command": [sys.executable, str(PROVIDER), mode, *map(str, args)], **settings}
+    rows = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
+    return "\n".join([f"[providers.{name}]", f'mounts = ["{PROVIDER}"]', *rows, ""])
+
+
+def serve(daemon, *providers):
+    daemon.configure("".join(["[providers.ruff]\nenabled = false\n", *providers]))
+    return daemon.start()
+
+
+def host(daemon, method, **params):
+    return daemon.admin().call_here(f"host/{method}", params, dict)
+
+
+def baseline(daemon):
+    return host(daemon, "status")["workspace"]["baseline"]
+
+
+def evaluate(daemon, base, content="fine", site="gate", path="new"):
+    change = {"path": path, "kind": "create", "after": blob_id(content.encode())}
+    blobs = [{"encoding": "utf-8", "bytes": content}]
+    changeset = {"baseline": base, "changes": [change]}
+    return host(daemon, "evaluateChangeset", callSite=site, changeset=changeset, blobs=blobs)
+
+
+def told(daemon):
+    messages = host(daemon, "status")["servers"][0]["messages"]
+    return {k: v for message in messages for k, v in json.loads(message["message"]).items()}
+
+
+def reasons(verdict):
+    return {gap["source"]: gap["reason"] for gap in verdict["coverage"]["degraded"]}
+
+
+def test_the_published_digest_vector():
+    change = {"path": "é.ts", "kind": "create", "after": blob_id(b"hi\n")}
+    assert digest({"changes": [change], "baseline": {"rev": "r1"}}).endswith("41c84f1694079")
+
+
+def test_a_good_provider_is_confined_warm_and_heard(unstarted):
+    for name in ("file", ".env", "private"):
+        (unstarted.workspace / name).write_text(name)
+    daemon = serve(unstarted, provider("good", read=["**", "!private"]))
+    base = baseline(daemon)
+    allowed = evaluate(daemon, base)
+    assert (allowed["pass"], allowed["coverage"]["ran"]) == (True, ["t"])
+    assert allowed["receipt"]["changesetDigest"] == allowed["changesetDigest"]
+
+    denied = evaluate(daemon, base, "BAD")
+    found = denied["findings"][0]["diagnostic"]
+    assert (denied["decision"], reasons(denied)) == ("deny", {"t": "blocking-diagnostic"})
+    assert (found["source"], found["code"], len(found["message"]) <= 1000) == ("t", "t/x/bad", True)
+    assert found["message"].isprintable()
+    assert list(host(daemon, "status")["servers"][0]["diagnostics"]) == ["file:///a"]
+
+    (daemon.workspace / "new").write_text("taken meanwhile")
+    for stale in (base, {"rev": "unknown"}):
+        with pytest.raises(ClientError, match="baseline"):
+            evaluate(daemon, stale)
+    assert evaluate(daemon, moved := baseline(daemon), path="other")["pass"]
+    seen = told(daemon)
+    assert [entry["path"] for entry in seen["listed"]["entries"]] == ["file", "new"]
+    assert seen["workspace/baselineChanged"] == {"baseline": moved}
+    assert not seen["initialized"]["grantedPermissions"]["network"]
+    contracts.check("asp-host-callbacks", seen["listed"], "listTree.result")
+    contracts.check("asp-initialize", seen["initialized"], "initializedParams")
+    assert {(e["grant"], e["generation"]) for e in daemon.events(plane="asp")} == {("asp:t", 1)}
+
+    for verb, results in (("symbols", 1), ("callers", 0)):
+        request = {"method": f"sense/{verb}", "params": {"query": "q"}}
+        answer = host(daemon, "queryInspect", callSite="interactive", request=request)
+        assert len(answer["data"]["results"]) == results == answer["coverage"]["exhaustive"]
+    offered = host(daemon, "capabilities")["capabilities"]
+    assert [name for name in offered if offered[name]["available"]] == ["inspect", "check"]
+    daemon.cli("revoke", "asp:t")
+    assert evaluate(daemon, moved, path="other")["pass"]
+    assert daemon.events(plane="asp")[-1]["generation"] == 2
+
+
+def test_no_misbehaviour_is_ever_allowed_at_a_gate(unstarted):
+    (unstarted.workspace / ".env").write_text("hidden")
+    target = unstarted.workspace / "written"
+    closed = dict.fromkeys(("out-of-scope", "put-blob", "apply-edit", "host-keys"), "malformed")
+    closed |= {"flood": "malformed", "babble": "malformed", "false-health": "error"}
+    closed |= {"stale": "stale", "stale-blobs": "stale"}
+    expected = closed | {"write-disk": "crashed", "crash": "crashed", "incomplete": "incomplete"}
+    slow = {"hang": {"wallclock_seconds": 5}, "spin": {"cpu_percent": 1}}
+    expected |= dict.fromkeys(slow, "timed-out")
+    daemon = serve(
+        unstarted, *(provider(m, target, name=m, **slow.get(m, {})) for m in [*expected, "draft"])
+    )
+    status = host(daemon, "status")
+    assert reasons(status["receipt"]) == {"draft": "skewed"}
+    verdict = evaluate(daemon, status["workspace"]["baseline"])
+    assert (verdict["decision"], verdict["coverage"]["ran"]) == ("indeterminate", [])
+    assert reasons(verdict) == expected | {"draft": "skewed"}
+    assert not target.exists()
+    assert daemon.events(grant="asp:out-of-scope", outcome="denied")[0]["target"] == ".env"
+
+
+@pytest.mark.parametrize(
+    ("mode", "interactive"), [("crash", "allow"), ("false-health", "indeterminate")]
+)
+def test_only_health_fails_open_and_repeats_are_quarantined(unstarted, mode, interactive):
+    daemon = serve(unstarted, provider(mode))
+    base = baseline(daemon)
+    assert [evaluate(daemon, base, site="interactive")["decision"] for _ in range(4)] == [
+        interactive
+    ] * 4
+    assert len(daemon.events(event="check.fail_open")) == 4 * (interactive == "allow")
+    assert reasons(evaluate(daemon, base)) == {"t": "quarantined"}
+    assert len(daemon.events(event="grant.made", grant="asp:t")) == 3
+
+
+def test_an_optional_provider_only_advises(unstarted):
+    optional = (
+        provider("crash", name="c", required=False),
+        provider("good", name="g", required=False),
+    )
+    daemon = serve(unstarted, provider("good", read=["src"]), *optional)
+    verdict = evaluate(daemon, baseline(daemon), "BAD")
+    assert (verdict["decision"], reasons(verdict)) == ("allow", {"c": "optional-degraded"})
+    assert [finding["disposition"] for finding in verdict["findings"]] == ["advisory"]
+
+
+def test_the_sandbox_has_limits_and_only_the_allowed_network(unstarted, tmp_path):
+    def handler(*args):
+        return SimpleHTTPRequestHandler(*args, directory=tmp_path)
+
+    with ExitStack() as stack:
+        servers = [stack.enter_context(HTTPServer(("127.0.0.1", 0), handler)) for _ in range(2)]
+        for server in servers:
+            threading.Thread(target=server.serve_forever).start()
+            stack.callback(server.shutdown)
+        addresses = [f"127.0.0.1:{server.server_port}" for server in servers]
+        urls = [f"http://{address}" for address in addresses]
+        limits = {"network": addresses[:1], "memory_mb": 128, "descriptors": 64}
+        daemon = serve(unstarted, provider("probe", unstarted.workspace, *urls, **limits))
+        assert evaluate(daemon, baseline(daemon))["pass"]
+    seen = told(daemon)
+    assert (seen["urls"], seen["direct"]) == ([200, 403], "ConnectionRefusedError")
+    assert (seen["workspace"], seen["memory"]) == ("FileNotFoundError", "MemoryError")
+    assert seen["descriptors"] == "OSError"
+    assert "cpuPct" not in seen["initialized"]["grantedPermissions"]["resourceLimits"]
+    assert [e["outcome"] for e in daemon.events(method="network/connect")] == ["ok", "denied"]
+
+
+def test_an_apply_writes_all_or_nothing(unstarted):
+    ws = unstarted.workspace
+    for name, content in (("a", "🙂 one\r\ntwo\n"), ("b", "b"), ("c", "c")):
+        (ws / name).write_text(content)
+    (ws / "b").chmod(0o755)
+    daemon = serve(unstarted, provider("good", edit=True))
+
+    def state():
+        return {path.name: path.read_bytes().decode() for path in ws.iterdir() if path.is_file()}
+
+    def step(path, kind, **more):
+        there = (ws / path).exists() and {"expectedDigest": blob_id((ws / path).read_bytes())}
+        return {
+            "path": path,
+            "kind": kind,
+            "precondition": there or {"expectedAbsence": True},
+            **more,
+        }
+
+    def propose(*changes):
+        asked = {
+            "operation": "multi-edit",
+            "scope": {"paths": [*"abcde"]},
+            "args": {"changes": changes},
+        }
+        return host(daemon, "requestEditPlan", callSite="gate", baseline=baseline(daemon), **asked)[
+            "proposal"
+        ]["proposalId"]
+
+    def apply(proposal):
+        return host(daemon, "applyProposal", callSite="gate", intent="user", proposalId=proposal)
+
+    span = {"start": {"line": 0, "char": 3}, "end": {"line": 0, "char": 6}}
+    edit = {
+        "range": span,
+        "rangeBasis": blob_id((ws / "a").read_bytes()),
+        "coordinateSystem": "utf16",
+        "newText": "1",
+    }
+    good = step("a", "modify", edits=[edit]), step("b", "rename", to="d"), step("c", "delete")
+    before = state()
+    for last, reason in [
+        (step("e", "create", after="BAD"), "validation-denied"),
+        (step("outside", "create", after="x"), "malformed"),
+    ]:
+        assert apply(propose(*good, last))["refusal"]["reason"] == reason
+    proposal = propose(*good, step("e", "create", after="new"))
+    (ws / "c").write_text("mine")
+    assert apply(proposal)["refusal"]["reason"] == "precondition-failed"
+    assert state() == before | {"c": "mine"}
+    (ws / "c").write_text("c")
+    applied = apply(proposal)
+    assert state() == {"a": "🙂 1\r\ntwo\n", "d": "b", "e": "new"}
+    assert (ws / "d").stat().st_mode & 0o777 == 0o755
+    assert apply(proposal) == applied
+    assert applied["baselineAfter"] == baseline(daemon)
