@@ -4,7 +4,7 @@ import os
 import sys
 from typing import NoReturn
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter
 
 from gateway import __version__
 from gateway.cli.output import complain
@@ -13,21 +13,43 @@ from gateway.client import ClientError
 from gateway.core.errors import InternalError, explain
 
 # The summaries are here so that `--help` need not load every command.
-_COMMANDS = [
-    ("status", "daemon:status", "Show the sockets, workspaces and grants."),
-    ("stop", "daemon:stop", "Stop the daemon. Panes keep running."),
-    ("workspace", "workspaces:app", "Add, list or remove the directories that are served."),
-    ("grant", "grants:grant", "Make a grant and print its credentials."),
-    ("revoke", "grants:revoke", "End a grant and all that it has running."),
-    ("run", "run:run", "Run a command here, sandboxed, under a grant of its own."),
-    ("agent", "agents:app", "Start coding agents, and talk to them."),
-    ("worktree", "worktrees:app", "List or clean up the agents' worktrees."),
-    ("memory", "memory:app", "Keep and find what agents have learned."),
-    ("check", "check:check", "Check what the uncommitted changes introduce."),
-    ("pane", "panes:app", "Open, drive and read terminals."),
-    ("attach", "panes:attach", "Watch the panes, and type in them."),
-    ("logs", "logs:logs", "Print the log."),
-]
+_COMMANDS = {
+    "Daemon": [
+        ("start", "service:start", "Serve in the background."),
+        ("status", "daemon:status", "Show the sockets, workspaces and grants."),
+        ("stop", "daemon:stop", "Stop the daemon. Panes keep running."),
+        ("restart", "service:restart", "Stop it, and start it again as it was started."),
+        ("workspace", "workspaces:app", "Add, list or remove the directories that are served."),
+        ("config", "config:app", "Show or check the config."),
+        ("service", "service:app", "Install the systemd user unit."),
+    ],
+    "Grants": [
+        ("grant", "grants:grant", "Make a grant and print its credentials."),
+        ("grants", "grants:grants", "List the live grants."),
+        ("revoke", "grants:revoke", "End a grant and all that it has running."),
+        ("run", "run:run", "Run a command here, sandboxed, under a grant of its own."),
+    ],
+    "Work": [
+        ("agent", "agents:app", "Start coding agents, and talk to them."),
+        ("worktree", "worktrees:app", "List or clean up the agents' worktrees."),
+        ("pane", "panes:app", "Open, drive and read terminals."),
+        ("attach", "panes:attach", "Watch the panes, and type in them."),
+        ("memory", "memory:app", "Keep and find what agents have learned."),
+        ("check", "check:check", "Check what the uncommitted changes introduce."),
+        ("pi", "pi:app", "Open sessions on a running Pi Daemon."),
+        ("mcp", "mcp:mcp", "Offer a grant's tools to an MCP client, on stdio."),
+    ],
+    "Insight": [
+        ("watch", "watch:watch", "A live view of agents, grants and denials."),
+        ("logs", "logs:logs", "Print, filter or follow the log."),
+        ("why", "why:why", "Name the rule that allows or denies something."),
+        ("doctor", "doctor:doctor", "Try what gatewayd needs, and say how to mend it."),
+        ("smoke", "smoke:smoke", "Exercise every socket of the running daemon."),
+        ("validate", "schemas:validate", "Say why a frame breaks its schema."),
+        ("schema", "schemas:schema", "Print a JSON Schema."),
+        ("completion", "completion:completion", "Print the completion script for a shell."),
+    ],
+}
 
 
 def build() -> App:
@@ -39,8 +61,10 @@ def build() -> App:
         result_action="return_value",
     )
     app.default(serve)
-    for name, target, summary in _COMMANDS:
-        app.command(f"gateway.cli.{target}", name=name, help=summary)
+    for order, (title, commands) in enumerate(_COMMANDS.items()):
+        group = Group(title, sort_key=order)
+        for name, target, summary in commands:
+            app.command(f"gateway.cli.{target}", name=name, help=summary, group=group)
     return app
 
 

@@ -57,6 +57,11 @@ class AdminClient:
         """The caller's own credentials: the owner's, or inside a pane that grant's."""
         return self.call_here("access", {}, wire.Access)
 
+    def descriptor(self) -> dict[str, Any] | None:
+        """For `FilesClient`: the caller's own files. None if its grant has none."""
+        found = self.call_here("descriptor", {}, object)
+        return found if isinstance(found, dict) else None
+
     def revoke(self, name: str, *, forget: bool = False) -> wire.Revoked:
         return self.call_here("revoke", {"name": name, "forget": forget}, wire.Revoked)
 

@@ -1,5 +1,7 @@
 """Making and ending grants."""
 
+from typing import Any
+
 import msgspec
 
 from gateway.core.config import Profile
@@ -64,6 +66,12 @@ async def grant(context: Context, params: wire.GrantParams) -> wire.Granted:
 async def access(context: Context, params: wire.InWorkspace) -> wire.Access:
     """The caller's own credentials."""
     return access_of(context.host, context.authority.grant, context.authority.root.path)
+
+
+@METHODS.add("descriptor", None, changes=True)
+async def descriptor(context: Context, params: wire.DescriptorParams) -> Any:
+    """A Pi descriptor with a new handle, for the caller's own grant. Null if it has no files."""
+    return await context.host.describe_pi(context.authority.grant, params.pi_host)
 
 
 @METHODS.add("revoke", None)

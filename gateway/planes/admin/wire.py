@@ -64,6 +64,10 @@ class GrantParams(GrantOptions):
     )
 
 
+class DescriptorParams(InWorkspace):
+    pi_host: Annotated[str, Meta(min_length=1, max_length=128)] = "local"
+
+
 class RunParams(GrantOptions):
     name: str | None
     program: str
