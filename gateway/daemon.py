@@ -1,9 +1,11 @@
 """Wiring: builds the parts, opens the sockets, and stops in order."""
 
+import os
 import resource
 import signal
+import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,7 +23,7 @@ from gateway.core.state import State
 from gateway.planes.admin.context import Host
 from gateway.planes.admin.daemon import status_of
 from gateway.planes.admin.plane import AdminPlane
-from gateway.planes.admin.wire import Status
+from gateway.planes.admin.wire import Launched, Status
 from gateway.planes.channel import Inspector
 from gateway.planes.ee.plane import EePlane
 from gateway.planes.endpoints import Endpoints
@@ -35,6 +37,7 @@ from gateway.services.files.writing import Writer
 from gateway.services.memory.embedding import Embedder
 from gateway.services.memory.service import Memories
 from gateway.services.terminal.service import Terminals
+from gateway.system import changes
 from gateway.system.clock import WallClock
 from gateway.system.errors import HostError
 from gateway.system.lock import daemon_lock
@@ -42,6 +45,7 @@ from gateway.system.paths import Paths, is_within, make_private_directory
 from gateway.system.sockets import check_socket_path
 
 DRAIN_SECONDS = 5
+_DELETION_SECONDS = 0.5  # For whoever deletes the directory to finish.
 _WANTED_DESCRIPTORS = 16384  # Each grant listens on two sockets.
 
 
@@ -52,13 +56,14 @@ class Options:
     strict: bool = False
     nebula_tcp: bool = False
 
+    def load_config(self, paths: Paths) -> Config:
+        return load_config(self.config_file or paths.config_file, required=bool(self.config_file))
+
 
 def serve(options: Options, on_ready: Callable[[Status], None]) -> None:
     """Serve until a signal or `gatewayd stop`."""
     paths = Paths()
-    config = load_config(
-        options.config_file or paths.config_file, required=bool(options.config_file)
-    )
+    config = options.load_config(paths)
     check_socket_path(paths.grant_directory("0" * 12).control_socket)
     for directory in (paths.runtime, paths.state, paths.data):
         make_private_directory(directory)
@@ -72,7 +77,9 @@ async def _run(
     options: Options, paths: Paths, config: Config, on_ready: Callable[[Status], None]
 ) -> None:
     with ExitStack() as stack:
-        signals = stack.enter_context(trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM))
+        signals = stack.enter_context(
+            trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        )
         state = stack.enter_context(closing(State(paths.state / "state.db")))
         log_file = stack.enter_context(closing(LogFile(paths.log_file, config.log)))
         port_file = stock_port_file(paths) if options.nebula_tcp else None
@@ -84,7 +91,11 @@ async def _run(
             gate.log.info("daemon.started", version=__version__)
             on_ready(status_of(daemon.host, None))
             with daemon.serving:
-                await anext(signals)
+                async with trio.open_nursery() as upkeep:
+                    upkeep.start_soon(daemon.keep_sockets_in_place)
+                    while await anext(signals) == signal.SIGHUP:
+                        daemon.reload()
+                    daemon.serving.cancel()
             daemon.endpoints.stop_all()
             with trio.move_on_after(DRAIN_SECONDS):
                 await gate.drain()
@@ -137,6 +148,12 @@ class _Daemon:
             checks=checks,
             describe_pi=self._pi.describe,
             port_file=self._tcp.port_file if self._tcp else None,
+            launched=Launched(
+                str(options.config_file) if options.config_file else None,
+                options.nebula_tcp,
+                options.strict,
+                by_systemd=bool(os.environ.pop("GATEWAYD_SERVICE", "")),
+            ),
             stop=self.serving.cancel,
         )
         self._admin = AdminPlane(self.host, self._inspector("admin"))
@@ -146,28 +163,58 @@ class _Daemon:
         return schemas.inspector(plane) if self._options.strict else None
 
     async def start(self) -> None:
-        registry, paths = self._registry, self._paths
+        registry = self._registry
         await registry.restore()
         for directory in (*registry.owners, *self._options.workspaces):
             self._refuse_config_inside(directory)
         await self._terminals.restore()
         await self._agents.restore()
         await self._checks.restore()
-        self.endpoints.open(paths.pi_socket, self._pi.serve)
-        self.endpoints.open(paths.nebula_socket, self._nebula.serve)
-        self._terminals.launcher.install_command()
-        self._agents.wiring.install_hook()
         if self._tcp:
             await self._listen_on_tcp(self._tcp)
         registry.openers.append(self._open_sockets_of)
         for directory in self._options.workspaces:
             await registry.add_workspace(directory)
+        self._open_sockets()
+
+    def _open_sockets(self) -> None:
+        """Those that are missing. The admin socket is last: once it answers, all of them do."""
+        registry, paths = self._registry, self._paths
+        make_private_directory(paths.runtime)
+        self.endpoints.open(paths.pi_socket, self._pi.serve)
+        self.endpoints.open(paths.nebula_socket, self._nebula.serve)
+        self._terminals.launcher.install_command()
+        self._agents.wiring.install_hook()
         for grant in registry.grants():
             try:
                 registry.open(grant)
             except (GatewayError, HostError) as error:  # One workspace must not stop the others.
                 self._gate.report_fault(f"opening the sockets of {grant.workspace.path}", error)
         self.endpoints.open(paths.admin_socket, partial(self._admin.serve, None))
+
+    def reload(self) -> None:
+        try:
+            self._gate.configure(self._options.load_config(self._paths))
+        except GatewayError as error:
+            self._gate.log.error("config.rejected", detail=str(error))
+            with suppress(OSError):  # The signal may have meant that our terminal has gone.
+                print(f"gatewayd: keeping the old config: {error}", file=sys.stderr)
+        else:
+            self._gate.log.info("config.reloaded")
+
+    async def keep_sockets_in_place(self) -> None:
+        """Cleaners of temporary files may delete the runtime directory under a live daemon."""
+        try:
+            while self._paths.state.exists():
+                with changes.watching(self._paths.runtime, changes.REMOVED) as watch:
+                    await trio.lowlevel.wait_readable(watch)
+                await trio.sleep(_DELETION_SECONDS)
+                if self._paths.state.exists() and not self._paths.admin_socket.exists():
+                    self._open_sockets()
+                    await self._terminals.server.restore_socket()
+                    self._gate.log.warning("sockets.restored")
+        except Exception as error:
+            self._gate.report_fault("keeping the sockets in place", error)
 
     async def _listen_on_tcp(self, tcp: TcpEndpoint) -> None:
         self.endpoints.serve(Path("tcp"), await tcp.listen(self._state), self._nebula.serve, None)

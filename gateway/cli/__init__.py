@@ -1,5 +1,6 @@
 """The `gatewayd` command. Each command's module is loaded only when it runs."""
 
+import io
 import os
 import sys
 from typing import NoReturn
@@ -69,6 +70,8 @@ def build() -> App:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8 in every locale.
     try:
         status = build()(exit_on_error=False, print_error=False)
         sys.stdout.flush()
@@ -85,8 +88,13 @@ def main() -> NoReturn:
         status = 130
     except Exception as error:
         problem = explain(error)
-        if isinstance(problem, InternalError):
+        if isinstance(error, UnicodeEncodeError):
+            complain("an argument or the current directory's name is not UTF-8")
+        elif not isinstance(problem, InternalError):
+            complain(str(problem))
+        elif os.environ.get("GATEWAYD_DEBUG"):
             raise
-        complain(str(problem))
+        else:
+            complain(f"a bug: {error!r}; GATEWAYD_DEBUG=1 shows where")
         status = 1
     sys.exit(status or 0)

@@ -2,7 +2,8 @@
 
 from gateway.cli.options import Json, ProfileName, ReadGlobs, Ttl, Workspace, WriteGlobs, seconds
 from gateway.cli.output import counted, print_json, print_table, say
-from gateway.client import AdminClient
+from gateway.client import AdminClient, ClientError
+from gateway.core.errors import invalid_params
 from gateway.planes.admin.wire import GrantInfo, Revoked
 
 
@@ -49,22 +50,57 @@ def grant(
     )
 
 
+def grants(*, json: Json = False) -> None:
+    """List the live grants of every workspace."""
+    found = AdminClient().status().grants
+    print_json(found) if json else print_grants(found)
+
+
 def revoke(
-    name: str, /, *, forget: bool = False, workspace: Workspace = ".", json: Json = False
+    name: str | None = None,
+    /,
+    *,
+    all: bool = False,
+    forget: bool = False,
+    workspace: Workspace = ".",
+    json: Json = False,
 ) -> None:
     """End a grant, its descendants and all that they have running. Returns when that is done.
 
     Args:
         name: The grant's name.
+        all: Every grant but the owners', in every workspace unless `--workspace` names one.
         forget: Also withdraw the memories that they wrote. `memory restore` brings them back.
     """
-    revoked = AdminClient(workspace).revoke(name, forget=forget)
+    if all == (name is not None):
+        raise invalid_params("give either a grant's name or `--all`")
+    ended = (
+        [AdminClient(workspace).revoke(name, forget=forget)]
+        if name is not None
+        else _revoke_all(workspace, forget)
+    )
     if json:
-        print_json(revoked)
+        print_json(ended if all else ended[0])
         return
-    say(f"revoked {revoked.name}, generation {revoked.generation}: {describe_ended(revoked)}")
-    if revoked.forgotten is not None:
-        say(f"memories withdrawn: {revoked.forgotten}; see `gatewayd memory list --forgotten`")
+    for revoked in ended:
+        say(f"revoked {revoked.name}, generation {revoked.generation}: {describe_ended(revoked)}")
+        if revoked.forgotten is not None:
+            say(f"memories withdrawn: {revoked.forgotten}; see `gatewayd memory list --forgotten`")
+
+
+def _revoke_all(workspace: str, forget: bool) -> list[Revoked]:
+    """One that fails does not spare the others."""
+    live = AdminClient().status().grants  # The caller's own comes first.
+    only = None if workspace == "." else AdminClient(workspace).access().workspace
+    ended, failures = [], []
+    for child in (g for g in live if g.parent == live[0].name and only in (None, g.workspace)):
+        try:
+            ended.append(AdminClient(child.workspace).revoke(child.name, forget=forget))
+        except ClientError as error:
+            failures += [error] * (error.code != "unknown_grant")  # That one has ended by itself.
+    if failures:
+        raise failures[0]
+    return ended
 
 
 def describe_ended(revoked: Revoked) -> str:

@@ -1,18 +1,127 @@
 """`gatewayd logs`."""
 
-from gateway.cli.options import Json
-from gateway.cli.output import plain, print_json
-from gateway.client.log import Event, read_events
-from gateway.system.paths import Paths
+import os
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from gateway.cli.options import Json, seconds
+from gateway.cli.output import plain, print_json, print_table
+from gateway.client import ClientError
+from gateway.client.log import Event, follow_events, read_events
+from gateway.core.errors import Invalid, invalid_params
+from gateway.system.paths import GRANT_DIR_VARIABLE, Paths
+
+_OUTCOMES = ("ok", "denied", "error", "cancelled")
+_COLOURS = {"denied": 31, "error": 33, "cancelled": 2}
+_SHOWN_FIRST = {"event", "timestamp", "level", "workspace", "grant", "generation", "target"}
 
 
-def logs(*, json: Json = False) -> None:
-    """Print the log, oldest event first. Works without a daemon."""
-    for event in read_events(Paths().log_file):
-        print_json(event) if json else print(describe(event))
+def log_file() -> Path:
+    if GRANT_DIR_VARIABLE in os.environ:
+        raise ClientError("owner_only", "the log is the owner's; read it outside this grant")
+    return Paths().log_file
+
+
+def logs(
+    *,
+    follow: Annotated[bool, Parameter(name=["--follow", "-f"])] = False,
+    since: str | None = None,
+    grant: str | None = None,
+    plane: Literal["pi", "nebula", "ee", "asp", "admin"] | None = None,
+    denied: bool = False,
+    summary: bool = False,
+    json: Json = False,
+) -> None:
+    """Print the log, oldest event first. It needs no daemon.
+
+    Args:
+        follow: Go on printing events as they come.
+        since: A duration such as `10m`, or a date and time such as `2030-01-31T09:00`.
+        grant: Only this grant's.
+        plane: Only this plane's requests.
+        denied: Only refusals by the core.
+        summary: Count each grant's requests by outcome.
+    """
+    if follow and summary:
+        raise invalid_params("a summary needs an end, so it cannot go with `--follow`")
+    wanted = {"grant": grant, "plane": plane, "outcome": "denied" if denied else None}
+    wanted = {key: value for key, value in wanted.items() if value}
+    start = _earliest(since) if since else ""
+    events = (
+        event
+        for event in (follow_events if follow else read_events)(log_file())
+        if event.get("timestamp", "") >= start and wanted.items() <= event.items()
+    )
+    if summary:
+        _summarize(events, json=json)
+        return
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    for event in events:
+        if json:
+            print_json(event)
+        elif colour and (code := _COLOURS.get(event.get("outcome", ""))):
+            print(f"\x1b[{code}m{describe(event)}\x1b[m")
+        else:
+            print(describe(event))
+        if follow:
+            sys.stdout.flush()
+
+
+def _earliest(since: str) -> str:
+    try:
+        try:
+            moment = datetime.now(UTC) - timedelta(seconds=seconds(since))
+        except Invalid:
+            moment = datetime.fromisoformat(since).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise invalid_params(
+            f"{since!r} is neither a duration such as 10m nor an ISO date"
+        ) from None
+    return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def local_time(event: Event) -> str:
+    return f"{datetime.fromisoformat(event['timestamp']).astimezone():%m-%d %H:%M:%S}"
 
 
 def describe(event: Event) -> str:
-    keys = "timestamp", "outcome", "grant", "plane", "method", "target", "reason", "detail"
-    name = [] if event.get("event") == "request" else [event.get("event")]
-    return plain(" ".join(str(part) for part in (*map(event.get, keys), *name) if part))
+    who = (
+        f"{event['grant']}#{event['generation']}" if event.get("generation") else event.get("grant")
+    )
+    target = f" {event['target']}" if event.get("target") else ""
+    if event["event"] == "request":
+        what = f"{event['outcome']:9} {event['plane']:6} {event['method']}{target}"
+        if event["outcome"] != "ok":
+            what += f"  {event.get('reason')}: {event.get('detail', '')} (id {event['request_id']})"
+    else:
+        rest = "".join(
+            f" {k}={v}" for k, v in event.items() if k not in _SHOWN_FIRST and v is not None
+        )
+        what = f"{event['event']}{target}{rest}"
+    return plain(f"{local_time(event)} {who or '-':12} {what}")
+
+
+def _summarize(events: Iterable[Event], *, json: bool) -> None:
+    counts: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for event in events:
+        if event.get("event") == "request":
+            counts[event["workspace"] or "", event["grant"] or ""][event["outcome"]] += 1
+    rows = [
+        {
+            "grant": grant or None,
+            **{key: tally[key] for key in _OUTCOMES},
+            "workspace": workspace or None,
+        }
+        for (workspace, grant), tally in sorted(counts.items())
+    ]
+    if json:
+        print_json(rows)
+    else:
+        heading = [name.upper() for name in ("grant", *_OUTCOMES, "workspace")]
+        print_table([heading, *(list(row.values()) for row in rows)])

@@ -3,32 +3,41 @@
 import os
 import sys
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from gateway.cli.output import complain, print_table
 from gateway.planes.admin.wire import Status
 
+# Names a descriptor that gets a byte when the daemon is serving.
+READY_VARIABLE = "GATEWAYD_READY_FD"
+Workspaces = Annotated[
+    tuple[str, ...],
+    Parameter(help="A directory to serve. Repeatable. By default, this Git checkout."),
+]
+ConfigFile = Annotated[Path | None, Parameter(help="A TOML file to read instead of the usual one.")]
+NebulaTcp = Annotated[bool, Parameter(help="Also listen on loopback, for stock Nebula clients.")]
+Strict = Annotated[bool, Parameter(help="Check every frame against its schema first. Slow.")]
+
 
 def serve(
     *,
-    workspace: tuple[str, ...] = (),
-    config: Path | None = None,
-    nebula_tcp: bool = False,
-    strict: bool = False,
+    workspace: Workspaces = (),
+    config: ConfigFile = None,
+    nebula_tcp: NebulaTcp = False,
+    strict: Strict = False,
 ) -> None:
     """Give coding agents files, terminals, memory and checks, under grants that you can revoke.
 
     With no command, serves in the foreground.
-
-    Args:
-        workspace: A directory to serve. Repeatable. By default, the current Git checkout.
-        config: A TOML file to read instead of the usual one.
-        nebula_tcp: Also listen on loopback, for stock Nebula clients.
-        strict: Check every frame against its schema before sending it. Slow.
     """
     from gateway import daemon
 
     workspaces = [os.path.realpath(path) for path in workspace] or default_workspaces()
-    daemon.serve(daemon.Options(workspaces, config, strict, nebula_tcp), _announce)
+    daemon.serve(
+        daemon.Options(workspaces, config and config.resolve(), strict, nebula_tcp), _announce
+    )
 
 
 def default_workspaces(directory: str = ".") -> list[str]:
@@ -44,11 +53,14 @@ def default_workspaces(directory: str = ".") -> list[str]:
 
 
 def _announce(status: Status) -> None:
+    if ready := os.environ.pop(READY_VARIABLE, None):
+        with open(int(ready), "wb") as pipe:
+            pipe.write(b".")
     if not status.workspaces:
         complain("serving no workspace yet; add one with `gatewayd workspace add DIR`")
     if sys.stdout.isatty():
         print_summary(status)
-        print("\nNext, in another terminal: gatewayd grant my-agent", flush=True)
+        print("\nNext, in another terminal: gatewayd run -- bash", flush=True)
 
 
 def print_summary(status: Status) -> None:

@@ -4,10 +4,14 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
+
+from gateway.system import changes
+from gateway.system.paths import make_private_directory
 
 Event = dict[str, Any]
 _events = msgspec.json.Decoder(Event)
@@ -44,3 +48,24 @@ def _complete_lines(file: BinaryIO) -> Iterator[Event]:
         except ValueError:
             continue  # A crash cut it short.
         yield event
+
+
+def follow_events(log_file: Path) -> Iterator[Event]:
+    return chain.from_iterable(follow_batches(log_file))
+
+
+def follow_batches(log_file: Path) -> Iterator[Iterator[Event]]:
+    """What is there, and then what each change brings. Finish a batch before taking the next."""
+    make_private_directory(log_file.parent)
+    with changes.watching(log_file.parent, changes.WRITTEN) as watch:
+        place = None  # The inode of the last file read, and how far.
+        while True:
+            with ExitStack() as stack:
+                files = _open_all(log_file, stack)
+                inodes = [os.fstat(file.fileno()).st_ino for file in files]
+                if place and place[0] in inodes:
+                    files = files[inodes.index(place[0]) :]
+                    files[0].seek(place[1])
+                yield chain.from_iterable(map(_complete_lines, files))
+                place = (inodes[-1], files[-1].tell()) if files else None
+                changes.acknowledge(watch)  # Meanwhile the open files keep their inodes from reuse.

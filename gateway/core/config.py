@@ -194,6 +194,11 @@ class MemorySettings(Section, frozen=True):
     download: bool = True
 
 
+class Notify(Section, frozen=True):
+    command: tuple[str, ...] = ("notify-send", "--app-name=gatewayd")  # Gets a title and a text.
+    states: tuple[Literal["attention", "finished"], ...] = ("attention", "finished")
+
+
 Seconds = Annotated[float, Meta(gt=0, le=600)]
 
 
@@ -249,6 +254,7 @@ class Config(Section, frozen=True):
     memory: MemorySettings = MemorySettings()
     agents: Agents = Agents()
     kinds: dict[str, AgentKind] = field(default_factory=_built_in_kinds)
+    notify: Notify = Notify()
     checks: CheckBudgets = CheckBudgets()
     providers: dict[str, ProviderSettings] = field(default_factory=_built_in_providers)
     profiles: dict[str, Profile] = field(default_factory=BUILT_IN_PROFILES.copy)

@@ -41,6 +41,7 @@ class Daemon:
             "SHELL": "/bin/bash",
             "LANG": "C.UTF-8",
             "TERM": "xterm",
+            "GATEWAYD_DEBUG": "1",
             "HF_HUB_OFFLINE": "1",  # The tests that want the model bring it.
         }
         self.process = None

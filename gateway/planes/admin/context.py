@@ -10,6 +10,7 @@ from gateway.core.authority import Authority
 from gateway.core.gate import Call, Gate
 from gateway.core.grants import Grant
 from gateway.core.registry import Registry
+from gateway.planes.admin.wire import Launched
 from gateway.planes.methods import MethodTable
 from gateway.services.agents.service import Agents
 from gateway.services.checks.service import Checks
@@ -34,6 +35,7 @@ class Host:
     checks: Checks
     describe_pi: Callable[[Grant, str], Awaitable[object]]
     port_file: Callable[[Grant], Path] | None
+    launched: Launched
     stop: Callable[[], None]
     naming: trio.Lock = field(default_factory=trio.Lock)  # Held from choosing a name to taking it.
 

@@ -60,6 +60,11 @@ async def status(context: Context, params: wire.Params) -> wire.Status:
     return status_of(context.host, context.caller)
 
 
+@METHODS.add("launched", None, OWNER_ONLY)
+async def launched(context: Context, params: wire.Params) -> wire.Launched:
+    return context.host.launched
+
+
 @METHODS.add("stop", None, OWNER_ONLY)
 async def stop(context: Context, params: wire.Params) -> wire.Stopping:
     context.host.stop()

@@ -1,5 +1,6 @@
 """Making and ending grants."""
 
+import os
 from typing import Any
 
 import msgspec
@@ -10,8 +11,10 @@ from gateway.core.globs import compiled
 from gateway.core.grants import OWNER, Grant
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
+from gateway.services.files.explaining import explain_access
 from gateway.services.memory import curation
 from gateway.services.memory.store import Author
+from gateway.system.paths import is_within
 
 
 def narrowed_profile(host: Host, options: wire.GrantOptions) -> Profile:
@@ -74,15 +77,40 @@ async def descriptor(context: Context, params: wire.DescriptorParams) -> Any:
     return await context.host.describe_pi(context.authority.grant, params.pi_host)
 
 
+def _governed(host: Host, caller: Grant, name: str) -> Grant:
+    target = host.registry.by_name(caller.owner, name)
+    if target is None or not caller.governs(target):
+        raise NotFound("unknown_grant", f"no live grant here is called {name!r}")
+    return target
+
+
+@METHODS.add("why", None)
+async def why(context: Context, params: wire.WhyParams) -> wire.Explanation:
+    context.call.target = f"{params.name} {params.operation} {params.path}"
+    try:
+        target = _governed(context.host, context.authority.grant, params.name)
+        # A path in the caller's checkout stands for the same path in the grant's worktree.
+        roots = [
+            r for r in (target.root.path, context.authority.root.path) if is_within(params.path, r)
+        ]
+        if not roots:
+            raise Denied("outside_workspace", f"it is outside {target.root.path} (rule: one root)")
+        authority, path = (
+            context.host.gate.authorize(target),
+            os.path.relpath(params.path, roots[0]),
+        )
+        return wire.Explanation(True, None, explain_access(authority, params.operation, path))
+    except (Denied, Invalid, NotFound) as error:
+        return wire.Explanation(False, error.reason, str(error))
+
+
 @METHODS.add("revoke", None)
 async def revoke(context: Context, params: wire.RevokeParams) -> wire.Revoked:
     """Works even when the workspace has been replaced or the log is full: ending is always safe."""
     registry = context.host.registry
     caller = context.caller or registry.locate(params.directory or "/")[0]
     context.call.record, context.call.target = caller.record, params.name
-    target = registry.by_name(caller.owner, params.name)
-    if target is None or not caller.governs(target):
-        raise NotFound("unknown_grant", f"no live grant here is called {params.name!r}")
+    target = _governed(context.host, caller, params.name)
     if target is caller.owner:
         raise Refused("owner_grant", "to end the owner's grant, use `gatewayd workspace remove`")
     if target is caller:

@@ -194,5 +194,26 @@ class Status(msgspec.Struct):
     grants: list[GrantInfo]
 
 
+class WhyParams(InWorkspace):
+    name: str
+    operation: Literal["read", "write"]
+    path: Directory
+
+
+class Explanation(msgspec.Struct):
+    allowed: bool
+    reason: str | None
+    rule: str
+
+
+class Launched(msgspec.Struct):
+    """The options that the daemon was started with."""
+
+    config_file: str | None
+    nebula_tcp: bool
+    strict: bool
+    by_systemd: bool = False
+
+
 class Stopping(msgspec.Struct):
     pid: int

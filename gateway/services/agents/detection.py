@@ -62,6 +62,9 @@ class Detection(Observer):
             agent.closed_reason = reason
             self._roster.save_soon(agent)
             self.on_closed(agent)
+            self._gate.log.info(
+                "agent.ended", workspace=agent.workspace, grant=agent.name, reason=reason
+            )
 
     def _arrive(self, pane: Pane, kind: str) -> Presence:
         agent = self._agent_in(pane)

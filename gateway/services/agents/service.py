@@ -8,6 +8,7 @@ from gateway.core.registry import Registry
 from gateway.core.state import State
 from gateway.services.agents.detection import Detection
 from gateway.services.agents.kinds import kind_called
+from gateway.services.agents.notifying import Notifier
 from gateway.services.agents.roster import Roster
 from gateway.services.agents.starting import Starter
 from gateway.services.agents.talking import Talking
@@ -37,6 +38,7 @@ class Agents:
         )
         self.talking = Talking(gate, terminals, self.detection, nursery)
         self.worktrees = Worktrees(gate, state, terminals.planner)
+        self.detection.on_state = Notifier(gate, nursery).state_changed
         terminals.world.observer = self.detection
         terminals.launcher.needs_of = self.needs_of
 

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 from collections.abc import Callable, Sequence
 
 import trio
@@ -84,6 +85,12 @@ class Server:
             if not self.connected:
                 raise TmuxGone("tmux would not start; `gatewayd doctor` may say why")
         return self.connected
+
+    async def restore_socket(self) -> None:
+        """On this signal tmux makes its socket again."""
+        if self.connected and not self._socket.exists():
+            ((pid,),) = await self.run(["display-message", "-p", "#{pid}"])
+            os.kill(int(pid), signal.SIGUSR1)
 
     async def _attach(self, *words: str) -> None:
         command = Command(self.command_line("-C", *words), host_environment(), "/")

@@ -1,0 +1,40 @@
+"""`gatewayd config`."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from cyclopts import App
+
+from gateway.cli.options import Json
+from gateway.cli.output import print_json, say
+from gateway.core.config import load_config
+from gateway.system.paths import Paths
+
+app = App(name="config", help="Show or check the config. SIGHUP makes the daemon read it again.")
+
+
+def _without_nulls(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+
+
+@app.command
+def show(file: Path | None = None, /, *, json: Json = False) -> None:
+    """Print every setting, with the defaults filled in."""
+    path = file or Paths().config_file
+    config = load_config(path, required=bool(file))
+    if json:
+        print_json(config)
+    else:
+        say(f"# {path}" + ("" if path.exists() else " does not exist, so these are the defaults"))
+        say(msgspec.toml.encode(_without_nulls(msgspec.to_builtins(config))).decode())
+
+
+@app.command
+def check(file: Path | None = None, /) -> None:
+    """Fail, naming the key, if the config has a mistake."""
+    path = file or Paths().config_file
+    load_config(path, required=bool(file))
+    say(f"{path} is valid" if path.exists() else f"{path} does not exist, so the defaults apply")

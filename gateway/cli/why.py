@@ -1,0 +1,55 @@
+"""`gatewayd why`."""
+
+import os
+from typing import Literal
+
+from gateway.cli.logs import describe, log_file
+from gateway.cli.options import Json, Workspace
+from gateway.cli.output import plain, print_json
+from gateway.client import AdminClient, ClientError
+from gateway.client.log import read_events
+from gateway.core.errors import invalid_params
+from gateway.planes.admin.wire import Explanation
+
+
+def why(
+    name: str,
+    operation: Literal["read", "write"] | None = None,
+    path: str | None = None,
+    /,
+    *,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> int:
+    """Name the rule that decides a file call, or that decided a request. Exits 0 allowed, 1 denied.
+
+    Args:
+        name: A grant's name; or alone, a request id from the log.
+        operation: `read` or `write`.
+        path: Relative to the current directory.
+    """
+    if operation is None:
+        return _why_logged(name, json=json)
+    if path is None:
+        raise invalid_params("give a path too: `gatewayd why NAME read|write PATH`")
+    admin = AdminClient(workspace)
+    params = {
+        "name": name,
+        "operation": operation,
+        "path": os.path.normpath(os.path.join(admin.directory, path)),
+    }
+    found = admin.call_here("why", params, Explanation)
+    print_json(found) if json else print(
+        f"{'allowed' if found.allowed else 'denied'}: {plain(found.rule)}"
+    )
+    return 0 if found.allowed else 1
+
+
+def _why_logged(request_id: str, *, json: bool) -> int:
+    """Clients choose their ids, so several may match. The last decides the exit status."""
+    events = [event for event in read_events(log_file()) if event.get("request_id") == request_id]
+    if not events:
+        raise ClientError("unknown_request", f"no logged request has the id {request_id!r}")
+    for event in events:
+        print_json(event) if json else print(describe(event))
+    return 0 if events[-1]["outcome"] == "ok" else 1

@@ -1,0 +1,34 @@
+"""Why a grant may read or write a path. A refusal is the enforcing code's own."""
+
+import os
+import stat
+from contextlib import suppress
+
+from gateway.core.authority import Authority
+from gateway.core.errors import NotFound, Refused
+from gateway.services.files.paths import about, parse_path
+from gateway.system import directories
+
+
+def explain_access(authority: Authority, operation: str, given: str) -> str:
+    """The rule that allows it. Raises what the file call would, if none does."""
+    path, grant, found = parse_path(given), authority.grant, None
+    with suppress(OSError):
+        found = directories.stat_beneath(authority.root.fd, path)
+    is_directory = found is not None and stat.S_ISDIR(found.st_mode)
+    if operation == "read":
+        authority.require_read(path, directory=is_directory)
+    else:
+        authority.require_write(path)
+    with suppress(NotFound, Refused), about(path):  # Only a symlink on the way is a denial.
+        os.close(directories.open_file(authority.root.fd, path)[0])
+    limits = grant.read_limits if operation == "read" else grant.write_limits
+    rules = [
+        f"{holder.name!r} has --{operation} {globs.deciding(path) or ' '.join(globs.patterns)}"
+        for holder, globs in limits
+    ]
+    rules = rules or [f"{grant.name!r} has --{operation} **"]
+    rules.append("it is trusted" if grant.trusted else "the path is not protected")
+    if operation == "write" and grant.gates_writes:
+        rules.append("the checks must allow the content")
+    return "; ".join(rules)

@@ -1,0 +1,101 @@
+"""`logs`, `why`, `watch` and notifications."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.support.agents import install_stand_ins, start, turn
+from tests.support.clients import Refusal
+from tests.support.daemon import GATEWAYD, eventually
+from tests.support.terminal import Terminal
+
+
+def test_logs_filter_explain_and_keep_the_terminal_safe(daemon):
+    pi = daemon.pi(daemon.grant("a"))
+    pi.call("write", path="file", content="x")
+    with pytest.raises(Refusal):
+        pi.call("read", path=".env")
+    daemon.ee().request("\x1b[2J\x9b\u202e", {})
+    daemon.stop()
+
+    def selected(*options):
+        return [
+            json.loads(line) for line in daemon.cli("logs", "--json", *options).stdout.splitlines()
+        ]
+
+    (denial,) = selected("--denied")
+    assert [e["method"] for e in selected("--grant", "a", "--plane", "pi")] == [
+        "bind",
+        "fs.write",
+        "fs.read",
+    ]
+    assert selected("--since", denial["timestamp"])[0] == denial
+    assert (selected("--since", "1h"), selected("--since", "2999-01-01")) == (selected(), [])
+    for shown in (daemon.cli("logs").stdout, daemon.cli("logs", "--json").stdout):
+        assert shown.replace("\n", "").isprintable()
+    (row,) = daemon.cli_json("logs", "--summary", "--grant", "a")
+    assert (row["ok"], row["denied"]) == (2, 1)
+    assert "protected.secrets: **/.env" in daemon.cli("why", denial["request_id"], status=1).stdout
+    piped = subprocess.run(
+        f"{GATEWAYD} logs | head -0", shell=True, env=daemon.env, capture_output=True
+    )
+    assert piped.stderr == b""
+
+
+def test_following_loses_nothing_across_rotation(unstarted):
+    unstarted.configure("[log]\nmax_bytes = 4096\nkeep = 100")
+    argv = [GATEWAYD, "logs", "-f", "--json", "--plane", "ee"]
+    with subprocess.Popen(argv, env=unstarted.env, stdout=subprocess.PIPE) as follower:
+        try:
+            ee = unstarted.start().ee()
+            for number in range(100):
+                ee.request("echo", {}, request_id=str(number))
+            ids = [json.loads(follower.stdout.readline())["request_id"] for _ in range(100)]
+        finally:
+            follower.kill()
+    assert ids == [str(number) for number in range(100)]
+
+
+def test_why_names_the_rule(daemon):
+    (daemon.workspace / "src").mkdir()
+    (daemon.workspace / "src/link").symlink_to("/etc")
+    daemon.grant("a", write=["src/**"])
+    for arguments, status, words in [
+        ("a write src/new.py", 0, "--write src/**"),
+        ("a read .", 0, "--read **"),
+        ("a write README", 1, "wider `--write`"),
+        ("a read src/.env", 1, "protected.secrets"),
+        ("a write src/.git/config", 1, "protected.read_only"),
+        ("a read src/link/passwd", 1, "symlink"),
+        ("a read ../x", 1, "outside"),
+        ("owner read .env", 0, "trusted"),
+        ("nobody read x", 1, "no live grant"),
+    ]:
+        assert words in daemon.cli("why", *arguments.split(), status=status).stdout
+
+
+def test_watch_follows_agents_and_a_command_tells_of_them(unstarted):
+    install_stand_ins(unstarted)
+    told = unstarted.base / "told"
+    unstarted.configure(
+        f"""[notify]\ncommand = ["sh", "-c", 'echo "$0 $GATEWAYD_STATE" >> {told}']"""
+    )
+    daemon = unstarted.start()
+    owner = daemon.nebula()
+    with Terminal(
+        [GATEWAYD, "watch"], env=daemon.env | {"NO_COLOR": "1"}, cwd=daemon.base
+    ) as person:
+        person.expect("Denied")
+        start(owner, "[red]$(id)")
+        person.expect("[red]$(id)")
+        turn(owner, "[red]$(id)", "hello")
+        assert "\x1b[32m" not in person.expect("finished")
+        with pytest.raises(Refusal):
+            daemon.pi().call("read", path=".env")
+        person.expect("protected_path")
+        person.type("\x03")
+    assert (
+        eventually(lambda: told.exists() and told.read_text())
+        == "Agent [red]$(id) has finished finished\n"
+    )
