@@ -1,0 +1,205 @@
+"""`gatewayd pi`. A session has the name and the generation of its grant."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+from gateway.cli.grants import describe_ended
+from gateway.cli.options import Json, ProfileName, ReadGlobs, Ttl, Workspace, WriteGlobs, seconds
+from gateway.cli.output import print_json, say
+from gateway.cli.panes import Timeout
+from gateway.client import AdminClient, ClientError
+from gateway.client.pi_daemon import PiDaemon
+from gateway.core.errors import invalid_params
+from gateway.planes.admin.wire import Granted
+
+app = App(name="pi", help="Open sessions on a running Pi Daemon, each under a grant of its own.")
+Socket = Annotated[
+    str | None,
+    Parameter(
+        help="Pi Daemon's control socket. By default, the one in its usual places.",
+        env_var="GATEWAYD_PI_DAEMON_SOCKET",
+    ),
+]
+_MAX_GENERATIONS_BEHIND = 256
+
+
+def _holder(admin: AdminClient, name: str, generation: int | None) -> tuple[bool, str | None]:
+    """Whether the session's grant is live here, or else the other workspace in which it is."""
+    here = admin.access().workspace
+    places = [
+        g.workspace for g in admin.status().grants if (g.name, g.generation) == (name, generation)
+    ]
+    return (True, None) if here in places else (False, next(iter(places), None))
+
+
+def _taken(name: str, workspace: str) -> ClientError:
+    return ClientError(
+        "session_taken",
+        f"Pi's session {name!r} belongs to {workspace}; work there, or use another name",
+    )
+
+
+def _open_past_pi(
+    made: Granted, known: int, grant: Callable[[], Granted], open_: Callable[[Granted], bool]
+) -> Granted:
+    """Generations count up by one, so the name is granted again until it is past what Pi knows."""
+    limit = made.generation + _MAX_GENERATIONS_BEHIND
+    for _ in range(3):
+        if known >= limit:
+            break
+        while made.generation <= known:
+            made = grant()
+        known = made.generation
+        try:
+            if open_(made):
+                return made
+        except ClientError as error:
+            if error.code not in ("stale_generation", "session_policy_conflict"):
+                raise
+            known = error.details.get("currentGeneration", known)
+    raise ClientError(
+        "stale_generation",
+        f"Pi stays ahead of this grant, at generation {known} of {made.name!r}; use another name",
+    )
+
+
+@app.command(name="open")
+def open_session(
+    name: str,
+    /,
+    *,
+    model: str | None = None,
+    new: bool = False,
+    profile: ProfileName = "agent",
+    read: ReadGlobs = (),
+    write: WriteGlobs = (),
+    ttl: Ttl = None,
+    replace: bool = False,
+    socket: Socket = None,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """Make a grant, and open or reopen the Pi session that has its files as tools.
+
+    Args:
+        name: The name of both the session and the grant.
+        model: As `PROVIDER/ID`. By default, Pi's choice.
+        new: Start another conversation. By default the session's last one goes on.
+        replace: End an earlier grant of that name even if it has live panes.
+    """
+    provider, _, model_id = (model or "").partition("/")
+    if model is not None and not (provider and model_id):
+        raise invalid_params("give the model as PROVIDER/ID")
+    chosen = {"provider": provider, "id": model_id} if model else None
+    admin, pi = AdminClient(workspace), PiDaemon(socket)
+    grant = partial(
+        admin.grant,
+        name,
+        profile=profile,
+        read=read,
+        write=write,
+        ttl_seconds=None if ttl is None else seconds(ttl),
+        pi_host=pi.handshake(),
+        replace=replace,
+    )
+    known = pi.generation(name)
+    if elsewhere := _holder(admin, name, known)[1]:
+        raise _taken(name, elsewhere)
+    if known is not None:  # Pi refuses this during a turn, which then keeps its grant.
+        pi.close(name, known, retain=True)
+
+    def open_(made: Granted) -> bool:
+        if made.pi is None:
+            raise invalid_params(f"the profile {profile!r} allows no files, and Pi uses no more")
+        return pi.open(made.pi, made.root, "new" if new else "continue", chosen)
+
+    first = grant()
+    try:
+        made = _open_past_pi(first, known or 0, grant, open_)
+    except BaseException:
+        with suppress(ClientError):  # Do not hide why the session did not open.
+            admin.revoke(name)
+        raise
+    if json:
+        print_json({"name": made.name, "generation": made.generation, "root": made.root})
+    else:
+        say(f"opened {made.name}, generation {made.generation}, in {made.root}")
+
+
+@app.command
+def prompt(
+    name: str,
+    text: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    /,
+    *,
+    timeout: Timeout = "1h",
+    socket: Socket = None,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """Give the session a prompt, and print its answer.
+
+    Args:
+        name: The session.
+        text: The prompt, or `-` to read it from standard input.
+    """
+    pi, wait = PiDaemon(socket), max(0.001, seconds(timeout))
+    if (generation := pi.generation(name)) is None:
+        raise ClientError(
+            "session_not_found",
+            f"Pi has no open session {name!r}; `gatewayd pi open` opens or reopens it",
+        )
+    is_live, elsewhere = _holder(AdminClient(workspace), name, generation)
+    if elsewhere:
+        raise _taken(name, elsewhere)
+    if not is_live:  # The model would see every tool fail, and not be told why.
+        raise ClientError(
+            "grant_ended", f"the grant of {name!r} has ended; reopen it with `gatewayd pi open`"
+        )
+    result = pi.prompt(name, generation, sys.stdin.read() if text == "-" else text, wait)
+    print_json(result) if json else say(result.get("text", ""))
+
+
+@app.command
+def close(
+    name: str,
+    /,
+    *,
+    delete: bool = False,
+    socket: Socket = None,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """Revoke the session's grant, and close the session.
+
+    Args:
+        name: The session.
+        delete: Also have Pi delete the stored conversation.
+    """
+    admin, revoked = AdminClient(workspace), None
+    try:  # First, so that the grant ends even if Pi is busy or gone.
+        revoked = admin.revoke(name)
+    except ClientError as error:
+        if error.code != "unknown_grant":
+            raise
+    if revoked and not json:
+        say(f"revoked {name}, generation {revoked.generation}: {describe_ended(revoked)}")
+    pi = PiDaemon(socket)
+    generation = pi.generation(name)
+    if elsewhere := _holder(admin, name, generation)[1]:
+        raise _taken(name, elsewhere)
+    if generation is None and (delete or not revoked):
+        raise ClientError(
+            "session_not_found",
+            f"Pi has no open session {name!r}" + "; open it again to delete it" * delete,
+        )
+    closed = generation is not None and pi.close(name, generation, retain=not delete)
+    if json:
+        print_json({"name": name, "closed": closed, "revoked": revoked})
+    else:
+        say(f"closed {name}" if closed else f"{name} was not open in Pi")
