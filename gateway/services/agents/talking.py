@@ -34,9 +34,9 @@ class Party(View, frozen=True):
     window_id: int
     pane_id: int
     kind: str
-    agent_id: str | UnsetType
-    generation: int | UnsetType
-    session_id: str | UnsetType
+    agent_id: str | UnsetType = UNSET
+    generation: int | UnsetType = UNSET
+    session_id: str | UnsetType = UNSET
 
 
 class DelegationView(View, frozen=True):
