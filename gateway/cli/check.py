@@ -6,6 +6,7 @@ from typing import Any
 from gateway.cli.options import Json, Workspace
 from gateway.cli.output import complain, plain, print_json
 from gateway.client import AdminClient, ClientError
+from gateway.system import repository
 
 _STATUS = {"allow": 0, "deny": 1, "indeterminate": 3}
 _SECONDS = 900
@@ -20,12 +21,7 @@ def check(
         staged: Judge the index, as a pre-commit hook should.
         fix: First apply the providers' fixes to the files with findings. It stages nothing.
     """
-    index = os.environ.get("GIT_INDEX_FILE")
-    params = {
-        "staged": staged,
-        "fix": fix,
-        "index_file": os.path.abspath(index) if index and staged else None,
-    }
+    params = {"staged": staged, "fix": fix, "index_file": _hook_index() if staged else None}
     try:
         checked = AdminClient(workspace, timeout=_SECONDS).call_here(
             "check", params, dict[str, Any]
@@ -42,6 +38,12 @@ def check(
         complain(f"nothing was fixed: {checked['not_fixed_because']}")
     print_json(verdict) if json else print(plain(describe(verdict), keep="\n"))
     return _STATUS[verdict["decision"]]
+
+
+def _hook_index() -> str | None:
+    """In a hook Git names the index that it is about to commit, from the top of the checkout."""
+    index, here = os.environ.get("GIT_INDEX_FILE"), os.getcwd()
+    return os.path.join(repository.top_level(here) or here, index) if index else None
 
 
 def describe(verdict: dict[str, Any]) -> str:

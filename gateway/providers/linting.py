@@ -63,14 +63,14 @@ class Workbench:
 
     def __init__(self) -> None:
         self.root = Path(tempfile.mkdtemp())
-        self._baseline: object = None
+        self._tree: object = None
         self._laid: dict[str, str | None] = {}
 
     def prepare(
         self, host: Host, baseline: Json, settings: Sequence[str], outline: Sequence[str]
     ) -> None:
-        if baseline != self._baseline:
-            self._baseline = None
+        if (tree := (baseline, host.tree_changes)) != self._tree:
+            self._tree = None
             wanted: dict[str, str | None] = dict.fromkeys(
                 host.list_tree(globs=outline) if outline else ()
             )
@@ -81,7 +81,7 @@ class Workbench:
                 if path not in self._laid or self._laid[path] != blob:
                     self._write(path, host.read(blob) if blob else b"")
                     self._laid[path] = blob
-            self._baseline = baseline
+            self._tree = tree
         host.blobs_read.update(filter(None, self._laid.values()))
 
     def _write(self, path: str, content: bytes) -> None:
@@ -174,7 +174,9 @@ def evaluate(
             then = {
                 c["path"]: host.read(c["before"])
                 for c in changes
-                if c["path"] in flagged and "before" in c
+                if c["path"] in flagged
+                and "before" in c
+                and matches(c.get("from", c["path"]), wanted)
             }
             findings = introduced(findings, now, lint(then), then) if then else findings
     except LinterFailed as error:

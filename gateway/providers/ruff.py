@@ -1,8 +1,12 @@
-"""ruff's findings as a check, and its safe fixes as an edit. Usage: `… ruff NAME PATH_OF_RUFF`."""
+"""ruff's findings as a check, and its safe fixes as an edit.
+
+Usage: `… ruff NAME PATH_OF_RUFF [GLOB_OF_MORE_SETTINGS…]`.
+"""
 
 import json
 import os
 import sys
+from pathlib import Path
 
 from gateway.providers import linting
 from gateway.providers.linting import Files, Finding, LinterFailed, Workbench
@@ -27,7 +31,8 @@ _EDIT_CAPABILITY = {
 
 
 class Ruff:
-    def __init__(self, name: str, program: str) -> None:
+    def __init__(self, name: str, program: str, *settings: str) -> None:
+        self._settings = (*_SETTINGS, *settings)
         self._name, self._bench = name, Workbench()
         self._command = [program, "check", "--no-cache", "--force-exclude", "--exit-zero"]
 
@@ -58,16 +63,21 @@ class Ruff:
     def evaluate(self, host: Host, params: Json) -> Json:
         def lint(files: Files) -> list[Finding]:
             # Sorting imports depends on which modules the project has.
-            self._bench.prepare(host, params["changeset"]["baseline"], _SETTINGS, _PYTHON)
+            self._bench.prepare(host, params["changeset"]["baseline"], self._settings, _PYTHON)
             return self._lint(files)
 
         return linting.evaluate(host, params, self._name, _PYTHON, lint)
 
     def propose(self, host: Host, params: Json) -> Json:
         baseline = params["baseline"]
-        self._bench.prepare(host, baseline, _SETTINGS, _PYTHON)
-        blobs = host.list_tree(paths=params["scope"]["paths"], globs=_PYTHON)
-        files = {path: host.read(blob) for path, blob in blobs.items()}
+        self._bench.prepare(host, baseline, self._settings, _PYTHON)
+        scope = {Path(path) for path in params["scope"]["paths"]}  # Files or directories.
+        blobs = host.list_tree(globs=_PYTHON)
+        files = {
+            path: host.read(blob)
+            for path, blob in blobs.items()
+            if not scope.isdisjoint([Path(path), *Path(path).parents])
+        }
         plan = {
             "proposalId": params["proposalId"],
             "provider": identity(self._name, "edit/1.0", {}) | {"capabilityFamily": "edit"},

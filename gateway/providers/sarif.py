@@ -64,7 +64,9 @@ class Sarif:
                 raise LinterFailed(f"a finding names {stray.path}, which the linter was not given")
             return findings
 
-        return linting.evaluate(host, params, self._name, self._settings["files"], lint)
+        # Laying out changed settings to lint them would let a change choose its own rules.
+        rules = [f"!{glob}" for glob in self._settings["settings"] if not glob.startswith("!")]
+        return linting.evaluate(host, params, self._name, self._settings["files"] + rules, lint)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ class Host:
     def __init__(self) -> None:
         self._ids = count(1)
         self.blobs_read: set[str] = set()
+        self.tree_changes = 0  # What was listed before the last one no longer holds.
 
     def send(self, frame: Json) -> None:
         print(json.dumps({"jsonrpc": "2.0", **frame}), flush=True)
@@ -89,6 +90,7 @@ def serve(name: str, capabilities: Json, handlers: dict[str, Callable[[Host, Jso
     for frame in map(json.loads, sys.stdin):
         if frame["method"] == "exit":
             return
+        host.tree_changes += frame["method"] == "workspace/baselineChanged"
         if "id" in frame:
             host.blobs_read = set()
             try:

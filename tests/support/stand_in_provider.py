@@ -62,6 +62,9 @@ def misbehave():
             tell()
     elif MODE == "babble":
         print("Hello!", flush=True)
+    elif MODE == "blank-lines":
+        while True:
+            print("\r\n" * 1000, flush=True)
     elif MODE == "hang":
         time.sleep(600)
     elif MODE == "spin":
@@ -88,6 +91,8 @@ def evaluate(params):
     for change in (change for change in changeset["changes"] if "after" in change):
         read.append(change["after"])
         content = call("workspace/readBlob", blobs=read[-1:])["result"]["blobs"][0]["bytes"]
+        if b"WAIT" in base64.b64decode(content):
+            sys.stdin.readline()  # Until it is told to give up.
         if b"BAD" in base64.b64decode(content):
             found = {"code": "x/bad", "severity": "error", "source": "host", "fingerprint": "f"}
             text = {"message": "bad\x1b[2J\u202e" + "!" * 5000, "introduced": True}
@@ -99,7 +104,7 @@ def evaluate(params):
     valid = {"baseline": changeset["baseline"], "blobs": [] if MODE == "stale-blobs" else read}
     valid["changesetDigest"] = "sha256:" + hashlib.sha256(text.encode()).hexdigest()
     extent = {
-        "scope": "changeset",
+        "scope": {"paths": ["other"]} if MODE == "other-scope" else "changeset",
         "diagnosticSources": ["t"],
         "rules": [],
         "comparison": "introduced",
@@ -109,11 +114,11 @@ def evaluate(params):
         "status": "incomplete" if MODE == "incomplete" else "complete",
         "diagnostics": diagnostics,
         "evidence": [{"kind": "trace", "data": {"deep": [{"pass": True}]}}] * (MODE == "host-keys"),
+        "cache": {"status": "disabled", "key": [[]] * 400_000 * (MODE == "bulky")},
         "coverage": coverage | {"exhaustive": MODE != "incomplete", "truncated": False},
         "validAsOf": valid | ({"baseline": {"rev": "old"}} if MODE == "stale" else {}),
         "provider": IDENTITY,
         "timing": {"elapsedMs": 1},
-        "cache": {"status": "disabled"},
     }
 
 
@@ -150,9 +155,13 @@ def symbols(params):
 
 HANDLERS = {"initialize": initialize, "check/evaluate": evaluate, "edit/propose": propose}
 HANDLERS["sense/symbols"] = symbols
+if MODE == "stillborn":
+    sys.exit("it cannot start")
 for frame in map(json.loads, sys.stdin):
     if "id" not in frame:
         tell(**{frame["method"]: frame["params"]})
+    elif MODE == "no-result":
+        send(id=frame["id"])
     elif MODE == "false-health" and frame["method"] != "initialize":
         send(id=frame["id"], error={"code": -32603, "message": "", "data": {"failClass": "health"}})
     else:

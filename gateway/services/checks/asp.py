@@ -75,7 +75,7 @@ class ServerInfo(msgspec.Struct):
 
 class CheckCapability(Closed):
     capability_version: Literal["check/1.0"]
-    diagnostic_sources: Annotated[list[str], Meta(min_length=1)]
+    diagnostic_sources: Annotated[list[str], Meta(min_length=1, max_length=64)]
     scopes: Annotated[list[Literal["changeset", "workspace"]], Meta(min_length=1)]
     comparisons: Annotated[list[Comparison], Meta(min_length=1)]
     partial_results: bool

@@ -107,13 +107,13 @@ class Callbacks:
             raise Unavailable("stale_baseline", "that is not the baseline of this request")
         globs = None if params.globs is UNSET else provider_globs(params.globs)
 
+        def is_listed(path: str) -> bool:
+            trio.from_thread.check_cancelled()
+            return (not globs or globs.covers(path)) and self.may_read(authority, job, path)
+
         def select() -> list[str]:
             paths = tree.objects if params.paths is UNSET else tree.objects.keys() & params.paths
-            return sorted(
-                p
-                for p in paths
-                if (not globs or globs.covers(p)) and self.may_read(authority, job, p)
-            )
+            return sorted(filter(is_listed, paths))
 
         paths = await trio.to_thread.run_sync(select)
         await material.trees.identify(tree, paths)
@@ -126,7 +126,7 @@ class Callbacks:
     async def _read(
         self, call: Call, authority: Authority, job: Job, params: asp.ReadBlob
     ) -> object:
-        for blob in params.blobs:  # One bad id fails the batch, before any is read.
+        for blob in dict.fromkeys(params.blobs):  # One bad id fails the batch, before any read.
             places = job.material.paths_of(blob)
             call.target = places[0] if places else blob
             if not any(self.may_read(authority, job, path) for path in places):
@@ -144,7 +144,8 @@ class Callbacks:
                 )
             if (size := size + len(content)) > MAX_BYTES_PER_CALLBACK:
                 raise Unavailable("blob_unavailable", "the batch is too large; ask for fewer")
-            _spend(job, len(content))
+            _spend(job, len(content) + 128)
+            await trio.lowlevel.checkpoint()
             blobs.append({"id": blob, "encoding": "base64", "bytes": content})
         job.served.update(params.blobs)
         return {"blobs": blobs}

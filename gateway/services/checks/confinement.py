@@ -67,7 +67,7 @@ def command_for(
         wrapped = {"command": argv, "files": settings.files, "settings": settings.settings_files}
         argv = _shipped("sarif", name, msgspec.json.encode(wrapped).decode())
     elif settings.ruff and not settings.command:
-        argv = _shipped("ruff", name, program)
+        argv = _shipped("ruff", name, program, *settings.settings_files)
     if proxy:
         argv = _shipped("relay", str(proxy), *argv)
     if shutil.which("prlimit"):

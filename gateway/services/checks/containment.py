@@ -10,6 +10,8 @@ from gateway.services.checks.asp import Diagnostic, FailClass
 
 T = TypeVar("T")
 MAX_TEXT = 1000
+MAX_DEPTH = 64
+MAX_VALUES = 300_000
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]+")
 _HOST_OWNED = frozenset(
     """authority assurance decision disposition pass transactionGuarantee verdict applyReceipt
@@ -50,7 +52,7 @@ def contain_all(value: Any) -> Any:
 
 def contain_diagnostic(diagnostic: Diagnostic, provider: str, sources: list[str]) -> Diagnostic:
     """Its source becomes the name that the host knows. Links and fixes are not passed on."""
-    declared = any(diagnostic.code.startswith(f"{source}/") for source in sources)
+    declared = diagnostic.code.startswith(tuple(f"{source}/" for source in sources))
     return msgspec.structs.replace(
         diagnostic,
         code=contain(diagnostic.code if declared else f"{provider}/{diagnostic.code}")[:200],
@@ -63,23 +65,28 @@ def contain_diagnostic(diagnostic: Diagnostic, provider: str, sources: list[str]
     )
 
 
+def screen(result: object, banned: frozenset[str] = _HOST_OWNED) -> None:
+    """Refuses a reply that speaks for the host, or that would be slow to walk."""
+    level, values = [result], 0
+    for _ in range(MAX_DEPTH):
+        below: list[object] = []
+        for item in level:
+            if isinstance(item, dict):
+                if found := banned.intersection(item):
+                    raise malformed(f"the reply holds `{min(found)}`, which only the host may say")
+                below += item.values()
+            elif isinstance(item, list):
+                below += item
+        if not below:
+            return
+        level, values = below, values + len(below)
+        if values > MAX_VALUES:
+            raise malformed(f"the reply holds over {MAX_VALUES} values")
+    raise malformed("the reply is nested too deeply")
+
+
 def read_reply(result: object, kind: type[T], *, is_edit: bool = False) -> T:
-    banned = _HOST_OWNED | _COMMANDS if is_edit else _HOST_OWNED
-    level = [result]
-    for _ in range(64):
-        if found := banned.intersection(
-            k for item in level if isinstance(item, dict) for k in item
-        ):
-            raise malformed(f"the reply holds `{min(found)}`, which only the host may say")
-        nested = (
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        )
-        if not (level := [value for values in nested for value in values]):
-            break
-    else:
-        raise malformed("the reply is nested too deeply")
+    screen(result, _HOST_OWNED | _COMMANDS if is_edit else _HOST_OWNED)
     try:
         return msgspec.convert(result, kind)
     except msgspec.ValidationError as error:

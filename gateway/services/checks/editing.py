@@ -3,6 +3,7 @@
 import re
 from itertools import pairwise
 
+import trio
 from msgspec import UNSET
 
 from gateway.services.checks import asp
@@ -11,6 +12,7 @@ from gateway.services.files.paths import is_clean
 from gateway.services.files.writing import FileChange
 
 MAX_FILES = 1000
+MAX_BYTES = 256 << 20
 
 
 class Unfit(Exception):
@@ -63,13 +65,15 @@ async def resolve(
     if len(edit.document_changes) > MAX_FILES:
         raise Unfit("unsupported", f"a plan changes at most {MAX_FILES} files")
     changes, writes, tree = [], [], material.tree
+    asked, size = set(scope), 0
     for step in edit.document_changes:
         moves = step.kind in ("rename", "move")
         target = step.to or step.path
         for path in (step.path, target):
-            if not is_clean(path) or not any(f"{path}/".startswith(f"{p}/") for p in scope):
+            if not is_clean(path) or asked.isdisjoint(_with_folders(path)):
                 raise Unfit("malformed", "a path lies outside the scope that was asked for")
             material.caller.require_write(path)
+            material.caller.require_read(path)  # A refusal tells of what the file holds.
         contents = bool(step.after) + bool(step.edits)
         allowed = {"create": (1,), "modify": (1,), "delete": (0,)}.get(step.kind, (0, 1))
         if (
@@ -89,6 +93,9 @@ async def resolve(
         ):
             raise Unfit("precondition-failed", f"{target} is not as the plan expects")
         content = await _new_content(step, before, uploads, material)
+        if (size := size + len(content or b"")) > MAX_BYTES:
+            raise Unfit("unsupported", f"a plan writes at most {MAX_BYTES} bytes")
+        await trio.lowlevel.checkpoint()
         digest = before and before.rpartition(":")[2]
         after = UNSET if content is None else material.supply(content)
         if step.kind == "rename" or step.kind == "move":
@@ -104,6 +111,12 @@ async def resolve(
     return changes, writes
 
 
+def _with_folders(path: str) -> list[str]:
+    """The root is the empty path."""
+    names = path.split("/")
+    return ["/".join(names[:end]) for end in range(len(names) + 1)]
+
+
 async def _new_content(
     step: asp.DocumentChange, before: str | None, uploads: dict[str, bytes], material: Material
 ) -> bytes | None:
@@ -114,4 +127,6 @@ async def _new_content(
         raise Unfit("missing-blob", f"the content for {step.path} is not there")
     if any(edit.range_basis != before for edit in step.edits or ()):
         raise Unfit("precondition-failed", f"an edit of {step.path} is based on other content")
-    return apply_text_edits(content, step.edits) if step.edits else content
+    if step.edits:
+        return await trio.to_thread.run_sync(apply_text_edits, content, step.edits)
+    return content

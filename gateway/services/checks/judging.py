@@ -21,6 +21,12 @@ NO_PROVIDER = (
 )
 
 
+def deadline_for(gate: Gate, call_site: CallSite, seconds: float | None = None) -> float:
+    """A caller may shorten the call site's budget, but not lengthen it."""
+    budget: float = getattr(gate.config.checks, f"{call_site}_seconds")
+    return trio.current_time() + min(seconds or budget, budget)
+
+
 def require_fresh(
     gate: Gate, running: Running, job: Job, valid: asp.ValidAsOf, changeset_digest: str | None
 ) -> None:
@@ -64,11 +70,9 @@ async def _assess(
         if capability and comparison in capability.comparisons and "changeset" in capability.scopes:
             changeset = _visible(gate, running, job)
             params = {"changeset": changeset, "scope": "changeset", "comparison": comparison}
-            reply = await running.link.request(
-                "check/evaluate",
-                params
-                | ({"configuration": settings.configuration} if settings.configuration else {}),
-            )
+            if settings.configuration:
+                params["configuration"] = settings.configuration
+            reply = await running.link.request("check/evaluate", params)
             assessment = read_reply(reply, asp.Assessment)
             require_fresh(gate, running, job, assessment.valid_as_of, asp.digest(changeset))
             _require_consistent(assessment, changeset, comparison, settings.config_digest)
@@ -96,6 +100,7 @@ def _require_consistent(
             "its configDigest is not the pinned one",
         ),
         (coverage.requested.comparison == comparison, "it made another comparison"),
+        (coverage.requested.scope == "changeset", "it covered another scope"),
         (
             coverage.exhaustive == complete and (whole or not complete),
             "its coverage belies its status",
@@ -113,18 +118,14 @@ def _require_consistent(
             raise malformed(otherwise)
 
 
-def _finding(account: Account, provider: Provider, diagnostic: asp.Diagnostic) -> Finding:
+def _finding(provider: Provider, evidence: asp.Json, diagnostic: asp.Diagnostic) -> Finding:
     blocking = ("error", "warning") if provider.settings.warnings_block else ("error",)
     if not (provider.settings.required and diagnostic.severity in blocking):
-        return Finding(diagnostic, account.evidence(provider), "advisory")
-    step = diagnostic.help or f"Fix {diagnostic.code} in {diagnostic.location.path}."
-    return Finding(
-        diagnostic,
-        account.evidence(provider),
-        "gating",
-        step,
-        "server" if diagnostic.help else "synthesized",
-    )
+        return Finding(diagnostic, evidence, "advisory")
+    if diagnostic.help:
+        return Finding(diagnostic, evidence, "gating", diagnostic.help, "server")
+    step = f"Fix {diagnostic.code} in {diagnostic.location.path}."
+    return Finding(diagnostic, evidence, "gating", step, "synthesized")
 
 
 async def judge(
@@ -135,10 +136,9 @@ async def judge(
     comparison: asp.Comparison = "introduced",
     seconds: float | None = None,
 ) -> Verdict:
-    budget = getattr(gate.config.checks, f"{call_site}_seconds")
-    deadline = trio.current_time() + min(seconds or budget, budget)
+    deadline = deadline_for(gate, call_site, seconds)
     account = Account([call_site, comparison, material.changeset], providers, call_site)
-    coverage, outcomes = account.coverage, dict[str, asp.Assessment | Failure | None]()
+    outcomes: dict[str, asp.Assessment | Failure | None] = {}
 
     async def ask(provider: Provider) -> None:
         try:
@@ -151,35 +151,13 @@ async def judge(
             nursery.start_soon(ask, provider)
 
     findings: list[Finding] = []
-    gaps: list[tuple[str, Failure]] = []  # In what is required.
     blobs: set[str] = set()
     for provider in providers:
-        name, outcome = provider.name, outcomes[provider.name]
-        if outcome and provider.settings.required:
-            coverage.required.append(name)
-        if isinstance(outcome, asp.Assessment):
-            findings += [_finding(account, provider, d) for d in outcome.diagnostics]
+        if isinstance(outcome := outcomes[provider.name], asp.Assessment):
+            evidence = account.evidence(provider)
+            findings += [_finding(provider, evidence, d) for d in outcome.diagnostics]
             blobs.update(outcome.valid_as_of.blobs)
-            if outcome.status == "complete":
-                coverage.ran.append(name)
-                continue
-            details = [
-                gap.detail for gap in (*outcome.coverage.degraded, *outcome.coverage.unsupported)
-            ]
-            outcome = Failure(
-                outcome.status, "health", "; ".join(details) or f"its answer is `{outcome.status}`"
-            )
-        if outcome and provider.settings.required:
-            account.degrade(name, outcome.reason, str(outcome), provider.state)
-            gaps.append((name, outcome))
-        elif outcome:
-            account.degrade(
-                name, "optional-degraded", contain(f"{outcome.reason}: {outcome}"), provider.state
-            )
-    if not coverage.required:
-        account.degrade("host", "missing-required-provider", NO_PROVIDER)
-        gaps.append(("host", Failure("missing", "health", NO_PROVIDER)))
-    coverage.enrolled = coverage.required
+    gaps = _cover(account, outcomes)
     decision = _decide(gate, account, findings, gaps)
     changeset_digest, baseline = asp.digest(material.changeset), material.tree.baseline
     receipt = account.receipt("evaluate", "check", baseline, changesetDigest=changeset_digest)
@@ -190,13 +168,48 @@ async def judge(
         request_digest=account.request_digest,
         changeset_digest=changeset_digest,
         findings=findings,
-        coverage=coverage,
+        coverage=account.coverage,
         policy_digest=account.policy_digest,
         authority_evidence=receipt["authorityEvidence"],
         valid_as_of={"rev": baseline.rev, "blobs": sorted(blobs)},
         assurance=ISOLATED,
         receipt=receipt,
     )
+
+
+def _cover(
+    account: Account, outcomes: dict[str, asp.Assessment | Failure | None]
+) -> list[tuple[str, Failure]]:
+    """Fill in the coverage. Returns the gaps in what is required."""
+    coverage, gaps = account.coverage, []
+    for provider in account.providers:
+        name, required = provider.name, provider.settings.required
+        if (outcome := outcomes[name]) is None:
+            continue
+        if required:
+            coverage.required.append(name)
+        gap = outcome if isinstance(outcome, Failure) else _shortfall(outcome)
+        if gap is None:
+            coverage.ran.append(name)
+        elif required:
+            account.degrade(name, gap.reason, str(gap), provider.state)
+            gaps.append((name, gap))
+        else:
+            detail = contain(f"{gap.reason}: {gap}")
+            account.degrade(name, "optional-degraded", detail, provider.state)
+    if not coverage.required:
+        account.degrade("host", "missing-required-provider", NO_PROVIDER)
+        gaps.append(("host", Failure("missing", "health", NO_PROVIDER)))
+    coverage.enrolled = coverage.required
+    return gaps
+
+
+def _shortfall(assessment: asp.Assessment) -> Failure | None:
+    status, coverage = assessment.status, assessment.coverage
+    if status == "complete":
+        return None
+    details = "; ".join(gap.detail for gap in (*coverage.degraded, *coverage.unsupported))
+    return Failure(status, "health", details or f"its answer is `{status}`")
 
 
 def _decide(

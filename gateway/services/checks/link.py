@@ -66,26 +66,28 @@ class Link:
         lines = Lines(MAX_FRAME_BYTES)
         while data := await self._child.stdout.receive_some(65536):
             lines.feed(data)
-            self._count(len(data) // 65536 + data.startswith(b"\n\n") * 100)  # Blank lines too.
+            self._count(data.count(b"\n") + len(data) // 65536)  # Blank and long lines too.
             try:
                 while (line := lines.next_frame()) is not None:
                     await self._take(_frames.decode(line))
             except (FrameTooLarge, ValueError, RecursionError) as error:
                 raise malformed(f"it sent a line that is no frame: {error}") from None
 
-    def _count(self, frames: int) -> None:
+    def _count(self, frames: int = 0, notifications: int = 0) -> None:
         self._frames += frames
+        self._notifications += notifications
         if self._frames > MAX_FRAMES_PER_REQUEST or self._notifications > MAX_NOTIFICATIONS:
             raise malformed("it floods the host")
 
     async def _take(self, frame: asp.Frame) -> None:
-        self._notifications += frame.id is UNSET
-        self._count(1)
+        self._count(notifications=frame.id is UNSET)
         if frame.method is not UNSET:
             await trio.lowlevel.checkpoint()
             answer = await self._on_call(frame)
             if frame.id is not UNSET:
                 await self._send({"id": frame.id, **answer})
+        elif (frame.result is UNSET) == (frame.error is UNSET):
+            raise malformed("a reply needs either `result` or `error`")
         elif self.pending is not None and frame.id == self.pending:
             self._replies[self.pending], self.pending = frame, None
             self._answered.set()
@@ -106,6 +108,8 @@ class Link:
     async def request(self, method: str, params: object) -> object:
         self._frames = self._notifications = self._stderr_bytes = 0
         self.pending = request_id = next(self._ids)
+        if request_id > 1:  # What it said earlier was about another caller's files.
+            self._stderr_tail = b""
         if not self.failure:
             self._answered = trio.Event()
             await self._send({"id": request_id, "method": method, "params": params})

@@ -8,12 +8,14 @@ from functools import partial
 from msgspec import UNSET
 
 from gateway.core.authority import Authority
+from gateway.core.config import Action
 from gateway.core.errors import Invalid, Refused
 from gateway.services.checks.asp import MAX_ITEMS, Change, ChangeSet, blob_id
 from gateway.services.checks.trees import Tree, Trees, blobs_on_disk
 from gateway.services.files.paths import is_clean
 
 Loader = Callable[[], Awaitable[bytes | None]]
+View = tuple[object, ...]  # Equal for callers who may read the same files.
 _FIELDS = {
     "create": {"after"},
     "modify": {"before", "after"},
@@ -38,6 +40,12 @@ class Material:
     @property
     def changeset(self) -> ChangeSet:
         return ChangeSet(self.tree.baseline, self.changes)
+
+    @property
+    def view(self) -> View:
+        caller = self.caller
+        limits = [globs.patterns for _, globs in caller.grant.read_limits]
+        return caller.root.path, caller.policy, Action.FILES_READ in caller.grant.actions, limits
 
     def supply(self, content: bytes) -> str:
         async def load() -> bytes:
@@ -75,11 +83,14 @@ class Material:
     def adopt(self, changes: list[Change]) -> None:
         self.changes = changes
         for change in changes:
-            if change.after:
-                self._paths[change.after].append(change.path)
+            if change.kind != "delete" and (blob := change.after or change.before):
+                self._paths[blob].append(change.path)
 
     async def compare_with(self, later: Tree) -> None:
         """The changes are what `later` has otherwise, among the files that the caller may read."""
+        for path, _ in later.unnameable.items() - self.tree.unnameable.items():
+            if self.caller.can_read(path):
+                raise _invalid(f"{path!a} cannot be checked under that name; rename or ignore it")
         old, new = self.tree.objects, later.objects
         differing = sorted({path for path, _ in old.items() ^ new.items()})
         if len(differing) > MAX_ITEMS:
@@ -91,11 +102,8 @@ class Material:
         sources = _renames(
             [p for p in paths if p not in new], [p for p in paths if p not in old], old, new
         )
-        changes = [
-            Change(p, "delete", before[p])
-            for p in paths
-            if p not in new and p not in sources.values()
-        ]
+        moved = set(sources.values())
+        changes = [Change(p, "delete", before[p]) for p in paths if p not in new and p not in moved]
         for path in (path for path in paths if path in new):
             self._new[after[path]] = partial(self.trees.read, self.caller.root, later, path)
             if source := sources.get(path):

@@ -15,7 +15,7 @@ from gateway.services.checks import asp
 from gateway.services.checks.callbacks import Job
 from gateway.services.checks.containment import Failure, contain_all, malformed, read_reply
 from gateway.services.checks.editing import Unfit, resolve
-from gateway.services.checks.judging import judge, require_fresh
+from gateway.services.checks.judging import deadline_for, judge, require_fresh
 from gateway.services.checks.material import Material
 from gateway.services.checks.provider import Provider
 from gateway.services.checks.trees import Trees
@@ -58,7 +58,7 @@ class Proposals:
         key = material.caller.grant, params["proposalId"]
         if key in self._held:
             raise Invalid("proposal_exists", "that proposal id is in use")
-        deadline = trio.current_time() + getattr(self._gate.config.checks, f"{call_site}_seconds")
+        deadline = deadline_for(self._gate, call_site)
         for provider in (provider for provider in providers if provider.settings.edit):
             job = Job(material)
             try:
@@ -67,23 +67,13 @@ class Proposals:
                 account.degrade(provider.name, failure.reason, str(failure), provider.state)
                 continue
             if plan:
-                self._hold(
-                    key,
-                    _Proposal(
-                        plan, material.caller.root.path, params["scope"]["paths"], job.uploads
-                    ),
-                )
+                root, scope = material.caller.root.path, params["scope"]["paths"]
+                self._hold(key, _Proposal(plan, root, scope, job.uploads))
                 account.coverage.ran.append(provider.name)
                 receipt = account.receipt(
                     "edit-request", "edit", plan.baseline, proposalId=plan.proposal_id
                 )
-                # The edit itself is content, and must come back exactly.
-                shown = contain_all(msgspec.to_builtins(plan))
-                return {
-                    "proposal": shown
-                    | ({"workspaceEdit": plan.workspace_edit} if plan.workspace_edit else {}),
-                    "receipt": receipt,
-                }
+                return {"proposal": _shown(plan), "receipt": receipt}
         why = "; ".join(f"{gap.source}: {gap.reason}" for gap in account.coverage.degraded)
         raise Refused(
             "no_edit_provider",
@@ -136,21 +126,13 @@ class Proposals:
         async with self._applying:
             if proposal.applied:
                 return proposal.applied
-            account, tree = (
-                Account([call_site, proposal_id], providers, call_site),
-                await self._trees.working(caller.root),
-            )
+            account = Account([call_site, proposal_id], providers, call_site)
+            tree = await self._trees.working(caller.root)
+            material = Material(caller, self._trees, tree)
             outcome: asp.Json = {"applied": False, "proposalId": proposal_id, "assurance": APPLYING}
             outcome |= {"baselineBefore": tree.baseline, "baselineAfter": None}
             try:
-                await self._write(
-                    proposal,
-                    edit,
-                    providers,
-                    Material(caller, self._trees, tree),
-                    call_site,
-                    outcome,
-                )
+                await self._write(proposal, edit, providers, material, call_site, outcome)
                 outcome |= {
                     "applied": True,
                     "baselineAfter": (await self._trees.working(caller.root)).baseline,
@@ -196,6 +178,19 @@ class Proposals:
             )
             raise Unfit(reason, "the checks did not allow the change")
         await self._writer.apply(material.caller, writes)
+
+
+def _shown(plan: asp.EditPlan) -> asp.Json:
+    """All of its text is contained but the edit, which is content and must come back exactly."""
+    edit = plan.workspace_edit
+    shown: asp.Json = contain_all(
+        msgspec.to_builtins(msgspec.structs.replace(plan, workspace_edit=msgspec.UNSET))
+    )
+    if edit:
+        for step in edit.document_changes:
+            step.annotations = contain_all(step.annotations)
+        shown["workspaceEdit"] = edit
+    return shown
 
 
 def _matches(plan: asp.EditPlan, edit: asp.WorkspaceEdit) -> bool:

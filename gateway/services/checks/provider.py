@@ -13,14 +13,15 @@ from msgspec import UNSET
 
 from gateway import __version__
 from gateway.core.config import Action, Profile, ProviderSettings
-from gateway.core.errors import Invalid, explain
+from gateway.core.errors import GatewayError, Invalid, explain
 from gateway.core.gate import Gate
 from gateway.core.grants import Grant
 from gateway.core.registry import Registry
 from gateway.services.checks import asp, confinement, proxy
 from gateway.services.checks.callbacks import Callbacks, Job, provider_globs
-from gateway.services.checks.containment import Failure, malformed, read_reply
+from gateway.services.checks.containment import Failure, malformed, read_reply, screen
 from gateway.services.checks.link import Link
+from gateway.services.checks.material import Material, View
 from gateway.system import processes
 from gateway.system.paths import Paths
 from gateway.system.peers import Peer
@@ -33,12 +34,12 @@ QUARANTINE_SECONDS = 600
 BACK_OFF_SECONDS = 0.5  # Doubled for each failure.
 _DRAFT_VERSION = re.compile(rb'"(asp|check|edit)/0\.1"')
 _GRACE_SECONDS = 0.5
-_STATES = {
+_STATE_AFTER = {  # Any other failure leaves it `degraded`.
     "skewed": "incompatible",
     "missing": "unavailable",
-    "error": "degraded",
-    "stale": "degraded",
+    **{same: same for same in ("crashed", "timed-out", "malformed", "unavailable", "cancelled")},
 }
+_BLAMELESS = ("stale-baseline", "unavailable", "cancelled", "missing")
 
 
 @dataclass
@@ -60,8 +61,12 @@ class Running:
     tasks: trio.Nursery
     hello: asp.Hello | None = None
     granted: asp.Permissions = field(default_factory=asp.Permissions)
-    baseline: asp.Baseline | None = None
+    shown: tuple[asp.Baseline, View] | None = None  # What it may have cached.
     usage_watch: trio.CancelScope = field(default_factory=trio.CancelScope)
+
+    @property
+    def is_usable(self) -> bool:
+        return bool(self.hello) and not (self.link.failure or self.grant.ended)
 
 
 class Provider:
@@ -72,11 +77,17 @@ class Provider:
         self.running: Running | None = None
         self.state = "exited"
         self.requests = self.failures = self.last_ms = 0
-        self.last_failure: Failure | None = None
+        self._last_failure: tuple[Failure, View] | None = None
         self._in_a_row, self._not_before = 0, 0.0
+        self._retired = False
         self._turn = trio.StrictFIFOLock()
 
-    def stop(self) -> None:
+    def retire(self) -> None:
+        """Its settings have changed. Requests that wait for it must not start it again."""
+        self._retired = True
+        self._stop()
+
+    def _stop(self) -> None:
         if self.running:
             self.running.scope.cancel()
         self.running = None
@@ -85,69 +96,88 @@ class Provider:
     async def working(
         self, job: Job, deadline: float, *, counts: bool = True
     ) -> AsyncIterator[Running]:
-        """Take its turn, within `deadline` and its limits. Any `Failure` in the block counts."""
+        """Its turn at `job`, within `deadline` and its limits. What goes wrong is a `Failure`."""
+        async with self._taking_turn(deadline):
+            await self._wait_out_back_off(deadline, job.material.view)
+            self.requests += counts
+            own_deadline = trio.current_time() + self.settings.wallclock_seconds
+            failure = None
+            try:
+                with trio.move_on_at(min(deadline, own_deadline)) as timer:
+                    running = await self._ready(job.material)
+                    running.callbacks.job, self.state = job, "active"
+                    self._watch(running, until_quiet=False)
+                    yield running
+            except Failure as raised:
+                failure = raised
+            except GatewayError as error:  # Its own grant has ended.
+                failure = Failure("unavailable", "health", str(error))
+
+            if failure := job.violation or failure:
+                self._record(failure, job, blame=failure.reason not in _BLAMELESS)
+                raise failure
+            if timer.cancelled_caught:
+                # Or a caller could quarantine it for everyone, just by being impatient.
+                failure = Failure("timed-out", "health", "it did not answer in time")
+                self._record(failure, job, blame=own_deadline <= deadline)
+                raise failure
+            self.state = "initialized"
+            if counts:
+                self._in_a_row = 0
+
+    @asynccontextmanager
+    async def _taking_turn(self, deadline: float) -> AsyncIterator[None]:
         with trio.move_on_at(deadline) as queued:
             await self._turn.acquire()
         if queued.cancelled_caught:
             raise Failure("timed-out", "health", "it was busy with other requests")
         started = time.monotonic()
         try:
-            await self._wait_out_back_off(deadline)
-            self.requests += counts
-            try:
-                with trio.move_on_at(
-                    min(deadline, trio.current_time() + self.settings.wallclock_seconds)
-                ) as timer:
-                    running = await self._ready(job.material.tree.baseline)
-                    running.callbacks.job, self.state = job, "active"
-                    self._watch(running, until_quiet=False)
-                    yield running
-                if job.violation or timer.cancelled_caught:
-                    raise job.violation or Failure(
-                        "timed-out", "health", "it did not answer in time"
-                    )
-            except Failure as failure:
-                raise self._failed(job.violation or failure) from None
-            self._in_a_row, self.state = 0 if counts else self._in_a_row, "initialized"
+            yield
         finally:
             self.last_ms = round((time.monotonic() - started) * 1000)
+            if self.state in ("initializing", "active"):  # The caller has gone.
+                self.state = "cancelled"
             with trio.CancelScope(shield=True):
                 await self._rest()
             self._turn.release()
 
-    async def _wait_out_back_off(self, deadline: float) -> None:
-        if self.last_failure and self._not_before > trio.current_time():
-            if self.state == "quarantined" or self._not_before >= deadline:
-                reason = "quarantined" if self.state == "quarantined" else "unavailable"
-                raise Failure(
-                    reason, self.last_failure.fail_class, f"it failed before: {self.last_failure}"
-                )
+    async def _wait_out_back_off(self, deadline: float, view: View) -> None:
+        if not self._last_failure or self._not_before <= trio.current_time():
+            return
+        if self.state != "quarantined" and self._not_before < deadline:
             await trio.sleep_until(self._not_before)
+            return
+        failure, seen_by = self._last_failure
+        why = failure if view == seen_by else failure.reason  # Its words may quote a file.
+        reason = "quarantined" if self.state == "quarantined" else "unavailable"
+        raise Failure(reason, failure.fail_class, f"it failed before: {why}")
 
-    def _failed(self, failure: Failure) -> Failure:
-        self.failures, self.last_failure = self.failures + 1, failure
-        self.state = _STATES.get(failure.reason, failure.reason)
-        if failure.reason not in ("stale-baseline", "unavailable", "cancelled", "missing"):
+    def _record(self, failure: Failure, job: Job, *, blame: bool) -> None:
+        self.failures += 1
+        self.state = _STATE_AFTER.get(failure.reason, "degraded")
+        if blame:
+            self._last_failure = failure, job.material.view
             self._in_a_row += 1
-            pause = BACK_OFF_SECONDS * 2 ** min(self._in_a_row - 1, 8)
             if self._in_a_row >= QUARANTINE_AFTER:
-                self.state, pause = "quarantined", QUARANTINE_SECONDS
+                self.state, pause = "quarantined", float(QUARANTINE_SECONDS)
+            else:
+                pause = BACK_OFF_SECONDS * 2 ** (self._in_a_row - 1)
             self._not_before = trio.current_time() + pause
             if failure.reason != "timed-out":  # That one is first asked to give up.
-                self.stop()
+                self._stop()
         fields = {"provider": self.name, "workspace": self._owner.root.path, "state": self.state}
         self._services.gate.log.warning(
             "provider.failed", **fields, reason=failure.reason, fail_class=failure.fail_class
         )
-        return failure
 
     async def _rest(self) -> None:
         if running := self.running:
             running.callbacks.job = None
             with trio.move_on_after(_GRACE_SECONDS):
                 await running.link.cancel()
-            if running.link.pending is not None or running.link.failure or not running.hello:
-                self.stop()
+            if running.link.pending is not None or not running.is_usable or self._retired:
+                self._stop()
             else:
                 self._watch(running, until_quiet=True)
 
@@ -165,27 +195,30 @@ class Provider:
         if not running.link.failure:
             running.tasks.start_soon(watch, running.usage_watch)
 
-    async def _ready(self, baseline: asp.Baseline) -> Running:
-        if self.running is None or self.running.link.failure or self.running.grant.ended:
-            self.stop()
+    async def _ready(self, material: Material) -> Running:
+        running, baseline = self.running, material.tree.baseline
+        if self._retired:
+            raise Failure("unavailable", "health", "its settings have just changed")
+        if running is None or not running.is_usable:
+            self._stop()
             self.state = "initializing"
-            try:
-                await self._services.probe.require_sandbox()
-                started = await self._services.nursery.start(self._run)
-            except Exception as error:
-                first = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
-                raise (
-                    first
-                    if isinstance(first, Failure)
-                    else Failure("unavailable", "health", str(explain(error)))
-                ) from None
-            assert isinstance(started, Running)
-            await self._initialize(started, baseline)
-        running = self.running
-        assert running
-        if running.baseline != baseline:
+            running = await self._launch()
+            await self._initialize(running, baseline)
+        elif running.shown != (baseline, material.view):
+            # To a provider, the same baseline through another caller's eyes is another tree.
             await running.link.notify("workspace/baselineChanged", {"baseline": baseline})
-            running.baseline = baseline
+        running.shown = baseline, material.view
+        return running
+
+    async def _launch(self) -> Running:
+        try:
+            await self._services.probe.require_sandbox()
+            running = await self._services.nursery.start(self._run)
+        except Failure:
+            raise
+        except Exception as error:
+            raise Failure("unavailable", "health", str(explain(error))) from None
+        assert isinstance(running, Running)
         return running
 
     async def _initialize(self, running: Running, baseline: asp.Baseline) -> None:
@@ -196,34 +229,17 @@ class Provider:
             "workspace": {"root": "/candidate", "baseline": baseline},
             "assuranceMode": "isolated",
         }
-        reply = await running.link.request("initialize", params)
-        if _DRAFT_VERSION.search(msgspec.json.encode(reply)):
-            raise Failure("skewed", "contract", f"it speaks the 0.1 draft, not {asp.VERSION}")
-        hello = read_reply(reply, asp.Hello)
-        if not all(getattr(hello.capabilities, family) for family in hello.capability_families):
-            raise malformed("it names a family that it declares no capability for")
-        asked, settings = hello.requested_permissions, self.settings
+        hello = _read_hello(await running.link.request("initialize", params))
         try:
-            running.callbacks.asked = provider_globs(asked.read)
+            running.callbacks.asked = provider_globs(hello.requested_permissions.read)
         except Invalid as error:
             raise malformed(str(error)) from None
         running.callbacks.may_push = hello.capabilities.watch.get("push", False)
-        named = None if asked.network_allowlist is UNSET else asked.network_allowlist
-        allowlist = proxy.destinations(settings.network, named) if asked.network else []
-        running.granted = asp.Permissions(
-            # Each path must pass both lists. This is the nearest that one list can say.
-            read=[*(asked.read if settings.read == ("**",) else settings.read)]
-            if asked.read
-            else [],
-            write=asked.write and settings.edit and bool(hello.capabilities.edit),
-            network=bool(allowlist),
-            network_allowlist=allowlist or UNSET,
-            resource_limits=confinement.claimed_limits(settings),
-        )
+        running.granted = _permissions(hello, self.settings)
         await running.link.notify(
             "initialized", {"grantedPermissions": running.granted, "baseline": baseline}
         )
-        running.hello, running.baseline = hello, baseline
+        running.hello = hello
 
     async def _run(self, task_status: trio.TaskStatus[Running]) -> None:
         """The life of one process, under a generation of its own."""
@@ -282,3 +298,29 @@ class Provider:
                 finally:
                     link.fail(Failure("unavailable", "health", "it was stopped"))
                 tasks.cancel_scope.cancel()
+
+
+def _read_hello(reply: object) -> asp.Hello:
+    screen(reply)
+    if _DRAFT_VERSION.search(msgspec.json.encode(reply)):
+        raise Failure("skewed", "contract", f"it speaks the 0.1 draft, not {asp.VERSION}")
+    hello = read_reply(reply, asp.Hello)
+    if not all(getattr(hello.capabilities, family) for family in hello.capability_families):
+        raise malformed("it names a family that it declares no capability for")
+    return hello
+
+
+def _permissions(hello: asp.Hello, settings: ProviderSettings) -> asp.Permissions:
+    """What it asked for, cut down by policy."""
+    asked = hello.requested_permissions
+    named = None if asked.network_allowlist is UNSET else asked.network_allowlist
+    allowlist = proxy.destinations(settings.network, named) if asked.network else []
+    # Each path must pass both lists. This is the nearest that one list can say.
+    read = list(settings.read) if asked.read and settings.read != ("**",) else asked.read
+    return asp.Permissions(
+        read=read,
+        write=asked.write and settings.edit and bool(hello.capabilities.edit),
+        network=bool(allowlist),
+        network_allowlist=allowlist or UNSET,
+        resource_limits=confinement.claimed_limits(settings),
+    )

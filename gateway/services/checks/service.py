@@ -1,6 +1,5 @@
 """Each workspace's providers, and the questions that can be put to them."""
 
-import os
 from dataclasses import dataclass
 
 import msgspec
@@ -8,20 +7,18 @@ import trio
 
 from gateway.core.authority import Authority
 from gateway.core.config import Action
-from gateway.core.errors import Denied, invalid_params
+from gateway.core.errors import Denied
 from gateway.core.grants import Grant, Tally
 from gateway.services.checks import asp, confinement
 from gateway.services.checks.callbacks import Job
 from gateway.services.checks.containment import Failure, contain_all, read_reply
-from gateway.services.checks.judging import judge
+from gateway.services.checks.judging import deadline_for, judge
 from gateway.services.checks.material import Material
 from gateway.services.checks.proposals import Proposals
 from gateway.services.checks.provider import PROFILE_NAME, Provider, Services
 from gateway.services.checks.trees import Trees
 from gateway.services.checks.verdicts import Account, CallSite, Verdict
 from gateway.services.files.writing import Writer
-from gateway.system import repository
-from gateway.system.paths import is_within
 
 
 @dataclass
@@ -58,7 +55,7 @@ class Checks:
         """As the config has them now. One whose settings changed starts afresh."""
         known, enrolled = self._desk(authority).providers, confinement.enrolled(self._gate.config)
         for name in [name for name in known if known[name].settings != enrolled.get(name)]:
-            known.pop(name).stop()
+            known.pop(name).retire()
         for name in enrolled.keys() - known.keys():
             known[name] = Provider(name, enrolled[name], authority.grant.owner, self._services)
         return [known[name] for name in enrolled]
@@ -82,13 +79,6 @@ class Checks:
     ) -> Material:
         authority.require(Action.FILES_READ)
         trees, root = self._desk(authority).trees, authority.root
-        if index_file:  # In a hook, Git names the index that it is about to commit.
-            top = repository.top_level(root.path) or root.path
-            linked = repository.linked_worktree(top)
-            if not is_within(
-                os.path.realpath(index_file), linked.git_dir if linked else f"{top}/.git"
-            ):
-                raise invalid_params("GIT_INDEX_FILE is outside this checkout's Git directory")
         material = Material(authority, trees, await trees.head(root))
         await material.compare_with(
             await (trees.index(root, index_file) if staged else trees.working(root))
@@ -109,7 +99,8 @@ class Checks:
     async def gate_write(self, authority: Authority, path: str, content: bytes) -> None:
         """Refuses unless the checks allow `path` to hold `content`."""
         authority.require_read(path)  # Or the providers would not be shown it.
-        material = await self.material(authority)
+        trees = self._desk(authority).trees
+        material = Material(authority, trees, await trees.working(authority.root, also=[path]))
         before, after = material.tree.blobs.get(path), material.supply(content)
         material.adopt(
             [asp.Change(path, "modify" if before else "create", before or msgspec.UNSET, after)]
@@ -141,7 +132,8 @@ class Checks:
 
         async def start(provider: Provider) -> None:
             try:
-                if provider.state not in ("initialized", "active") or not provider.running:
+                is_up = provider.running and provider.running.is_usable
+                if not (is_up and provider.state in ("initialized", "active")):
                     async with provider.working(Job(material), deadline, counts=False):
                         pass
                 account.coverage.ran.append(provider.name)
@@ -167,36 +159,18 @@ class Checks:
             raise Denied(
                 "out_of_scope", "an inspection needs the whole root (rule: no `--read` globs)"
             )
-        baseline, budget = (
-            material.tree.baseline,
-            getattr(self._gate.config.checks, f"{call_site}_seconds"),
-        )
+        baseline, results = material.tree.baseline, []
         account = Account([method, params], self.providers(material.caller), call_site)
-        deadline, results = trio.current_time() + min(seconds or budget, budget), []
+        deadline = deadline_for(self._gate, call_site, seconds)
         for provider in account.providers:
             try:
-                async with provider.working(Job(material), deadline) as running:
-                    offered = running.hello.capabilities.inspect if running.hello else None
-                    verb = method.removeprefix("sense/")
-                    result = None
-                    if offered and (
-                        params.get("verb") in offered.query
-                        if verb == "query"
-                        else verb in offered.verbs
-                    ):
-                        result = read_reply(
-                            await running.link.request(method, params | {"baseline": baseline}),
-                            asp.Json,
-                        )
-                        if read_reply(result.get("validAsOf"), asp.Revision).rev != baseline.rev:
-                            raise Failure(
-                                "stale", "contract", "its answer is about another baseline"
-                            )
-                if result is not None:
-                    results.append({"provider": provider.name, "result": contain_all(result)})
-                    account.coverage.ran.append(provider.name)
+                result = await _inspect(provider, material, method, params, deadline)
             except Failure as failure:
                 account.degrade(provider.name, failure.reason, str(failure), provider.state)
+                continue
+            if result is not None:
+                results.append({"provider": provider.name, "result": contain_all(result)})
+                account.coverage.ran.append(provider.name)
         if not results:  # A gap must not look like an empty answer.
             account.degrade("host", "unsupported", f"no provider answered {method}")
         return {
@@ -205,3 +179,19 @@ class Checks:
             "coverage": account.coverage,
             "receipt": account.receipt("inspect", "inspect", baseline),
         }
+
+
+async def _inspect(
+    provider: Provider, material: Material, method: str, params: asp.Json, deadline: float
+) -> asp.Json | None:
+    """None from a provider that does not offer the verb."""
+    baseline, verb, result = material.tree.baseline, method.removeprefix("sense/"), None
+    async with provider.working(Job(material), deadline) as running:
+        assert running.hello
+        offered = running.hello.capabilities.inspect or asp.InspectCapability()
+        if params.get("verb") in offered.query if verb == "query" else verb in offered.verbs:
+            reply = await running.link.request(method, params | {"baseline": baseline})
+            result = read_reply(reply, asp.Json)
+            if read_reply(result.get("validAsOf"), asp.Revision).rev != baseline.rev:
+                raise Failure("stale", "contract", "its answer is about another baseline")
+    return result

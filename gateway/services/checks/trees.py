@@ -5,6 +5,7 @@ Git is asked only for lists and objects. `status` and `diff` would run the repos
 
 import errno
 import hashlib
+import hmac
 import os
 import time
 from collections import OrderedDict
@@ -16,12 +17,13 @@ from typing import NamedTuple
 
 import trio
 
-from gateway.core.errors import Refused
+from gateway.core.errors import Refused, invalid_params
 from gateway.core.workspaces import Root
 from gateway.services.checks.asp import Baseline, blob_id
-from gateway.services.files.paths import is_clean
+from gateway.services.files.paths import STAGING_PREFIX, is_clean
 from gateway.system import directories, git, processes, repository
 from gateway.system.command import Command
+from gateway.system.paths import is_within
 from gateway.system.programs import require_program
 
 MAX_FILES = 200_000
@@ -46,6 +48,11 @@ class Tree:
     on_disk: bool
 
     def __post_init__(self) -> None:
+        # No message can carry these paths, so no provider can judge a change to them.
+        self.unnameable = {p: name for p, name in self.objects.items() if not is_clean(p)}
+        for path in self.unnameable:
+            del self.objects[path]
+            self.blobs.pop(path, None)
         self._paths: dict[str, list[str]] = {}
         self.learn(dict(self.blobs))
 
@@ -77,11 +84,36 @@ def _rows(listing: bytes) -> list[str]:
     return os.fsdecode(listing).split("\0")[:-1]
 
 
-def _regular_files(listing: bytes, column: int) -> dict[str, str]:
-    entries = (
-        (head.split(), path) for head, _, path in (r.partition("\t") for r in _rows(listing))
+def _git_tree(root: Root, rev: str, listing: bytes, id_column: int) -> Tree:
+    objects = {}
+    for row in _rows(listing):
+        head, _, path = row.partition("\t")
+        if head.startswith("100"):  # Neither a symlink nor a submodule.
+            objects[path] = head.split()[id_column]
+    return Tree(_stamp(rev), root.path, objects, {}, False)
+
+
+async def _require_own_index(root: Root, file: str) -> None:
+    """Git would take a missing file for an empty index, in which there is nothing to deny."""
+    found = await _output(git.command(root.path, "rev-parse", "--absolute-git-dir"))
+    git_dir = os.fsdecode(found).removesuffix("\n")
+    if not (is_within(os.path.realpath(file), git_dir) and os.path.isfile(file)):
+        raise invalid_params("GIT_INDEX_FILE names no file in this checkout's Git directory")
+
+
+async def _list_working(root: Root) -> tuple[bytes, str]:
+    """The paths, and the hash by which Git names content here."""
+    if repository.top_level(root.path):
+        listing = await _output(git.command(root.path, "ls-files", "-coz", "--exclude-standard"))
+        found = await git.plumbing(root.path, "rev-parse", "--show-object-format")
+        return listing, "sha256" if "sha256" in found.stdout.text else "sha1"
+    argv = [require_program("rg"), "--no-config", "--files", "-0", "--hidden", "--no-require-git"]
+    found = await processes.run(
+        Command(argv, cwd=root.path), seconds=git.SECONDS, limit=git.MAX_OUTPUT_BYTES
     )
-    return {path: head[column] for head, path in entries if head[0][:3] == "100" and is_clean(path)}
+    if found.timed_out or found.stdout.truncated:
+        raise Refused("too_many_files", "the files could not all be listed; ignore some")
+    return bytes(found.stdout.head), "sha1"
 
 
 class Trees:
@@ -90,6 +122,7 @@ class Trees:
     def __init__(self) -> None:
         self._hashed: dict[str, dict[str, _Hashed]] = {}
         self._blob_of_object: dict[str, str] = {}
+        self._key = os.urandom(32)  # So that a `rev` confirms no guess at a secret's content.
         self._issued: OrderedDict[tuple[str, str], Tree] = OrderedDict()
 
     def issued(self, root: Root, baseline: Baseline) -> Tree:
@@ -122,48 +155,27 @@ class Trees:
             if tree_id
             else b""
         )
-        objects = await trio.to_thread.run_sync(_regular_files, listing, 2)
-        return self._issue(Tree(_stamp(f"git:tree:{tree_id}"), root.path, objects, {}, False))
+        rev = f"git:tree:{tree_id}"
+        return self._issue(await trio.to_thread.run_sync(_git_tree, root, rev, listing, 2))
 
     async def index(self, root: Root, file: str | None) -> Tree:
         command = git.command(root.path, "ls-files", "--stage", "-z")
         if file:
+            await _require_own_index(root, file)
             command = command._replace(env={**(command.env or {}), "GIT_INDEX_FILE": file})
-        objects = await trio.to_thread.run_sync(_regular_files, await _output(command), 1)
-        return Tree(_stamp("index"), root.path, objects, {}, False)
+        return await trio.to_thread.run_sync(_git_tree, root, "index", await _output(command), 1)
 
-    async def working(self, root: Root) -> Tree:
-        """The files that Git tracks or would add."""
-        algorithm = "sha1"
-        if repository.top_level(root.path):
-            listing = await _output(
-                git.command(root.path, "ls-files", "-coz", "--exclude-standard")
-            )
-            found = await git.plumbing(root.path, "rev-parse", "--show-object-format")
-            algorithm = "sha256" if "sha256" in found.stdout.text else algorithm
-        else:
-            argv = [
-                require_program("rg"),
-                "--no-config",
-                "--files",
-                "-0",
-                "--hidden",
-                "--no-require-git",
-            ]
-            found = await processes.run(
-                Command(argv, cwd=root.path), seconds=git.SECONDS, limit=git.MAX_OUTPUT_BYTES
-            )
-            listing = bytes(found.stdout.head)
+    async def working(self, root: Root, also: Iterable[str] = ()) -> Tree:
+        """The files that Git tracks or would add, and those of `also` even if it ignores them."""
+        listing, algorithm = await _list_working(root)
         known = self._hashed.get(root.path, {})
 
         def scan() -> Tree:
-            hashed = self._hashed[root.path] = _hash_all(
-                root, sorted(_rows(listing)), known, algorithm
-            )
+            paths = sorted({*_rows(listing), *also})
+            hashed = self._hashed[root.path] = _hash_all(root, paths, known, algorithm)
             blobs = {path: entry.blob for path, entry in hashed.items()}
-            rev = hashlib.sha256(
-                "\0".join(f"{p}\0{b}" for p, b in blobs.items()).encode()
-            ).hexdigest()
+            contents = os.fsencode("\0".join(f"{path}\0{blob}" for path, blob in blobs.items()))
+            rev = hmac.digest(self._key, contents, "sha256").hex()
             objects = {path: entry.git_object for path, entry in hashed.items()}
             return Tree(_stamp(f"sha256:{rev}"), root.path, objects, blobs, True)
 
@@ -200,26 +212,36 @@ async def blobs_on_disk(root: Root, paths: Iterable[str]) -> dict[str, str | Non
     return {path: hashed[path].blob if path in hashed else None for path in paths}
 
 
+def _is_content(path: str) -> bool:
+    """Not a write's temporary file, and not a way out of the root that a forged index names."""
+    *folders, name = path.split("/")
+    is_temporary = name.startswith(STAGING_PREFIX) and name.endswith(".tmp")
+    return is_clean(path) or not (is_temporary or {"", ".", ".."} & {*folders, name})
+
+
 def _hash_all(
     root: Root, paths: list[str], known: dict[str, _Hashed], algorithm: str
 ) -> dict[str, _Hashed]:
     hashed, settled = {}, time.time_ns() - _SETTLED_NS
-    for path in filter(is_clean, paths):
+    for path in paths:
         try:
             # Only the comparison uses this lookup. Content is read without following symlinks.
             entry, found = known.get(path), os.lstat(path, dir_fd=root.fd)
             if entry and entry.signature == directories.signature(found):
                 hashed[path] = entry
                 continue
+            if not _is_content(path):
+                continue
             trio.from_thread.check_cancelled()
             fd, found = directories.open_file(root.fd, path)
         except OSError as error:
             if isinstance(error, PermissionError) or error.errno in _OUT_OF_DESCRIPTORS:
-                raise Refused("unreadable_file", f"{path}: {error.strerror}") from None
+                raise Refused("unreadable_file", f"{path!a}: {error.strerror}") from None
             continue  # Deleted, or not a regular file.
         ours, gits = hashlib.sha256(), hashlib.new(algorithm, b"blob %d\0" % found.st_size)
         with open(fd, "rb", buffering=0) as file:
             while chunk := file.read(1 << 16):
+                trio.from_thread.check_cancelled()
                 ours.update(chunk)
                 gits.update(chunk)
         signature = directories.signature(found) if found.st_ctime_ns < settled else None
@@ -233,7 +255,12 @@ async def _hash_objects(root: str, objects: list[str], into: dict[str, str]) -> 
         processes.spawn(git.command(root, "cat-file", "--batch")) as child,
         trio.open_nursery() as nursery,
     ):
-        nursery.start_soon(child.stdin.send_all, "".join(f"{name}\n" for name in objects).encode())
+
+        async def ask() -> None:
+            with suppress(trio.BrokenResourceError):  # The reader finds that it has exited.
+                await child.stdin.send_all("".join(f"{name}\n" for name in objects).encode())
+
+        nursery.start_soon(ask)
         buffer = bytearray()
 
         async def fill() -> None:

@@ -1,15 +1,19 @@
 import json
+import socket
 import sys
 import threading
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
+import psutil
 import pytest
 
 from gateway.client import ClientError
 from gateway.services.checks.asp import blob_id, digest
 from tests.support import contracts
+from tests.support.daemon import eventually
 
 PROVIDER = Path(__file__).parents[2] / "support" / "stand_in_provider.py"
 
@@ -33,11 +37,14 @@ def baseline(daemon):
     return host(daemon, "status")["workspace"]["baseline"]
 
 
-def evaluate(daemon, base, content="fine", site="gate", path="new"):
+def evaluation(base, content, site, path):
     change = {"path": path, "kind": "create", "after": blob_id(content.encode())}
     blobs = [{"encoding": "utf-8", "bytes": content}]
-    changeset = {"baseline": base, "changes": [change]}
-    return host(daemon, "evaluateChangeset", callSite=site, changeset=changeset, blobs=blobs)
+    return {"callSite": site, "changeset": {"baseline": base, "changes": [change]}, "blobs": blobs}
+
+
+def evaluate(daemon, base, content="fine", site="gate", path="new", **more):
+    return host(daemon, "evaluateChangeset", **evaluation(base, content, site, path), **more)
 
 
 def told(daemon):
@@ -94,25 +101,92 @@ def test_a_good_provider_is_confined_warm_and_heard(unstarted):
     assert daemon.events(plane="asp")[-1]["generation"] == 2
 
 
-def test_no_misbehaviour_is_ever_allowed_at_a_gate(unstarted):
+MISBEHAVIOURS = {
+    "trespass": dict.fromkeys(("out-of-scope", "put-blob", "apply-edit", "host-keys"), "malformed")
+    | {"write-disk": "crashed"},
+    "noise": dict.fromkeys(("flood", "babble", "blank-lines", "bulky", "no-result"), "malformed"),
+    "lies": {"stale": "stale", "stale-blobs": "stale", "other-scope": "malformed"}
+    | {"false-health": "error", "draft": "skewed"},
+    "sickness": {"crash": "crashed", "stillborn": "crashed", "incomplete": "incomplete"}
+    | {"hang": "timed-out", "spin": "timed-out"},
+}
+
+
+@pytest.mark.parametrize("expected", MISBEHAVIOURS.values(), ids=MISBEHAVIOURS)
+def test_no_misbehaviour_is_ever_allowed_at_a_gate(unstarted, expected):
     (unstarted.workspace / ".env").write_text("hidden")
     target = unstarted.workspace / "written"
-    closed = dict.fromkeys(("out-of-scope", "put-blob", "apply-edit", "host-keys"), "malformed")
-    closed |= {"flood": "malformed", "babble": "malformed", "false-health": "error"}
-    closed |= {"stale": "stale", "stale-blobs": "stale"}
-    expected = closed | {"write-disk": "crashed", "crash": "crashed", "incomplete": "incomplete"}
-    slow = {"hang": {"wallclock_seconds": 5}, "spin": {"cpu_percent": 1}}
-    expected |= dict.fromkeys(slow, "timed-out")
-    daemon = serve(
-        unstarted, *(provider(m, target, name=m, **slow.get(m, {})) for m in [*expected, "draft"])
-    )
-    status = host(daemon, "status")
-    assert reasons(status["receipt"]) == {"draft": "skewed"}
-    verdict = evaluate(daemon, status["workspace"]["baseline"])
+    limits = {"hang": {"wallclock_seconds": 2}, "spin": {"cpu_percent": 1}}
+    daemon = serve(unstarted, *(provider(m, target, name=m, **limits.get(m, {})) for m in expected))
+    verdict = evaluate(daemon, baseline(daemon))
     assert (verdict["decision"], verdict["coverage"]["ran"]) == ("indeterminate", [])
-    assert reasons(verdict) == expected | {"draft": "skewed"}
+    assert reasons(verdict) == expected
     assert not target.exists()
-    assert daemon.events(grant="asp:out-of-scope", outcome="denied")[0]["target"] == ".env"
+    if "out-of-scope" in expected:
+        assert daemon.events(grant="asp:out-of-scope", outcome="denied")[0]["target"] == ".env"
+
+
+def test_a_program_that_is_missing_or_in_the_workspace_is_not_run(unstarted):
+    (inside := unstarted.workspace / "provider").touch(0o755)
+    commands = {"gone": "/nowhere/provider", "inside": str(inside)}
+    daemon = serve(unstarted, *(provider("", name=n, command=[c]) for n, c in commands.items()))
+    verdict = evaluate(daemon, baseline(daemon), site="interactive")
+    assert verdict["decision"] == "indeterminate"
+    assert reasons(verdict) == {"gone": "missing", "inside": "missing-authority"}
+
+
+def test_callers_that_give_up_do_not_spoil_it_for_others(unstarted):
+    daemon = serve(unstarted, provider("good"))
+    base = baseline(daemon)
+    for _ in range(3):
+        assert reasons(evaluate(daemon, base, "WAIT", timeoutMs=50)) == {"t": "timed-out"}
+    assert evaluate(daemon, base)["pass"]
+
+    @contextmanager
+    def waiting(**more):
+        """A request that the provider has taken up, and will not answer by itself."""
+        params = evaluation(base, "WAIT", "gate", "new") | more
+        call = {"jsonrpc": "2.0", "id": 1, "method": "host/evaluateChangeset", "params": params}
+        reads = len(daemon.events(method="workspace/readBlob"))
+        with socket.socket(socket.AF_UNIX) as line:
+            line.settimeout(60)
+            line.connect(str(daemon.home / "run" / "admin.sock"))
+            line.sendall(json.dumps(call).encode() + b"\n")
+            eventually(lambda: len(daemon.events(method="workspace/readBlob")) > reads)
+            yield line
+
+    with waiting(timeoutMs=2000):
+        pass  # It hangs up.
+    assert evaluate(daemon, base)["pass"]
+    with waiting() as line, line.makefile() as replies:
+        daemon.cli("revoke", "asp:t")
+        verdict = json.loads(replies.readline())["result"]
+    assert (verdict["decision"], reasons(verdict)) == ("indeterminate", {"t": "unavailable"})
+    assert evaluate(daemon, base)["pass"]
+
+
+def test_a_caller_revoked_while_its_write_is_judged_writes_nothing(unstarted):
+    daemon = serve(unstarted, provider("good"), "[profiles.gated]\ngate_writes = true")
+    pi = daemon.pi(daemon.grant(profile="gated"))
+    pi.invoke("write", {"path": "new", "content": "WAIT"}, None)
+    eventually(lambda: daemon.events(method="workspace/readBlob"))
+    daemon.cli("revoke", "a")
+    assert evaluate(daemon, baseline(daemon))["pass"]
+    assert not (daemon.workspace / "new").exists()
+    assert daemon.events(method="fs.write")[0]["outcome"] == "cancelled"
+
+
+def test_a_provider_that_dies_between_requests_is_started_again(unstarted):
+    daemon = serve(unstarted, provider("good"))
+    base = baseline(daemon)
+    for child in psutil.Process(daemon.process.pid).children():
+        child.kill()
+    eventually(lambda: daemon.events(event="grant.ended", grant="asp:t"))
+    assert host(daemon, "capabilities")["capabilities"]["check"]["available"]
+    assert len(daemon.events(event="grant.made", grant="asp:t")) == 2
+    with ThreadPoolExecutor(6) as pool:
+        verdicts = pool.map(lambda text: evaluate(daemon, base, text), ["fine", "BAD"] * 6)
+        assert [verdict["decision"] for verdict in verdicts] == ["allow", "deny"] * 6
 
 
 @pytest.mark.parametrize(

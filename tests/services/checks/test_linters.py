@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tests.services.checks.test_host import baseline, host
 from tests.support.clients import Refusal
 
 OLD = "print(old_mistake)\n"
@@ -85,3 +86,108 @@ def test_gated_writes(project):
     assert "secret_name" not in json.dumps(daemon.events())
     pi.call("write", path="app.py", content="x = 1\n" + OLD)
     daemon.pi(daemon.grant("ungated")).call("write", path="app.py", content="print(anything)\n")
+
+
+def findings(daemon, *args, **options):
+    verdict = daemon.cli_json("check", *args, status=None, **options)
+    assert verdict["decision"] != "indeterminate", verdict
+    found = (finding["diagnostic"] for finding in verdict["findings"])
+    return sorted((one["location"]["path"], one["code"].removeprefix("ruff/")) for one in found)
+
+
+def write(root, files):
+    for path, content in files.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def test_a_real_project_from_its_first_commit_to_a_linked_worktree(unstarted):
+    ws, imports = unstarted.workspace, "import attr\n\nimport shop\n\nprint(attr, shop)\n"
+    files = {"pyproject.toml": '[tool.ruff]\nextend = "base.toml"\n', "notes.txt": OLD}
+    files |= {"base.toml": 'lint.select = ["F", "I"]\n', "src/shop/__init__.py": ""}
+    files |= {"dos.py": "print(old_mistake)\r\n", "gone.py": "x = 1\n", "big.bin": bytes(6 << 20)}
+    write(ws, files)
+    unstarted.configure('[providers.ruff]\nsettings_files = ["base.toml"]')
+    daemon = unstarted.start()
+    daemon.git("add", ".")
+    assert findings(daemon, "--staged") == [("dos.py", "F821")]
+    daemon.git("commit", "-qm", "first")
+
+    (ws / "gone.py").unlink()
+    (ws / "notes.txt").rename(ws / "notes.py")  # It was never judged as Python.
+    changes = {"big.bin": b"\xff" * (6 << 20), "dos.py": "import os\r\n\r\nprint(old_mistake)\r\n"}
+    write(ws, changes | {"sorted.py": imports, "unsorted.py": imports.replace("\n\n", "\n", 1)})
+    assert findings(daemon) == [("dos.py", "F401"), ("notes.py", "F821"), ("unsorted.py", "I001")]
+    assert findings(daemon, "--fix", cwd=ws / "src") == [("notes.py", "F821")]
+    assert (ws / "unsorted.py").read_text() == imports
+    assert (ws / "dos.py").read_bytes() == b"\r\nprint(old_mistake)\r\n"
+
+    daemon.git("worktree", "add", "-q", linked := daemon.base / "linked")
+    write(linked, {"src/shop/cart.py": "print(total)\n"})
+    daemon.git("add", ".", cwd=linked)
+    hook = daemon.env | {"GIT_INDEX_FILE": str(ws / ".git/worktrees/linked/index")}
+    assert findings(daemon, "--staged", cwd=linked, env=hook) == [("src/shop/cart.py", "F821")]
+
+
+def test_a_subdirectory_as_workspace_and_what_cannot_be_judged(project):
+    part = project.workspace / "part"
+    write(part, {"old.py": OLD})
+    project.git("add", ".")
+    project.git("commit", "-qm", "second")
+    daemon = project.start(cwd=project.make_repository(project.base / "other"))
+    daemon.cli("workspace", "add", part)
+    write(project.workspace, {"part/old.py": "\n" + OLD, "part/new.py": OLD, "outside.py": OLD})
+    daemon.git("add", ".")
+    hook = daemon.env | {"GIT_INDEX_FILE": ".git/index"}
+    assert findings(daemon, "--staged", cwd=part, env=hook) == [("new.py", "F821")]
+    hook["GIT_INDEX_FILE"] = ".git/no-index"
+    assert "GIT_INDEX_FILE" in daemon.cli("check", "--staged", cwd=part, env=hook, status=3).stderr
+    (part / "new.py").rename(part / "back\\slash.py")
+    assert "under that name" in daemon.cli("check", cwd=part, status=3).stderr
+
+
+def test_each_caller_is_judged_by_what_it_may_read(project):
+    write(project.workspace, {"ruff.toml": 'lint.select = ["T20"]\n', "src/a.py": ""})
+    project.configure("[profiles.gated]\ngate_writes = true")
+    daemon = project.start()
+    narrow = daemon.pi(daemon.grant("narrow", profile="gated", read=["src"]))
+    wide = daemon.pi(daemon.grant("wide", profile="gated"))
+    for _ in range(2):  # Nothing is written, so all of these have one baseline.
+        with pytest.raises(Refusal, match="check_denied"):
+            narrow.call("write", path="src/a.py", content="x = unknown\n")
+        with pytest.raises(Refusal, match="check_denied"):
+            wide.call("write", path="src/a.py", content="print(1)\n")
+
+
+def test_an_ignored_file_is_gated_like_any_other(project):
+    write(project.workspace, {".gitignore": "local.py\n", "local.py": OLD})
+    project.configure("[profiles.gated]\ngate_writes = true")
+    pi = project.start().pi(project.grant(profile="gated"))
+    pi.call("write", path="local.py", content="x = 1\n" + OLD)
+    with pytest.raises(Refusal, match="check_denied"):
+        pi.call("write", path="local.py", content="x = unknown\n" + OLD)
+
+
+def test_an_edit_may_be_asked_for_a_directory(project):
+    write(project.workspace, dict.fromkeys(["src/a.py", "src2/b.py"], "import os\n"))
+    daemon = project.start()
+    for scope, touched in (("src", "src/a.py"), (".", "src2/b.py")):
+        asked = {"operation": "text-edit", "scope": {"paths": [scope]}, "callSite": "gate"}
+        plan = host(daemon, "requestEditPlan", baseline=baseline(daemon), **asked)["proposal"]
+        assert [step["path"] for step in plan["touchedResources"]] == [touched]
+        apply = {"proposalId": plan["proposalId"], "intent": "user", "callSite": "gate"}
+        assert host(daemon, "applyProposal", **apply)["applied"]
+        assert (daemon.workspace / touched).read_text() == ""
+
+
+def test_a_change_to_a_sarif_linters_settings_does_not_judge_itself(project):
+    project.configure("""
+        [providers.ruff]
+        enabled = false
+        [providers.wrapped]
+        sarif = ["ruff", "check", "--no-cache", "--output-format", "sarif"]
+        files = ["**/*.py", "**/*.toml"]
+        settings_files = ["ruff.toml"]
+    """)
+    write(project.workspace, {"ruff.toml": "lint.select = []\n", "new.py": OLD})
+    assert findings(project.start()) == [("new.py", "wrapped/F821")]
