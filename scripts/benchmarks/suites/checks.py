@@ -1,0 +1,82 @@
+"""What judging one changed file costs in a large repository, against running ruff by hand."""
+
+import hashlib
+import itertools
+import subprocess
+
+from benchmarks.clients import Pi
+from benchmarks.harness import compare, scratch_daemon
+from benchmarks.report import Row
+
+FILES, PER_FOLDER = 10_000, 100
+SETTINGS = '[tool.ruff.lint]\nselect = ["E", "F", "I", "B"]\n'
+PATH = "package0/module0.py"
+FUNCTION = "\n\ndef scale{0}(values):\n    return [math.sqrt(value) * {0} for value in values]\n"
+CLEAN = "import math\n" + "".join(map(FUNCTION.format, range(50)))
+# With an old finding the provider must lint both versions, which is its slowest way.
+BEFORE = CLEAN + "\n\nprint(old_mistake)\n"
+
+
+def run(options):
+    with scratch_daemon() as daemon:
+        _fill(daemon)
+        (daemon.home / "config.toml").write_text("[profiles.gated]\ngate_writes = true\n")
+        admin, versions = daemon.start().admin(), (f"{BEFORE}x = {n}\n" for n in itertools.count())
+        baseline = admin.call_here("host/status", {}, dict)["workspace"]["baseline"]
+
+        def ruff():
+            for text in (BEFORE, next(versions)):
+                options = ["--no-cache", "--output-format=json", f"--stdin-filename={PATH}"]
+                done = _command(daemon, "ruff", "check", "--exit-zero", *options, text=text)
+                _require(b"old_mistake" in done.stdout, done)
+
+        def evaluate():
+            after = next(versions)
+            change = {"path": PATH, "kind": "modify", "before": _id(BEFORE), "after": _id(after)}
+            params = {
+                "callSite": "gate",
+                "changeset": {"baseline": baseline, "changes": [change]},
+                "blobs": [{"encoding": "utf-8", "bytes": after}],
+            }
+            verdict = admin.call_here("host/evaluateChangeset", params, dict)
+            _require(verdict["pass"] and len(verdict["validAsOf"]["blobs"]) == 3, verdict)
+
+        def check():
+            (daemon.workspace / PATH).write_text(next(versions))
+            _command(daemon, "gatewayd", "check")
+
+        rounds = options.rounds
+        yield Row("host/evaluateChangeset", *compare(rounds, 5, evaluate, ruff), at_most=3)
+        yield Row("gatewayd check", *compare(rounds, 1, check, ruff))
+        with Pi(daemon.grant("gated", profile="gated")) as pi:
+
+            def write():
+                pi.call("fs.write", path=PATH, content=next(versions))
+
+            yield Row("gated write", *compare(rounds, 1, write, ruff))
+
+
+def _fill(daemon):
+    for number in range(FILES):
+        folder = daemon.workspace / f"package{number // PER_FOLDER}"
+        folder.mkdir(exist_ok=True)
+        (folder / f"module{number}.py").write_text(f"{CLEAN}\n\nNUMBER = {number}\n")
+    (daemon.workspace / PATH).write_text(BEFORE)
+    (daemon.workspace / "pyproject.toml").write_text(SETTINGS)
+    _command(daemon, "git", "add", ".")
+    settings = ["-c", "user.name=Bench", "-c", "user.email=bench@example.invalid"]
+    _command(daemon, "git", *settings, "-c", "gc.auto=0", "commit", "-qm", "first")
+
+
+def _command(daemon, *argv, text=""):
+    where = {"cwd": daemon.workspace, "env": daemon.env}
+    return subprocess.run(argv, input=text.encode(), capture_output=True, check=True, **where)
+
+
+def _id(text):
+    return f"blob:sha256:{hashlib.sha256(text.encode()).hexdigest()}"
+
+
+def _require(holds, answer):
+    if not holds:
+        raise RuntimeError(f"the work was not done as meant: {answer}")
