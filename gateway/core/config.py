@@ -82,7 +82,8 @@ class Protected(Section, frozen=True):
     secrets: tuple[str, ...] = _anywhere(
         ".env .env.* !.env.example !.env.sample !.env.template !.env.dist"
         " id_rsa id_dsa id_ecdsa id_ecdsa_sk id_ed25519 id_ed25519_sk"
-        " *.key *.p12 *.pfx key.pem *[-_.]key.pem privkey*.pem private*.pem"
+        " *.key *.p12 *.pfx key.pem *-key.pem *_key.pem *.key.pem privkey*.pem"
+        " private*.pem"
         " .netrc .pypirc .git-credentials .ssh/** .gnupg/** .aws/credentials"
     )
     # Secret only when they hold a private key, which a CA bundle does not.

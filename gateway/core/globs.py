@@ -63,10 +63,26 @@ class Globs:
         self._included = _Matcher(_with_contents(self._includes), flags)
         self._excluded = _Matcher(_with_contents(self._excludes), flags)
         self._leading = _Matcher(_ancestors(self._includes), flags)
+        # Whatever is covered holds one of these words, and looking for them is far quicker.
+        words = {_longest_literal(pattern) for pattern in self._includes}
+        self._words = {word for word in words if not any(part in word for part in words - {word})}
+        self._any_word = re.compile("|".join(map(re.escape, sorted(self._words)))).search
 
     def covers(self, path: str) -> bool:
         """A path that ends in `/` is a directory, and only `DIRECTORY/**` covers that."""
-        return self.everything or (self._included(path) and not self._excluded(path))
+        if self.everything:
+            return True
+        if path.isascii() and not self._any_word(path.lower()):
+            return False
+        return self._included(path) and not self._excluded(path)
+
+    def candidates(self, folder: str, names: list[str]) -> list[str]:
+        """The entries of `folder` that might be covered. The others certainly are not."""
+        text = "/".join([folder, *names])
+        if not text.isascii() or self._any_word(folder.lower()):
+            return names
+        text = text.lower()
+        return [n for word in self._words if word in text for n in names if word in n.lower()]
 
     def reaches(self, directory: str) -> bool:
         """Whether anything under `directory` could be covered. The root is the empty path."""
@@ -93,6 +109,12 @@ class Globs:
 @lru_cache(maxsize=256)
 def compiled(patterns: tuple[str, ...], *, ignore_case: bool = False) -> Globs:
     return Globs(patterns, ignore_case=ignore_case)
+
+
+def _longest_literal(pattern: str) -> str:
+    """In lower case, and within one segment. Empty when nothing can be said."""
+    plain = re.split(r"[\[\\]", pattern)[0]  # What follows a class or an escape is not looked at.
+    return max(re.split(r"[*?/]|[^\x00-\x7f]", plain), key=len).lower()
 
 
 def _is_tree(pattern: str) -> bool:

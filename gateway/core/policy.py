@@ -43,6 +43,14 @@ class PathPolicy:
             return lambda: self._secret(path + "/" if directory else path)
         return None
 
+    def in_doubt(self, grant: Grant, root: Root, folder: str, names: list[str]) -> list[str]:
+        """The entries of a readable folder that `against_reading` might object to."""
+        if grant.read_limits or _beneath(root.path, self.own_places):
+            return names
+        if grant.trusted:
+            return []
+        return self.secrets.candidates(folder, names) + self.key_files.candidates(folder, names)
+
     def against_writing(self, grant: Grant, root: Root, path: str) -> Objection | None:
         if self._is_own(root, path):
             return lambda: _own(path)

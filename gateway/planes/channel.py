@@ -13,6 +13,7 @@ from gateway.system.sockets import Connection
 STALL_SECONDS = 30
 # Requests that are already buffered need no I/O, so without this a flood would never yield.
 _TURN_SECONDS = 0.0005
+_BATCH_BYTES = 32 * 1024
 
 # Under --strict, checks a frame about to be sent, given the method that it answers.
 Inspector = Callable[[object, str | None], None]
@@ -31,24 +32,30 @@ class Channel:
         self._codec, self._encode, self._inspector = codec, encode, inspector
         self._stall_seconds = stall_seconds
         self._turn_ends = math.inf
+        self._batch: list[bytes] = []
 
     async def receive(self, idle_seconds: float = math.inf) -> bytes | None:
         """The next frame, or None when the client has left or stayed silent too long."""
         codec = self._codec
         if (frame := codec.next_frame()) is not None:
             if time.monotonic() > self._turn_ends:
+                if sum(map(len, self._batch)) > _BATCH_BYTES:
+                    await self.flush()
                 await trio.lowlevel.checkpoint()
                 self._turn_ends = time.monotonic() + _TURN_SECONDS
             return frame
-        deadline = trio.current_time() + idle_seconds  # Blank lines do not put it off.
+        if self._batch:
+            await self.flush()
+        deadline = math.inf  # Blank lines do not put it off.
+        if idle_seconds < math.inf:
+            deadline = trio.current_time() + idle_seconds
         while frame is None:
             if codec.in_frame:
                 frame = await self._finish_frame()
                 continue
             if deadline == math.inf:
                 data = await self.connection.receive()
-            else:
-                data = b""
+            elif not (data := self.connection.receive_first()):
                 with trio.move_on_at(deadline):
                     data = await self.connection.receive()
             if not data:
@@ -77,4 +84,14 @@ class Channel:
         return self._encode(frame)
 
     async def send(self, data: bytes) -> None:
+        if self._batch:
+            data, self._batch = b"".join([*self._batch, data]), []
         await self.connection.send(data, self._stall_seconds)
+
+    def send_soon(self, data: bytes) -> None:
+        """Replies to pipelined requests go out together: waking a client costs more than a read."""
+        self._batch.append(data)
+
+    async def flush(self) -> None:
+        if self._batch:
+            await self.send(self._batch.pop())

@@ -27,14 +27,26 @@ class Connection:
         sock.setblocking(False)
         self._socket = sock
         self._sending = trio.StrictFIFOLock()
+        self._is_new = True
         self.peer = peer_of(sock)
 
     async def receive(self) -> bytes:
         """The next bytes, or none at the end of input."""
         while True:
             await trio.lowlevel.wait_readable(self._socket)
-            with suppress(BlockingIOError):
+            try:
                 return self._socket.recv(_RECEIVE_BYTES)
+            except BlockingIOError:
+                continue
+
+    def receive_first(self) -> bytes:
+        """A new client's request is usually there already. Later calls give nothing, so that a
+        client which always has more still lets others have their turn."""
+        is_new, self._is_new = self._is_new, False
+        try:
+            return self._socket.recv(_RECEIVE_BYTES) if is_new else b""
+        except BlockingIOError:
+            return b""
 
     async def send(self, data: bytes, stall_seconds: float = math.inf) -> None:
         """Send `data` whole, after whatever other tasks sent before it."""

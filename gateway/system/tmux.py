@@ -1,8 +1,10 @@
 """One control-mode client of a tmux server."""
 
+import os
 import secrets
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import trio
@@ -43,7 +45,7 @@ class ControlClient:
     async def pump(self, on_event: Callable[[Output | Notice], None]) -> None:
         """Read until tmux goes. It never waits for anyone: tmux buffers without bound."""
         try:
-            while data := await self._child.stdout.receive_some(_CHUNK_BYTES):
+            while data := await self._receive():
                 for event in self._codec.feed(data):
                     if isinstance(event, Reply):
                         pending = self._pending.popleft()
@@ -61,15 +63,20 @@ class ControlClient:
             for pending in self._pending:
                 pending.done.set()
 
+    async def _receive(self) -> bytes:
+        """Waiting first takes one turn of the event loop, where `receive_some` takes two."""
+        await trio.lowlevel.wait_readable(self._child.stdout)
+        return os.read(self._child.stdout.fileno(), _CHUNK_BYTES)
+
     async def run(self, *commands: Sequence[Word]) -> list[list[bytes]]:
         """The lines that each command printed. They stop at the first that fails."""
         pending, request = _Pending(), self._codec.encode(commands)
+        if self.gone:
+            raise TmuxGone
+        await trio.lowlevel.checkpoint_if_cancelled()
         with trio.move_on_after(REPLY_SECONDS):
-            async with self._writing:
-                if self.gone:
-                    raise TmuxGone
-                self._pending.append(pending)
-                await self._send(request)
+            self._pending.append(pending)
+            await self._send(request)
             await pending.done.wait()
             if pending.reply is None:
                 raise TmuxGone
@@ -81,7 +88,12 @@ class ControlClient:
     async def _send(self, request: bytes) -> None:
         """Half a request would garble every later one, so a caller cannot cancel this."""
         try:
-            with trio.fail_after(REPLY_SECONDS, shield=True):
-                await self._child.stdin.send_all(request)
-        except (trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError):
+            if not self._writing.locked():  # The pipe usually has room, and then nothing waits.
+                with suppress(BlockingIOError):
+                    request = request[os.write(self._child.stdin.fileno(), request) :]
+            if request:
+                with trio.fail_after(REPLY_SECONDS, shield=True):
+                    async with self._writing:  # It is taken before the first checkpoint.
+                        await self._child.stdin.send_all(request)
+        except (OSError, trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError):
             raise TmuxGone from None

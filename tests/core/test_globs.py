@@ -57,3 +57,19 @@ def test_spellings():
 def test_a_bad_glob_is_refused(pattern):
     with pytest.raises(Invalid, match="glob"):
         Globs((pattern,))
+
+
+@given(
+    st.lists(st.text("abK.*?[]/é", min_size=1, max_size=6), min_size=1, max_size=3),
+    st.lists(st.text("abkK.\u212aéÉ", min_size=1, max_size=4), min_size=1, max_size=3),
+)
+def test_the_quick_word_test_never_changes_an_answer(patterns, segments):
+    try:
+        quick, slow = (Globs(tuple(patterns), ignore_case=True) for _ in range(2))
+    except Invalid:
+        return
+    slow._any_word = lambda path: True
+    path, folder = "/".join(segments), "/".join(segments[:-1])
+    for form in (path, path + "/"):
+        assert quick.covers(form) == slow.covers(form)
+        assert not slow.covers(form) or quick.candidates(folder, segments[-1:])

@@ -40,7 +40,8 @@ async def fs_list(context: Context, params: wire.ListRequest) -> wire.ListResult
     listing = await reading.list_directory(
         context.authority, path, params.max_entries, may_wait=context.may_wait
     )
-    entries = [wire.Entry(name, "directory" if sub else "file") for name, sub in listing.entries]
+    folders, entry = listing.folders, wire.Entry
+    entries = [entry(name, "directory" if name in folders else "file") for name in listing.names]
     return wire.ListResult(entries, listing.truncated)
 
 

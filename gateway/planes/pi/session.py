@@ -69,12 +69,13 @@ class Session:
             if isinstance(frame, wire.Abort):
                 await self._abort(frame)
             elif reply := await self._answer_at_once(frame):
-                await self._channel.send(reply)
+                self._channel.send_soon(reply)
             else:
                 deadline = trio.current_time() + self._limits.request_timeout_ms / 1000
                 running = _Running(trio.CancelScope(deadline=deadline))
                 self._running[frame.request_id] = running
                 tasks.start_soon(self._answer_in_task, frame, running)
+        await self._channel.flush()
         return False
 
     async def _next_frame(self) -> wire.Invoke | wire.Abort | wire.Revoke | None:

@@ -36,8 +36,12 @@ def is_clean(path: str) -> bool:
     )
 
 
-def is_carriable_name(name: str) -> bool:
-    return not _UNCARRIABLE_NAME.search(name) and not _STAGING_NAME.match(name)
+def unlistable(names: list[str]) -> list[str]:
+    """Names that a frame cannot carry, and those of our own temporary files."""
+    text = "/".join(names)
+    if text.isprintable() and STAGING_PREFIX not in text.lower():
+        return []
+    return [name for name in names if _UNCARRIABLE_NAME.search(name) or _STAGING_NAME.match(name)]
 
 
 def parse_path(text: str, *, file: bool = False) -> str:

@@ -3,7 +3,6 @@
 import codecs
 import os
 import stat
-from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ import trio
 
 from gateway.core.authority import Authority
 from gateway.core.errors import Refused
-from gateway.services.files.paths import about, is_carriable_name
+from gateway.services.files.paths import about, unlistable
 from gateway.system import directories
 
 INLINE_READ_BYTES = 256 * 1024
@@ -30,7 +29,8 @@ class Page(NamedTuple):
 
 
 class Listing(NamedTuple):
-    entries: list[tuple[str, bool]]  # The name, and whether it is a directory.
+    names: list[str]
+    folders: set[str]  # Which of them are directories.
     truncated: bool
 
 
@@ -117,18 +117,17 @@ async def list_directory(authority: Authority, path: str, limit: int, *, may_wai
 
 
 def _select(authority: Authority, path: str, found: list[os.DirEntry[str]], limit: int) -> Listing:
-    prefix = path + "/" if path else ""
-    entries: list[tuple[str, bool]] = []
-    for entry in sorted(found, key=lambda entry: entry.name):
-        name = entry.name
-        with suppress(OSError):
-            is_directory = entry.is_dir(follow_symlinks=False)
-            if (
-                (is_directory or entry.is_file(follow_symlinks=False))
-                and is_carriable_name(name)
-                and authority.can_read(prefix + name, directory=is_directory)
-            ):
-                if len(entries) == limit:
-                    return Listing(entries, True)
-                entries.append((name, is_directory))
-    return Listing(entries, False)
+    """It asks the policy only about the entries in doubt, which in most folders are none."""
+    names = [entry.name for entry in found if entry.is_file(follow_symlinks=False)]
+    folders = set[str]()
+    if len(names) < len(found):
+        folders = {entry.name for entry in found if entry.is_dir(follow_symlinks=False)}
+        names += folders
+    prefix, hidden = path + "/" if path else "", set(unlistable(names))
+    for name in authority.policy.in_doubt(authority.grant, authority.root, path, names):
+        if not authority.can_read(prefix + name, directory=name in folders):
+            hidden.add(name)
+    if hidden:
+        names = [name for name in names if name not in hidden]
+    names.sort()
+    return Listing(names[:limit], folders, len(names) > limit)
