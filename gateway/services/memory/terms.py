@@ -35,7 +35,8 @@ def _terms(text: str, *, query: bool) -> list[str]:
             # `parse_frame` and `parseFrame` both give parse, frame and parseframe.
             parts = [part for part in _WORD_BREAK.split(word) if part]
             terms += [*parts, "".join(parts)] if len(parts) > 1 else parts
-    return terms
+    # FTS5 knows only the cases of Unicode 6.1, which lack Georgian's, Cherokee's and Adlam's.
+    return [term.lower() for term in terms]
 
 
 def index_text(text: str) -> str:
@@ -43,7 +44,7 @@ def index_text(text: str) -> str:
 
 
 def query_terms(text: str) -> list[str]:
-    terms = list(dict.fromkeys(term.lower() for term in _terms(text, query=True)))
+    terms = list(dict.fromkeys(_terms(text, query=True)))
     return ([term for term in terms if term not in _STOP_WORDS] or terms)[:MAX_QUERY_TERMS]
 
 

@@ -1,9 +1,13 @@
+import sqlite3
+from contextlib import closing
 from itertools import pairwise
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.planes.nebula.codec import NebulaCodec
+from gateway.services.memory import store, terms
 from gateway.services.terminal import escapes, layout
 from gateway.system.tmux_protocol import ControlCodec, Notice, Output, Reply, quote
 
@@ -75,3 +79,13 @@ def test_layouts_survive_splits_resizes_and_the_round_trip(steps):
 def test_a_flat_layout_from_tmux_folds_to_the_right():
     tree = layout.parse("69a0,100x30,0,0{50x30,0,0,0,24x30,51,0,1,24x30,76,0,2}")
     assert (tree.first.pane, tree.second.first.pane, tree.second.ratio) == ("%0", "%1", 0.5)
+
+
+@pytest.mark.parametrize("word", ["ᲗᲑᲘᲚᲘᲡᲘ", "ᏣᎳᎩ", "𞤀𞤁𞤂", "İZMİR", "ΟΔΟΣ"])
+def test_a_word_in_capitals_is_found_in_either_case(word):
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.executescript("".join(store.MIGRATIONS))
+        db.execute("INSERT INTO terms (rowid, text) VALUES (1, ?)", [terms.index_text(word)])
+        for query in (word, word.replace("İ", "I").lower()):
+            match = terms.match_expression(query)
+            assert db.execute("SELECT rowid FROM terms(?)", [match]).fetchall() == [(1,)]
