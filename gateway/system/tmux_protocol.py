@@ -14,7 +14,8 @@ class Output(NamedTuple):
     escaped: bytes
 
     def data(self) -> bytes:
-        return codecs.escape_decode(self.escaped, "ignore")[0]
+        """tmux writes a backslash in octal, so a last one is a line cut short, and no data."""
+        return codecs.escape_decode(self.escaped.rstrip(b"\\"), "ignore")[0]
 
 
 class Notice(NamedTuple):

@@ -55,6 +55,10 @@ def test_a_pane_cannot_forge_the_end_of_a_reply(cuts):
     assert events[0].data() == b"a\x1b\\"
 
 
+def test_output_that_ends_inside_an_escape_is_kept():
+    assert Output("%1", b"a\\134\\").data() == b"a\\"
+
+
 @given(st.binary())
 def test_a_quoted_word_has_nothing_that_tmux_reads(word):
     inside = quote(word)[1:-1]
