@@ -16,6 +16,7 @@ from gateway.client import ClientError
 from gateway.client.log import Event, follow_events, read_events
 from gateway.core.errors import Invalid, invalid_params
 from gateway.system.paths import GRANT_DIR_VARIABLE, Paths
+from gateway.system.timestamps import timestamp
 
 _OUTCOMES = ("ok", "denied", "error", "cancelled")
 _COLOURS = {"denied": 31, "error": 33, "cancelled": 2}
@@ -83,7 +84,7 @@ def _earliest(since: str) -> str:
         raise invalid_params(
             f"{since!r} is neither a duration such as 10m nor an ISO date"
         ) from None
-    return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
+    return timestamp(moment, "microseconds")
 
 
 def local_time(event: Event) -> str:

@@ -9,10 +9,11 @@ from gateway.core.grants import Grant
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
 from gateway.services.terminal.server import SESSION
+from gateway.system.timestamps import timestamp
 
 
 def _timestamp(epoch: float) -> str:
-    return datetime.fromtimestamp(epoch, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return timestamp(datetime.fromtimestamp(epoch, UTC), "seconds")
 
 
 def _describe_grant(grant: Grant) -> wire.GrantInfo:

@@ -1,10 +1,12 @@
 """The admin socket speaks for the owner, and each control socket for its grant."""
 
 from contextlib import ExitStack, closing
+from functools import partial
 
 import msgspec
 from msgspec import UNSET
 
+from gateway.core.config import Action
 from gateway.core.errors import Denied, GatewayError, InternalError, Invalid, invalid_params
 from gateway.core.gate import Call
 from gateway.core.grants import Grant
@@ -13,7 +15,7 @@ from gateway.planes.admin import agents, checks, daemon, grants, memory, running
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
 from gateway.planes.channel import Channel, Inspector
 from gateway.planes.framing import Lines, decode_json, encode_line
-from gateway.system.peers import Peer
+from gateway.planes.waiting import while_wanted
 from gateway.system.sockets import Connection
 
 __all__ = ["METHODS", "AdminPlane"]
@@ -74,7 +76,7 @@ class AdminPlane:
                 with call:
                     request = _decode(call, line)
                     response.id = request.id
-                    response.result = await self._answer(call, connection.peer, caller, request)
+                    response.result = await self._answer(call, connection, caller, request)
                     reply = channel.encode(response, call.method)
             except GatewayError as error:
                 response.result, response.error = UNSET, _error(error)
@@ -84,7 +86,7 @@ class AdminPlane:
                 return
 
     async def _answer(
-        self, call: Call, peer: Peer, caller: Grant | None, request: wire.Request
+        self, call: Call, connection: Connection, caller: Grant | None, request: wire.Request
     ) -> object:
         call.method, call.request_id = request.method, str(request.id)
         call.admit()
@@ -108,4 +110,8 @@ class AdminPlane:
                 call.require_log()
             if authority:
                 stack.enter_context(authority.grant.hold())
-            return await method.handler(Context(self._host, call, peer, caller, authority), params)
+            context = Context(self._host, call, connection.peer, caller, authority)
+            work = partial(method.handler, context, params)
+            if method.action is Action.CHECKS:  # A check holds its providers while it runs.
+                return await while_wanted(self._gate, connection, work)
+            return await work()

@@ -1,10 +1,8 @@
 """Serving one Nebula connection: one request, one response, and for a subscription its events."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import NoReturn, TypeVar
 
 import trio
 
@@ -18,13 +16,13 @@ from gateway.planes.framing import FrameTooLarge, encode_line
 from gateway.planes.nebula import agents, orchestrate, panes, runtime, windows, wire  # noqa: F401  They fill METHODS.
 from gateway.planes.nebula.codec import Legacy, NebulaCodec, decode_request, read_claim
 from gateway.planes.nebula.context import METHODS, WAITS, Context, wire_error
+from gateway.planes.waiting import while_wanted
 from gateway.services.agents.service import Agents
 from gateway.services.terminal.service import Terminals
 from gateway.system.sockets import Connection
 
 __all__ = ["METHODS", "NebulaPlane"]
 
-T = TypeVar("T")
 IO_SECONDS = 5
 MAX_CONNECTIONS_PER_GRANT = 64
 # Errors that are answered before the token has been checked. Any other closes in silence.
@@ -94,7 +92,9 @@ class NebulaPlane:
         if context and context.events:
             try:
                 with context.grant.hold():
-                    await self._while_wanted(channel.connection, partial(_stream, context, channel))
+                    await while_wanted(
+                        self._gate, channel.connection, partial(_stream, context, channel)
+                    )
             except* (Cancelled, Unavailable):
                 pass  # A stream has no frame for its end.
 
@@ -125,7 +125,9 @@ class NebulaPlane:
             context.call.require_log()
         with context.grant.hold():
             if WAITS in method.traits and getattr(params, "wait", True):
-                return await self._while_wanted(connection, lambda: method.handler(context, params))
+                return await while_wanted(
+                    self._gate, connection, lambda: method.handler(context, params)
+                )
             return await method.handler(context, params)
 
     async def _obey(self, call: Call, legacy: Legacy) -> None:
@@ -140,22 +142,6 @@ class NebulaPlane:
                 await arrangement.focus(
                     arrangement.default_pane(authority, None, None), keep_zoom=True
                 )
-
-    async def _while_wanted(self, connection: Connection, work: Callable[[], Awaitable[T]]) -> T:
-        """A client that has only closed its sending side still wants the answer."""
-
-        async def give_up(event: Callable[[], Awaitable[object]], error: GatewayError) -> NoReturn:
-            await event()
-            raise error
-
-        async with trio.open_nursery() as nursery:
-            left = Cancelled("connection_closed", "the client has gone")
-            stopping = Unavailable("shutting_down", "the daemon is stopping")
-            nursery.start_soon(give_up, connection.wait_hung_up, left)
-            nursery.start_soon(give_up, self._gate.stopping.wait, stopping)
-            result = await work()
-            nursery.cancel_scope.cancel()
-        return result
 
 
 async def _stream(context: Context, channel: Channel) -> None:

@@ -12,7 +12,6 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 import trio
@@ -25,6 +24,7 @@ from gateway.system import directories, git, processes, repository
 from gateway.system.command import Command
 from gateway.system.paths import is_within
 from gateway.system.programs import require_program
+from gateway.system.timestamps import timestamp
 
 MAX_FILES = 200_000
 MAX_BLOB_BYTES = 4 << 20
@@ -66,7 +66,7 @@ class Tree:
 
 
 def _stamp(rev: str) -> Baseline:
-    return Baseline(rev, stamped_at=datetime.now(UTC).isoformat().replace("+00:00", "Z"))
+    return Baseline(rev, stamped_at=timestamp())
 
 
 async def _output(command: Command, stdin: bytes = b"") -> bytes:

@@ -2,7 +2,6 @@
 
 import secrets
 import time
-from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
@@ -12,6 +11,7 @@ from gateway import __version__
 from gateway.services.checks.asp import Baseline, Closed, Degradation, Diagnostic, Json, digest
 from gateway.services.checks.containment import contain
 from gateway.services.checks.provider import Provider
+from gateway.system.timestamps import timestamp
 
 CallSite = Literal["interactive", "gate", "sweep"]
 Decision = Literal["allow", "deny", "indeterminate"]
@@ -53,10 +53,6 @@ class Verdict(Closed):
     receipt: Json
 
 
-def _timestamp() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-
-
 class Account:
     """Collects what happens during one request, for its receipt."""
 
@@ -67,7 +63,7 @@ class Account:
         self.request_digest = digest(request)
         self.policy_digest = digest({provider.name: provider.settings for provider in providers})
         self.coverage = HostCoverage()
-        self._started, self._started_at = time.monotonic(), _timestamp()
+        self._started, self._started_at = time.monotonic(), timestamp()
 
     def degrade(
         self, source: str, reason: str, detail: str, state: str | UnsetType = UNSET
@@ -92,7 +88,7 @@ class Account:
         }
 
     def receipt(self, kind: str, family: str, baseline: Baseline, **more: str) -> Json:
-        evidence, ended = [self.evidence(provider) for provider in self.providers], _timestamp()
+        evidence, ended = [self.evidence(provider) for provider in self.providers], timestamp()
         provenance = [
             {"provider": provider.name, "capability": family}
             | {key: e[key] for key in ("identity", "integrity")}

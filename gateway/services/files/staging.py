@@ -3,39 +3,50 @@
 import errno
 import os
 import stat
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from gateway.core.authority import Authority
 from gateway.core.errors import Refused
 from gateway.services.files.paths import STAGING_PREFIX
 from gateway.system import directories
-from gateway.system.paths import make_private_directory
+
+_SLOT_BYTES = 12288  # A root, and a path under it.
 
 
 class Leftovers:
-    """Names each temporary file while it exists, so that a restart can remove it after a crash."""
+    """Names each temporary file while it exists, so that a restart can remove it after a crash.
 
-    def __init__(self, directory: Path) -> None:
-        make_private_directory(directory)
-        self._directory = str(directory)
+    The names go into reused slots of one file, which costs far less than a file for each.
+    """
+
+    def __init__(self, notes: Path) -> None:
+        self._notes = os.open(notes, os.O_RDWR | os.O_CREAT, 0o600)
+        self._free: deque[int] = deque()
+        self._unused = count(0, _SLOT_BYTES)
 
     @contextmanager
     def temporary_name(self, folder: str) -> Iterator[str]:
         name = f"{STAGING_PREFIX}{os.urandom(8).hex()}.tmp"
-        note = f"{self._directory}/{name}"
-        os.symlink(folder, note)  # One call, and no data block to allocate.
         try:
+            slot = self._free.pop()
+        except IndexError:
+            slot = next(self._unused)
+        try:
+            os.pwrite(self._notes, os.fsencode(f"{folder}/{name}\0"), slot)
             yield name
         finally:
-            os.unlink(note)
+            self._free.append(slot)
 
     def sweep(self) -> None:
-        for note in Path(self._directory).glob(f"{STAGING_PREFIX}*"):
-            with suppress(OSError):
-                (note.readlink() / note.name).unlink()
-            note.unlink()
+        while slot := os.read(self._notes, _SLOT_BYTES):
+            path = os.fsdecode(slot.partition(b"\0")[0])
+            if os.path.basename(path).startswith(STAGING_PREFIX):
+                with suppress(OSError):
+                    os.unlink(path)
 
 
 def current_status(authority: Authority, path: str) -> os.stat_result | None:

@@ -13,6 +13,7 @@ import pytest
 from gateway.client import ClientError
 from gateway.services.checks.asp import blob_id, digest
 from tests.support import contracts
+from tests.support.clients import Wire
 from tests.support.daemon import eventually
 
 PROVIDER = Path(__file__).parents[2] / "support" / "stand_in_provider.py"
@@ -292,3 +293,15 @@ def test_an_apply_writes_all_or_nothing(unstarted):
     assert (ws / "d").stat().st_mode & 0o777 == 0o755
     assert apply(proposal) == applied
     assert applied["baselineAfter"] == baseline(daemon)
+
+
+def test_a_check_ends_when_its_caller_hangs_up(unstarted):
+    daemon = serve(unstarted, provider("hang"))
+    params = evaluation(baseline(daemon), "fine", "gate", "new")
+    with Wire(daemon.home / "run" / "admin.sock") as wire:
+        wire.send_line(
+            {"jsonrpc": "2.0", "id": 1, "method": "host/evaluateChangeset", "params": params}
+        )
+        eventually(lambda: daemon.events(method="workspace/readBlob"))
+    (event,) = eventually(lambda: daemon.events(method="host/evaluateChangeset"))
+    assert (event["outcome"], event["reason"]) == ("cancelled", "connection_closed")

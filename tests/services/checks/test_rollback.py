@@ -2,7 +2,6 @@
 
 import errno
 import hashlib
-import os
 from contextlib import closing
 from itertools import count
 
@@ -55,7 +54,6 @@ def apply(authority, tmp_path, changes=CHANGES):
 
 
 def files(tmp_path):
-    assert os.listdir(tmp_path / "staged") == []
     return {p.name: (p.read_bytes(), p.stat().st_mode & 0o777) for p in (tmp_path / "ws").iterdir()}
 
 

@@ -215,5 +215,3 @@ def test_a_restart_removes_the_temporary_file_of_a_crash(tmp_path):
     (tmp_path / "kept").touch()
     Leftovers(tmp_path / "notes").sweep()
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["kept", "notes"]
-    with pytest.raises(FileNotFoundError):
-        crashed.__exit__(None, None, None)
