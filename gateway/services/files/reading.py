@@ -1,8 +1,10 @@
 """Stat, list and read. Small ones finish on the event loop: a thread costs more than they do."""
 
 import codecs
+import math
 import os
 import stat
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from gateway.system import directories
 
 INLINE_READ_BYTES = 256 * 1024
 INLINE_LIST_ENTRIES = 2048
+INLINE_POLICY_QUESTIONS = 16  # One may read a file, to see whether it holds a key.
 MAX_DIRECTORY_ENTRIES = 1_000_000
 
 
@@ -100,7 +103,8 @@ async def list_directory(authority: Authority, path: str, limit: int, *, may_wai
         with os.scandir(fd) as scan:
             found = list(islice(scan, INLINE_LIST_ENTRIES))
             if len(found) < INLINE_LIST_ENTRIES:
-                return _select(authority, path, found, limit)
+                with suppress(WouldBlock):
+                    return _select(authority, path, found, limit, INLINE_POLICY_QUESTIONS)
             if not may_wait:
                 raise WouldBlock
 
@@ -109,14 +113,20 @@ async def list_directory(authority: Authority, path: str, limit: int, *, may_wai
                 if len(found) > MAX_DIRECTORY_ENTRIES:
                     message = f"{path or '.'} has over {MAX_DIRECTORY_ENTRIES} entries"
                     raise Refused("directory_too_large", message)
-                return _select(authority, path, found, limit)
+                return _select(authority, path, found, limit, math.inf)
 
             return await trio.to_thread.run_sync(finish)
     finally:
         os.close(fd)
 
 
-def _select(authority: Authority, path: str, found: list[os.DirEntry[str]], limit: int) -> Listing:
+def _select(
+    authority: Authority,
+    path: str,
+    found: list[os.DirEntry[str]],
+    limit: int,
+    most_questions: float,
+) -> Listing:
     """It asks the policy only about the entries in doubt, which in most folders are none."""
     names = [entry.name for entry in found if entry.is_file(follow_symlinks=False)]
     folders = set[str]()
@@ -124,7 +134,10 @@ def _select(authority: Authority, path: str, found: list[os.DirEntry[str]], limi
         folders = {entry.name for entry in found if entry.is_dir(follow_symlinks=False)}
         names += folders
     prefix, hidden = path + "/" if path else "", set(unlistable(names))
-    for name in authority.policy.in_doubt(authority.grant, authority.root, path, names):
+    in_doubt = authority.policy.in_doubt(authority.grant, authority.root, path, names)
+    if len(in_doubt) > most_questions:
+        raise WouldBlock
+    for name in in_doubt:
         if not authority.can_read(prefix + name, directory=name in folders):
             hidden.add(name)
     if hidden:
