@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+import trio
 
+from gateway.core.endings import SpareEndings
 from gateway.core.grants import GrantRecord
 from gateway.system.database import Database
 
@@ -62,7 +64,15 @@ def _decode(record: bytes) -> GrantRecord:
 class State:
     def __init__(self, path: Path) -> None:
         self._db = Database(path, _MIGRATIONS)
-        self._unwritten_endings: dict[str, str] = {}
+        self._spare = SpareEndings(path.with_suffix(".endings"))
+        self._spare_turn = trio.Lock()
+        live = "SELECT 1 FROM grants WHERE key = ? AND ended IS NULL"
+        with self._db.transaction(write=False) as db:
+            self._unwritten_endings = {
+                key: why
+                for key, why in self._spare.read().items()
+                if db.execute(live, (key,)).fetchone()
+            }
 
     def close(self) -> None:
         self._db.close()
@@ -76,6 +86,7 @@ class State:
             return [
                 (_decode(record), [row[0] for row in db.execute(tokens, (key,))])
                 for key, record in rows.fetchall()
+                if key not in self._unwritten_endings
             ]
 
         return await self._db.read(read)
@@ -100,9 +111,13 @@ class State:
         return await self._db.write(write)
 
     async def end_grants(self, keys: Sequence[str], why: str) -> None:
-        """If this fails, it is tried again when the next grant begins or ends."""
+        """What the database refuses, it is offered again when the next grant begins or ends."""
         self._unwritten_endings |= dict.fromkeys(keys, why)
-        await self._write_endings()
+        try:
+            await self._write_endings()
+        except sqlite3.OperationalError:  # Such as a full disk.
+            async with self._spare_turn:
+                await trio.to_thread.run_sync(self._spare.write, dict(self._unwritten_endings))
 
     async def _write_endings(self) -> None:
         update = "UPDATE grants SET ended = ?2 WHERE key = ?1 AND ended IS NULL"
