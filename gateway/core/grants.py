@@ -40,6 +40,7 @@ class GrantRecord(msgspec.Struct, frozen=True, kw_only=True):
     profile: Profile
     created_at: float
     expires_at: float | None
+    for_agent: bool = False  # Then a restart that finds no such agent ends it.
 
 
 def ending_denial(record: GrantRecord, why: str, kind: type[Denied] = Denied) -> Denied:

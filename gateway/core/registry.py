@@ -149,6 +149,8 @@ class Registry:
         profile: Profile,
         root: str,
         ttl: float | None = None,
+        *,
+        for_agent: bool = False,
     ) -> Grant:
         """Make the next generation of `name`, ending the earlier one if `parent` governs it."""
         check_name(name)
@@ -161,7 +163,7 @@ class Registry:
                 await self.end(earlier, "replaced")
             if len(self._by_key) >= MAX_GRANTS:
                 raise Refused("too_many_grants", f"at most {MAX_GRANTS} grants; revoke some")
-            return await self._create(parent, name, profile_name, profile, root, ttl)
+            return await self._create(parent, name, profile_name, profile, root, ttl, for_agent)
 
     async def _create(
         self,
@@ -171,6 +173,7 @@ class Registry:
         profile: Profile,
         path: str,
         ttl: float | None = None,
+        for_agent: bool = False,
     ) -> Grant:
         root, token, now = _root_for(parent, path), new_token(), self._gate.clock.now()
         draft = GrantRecord(
@@ -185,6 +188,7 @@ class Registry:
             profile=profile,
             created_at=now,
             expires_at=None if ttl is None else now + ttl,
+            for_agent=for_agent,
         )
         with trio.CancelScope(shield=True):  # What is stored must also go live, or end.
             try:

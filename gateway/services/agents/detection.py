@@ -35,6 +35,9 @@ class Detection(Observer):
         self._leaving: set[Pane] = set()  # Its agent has said goodbye, and not exited yet.
 
     def restore(self) -> None:
+        for live in self._registry.grants():
+            if live.record.for_agent and not self._roster.of_grant(live):  # A crash came between.
+                self._registry.begin_ending(live, "finished")
         for agent in self._roster:
             pane, grant = (
                 self._world.panes.get(agent.pane_id),

@@ -134,7 +134,7 @@ class Starter:
             self._require_free(caller.grant, order.name)
             root = cwd if worktree else _root_at(caller, cwd)
             grant = await self._registry.grant(
-                caller.grant, order.name, order.profile_name, order.profile, root
+                caller.grant, order.name, order.profile_name, order.profile, root, for_agent=True
             )
         try:
             with grant.hold():
