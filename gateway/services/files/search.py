@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Iterator
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -27,7 +28,9 @@ _RIPGREP_OPTIONS = (
     *("--hidden", "--no-require-git", "--glob=!.git"),
 )
 # Searches use every core, so more of them at once only slows everyone.
-_SEARCHES_AT_ONCE = 4
+_SEARCHES_IN_A_ROOT = 4
+# A FIFO named `.gitignore` holds ripgrep until the timeout, which must not stop the other roots.
+_SEARCHES_AT_ONCE = 16
 
 
 class Match(NamedTuple):
@@ -45,11 +48,13 @@ class Matches(NamedTuple):
 class Searcher:
     def __init__(self) -> None:
         self._slots = trio.CapacityLimiter(_SEARCHES_AT_ONCE)
+        self._by_root: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
 
     async def search(self, authority: Authority, path: str, query: str, limit: int) -> Matches:
         is_directory = stat.S_ISDIR(stat_path(authority, path).st_mode)
         needle = query.encode()
-        async with self._slots:
+        share = self._by_root.setdefault(authority.root.path, trio.Semaphore(_SEARCHES_IN_A_ROOT))
+        async with share, self._slots:
             if is_directory:
                 names = await _nominate(authority, path, needle)
                 listed, cut = bytes(names.head), names.truncated
