@@ -4,25 +4,37 @@ Frames, names, nesting, single globs, tabs and descriptors are tested with their
 """
 
 import resource
-from contextlib import ExitStack
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 from mcp import Client, StdioServerParameters
 
 from gateway.client import ClientError
 from tests.support.clients import Closed, Refusal, Wire
-from tests.support.daemon import GATEWAYD, eventually
+from tests.support.daemon import GATEWAYD, Daemon, eventually
 
 KIB, MIB = 1 << 10, 1 << 20
 MEMORY_CAP = 512 * MIB  # Thread stacks count, though they are hardly touched.
 
 
+@pytest.fixture(scope="module")
+def capped():
+    """One daemon takes every refusal."""
+    with (
+        tempfile.TemporaryDirectory(prefix="gw", dir="/tmp") as base,
+        closing(Daemon(Path(base).resolve())) as daemon,
+    ):
+        daemon.start(strict=False)
+        resource.prlimit(daemon.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+        yield daemon
+
+
 @pytest.fixture
-def daemon(unstarted):
-    daemon = unstarted.start(strict=False)
-    resource.prlimit(daemon.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
-    yield daemon
-    assert daemon.pi(daemon.grant("afterwards")).call("stat", path=".")["type"] == "directory"
+def daemon(capped):
+    yield capped
+    assert capped.pi(capped.grant("afterwards")).call("stat", path=".")["type"] == "directory"
 
 
 def refused(cause, call, *args, **params):
