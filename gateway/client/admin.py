@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from gateway.client.transport import DEFAULT_TIMEOUT, ClientError, NotRunning, Transport
+from gateway.core.lines import Lines
 from gateway.planes.admin import wire
-from gateway.planes.framing import Lines, encode_line
+from gateway.planes.framing import encode_line
 from gateway.system.paths import GRANT_DIR_VARIABLE, GrantDirectory, Paths
 
 T = TypeVar("T")

@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from gateway.client.transport import DEFAULT_TIMEOUT, ClientError, Transport
+from gateway.core.lines import Lines
 from gateway.planes.admin.wire import NebulaAccess
-from gateway.planes.framing import Lines, encode_line
+from gateway.planes.framing import encode_line
 
 Json = dict[str, Any]
 _MAX_REPLY_BYTES = 256 << 20

@@ -7,7 +7,8 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from gateway.client.transport import DEFAULT_TIMEOUT, ClientError, Transport
-from gateway.planes.framing import Lines, encode_json, encode_line
+from gateway.core.lines import Lines
+from gateway.planes.framing import encode_json, encode_line
 from gateway.planes.pi import wire
 
 T = TypeVar("T")

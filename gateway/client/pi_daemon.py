@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from gateway.client.transport import DEFAULT_TIMEOUT, ClientError, NotRunning, Transport
-from gateway.planes.framing import Lines, encode_line
+from gateway.core.lines import Lines
+from gateway.planes.framing import encode_line
 
 Json = dict[str, Any]
 _MAX_REQUEST_BYTES = 1 << 20

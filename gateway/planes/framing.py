@@ -5,8 +5,6 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from gateway.core.errors import Invalid
-from gateway.core.lines import FrameTooLarge as FrameTooLarge
-from gateway.core.lines import Lines as Lines
 
 T = TypeVar("T")
 encode_json = msgspec.json.Encoder().encode

@@ -6,8 +6,9 @@ import pytest
 import trio
 
 from gateway.core.errors import Invalid
+from gateway.core.lines import Lines
 from gateway.planes.channel import STALL_SECONDS, Channel
-from gateway.planes.framing import Lines, encode_line
+from gateway.planes.framing import encode_line
 from gateway.system.sockets import Connection
 
 

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.core.errors import Invalid
+from gateway.core.lines import FrameTooLarge, Lines
 from gateway.planes.ee.codec import EeCodec
-from gateway.planes.framing import FrameTooLarge, Lines, decode_json, salvage
+from gateway.planes.framing import decode_json, salvage
 from gateway.planes.pi.codec import PiCodec
 
 LIMIT = 12

@@ -147,7 +147,7 @@ class Ee(Wire):
 class Nebula:
     """One connection for each request, half closed after it, as the real clients do."""
 
-    _BARE = {  # noqa: RUF012
+    _BARE = {
         "runtime.snapshot": "snapshot",
         "pane.wait": "snapshot",
         "pane.read": "pane_read",

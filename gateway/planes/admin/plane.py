@@ -10,11 +10,12 @@ from gateway.core.config import Action
 from gateway.core.errors import Denied, GatewayError, InternalError, Invalid, invalid_params
 from gateway.core.gate import Call
 from gateway.core.grants import Grant
+from gateway.core.lines import Lines
 from gateway.core.workspaces import Root
 from gateway.planes.admin import agents, checks, daemon, grants, memory, running, wire  # noqa: F401  They fill METHODS.
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
 from gateway.planes.channel import Channel, Inspector
-from gateway.planes.framing import Lines, decode_json, encode_line
+from gateway.planes.framing import decode_json, encode_line
 from gateway.planes.waiting import while_wanted
 from gateway.system.sockets import Connection
 

@@ -1,6 +1,7 @@
 """ee's frames: a 4-byte big-endian length, then that many bytes of JSON."""
 
-from gateway.planes.framing import FrameTooLarge, encode_json
+from gateway.core.lines import FrameTooLarge
+from gateway.planes.framing import encode_json
 
 MAX_FRAME_BYTES = 4 << 20
 _HEADER = 4

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import msgspec
 
 from gateway.core.errors import Invalid
-from gateway.planes.framing import Lines, decode_json
+from gateway.core.lines import Lines
+from gateway.planes.framing import decode_json
 from gateway.planes.nebula import wire
 
 MAX_REQUEST_BYTES = 131072

@@ -11,8 +11,9 @@ from gateway.core.credentials import Credentials
 from gateway.core.errors import Cancelled, GatewayError, Invalid, NotFound, Unavailable
 from gateway.core.gate import Call, Gate
 from gateway.core.grants import Grant
+from gateway.core.lines import FrameTooLarge
 from gateway.planes.channel import Channel, Inspector
-from gateway.planes.framing import FrameTooLarge, encode_line
+from gateway.planes.framing import encode_line
 from gateway.planes.nebula import agents, orchestrate, panes, runtime, windows, wire  # noqa: F401  They fill METHODS.
 from gateway.planes.nebula.codec import Legacy, NebulaCodec, decode_request, read_claim
 from gateway.planes.nebula.context import METHODS, WAITS, Context, wire_error
