@@ -120,9 +120,12 @@ class Activity:
 
     async def _inspect_silent_shell(self, pane: Pane, front: process_trees.Foreground) -> None:
         """A shell that reports nothing is idle when it is in front, asleep and childless."""
-        if not front.asleep:
+        looked_at = trio.current_time()
+        childless = len(await trio.to_thread.run_sync(process_trees.tree, front.pid)) == 1
+        # Just after a submit it looks the same, because it has not read the line yet.
+        if not front.asleep or looked_at - pane.submitted_at < INSPECTION_SECONDS:
             self.inspect_soon(pane)
-        elif len(await trio.to_thread.run_sync(process_trees.tree, front.pid)) == 1:
+        elif childless:
             if pane.stored.integrated and not _is_nested(pane, process_trees.foreground(pane.pid)):
                 return  # It has exited meanwhile.
             was_busy = pane.busy

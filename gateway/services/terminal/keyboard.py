@@ -134,13 +134,14 @@ class Keyboard:
             require_open(pane)
             guard()
             data = b""
-        pane.busy, pane.prompted_at = True, None
+        pane.busy, pane.prompted_at, pane.submitted_at = True, None, trio.current_time()
         on_submit()
         self._world.observer.on_submit(pane)
         self._world.update(pane)
         snapshot = self._world.snapshot(viewer)
         with trio.CancelScope(shield=True):  # The pane is marked as running, so it must be.
             await self._server.write(pane.tmux_id, data + b"\r")
+        pane.submitted_at = trio.current_time()  # Writing may have taken a while.
         self._activity.inspect_soon(pane)
         return snapshot
 

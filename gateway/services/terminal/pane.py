@@ -1,5 +1,6 @@
 """One pane, and the state that its shell's reports put it in."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -82,6 +83,7 @@ class Pane:
         self.ready = not record.integrated  # Whether the first prompt has been shown.
         self.busy = False  # From a submit or a command's start until its end.
         self.started = False  # Whether the shell said that this command started.
+        self.submitted_at = -math.inf
         self.prompted_at: float | None = None  # When a prompt followed a submit with no start.
         self.nested = False  # A shell without integration is in front.
         self.program: str | None = None
