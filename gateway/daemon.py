@@ -37,7 +37,7 @@ from gateway.services.files.writing import Writer
 from gateway.services.memory.embedding import Embedder
 from gateway.services.memory.service import Memories
 from gateway.services.terminal.service import Terminals
-from gateway.system import changes
+from gateway.system import changes, heap
 from gateway.system.clock import WallClock
 from gateway.system.errors import HostError
 from gateway.system.lock import daemon_lock
@@ -69,6 +69,7 @@ def serve(options: Options, on_ready: Callable[[Status], None]) -> None:
         make_private_directory(directory)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_DESCRIPTORS)), hard))
+    heap.keep_compact()
     with daemon_lock(paths.state):
         trio.run(_run, options, paths, config, on_ready)
 
