@@ -1,6 +1,7 @@
 """Many clients on all planes, each of which keeps getting a grant, using it and losing it."""
 
 import hashlib
+import os
 import random
 import statistics
 import threading
@@ -8,6 +9,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -16,6 +18,7 @@ from benchmarks.harness import resident_mib
 from soaking import clients
 from soaking.clients import Admin, Ee, Nebula, Pi
 from soaking.rig import (
+    Broken,
     add_workspace,
     commit,
     events,
@@ -229,7 +232,12 @@ def run(options):
         share = sum(process.cpu_times()[:2]) / (time.monotonic() - began)
         yield f"{size.clients} clients, {size.seconds} s, {grants} grants, {share:.2f} of a core"
         yield f"{_require_logged_once(daemon)} replies, each right and logged once"
-        eventually(lambda: _is_back_to(rest, process), f"usage returns to {rest}")
+        try:
+            eventually(lambda: _is_back_to(rest, process), f"usage returns to {rest}")
+        except Broken as error:
+            held = sorted(map(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir()))
+            error.add_note(f"it is {_usage(process)}, with {held}")
+            raise
         yield f"at rest again: {rest.descriptors} descriptors, {rest.children} child processes"
         if not options.short:  # Seconds show no trend.
             yield from _require_flat(samples)
