@@ -176,13 +176,13 @@ def _is_back_to(rest, process):
     return now.descriptors <= rest.descriptors and now.children <= rest.children
 
 
-def _settled_usage(daemon, process):
+def _settled_usage(process):
     def tmux_has_left():
         with suppress(psutil.NoSuchProcess):
             return not any("tmux" in child.name() for child in process.children())
 
     eventually(tmux_has_left, "tmux ends with the last pane")
-    owner(daemon).call("access")
+    time.sleep(1)  # After a deletion in the runtime directory, its watch is closed for a moment.
     return _usage(process)
 
 
@@ -215,7 +215,7 @@ def run(options):
         process = psutil.Process(daemon.start().process.pid)
         add_workspace(daemon, checked)
         _warm_up(daemon)
-        rest, began = _settled_usage(daemon, process), time.monotonic()
+        rest, began = _settled_usage(process), time.monotonic()
         with ThreadPoolExecutor(size.clients) as pool:
             try:
                 crowd = [
