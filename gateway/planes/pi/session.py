@@ -149,6 +149,7 @@ class Session:
                         raise Cancelled("aborted", "the client aborted the call")
                     raise Unavailable("timeout", "the call ran past requestTimeoutMs")
                 reply = self._success(invoke, data)
+                del data  # The send may wait long on a client that does not read.
         except GatewayError as error:
             reply = b"" if stopped else self._failure(invoke, error)
         if self._grant.ended:
