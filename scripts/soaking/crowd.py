@@ -187,11 +187,12 @@ def _settled_usage(process):
 
 
 def _require_flat(samples):
-    quarter = len(samples) // 4
+    quarter, grown = len(samples) // 4, []
     for name, slack, values in zip(Usage._fields, SLACK, zip(*samples, strict=True), strict=True):
         early, late = map(statistics.median, (values[quarter : 2 * quarter], values[-quarter:]))
         yield f"{name}: {early:.1f} in the second quarter, {late:.1f} in the last"
-        require(late <= early * GROWTH + slack, f"{name} grew", values)
+        grown += [name] * (late > early * GROWTH + slack)
+    require(not grown, f"{', '.join(grown)} grew")
 
 
 def _require_logged_once(daemon):
