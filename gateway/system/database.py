@@ -77,7 +77,12 @@ class Database:
     async def _run(self, work: Callable[[sqlite3.Connection], T], *, write: bool) -> T:
         def run() -> T:
             with self.transaction(write=write) as db:
-                return work(db)
+                result = work(db)
+                if isinstance(result, sqlite3.Cursor):
+                    # Freed later on the event loop, it would reset its cached statement while
+                    # another thread is running that.
+                    result.close()
+                return result
 
         return await trio.to_thread.run_sync(run, limiter=self._turn)
 

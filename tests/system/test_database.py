@@ -2,6 +2,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+import trio
 
 from gateway.system.database import Database
 from gateway.system.errors import HostError
@@ -27,3 +28,22 @@ def test_a_newer_store_is_refused_untouched(tmp_path):
     with pytest.raises(HostError, match=r"format 2 .* upgrade"):
         Database(path, MIGRATIONS[:1])
     assert path.read_bytes() == before
+
+
+async def test_many_tasks_repeat_one_statement(tmp_path):
+    """A cursor that was freed on the event loop used to reset the statement under the next task."""
+    database = Database(tmp_path / "db", ["CREATE TABLE t (n)"])
+    rows = [(number,) for number in range(20)]
+
+    async def insert():
+        cursor = await database.write(lambda db: db.executemany("INSERT INTO t VALUES (?)", rows))
+        with pytest.raises(sqlite3.ProgrammingError, match="closed cursor"):
+            cursor.fetchall()
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(50):
+            nursery.start_soon(insert)
+    assert await database.read(lambda db: db.execute("SELECT count(*) FROM t").fetchone()) == (
+        1000,
+    )
+    database.close()
