@@ -1,7 +1,6 @@
 """Wiring: builds the parts, opens the sockets, and stops in order."""
 
 import os
-import resource
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -14,7 +13,8 @@ import trio
 
 from gateway import __version__, schemas
 from gateway.core.audit import LogFile
-from gateway.core.config import Config, load_config
+from gateway.core.config import Config
+from gateway.core.config_file import load_config
 from gateway.core.errors import GatewayError, Refused
 from gateway.core.gate import Gate
 from gateway.core.grants import Grant, Tally
@@ -41,8 +41,9 @@ from gateway.system import changes, heap
 from gateway.system.clock import WallClock
 from gateway.system.errors import HostError
 from gateway.system.lock import daemon_lock
-from gateway.system.paths import Paths, is_within, make_private_directory
-from gateway.system.sockets import check_socket_path
+from gateway.system.paths import Paths, is_within
+from gateway.system.private_files import make_private_directory
+from gateway.system.sockets import allow_descriptors, check_socket_path
 
 DRAIN_SECONDS = 5
 _DELETION_SECONDS = 0.5  # For whoever deletes the directory to finish.
@@ -67,8 +68,7 @@ def serve(options: Options, on_ready: Callable[[Status], None]) -> None:
     check_socket_path(paths.grant_directory("0" * 12).control_socket)
     for directory in (paths.runtime, paths.state, paths.data):
         make_private_directory(directory)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_DESCRIPTORS)), hard))
+    allow_descriptors(_WANTED_DESCRIPTORS)
     heap.keep_compact()
     with daemon_lock(paths.state):
         trio.run(_run, options, paths, config, on_ready)
@@ -233,22 +233,18 @@ class _Daemon:
                 f"move it out, for example to {self._paths.config_file}",
             )
 
-    def _ee_socket(self, grant: Grant) -> Path:
-        is_owner = grant is grant.owner
-        return self._paths.ee_socket(grant.root.path) if is_owner else grant.directory.ee_socket
-
     def _open_sockets_of(self, grant: Grant) -> None:
-        if grant is grant.owner:
+        if grant.is_owner:
             self._refuse_config_inside(grant.root.path)
         else:
             control = partial(self._admin.serve, grant)
-            self.endpoints.open(grant.directory.control_socket, control, grant)
+            self.endpoints.open(grant.control_socket, control, grant)
         self._ee.track(grant)
-        path = self._ee_socket(grant)
-        close = partial(self.endpoints.close, path)
-        self.endpoints.open(path, partial(self._ee.serve, grant, close), grant)
+        close = partial(self.endpoints.close, grant.ee_socket)
+        self.endpoints.open(grant.ee_socket, partial(self._ee.serve, grant, close), grant)
 
     async def _close_sockets_of(self, grant: Grant) -> Tally:
-        self.endpoints.close(self._ee_socket(grant))
-        self.endpoints.close(grant.directory.control_socket)
+        self.endpoints.close(grant.ee_socket)
+        if not grant.is_owner:
+            self.endpoints.close(grant.control_socket)
         return Tally()

@@ -8,7 +8,8 @@ import msgspec
 import trio
 
 from gateway.core.audit import LogFile
-from gateway.core.config import BUILT_IN_PROFILES, load_config
+from gateway.core.config import BUILT_IN_PROFILES
+from gateway.core.config_file import load_config
 from gateway.core.errors import NotFound
 from gateway.core.gate import Gate
 from gateway.core.grants import OWNER, Grant, GrantRecord
@@ -22,8 +23,9 @@ from gateway.services.memory.embedding import Embedder
 from gateway.services.memory.service import Memories
 from gateway.system import repository
 from gateway.system.clock import WallClock
-from gateway.system.paths import Paths, is_within, make_private_directory
+from gateway.system.paths import Paths, is_within
 from gateway.system.peers import Peer
+from gateway.system.private_files import make_private_directory
 
 WARM_UP_SECONDS = 5
 _SEMANTIC_METHODS = ("ee.daemon.search", "ee.daemon.context")
@@ -48,9 +50,8 @@ async def _call(directory: str, default: str | None, name: str, params: dict[str
         gate = Gate(config, paths.own, log_file, WallClock())
         if "workspacePath" in params:
             params = params | {"workspacePath": owner.root.path}
-        with gate.call(
-            "ee" if name in ee.METHODS else "admin", Peer(os.geteuid(), os.getpid()), name
-        ) as request:
+        plane = "ee" if name in ee.METHODS else "admin"
+        with gate.call(plane, Peer(os.geteuid(), os.getpid()), name) as request:
             authority = request.authorize(owner, method.action, root)
             given = method.decode(msgspec.Raw(msgspec.json.encode(params)))
             if method.changes:
@@ -98,6 +99,4 @@ def _owner_at(
         created_at=0,
         expires_at=None,
     )
-    return Grant(record, root, None, paths.grant_directory(record.key)), Root(
-        worktree
-    ) if worktree else None
+    return Grant(record, root, None, paths), Root(worktree) if worktree else None

@@ -8,7 +8,7 @@ from cyclopts import App
 
 from gateway.cli.options import Json
 from gateway.cli.output import print_json, say
-from gateway.core.config import load_config
+from gateway.core.config_file import load_config
 from gateway.system.paths import Paths
 
 app = App(name="config", help="Show or check the config. SIGHUP makes the daemon read it again.")

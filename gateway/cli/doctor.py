@@ -19,7 +19,7 @@ from gateway import __version__
 from gateway.cli.options import Json
 from gateway.cli.output import counted, print_json, print_table, say
 from gateway.client import AdminClient, ClientError, NotRunning
-from gateway.core.config import load_config
+from gateway.core.config_file import load_config
 from gateway.core.errors import GatewayError
 from gateway.services.terminal.launcher import host_environment
 from gateway.services.terminal.shells import find_shell

@@ -6,8 +6,14 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_UNESCAPED_BY_JSON = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+from gateway.core.text import (
+    CONTROLS,
+    DIRECTIONS,
+    SEPARATORS,
+    inert_json,
+)
+
+_UNPRINTABLE = re.compile(f"[{CONTROLS}{SEPARATORS}{DIRECTIONS}\ud800-\udfff]")
 
 
 def plain(text: object, *, keep: str = "") -> str:
@@ -24,8 +30,7 @@ def complain(message: str) -> None:
 
 
 def print_json(value: object) -> None:
-    line = msgspec.json.encode(value).decode()
-    print(_UNESCAPED_BY_JSON.sub(lambda m: f"\\u{ord(m[0]):04x}", line))
+    print(inert_json(msgspec.json.encode(value).decode()))
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:

@@ -11,6 +11,9 @@ from gateway.cli.options import Json, ProfileName, ReadGlobs, Ttl, Workspace, Wr
 from gateway.cli.output import complain, print_json, print_table
 from gateway.client import AdminClient, NotRunning
 from gateway.core.errors import invalid_params
+from gateway.core.text import (
+    readable,
+)
 from gateway.planes.admin.wire import RunPlan
 from gateway.system import sandbox
 from gateway.system.command import Command
@@ -50,7 +53,7 @@ def run(
         "ttl_seconds": None if ttl is None else seconds(ttl),
         "replace": replace,
         "program": command[0] if command else "",
-        "environment": {k: v for k, v in os.environ.items() if _is_text(k + v)},
+        "environment": {k: v for k, v in os.environ.items() if readable(k + v) == k + v},
     }
     plan = admin.call_here("run.begin", params, RunPlan)
     status = 0
@@ -64,10 +67,6 @@ def run(
             if not admin.call("run.end", {"key": plan.key}, bool):
                 complain(f"the grant {plan.name!r} was revoked or has expired")
     return status
-
-
-def _is_text(text: str) -> bool:
-    return os.fsencode(text).decode(errors="replace") == text
 
 
 def _launch(plan: RunPlan, argv: Sequence[str]) -> int:

@@ -17,7 +17,7 @@ from jsonschema import ValidationError
 from gateway import schemas
 from gateway.cli.options import Json
 from gateway.cli.output import counted, plain, print_json
-from gateway.core.config import load_config
+from gateway.core.config_file import load_config
 from gateway.core.errors import Invalid, invalid_params
 
 MAX_INPUT_BYTES = 64 << 20

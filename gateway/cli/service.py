@@ -22,9 +22,10 @@ from gateway.cli.serve import (
     print_summary,
 )
 from gateway.client import AdminClient, ClientError, NotRunning
-from gateway.core.config import load_config
+from gateway.core.config_file import load_config
 from gateway.planes.admin.wire import Launched, WorkspaceInfo
-from gateway.system.paths import Paths, make_private_directory
+from gateway.system.paths import Paths
+from gateway.system.private_files import make_private_directory
 
 app = App(name="service", help="Install the systemd user unit.")
 _START_SECONDS = 120

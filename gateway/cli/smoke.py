@@ -17,8 +17,8 @@ from gateway.cli.options import Json
 from gateway.cli.output import counted, print_json, print_table, say
 from gateway.client import AdminClient, ClientError, FilesClient, MemoryClient, TerminalClient
 from gateway.planes.admin.wire import Granted, Revoked, WorkspaceInfo
-from gateway.services.sandbox.private import remove_folders
 from gateway.system.paths import Paths, workspace_hash
+from gateway.system.private_files import remove_folders
 
 GRANT = "smoke"
 GRANT_SECONDS = 600  # Ends the pane even if this process is killed outright.

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from gateway.system import changes
-from gateway.system.paths import make_private_directory
+from gateway.system.private_files import make_private_directory
 
 Event = dict[str, Any]
 _events = msgspec.json.Decoder(Event)

@@ -14,7 +14,7 @@ import structlog
 
 from gateway.core.config import Log
 from gateway.core.errors import StorageError
-from gateway.system.paths import make_private_directory
+from gateway.system.private_files import make_private_directory
 
 _MAX_WAITING_EVENTS = 10_000
 _ROOM_FOR_A_CHANGE = 64 * 1024

@@ -1,10 +1,10 @@
-"""The optional TOML config. `conf/config.toml` shows every default."""
+"""The settings. `conf/config.toml` shows every default."""
 
 import re
-import tomllib
+from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, field
@@ -12,8 +12,6 @@ from msgspec import Meta, field
 from gateway.core.errors import Invalid
 from gateway.core.globs import compiled
 
-T = TypeVar("T")
-MAX_CONFIG_BYTES = 1 << 20
 _MIB = 1 << 20
 
 
@@ -65,6 +63,14 @@ class Profile(Section, frozen=True):
 
     def __post_init__(self) -> None:
         _check_globs(self, "read", "write")
+
+    def narrowed(self, read: Sequence[str], write: Sequence[str]) -> "Profile":
+        """With a grant's own globs, where it gives any."""
+        if not write and self.write == ("**",):
+            write = read  # Who narrows reading does not mean "but write anywhere".
+        read, write = tuple(read) or self.read, tuple(write) or self.write
+        compiled(read), compiled(write)  # Refuse a bad glob in the caller's terms.
+        return msgspec.structs.replace(self, read=read, write=write)
 
 
 BUILT_IN_PROFILES = {
@@ -265,55 +271,3 @@ class Config(Section, frozen=True):
             known = ", ".join(sorted(self.profiles))
             raise Invalid("unknown_profile", f"no profile is called {name!r}; there are: {known}")
         return self.profiles[name]
-
-
-# Tables of named entries. An entry overrides the keys that it gives of the built-in one.
-_NAMED_TABLES: dict[str, type[Section]] = {
-    "profiles": Profile,
-    "kinds": AgentKind,
-    "providers": ProviderSettings,
-}
-
-
-def load_config(path: Path, *, required: bool = False) -> Config:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_CONFIG_BYTES + 1)
-        if len(raw) > MAX_CONFIG_BYTES:
-            raise ValueError(f"the file is larger than {MAX_CONFIG_BYTES} bytes")
-        return _parse(tomllib.loads(raw.decode("utf-8-sig")))
-    except OSError as error:
-        if isinstance(error, FileNotFoundError) and not required:
-            return Config()
-        problem = error.strerror or "unreadable"
-    except UnicodeDecodeError as error:
-        problem = f"byte {error.start} is not UTF-8; save the file as UTF-8"
-    except (ValueError, RecursionError) as error:
-        problem = str(error)
-    raise Invalid("invalid_config", f"{path}: {problem}")
-
-
-def _parse(document: dict[str, Any]) -> Config:
-    tables = {}
-    for key, kind in _NAMED_TABLES.items():
-        entries = dict(getattr(Config(), key))
-        for name, given in _convert(document.pop(key, {}), dict[str, Any], key).items():
-            base = msgspec.to_builtins(entries[name]) if name in entries else {}
-            where = f"{key}.{name}"
-            entries[name] = _convert(base | _convert(given, dict[str, Any], where), kind, where)
-        tables[key] = entries
-    config = msgspec.structs.replace(_convert(document, Config, ""), **tables)
-    if config.agents.profile not in config.profiles:
-        raise ValueError(f"agents.profile: there is no profile {config.agents.profile!r}")
-    return config
-
-
-def _convert(value: object, kind: type[T], where: str) -> T:
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        problem, _, at = str(error).partition(" - at `$")
-        key = where + at.rstrip("`")
-        if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
-            key, problem = f"{key}.{unknown[1]}", "unknown key"
-        raise ValueError(f"{key.lstrip('.')}: {problem}") from None

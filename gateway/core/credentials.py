@@ -6,7 +6,7 @@ from gateway.core.errors import Denied
 from gateway.core.gate import Call
 from gateway.core.grants import Grant, ending_denial
 from gateway.core.state import Credential, State, fingerprint
-from gateway.system.paths import write_private_file
+from gateway.system.private_files import write_private_file
 
 HANDLE_PREFIX = "gwh_"  # Lets a handle be recognized without looking it up.
 TOKEN_LENGTH = 32  # Nebula's clients accept nothing but 32 hex digits.

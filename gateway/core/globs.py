@@ -5,7 +5,7 @@ A pattern matches a whole relative path. `*` and `?` stay inside a segment, `**`
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 import bracex
@@ -65,24 +65,22 @@ class Globs:
         self._leading = _Matcher(_ancestors(self._includes), flags)
         # Whatever is covered holds one of these words, and looking for them is far quicker.
         words = {_longest_literal(pattern) for pattern in self._includes}
-        self._words = {word for word in words if not any(part in word for part in words - {word})}
-        self._any_word = re.compile("|".join(map(re.escape, sorted(self._words)))).search
+        self.words = {word for word in words if not any(part in word for part in words - {word})}
+        self._might_cover = quick_test(self)
 
     def covers(self, path: str) -> bool:
         """A path that ends in `/` is a directory, and only `DIRECTORY/**` covers that."""
         if self.everything:
             return True
-        if path.isascii() and not self._any_word(path.lower()):
-            return False
-        return self._included(path) and not self._excluded(path)
+        return self._might_cover(path) and self._included(path) and not self._excluded(path)
 
     def candidates(self, folder: str, names: list[str]) -> list[str]:
         """The entries of `folder` that might be covered. The others certainly are not."""
         text = "/".join([folder, *names])
-        if not text.isascii() or self._any_word(folder.lower()):
+        if not text.isascii() or self._might_cover(folder):
             return names
         text = text.lower()
-        return [n for word in self._words if word in text for n in names if word in n.lower()]
+        return [n for word in self.words if word in text for n in names if word in n.lower()]
 
     def reaches(self, directory: str) -> bool:
         """Whether anything under `directory` could be covered. The root is the empty path."""
@@ -104,6 +102,13 @@ class Globs:
         if self._excludes or any(_MAGIC.search(tree) for tree in trees):
             return None
         return trees
+
+
+def quick_test(*lists: Globs) -> Callable[[str], bool]:
+    """Passes every path that one of `lists` covers, and few others."""
+    words = sorted(word for globs in lists for word in globs.words)
+    search = re.compile("|".join(map(re.escape, words))).search
+    return lambda path: not path.isascii() or search(path.lower()) is not None
 
 
 @lru_cache(maxsize=256)

@@ -9,12 +9,20 @@ import msgspec
 import trio
 
 from gateway.core.config import Action, Profile
-from gateway.core.errors import Denied, Ended
+from gateway.core.errors import (
+    Denied,
+    Ended,
+    invalid_params,
+)
 from gateway.core.globs import Globs, compiled
+from gateway.core.text import (
+    CONTROL_CHARACTER,
+)
 from gateway.core.workspaces import Root
-from gateway.system.paths import GrantDirectory
+from gateway.system.paths import Paths
 
 OWNER = "owner"
+MAX_NAME_BYTES = 64
 Tally = Counter[str]  # What an ending closed, such as {"panes": 2}.
 Closer = Callable[["Grant"], Awaitable[Tally]]
 
@@ -43,6 +51,14 @@ class GrantRecord(msgspec.Struct, frozen=True, kw_only=True):
     for_agent: bool = False  # Then a restart that finds no such agent ends it.
 
 
+def check_name(name: str) -> None:
+    size = len(name.encode())
+    if not 1 <= size <= MAX_NAME_BYTES or name != name.strip() or CONTROL_CHARACTER.search(name):
+        raise invalid_params(
+            f"a name is 1 to {MAX_NAME_BYTES} bytes, without control characters or outer spaces"
+        )
+
+
 def ending_denial(record: GrantRecord, why: str, kind: type[Denied] = Denied) -> Denied:
     return kind(
         f"grant_{why}",
@@ -53,15 +69,19 @@ def ending_denial(record: GrantRecord, why: str, kind: type[Denied] = Denied) ->
 
 class Grant:
     def __init__(
-        self, record: GrantRecord, root: Root, parent: "Grant | None", directory: GrantDirectory
+        self, record: GrantRecord, root: Root, parent: "Grant | None", paths: Paths
     ) -> None:
-        self.record, self.root, self.parent, self.directory = record, root, parent, directory
+        self.record, self.root, self.parent = record, root, parent
+        self.directory = paths.grant_directory(record.key)
+        # The admin socket and the workspace's well-known ee socket speak for the owner.
+        self.control_socket = self.directory.control_socket if parent else paths.admin_socket
+        self.ee_socket = self.directory.ee_socket if parent else paths.ee_socket(record.workspace)
         self.name, self.generation, self.profile = record.name, record.generation, record.profile
         self.children: dict[Grant, None] = {}
 
         # A call must pass every ancestor's rules, and they never change, so they are joined here.
         self.lineage: tuple[Grant, ...] = (self, *(parent.lineage if parent else ()))
-        self.owner = self.lineage[-1]
+        self.owner, self.is_owner = self.lineage[-1], parent is None
         self.workspace = self.owner.root
         self.trusted = all(g.profile.trusted for g in self.lineage)
         self.gates_writes = any(g.profile.gate_writes for g in self.lineage)

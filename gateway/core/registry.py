@@ -1,7 +1,6 @@
 """The live workspaces and grants: how they begin, and how they end."""
 
 import os
-import re
 import secrets
 import shutil
 from collections.abc import Callable
@@ -23,27 +22,21 @@ from gateway.core.errors import (
     invalid_params,
 )
 from gateway.core.gate import Gate
-from gateway.core.grants import OWNER, Closer, Grant, GrantRecord, Tally
+from gateway.core.grants import OWNER, Closer, Grant, GrantRecord, Tally, check_name
 from gateway.core.state import State, fingerprint
+from gateway.core.text import (
+    readable,
+)
 from gateway.core.workspaces import Root
 from gateway.system import repository
 from gateway.system.errors import HostError
-from gateway.system.paths import Paths, is_within, make_private_directory
+from gateway.system.paths import Paths, is_within
+from gateway.system.private_files import make_private_directory
 from gateway.system.sockets import require_unserved
 
 MAX_GRANTS = 4096
 MAX_WORKSPACES = 256
 MAX_DEPTH = 16
-MAX_NAME_BYTES = 64
-CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-
-
-def check_name(name: str) -> None:
-    size = len(name.encode())
-    if not 1 <= size <= MAX_NAME_BYTES or name != name.strip() or CONTROL_CHARACTER.search(name):
-        raise invalid_params(
-            f"a name is 1 to {MAX_NAME_BYTES} bytes, without control characters or outer spaces"
-        )
 
 
 @dataclass
@@ -125,7 +118,7 @@ class Registry:
         path = repository.main_checkout(os.path.realpath(directory))
         if not os.path.isdir(path):
             raise NotFound("not_a_directory", f"{directory} is not a directory")
-        if os.fsencode(path).decode(errors="replace") != path:
+        if readable(path) != path:
             raise invalid_params("the path of a workspace must be UTF-8")
         if any(is_within(path, own) for own in self._gate.policy.own_places):
             raise Refused("gatewayd_directory", f"{path} belongs to gatewayd itself")
@@ -213,7 +206,7 @@ class Registry:
         return grant
 
     def _make_live(self, record: GrantRecord, root: Root, parent: Grant | None) -> Grant:
-        grant = Grant(record, root, parent, self._paths.grant_directory(record.key))
+        grant = Grant(record, root, parent, self._paths)
         self._by_key[record.key] = self._by_name[record.workspace, record.name] = grant
         if parent:
             parent.children[grant] = None

@@ -34,7 +34,6 @@ class Credential(NamedTuple):
     record: GrantRecord
     ended: str | None
     terms: bytes
-    spent: bool
 
 
 def fingerprint(secret: str) -> bytes:
@@ -131,12 +130,12 @@ class State:
 
     async def find_credential(self, kind: str, secret: str) -> Credential | None:
         query = (
-            "SELECT record, ended, terms, spent FROM credentials JOIN grants ON key = grant_key"
+            "SELECT record, ended, terms FROM credentials JOIN grants ON key = grant_key"
             " WHERE hash = ? AND kind = ?"
         )
         wanted = fingerprint(secret), kind
         row = await self._db.read(lambda db: db.execute(query, wanted).fetchone())
-        return Credential(_decode(row[0]), row[1], row[2], bool(row[3])) if row else None
+        return Credential(_decode(row[0]), row[1], row[2]) if row else None
 
     async def spend(self, secret: str) -> bool:
         """True for the one caller that spent it."""

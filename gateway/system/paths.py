@@ -1,13 +1,9 @@
 """Where gatewayd keeps its sockets and files."""
 
 import os
-import stat
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-
-from gateway.system.errors import HostError
 
 # Pi refuses a longer endpoint, and the kernel's own limit is only 7 bytes more.
 MAX_SOCKET_PATH = 100
@@ -100,31 +96,3 @@ def workspace_hash(workspace: str) -> str:
 def is_within(path: str, directory: str) -> bool:
     """Whether `path` is `directory` or lies under it. Both must be normalized."""
     return path == directory or path.startswith(directory.rstrip("/") + "/")
-
-
-def make_private_directory(path: Path) -> None:
-    """Create `path` with mode 0700, or check that the one found there is this user's."""
-    if not path.parent.exists():
-        make_private_directory(path.parent)
-    with suppress(FileExistsError):
-        path.mkdir(mode=0o700)
-    found = path.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
-        raise HostError(
-            "insecure_directory",
-            f"{path} is not a directory that you own (its owner is uid {found.st_uid}); "
-            "remove it, or set GATEWAYD_HOME to another place",
-        )
-    if found.st_mode & 0o077:
-        path.chmod(0o700)
-
-
-def write_private_file(path: Path, content: bytes, mode: int = 0o600) -> None:
-    """Replace `path` in one step, so that a reader never sees half of it."""
-    staged = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        with open(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(content)
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)

@@ -52,6 +52,19 @@ def started_at(pid: int) -> str | None:
         return None
 
 
+async def wait_gone(pid: int, started: str | None) -> None:
+    """Until the process that `started_at` named has exited."""
+    try:
+        pidfd = os.pidfd_open(pid)
+    except OSError:
+        return
+    try:
+        if started is not None and started_at(pid) == started:
+            await trio.lowlevel.wait_readable(pidfd)
+    finally:
+        os.close(pidfd)
+
+
 def started_without(pid: int, variable: str) -> bool:
     """Whether its program is known to have begun without this in the environment."""
     try:

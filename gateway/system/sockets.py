@@ -3,6 +3,7 @@
 import errno
 import math
 import os
+import resource
 import select
 import socket
 from contextlib import suppress
@@ -11,9 +12,11 @@ from pathlib import Path
 import trio
 
 from gateway.system.errors import HostError
-from gateway.system.paths import MAX_SOCKET_PATH, make_private_directory
+from gateway.system.paths import MAX_SOCKET_PATH
 from gateway.system.peers import peer_of
+from gateway.system.private_files import make_private_directory
 
+LOOPBACK = "127.0.0.1"
 _BACKLOG = 512
 _RECEIVE_BYTES = 65536
 _OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
@@ -113,6 +116,21 @@ class Listener:
             raise
         return cls(sock, path)
 
+    @classmethod
+    def loopback(cls, preferred_port: int) -> "Listener":
+        """On any free port if that one is taken, or is 0."""
+        sock = socket.socket()
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            sock.bind((LOOPBACK, preferred_port))
+        except OSError:
+            sock.bind((LOOPBACK, 0))
+        return cls(sock)
+
+    @property
+    def port(self) -> int:
+        return int(self._socket.getsockname()[1])
+
     async def accept(self) -> Connection | None:
         """The next client, or None once the listener is closed."""
         while self._socket.fileno() >= 0:
@@ -140,6 +158,12 @@ class Listener:
             self._path.unlink()
         trio.lowlevel.notify_closing(self._socket)
         self._socket.close()
+
+
+def allow_descriptors(wanted: int) -> None:
+    """Raise this process's limit, as far as the hard one lets it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
 
 
 def check_socket_path(path: Path) -> None:

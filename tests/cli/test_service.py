@@ -8,7 +8,8 @@ import pytest
 
 from gateway import __version__
 from gateway.cli.service import UNIT
-from gateway.core.config import Config, load_config
+from gateway.core.config import Config
+from gateway.core.config_file import load_config
 from tests.support.clients import Refusal
 from tests.support.daemon import eventually
 

@@ -8,7 +8,8 @@ from gateway.core.config import Config, Profile
 from gateway.core.gate import Gate
 from gateway.core.registry import Registry
 from gateway.core.state import State
-from gateway.system.paths import Paths, make_private_directory
+from gateway.system.paths import Paths
+from gateway.system.private_files import make_private_directory
 
 
 class FakeClock:

@@ -1,6 +1,7 @@
 import pytest
 
-from gateway.core.config import Config, load_config
+from gateway.core.config import Config
+from gateway.core.config_file import load_config
 from gateway.core.errors import Invalid
 
 

@@ -1,11 +1,13 @@
+import random
 from fnmatch import fnmatchcase
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.core.config import Protected
 from gateway.core.errors import Invalid
-from gateway.core.globs import Globs
+from gateway.core.globs import Globs, quick_test
 
 paths = st.lists(st.sampled_from(["a", "b", ".a", "a.py", "é b"]), min_size=1, max_size=4)
 segments = st.lists(st.sampled_from(["a", "b", "*", "**", "?", "*.py"]), min_size=1, max_size=3)
@@ -68,8 +70,26 @@ def test_the_quick_word_test_never_changes_an_answer(patterns, segments):
         quick, slow = (Globs(tuple(patterns), ignore_case=True) for _ in range(2))
     except Invalid:
         return
-    slow._any_word = lambda path: True
+    slow._might_cover = lambda path: True
     path, folder = "/".join(segments), "/".join(segments[:-1])
     for form in (path, path + "/"):
         assert quick.covers(form) == slow.covers(form)
         assert not slow.covers(form) or quick.candidates(folder, segments[-1:])
+
+
+def test_the_quick_test_passes_whatever_a_glob_matches():
+    chance = random.Random(1)
+    pieces = ["a", "K", ".k", "*", "?", "/", "**/", "./", "[ak]", "[!a]", "{a,k/a}", "\\a", "é"]
+    letters = ["a", "A", "k", "\N{KELVIN SIGN}", ".k", "/a", "É"]
+    paths = {"".join(chance.choices(letters, k=chance.randint(1, 4))) for _ in range(400)}
+    matched = 0
+    for _ in range(200):
+        pattern = "".join(chance.choices(pieces, k=chance.randint(1, 3)))
+        if not pattern.startswith("/") and ".." not in pattern:
+            globs = Globs((pattern,), ignore_case=True)
+            globs._might_cover = lambda path: True
+            covered = list(filter(globs.covers, paths))
+            assert all(map(quick_test(globs), covered)), pattern
+            matched += len(covered)
+    assert matched > 1000
+    assert not quick_test(Globs(Protected().secrets))("src/main.py")

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from gateway.system.errors import HostError
-from gateway.system.paths import Paths, make_private_directory
+from gateway.system.paths import Paths
+from gateway.system.private_files import make_private_directory
 from gateway.system.sockets import Listener, is_served
 
 

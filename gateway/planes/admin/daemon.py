@@ -36,9 +36,7 @@ def _describe_grant(grant: Grant) -> wire.GrantInfo:
 def _describe_workspace(host: Host, owner: Grant) -> wire.WorkspaceInfo:
     path = owner.root.path
     port_file = str(host.port_file(owner)) if host.port_file else None
-    return wire.WorkspaceInfo(
-        path, str(host.paths.ee_socket(path)), port_file, not owner.root.is_in_place()
-    )
+    return wire.WorkspaceInfo(path, str(owner.ee_socket), port_file, not owner.root.is_in_place())
 
 
 def status_of(host: Host, caller: Grant | None) -> wire.Status:

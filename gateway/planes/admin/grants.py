@@ -5,9 +5,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.core.config import Profile
 from gateway.core.errors import Denied, Invalid, NotFound, Refused
-from gateway.core.globs import compiled
 from gateway.core.grants import OWNER, Grant
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
@@ -17,22 +15,12 @@ from gateway.services.memory.store import Author
 from gateway.system.paths import is_within
 
 
-def narrowed_profile(host: Host, options: wire.GrantOptions) -> Profile:
-    profile = host.gate.config.profile(options.profile)
-    write = tuple(options.write) or profile.write
-    if options.read and not options.write and profile.write == ("**",):
-        write = tuple(options.read)  # Who narrows reading does not mean "but write anywhere".
-    read = tuple(options.read) or profile.read
-    compiled(read), compiled(write)  # Refuse a bad glob in the caller's terms.
-    return msgspec.structs.replace(profile, read=read, write=write)
-
-
 async def make_grant(context: Context, name: str, options: wire.GrantOptions) -> Grant:
     host, authority = context.host, context.authority
     context.call.target = name
     if name == OWNER:
         raise Invalid("name_taken", f"{OWNER!r} is the workspace's own grant; choose another name")
-    profile = narrowed_profile(host, options)
+    profile = host.gate.config.profile(options.profile).narrowed(options.read, options.write)
     earlier = host.registry.by_name(authority.grant, name)
     if earlier and not options.replace and host.terminals.has_anything_running(earlier):
         raise Refused("grant_has_panes", f"{name!r} has live panes; `--replace` ends them")
@@ -42,14 +30,11 @@ async def make_grant(context: Context, name: str, options: wire.GrantOptions) ->
 
 
 def access_of(host: Host, grant: Grant, root: str) -> wire.Access:
-    paths, workspace = host.paths, grant.workspace.path
-    is_owner = grant is grant.owner
+    workspace, control = grant.workspace.path, str(grant.control_socket)
     token, port = host.registry.credentials.token_of(grant), host.terminals.launcher.tcp_port
-    nebula = wire.NebulaAccess(str(paths.nebula_socket), token, port)
-    ee_socket = paths.ee_socket(workspace) if is_owner else grant.directory.ee_socket
-    control = paths.admin_socket if is_owner else grant.directory.control_socket
-    ee = wire.EeAccess(str(ee_socket), workspace)
-    return wire.Access(grant.name, grant.generation, workspace, root, nebula, ee, str(control))
+    nebula = wire.NebulaAccess(str(host.paths.nebula_socket), token, port)
+    ee = wire.EeAccess(str(grant.ee_socket), workspace)
+    return wire.Access(grant.name, grant.generation, workspace, root, nebula, ee, control)
 
 
 @METHODS.add("grant", None, OWNER_ONLY, changes=True)
@@ -95,10 +80,8 @@ async def why(context: Context, params: wire.WhyParams) -> wire.Explanation:
         ]
         if not roots:
             raise Denied("outside_workspace", f"it is outside {target.root.path} (rule: one root)")
-        authority, path = (
-            context.host.gate.authorize(target),
-            os.path.relpath(params.path, roots[0]),
-        )
+        authority = context.host.gate.authorize(target)
+        path = os.path.relpath(params.path, roots[0])
         return wire.Explanation(True, None, explain_access(authority, params.operation, path))
     except (Denied, Invalid, NotFound) as error:
         return wire.Explanation(False, error.reason, str(error))
@@ -111,7 +94,7 @@ async def revoke(context: Context, params: wire.RevokeParams) -> wire.Revoked:
     caller = context.caller or registry.locate(params.directory or "/")[0]
     context.call.record, context.call.target = caller.record, params.name
     target = _governed(context.host, caller, params.name)
-    if target is caller.owner:
+    if target.is_owner:
         raise Refused("owner_grant", "to end the owner's grant, use `gatewayd workspace remove`")
     if target is caller:
         raise Denied("own_grant", "a grant ends only its descendants; revoke it from outside")

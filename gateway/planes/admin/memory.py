@@ -85,7 +85,7 @@ async def import_(context: Curator, params: ImportParams) -> int:
 
 
 def _require_owner(authority: Authority) -> None:
-    if authority.grant is not authority.grant.owner:
+    if not authority.grant.is_owner:
         raise Denied(
             "owner_only", "that is for the owner (rule: no way up); run it outside this grant"
         )

@@ -11,6 +11,9 @@ from gateway.core.errors import Denied, GatewayError, InternalError, Invalid, in
 from gateway.core.gate import Call
 from gateway.core.grants import Grant
 from gateway.core.lines import Lines
+from gateway.core.text import (
+    encodable,
+)
 from gateway.core.workspaces import Root
 from gateway.planes.admin import agents, checks, daemon, grants, memory, running, wire  # noqa: F401  They fill METHODS.
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
@@ -41,7 +44,7 @@ def _error(error: GatewayError) -> wire.Error:
             code = -32012
         case _:
             code = -32000
-    message = str(error).encode(errors="replace").decode()
+    message = encodable(str(error))
     return wire.Error(
         _CODES.get(error.reason, code), message, wire.ErrorData(error.reason, error.details)
     )

@@ -10,12 +10,13 @@ from gateway.core.authority import Authority
 from gateway.core.errors import GatewayError
 from gateway.core.gate import Call
 from gateway.core.grants import Grant
+from gateway.core.text import readable
 from gateway.planes.methods import MethodTable
 from gateway.planes.nebula import wire
 from gateway.services.agents.service import Agents
 from gateway.services.terminal.pane import Pane
 from gateway.services.terminal.service import Terminals
-from gateway.services.terminal.views import Snapshot, readable
+from gateway.services.terminal.views import Snapshot
 
 A = TypeVar("A")
 WAITS = "waits"  # Given up when the client hangs up or the daemon stops.

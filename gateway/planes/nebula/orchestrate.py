@@ -13,7 +13,7 @@ from msgspec import UNSET, UnsetType
 
 from gateway.core.config import Action
 from gateway.core.errors import GatewayError, Invalid, Refused, explain, invalid_params
-from gateway.core.registry import check_name
+from gateway.core.grants import check_name
 from gateway.planes.nebula import agent_wire as steps
 from gateway.planes.nebula import agents, panes, windows, wire
 from gateway.planes.nebula.context import METHODS, WAITS, Context, wire_error

@@ -8,13 +8,14 @@ import trio
 
 from gateway.core.config import Action
 from gateway.core.errors import Refused
+from gateway.core.text import readable
 from gateway.planes.nebula import wire
 from gateway.planes.nebula.context import METHODS, WAITS, Context
 from gateway.planes.nebula.wire import Acted
 from gateway.services.agents.kinds import identify
 from gateway.services.terminal.execution import execute, execution_of
 from gateway.services.terminal.screen import read_pane
-from gateway.services.terminal.views import PaneRead, ProcessView, Snapshot, readable
+from gateway.services.terminal.views import PaneRead, ProcessView, Snapshot
 from gateway.system import process_trees
 from gateway.system.processes import Capture
 

@@ -1,7 +1,6 @@
 """The opt-in loopback listener, and the port files by which stock Nebula clients find it."""
 
 import os
-import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,10 +9,10 @@ import trio
 from gateway.core.credentials import Credentials
 from gateway.core.grants import Grant, Tally
 from gateway.core.state import State
-from gateway.system.paths import Paths, make_private_directory, workspace_hash, write_private_file
-from gateway.system.sockets import Listener
+from gateway.system.paths import Paths, workspace_hash
+from gateway.system.private_files import make_private_directory, write_private_file
+from gateway.system.sockets import LOOPBACK, Listener
 
-_HOST = "127.0.0.1"
 _FILE = "runtime.port"
 _PING_SECONDS = 1
 
@@ -37,24 +36,19 @@ class TcpEndpoint:
     async def listen(self, state: State) -> Listener:
         """On the same port as last time if it is free: panes have it in their environment."""
         earlier = await state.records("nebula-port")
-        sock = socket.socket()
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            sock.bind((_HOST, int(earlier[0]) if earlier else 0))
-        except OSError:
-            sock.bind((_HOST, 0))
-        self.port = sock.getsockname()[1]
+        listener = Listener.loopback(int(earlier[0]) if earlier else 0)
+        self.port = listener.port
         await state.put_record("nebula-port", "", str(self.port).encode())
         if self._stock and await _is_live(self._stock):
             self._stock = None
-        return Listener(sock)
+        return listener
 
     def port_file(self, owner: Grant) -> Path:
         return self._paths.runtime / "nebula" / workspace_hash(owner.root.path) / _FILE
 
     def publish(self, grant: Grant) -> None:
         """Each workspace gets a file, and the first one also gets the stock place."""
-        if grant is not grant.owner:
+        if not grant.is_owner:
             return
         files = [self.port_file(grant)]
         make_private_directory(files[0].parent)
@@ -85,7 +79,7 @@ async def _is_live(file: Path) -> bool:
     with trio.move_on_after(_PING_SECONDS):
         try:
             port, token, *_ = (await trio.Path(file).read_bytes()).split()
-            async with await trio.open_tcp_stream(_HOST, int(port)) as stream:
+            async with await trio.open_tcp_stream(LOOPBACK, int(port)) as stream:
                 await stream.send_all(b"PING %s\n" % token)
                 return (await stream.receive_some(16)).startswith(b"OK")
         except (OSError, ValueError, OverflowError, trio.BrokenResourceError):

@@ -7,7 +7,7 @@ from gateway.core.credentials import Credentials
 from gateway.core.errors import Denied, GatewayError, Invalid, invalid_params
 from gateway.core.gate import Call, Gate
 from gateway.core.grants import Grant
-from gateway.core.registry import CONTROL_CHARACTER
+from gateway.core.text import CONTROL_CHARACTER
 from gateway.planes.channel import STALL_SECONDS, Channel, Inspector
 from gateway.planes.framing import encode_json, encode_line
 from gateway.planes.pi import wire

@@ -9,6 +9,9 @@ import trio
 from gateway.core.errors import Cancelled, Denied, GatewayError, Invalid, Refused, Unavailable
 from gateway.core.gate import Call, Gate
 from gateway.core.grants import Grant
+from gateway.core.text import (
+    encodable,
+)
 from gateway.planes.channel import Channel
 from gateway.planes.methods import Method
 from gateway.planes.pi import wire
@@ -217,7 +220,7 @@ class Session:
     def _failure(self, invoke: wire.Invoke, error: GatewayError) -> bytes:
         result = self._result(invoke, False)
         message = str(error).replace(self._bind.capability_handle, "[handle]")[:_MAX_MESSAGE]
-        for text in (message.encode(errors="replace").decode(), error.reason, "!"):
+        for text in (encodable(message), error.reason, "!"):
             result.error = wire.Error(error.reason, text, isinstance(error, Unavailable))
             line = self._channel.encode(result)
             if len(line) <= self._limits.max_response_bytes and self._handle not in line:

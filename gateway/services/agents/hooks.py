@@ -4,6 +4,9 @@ import json
 from typing import Any, Literal, NamedTuple
 
 from gateway.core.errors import invalid_params
+from gateway.core.text import (
+    encodable,
+)
 from gateway.services.agents.kinds import SESSION_ID
 
 Effect = Literal["start", "work", "attention", "done", "failed", "interrupted", "end", "none"]
@@ -49,8 +52,7 @@ def read_report(payload: bytes) -> Report:
         raise invalid_params("a hook's payload is a JSON object")
 
     def text(*keys: str) -> str:
-        found = next((fields[key] for key in keys if isinstance(fields.get(key), str)), "")
-        return found.encode(errors="replace").decode()
+        return encodable(next((fields[k] for k in keys if isinstance(fields.get(k), str)), ""))
 
     session = text("session_id", "thread-id")
     session_id = session if SESSION_ID.fullmatch(session) else None

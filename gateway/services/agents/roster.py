@@ -145,7 +145,7 @@ class Roster:
         return bool(own and agent and own.kin and own.kin == agent.kin)
 
     def sees(self, viewer: Grant, agent: Agent) -> bool:
-        if viewer is viewer.owner:
+        if viewer.is_owner:
             return agent.workspace == viewer.workspace.path
         return viewer.record.key in agent.lineage or self.are_siblings(viewer, agent)
 

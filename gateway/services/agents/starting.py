@@ -12,17 +12,18 @@ from gateway.core.authority import Authority
 from gateway.core.config import Profile
 from gateway.core.errors import Denied, Refused
 from gateway.core.gate import Gate
-from gateway.core.grants import Grant
-from gateway.core.registry import Registry, check_name
+from gateway.core.grants import Grant, check_name
+from gateway.core.registry import Registry
 from gateway.core.state import State
+from gateway.core.text import readable
 from gateway.services.agents.detection import Detection
 from gateway.services.agents.kinds import launch_command
 from gateway.services.agents.roster import Agent, Roster, kin_of
 from gateway.services.agents.wiring import Wiring
+from gateway.services.terminal.launcher import checkout_at
 from gateway.services.terminal.pane import Pane
 from gateway.services.terminal.service import Terminals
-from gateway.services.terminal.views import Worktree, readable
-from gateway.system import repository
+from gateway.services.terminal.views import Worktree
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Starter:
                     f"{holder.record.profile_name}.agent_kinds); add it there and grant again",
                 )
         self._require_free(grant, name)
-        if grant is grant.owner:
+        if grant.is_owner:
             profile = profile or config.agents.profile
             return Order(caller, name, kind, command, session_id, profile, config.profile(profile))
         if profile not in (None, grant.record.profile_name):
@@ -132,7 +133,7 @@ class Starter:
         window_id = terminals.arrangement.window_for(caller, window_id)
         async with self._naming:
             self._require_free(caller.grant, order.name)
-            root = cwd if worktree else _root_at(caller, cwd)
+            root = cwd if worktree else checkout_at(caller.grant, cwd) or caller.grant.root.path
             grant = await self._registry.grant(
                 caller.grant, order.name, order.profile_name, order.profile, root, for_agent=True
             )
@@ -215,11 +216,3 @@ class Starter:
         await self._registry.end(grant, "finished")
         if agent and not agent.pane_id:
             await self._roster.forget(agent)
-
-
-def _root_at(caller: Authority, cwd: str) -> str:
-    """The caller's root, or the worktree that an unsandboxed caller chose."""
-    grant, top = caller.grant, repository.top_level(cwd)
-    if grant.trusted and top and repository.main_checkout(top) == grant.workspace.path:
-        return top
-    return grant.root.path

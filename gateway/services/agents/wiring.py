@@ -13,12 +13,8 @@ from gateway.core.config import AgentKind
 from gateway.core.grants import Grant
 from gateway.services.sandbox.tree import guarded
 from gateway.services.terminal.launcher import PANE_VARIABLE, Needs
-from gateway.system.paths import (
-    GRANT_DIR_VARIABLE,
-    Paths,
-    make_private_directory,
-    write_private_file,
-)
+from gateway.system.paths import GRANT_DIR_VARIABLE, Paths
+from gateway.system.private_files import make_private_directory, write_private_file
 from gateway.system.sandbox import Mount
 
 _CLAUDE_EVENTS = (
@@ -34,7 +30,6 @@ _CODEX_MCP = {
 
 class Wiring:
     def __init__(self, paths: Paths) -> None:
-        self._paths = paths
         self._hook = paths.api / "bin" / "gatewayd-hook"
         server = {"command": str(paths.api / "bin" / "gatewayd"), "args": ["mcp"]}
         self._mcp = server if find_spec("mcp") else None
@@ -67,11 +62,8 @@ class Wiring:
         return []
 
     def needs(self, grant: Grant, kind: AgentKind | None) -> Needs:
-        socket = (
-            self._paths.admin_socket if grant is grant.owner else grant.directory.control_socket
-        )
         env = {f"{prefix}_HOOK_EXE": str(self._hook) for prefix in ("PEBREL", "NEBULA")}
-        env["GATEWAYD_CONTROL_SOCKET"] = str(socket)
+        env["GATEWAYD_CONTROL_SOCKET"] = str(grant.control_socket)
         if kind is None or grant.trusted:
             return Needs(env=env)
         places = [os.path.expanduser(place) for place in kind.state]

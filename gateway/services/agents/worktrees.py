@@ -14,15 +14,15 @@ import trio
 from gateway.core.authority import Authority
 from gateway.core.errors import Denied, Refused, explain, invalid_params
 from gateway.core.gate import Gate
-from gateway.core.registry import CONTROL_CHARACTER
 from gateway.core.state import State
+from gateway.core.text import CONTROL_CHARACTER
 from gateway.services.sandbox import tree
 from gateway.services.sandbox.confined_git import confined_git
 from gateway.services.sandbox.planner import Planner
-from gateway.services.sandbox.private import remove_folders
 from gateway.services.terminal.views import Worktree
 from gateway.system import repository
 from gateway.system.paths import is_within
+from gateway.system.private_files import remove_folders
 from gateway.system.processes import Finished
 from gateway.system.sandbox import Mount
 

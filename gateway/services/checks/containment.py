@@ -6,13 +6,18 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import UNSET
 
+from gateway.core.text import (
+    CONTROLS,
+    DIRECTIONS,
+    SEPARATORS,
+)
 from gateway.services.checks.asp import Diagnostic, FailClass
 
 T = TypeVar("T")
 MAX_TEXT = 1000
 MAX_DEPTH = 64
 MAX_VALUES = 300_000
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]+")
+_UNSAFE = re.compile(f"[{CONTROLS}{SEPARATORS}{DIRECTIONS}\u061c\u200e\u200f]+")
 _HOST_OWNED = frozenset(
     """authority assurance decision disposition pass transactionGuarantee verdict applyReceipt
     policyDigest policyRef policyReference authorityEvidence hostDecision applyAttempt applyResult

@@ -13,6 +13,7 @@ from gateway.services.memory import anchors, store
 from gateway.services.memory.model import Draft, Place
 from gateway.services.memory.store import Author, Record
 from gateway.services.memory.transfer import Line
+from gateway.system.timestamps import timestamp
 
 MAX_PAGE_BYTES = 4 << 20
 MAX_PAGE_RECORDS = 1000
@@ -51,7 +52,7 @@ def _mark_one(db: Connection, grant: Grant, memory_id: str, *, forget: bool) -> 
     if row is None:
         raise NotFound("unknown_memory", f"there is no memory {memory_id}")
     writer, state, hidden = row
-    is_owner = grant is grant.owner
+    is_owner = grant.is_owner
     if not is_owner and (writer != grant.name or state in ("removed", "revoked")):
         raise _not_yours()
     if forget == (state is None):
@@ -74,7 +75,7 @@ def _not_yours() -> Denied:
 
 def export_page(db: Connection, authority: Authority, after: int) -> tuple[list[Record], int]:
     """The next records, and where to go on from. Only the owner gets what is hidden."""
-    whole = authority.grant is authority.grant.owner
+    whole = authority.grant.is_owner
     query = f"SELECT seq FROM {'memories' if whole else 'live'} WHERE seq > ? ORDER BY seq LIMIT ?"
     records, size = [], 0
     for seq in store.select(db, query, after, MAX_PAGE_RECORDS):
@@ -118,7 +119,7 @@ def _import_line(
     if not line.id and line.kind != "journal" and store.find_same(db, line.content):
         return False
     # Who wrote a memory is the core's word. Only the owner may vouch for a file's.
-    vouched = grant is grant.owner
+    vouched = grant.is_owner
     author = (
         (line.grant, line.generation) if vouched and line.grant else (grant.name, grant.generation)
     )
@@ -134,7 +135,7 @@ def _import_line(
         kind=line.kind,
         tags=line.tags,
         anchors=pinned,
-        created_at=store.timestamp(line.created_at) if line.created_at else store.now(),
+        created_at=timestamp(line.created_at),
         agent_id=line.agent_id,
         grant=author[0],
         generation=author[1],

@@ -20,7 +20,8 @@ from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft, Hit, Mode, P
 from gateway.services.memory.ranking import Query, rank
 from gateway.services.memory.screening import refuse_credentials
 from gateway.system.database import Database
-from gateway.system.paths import make_private_directory, workspace_hash
+from gateway.system.paths import workspace_hash
+from gateway.system.private_files import make_private_directory
 
 T = TypeVar("T")
 MAX_PACK_CANDIDATES = 200
@@ -50,7 +51,7 @@ class Memories:
         return self._shelves[workspace]
 
     async def close_with(self, grant: Grant) -> Tally:
-        if grant is grant.owner and (shelf := self._shelves.pop(grant.workspace.path, None)):
+        if grant.is_owner and (shelf := self._shelves.pop(grant.workspace.path, None)):
             shelf.closed = True
             await trio.to_thread.run_sync(shelf.database.close)
         return Tally()

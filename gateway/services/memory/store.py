@@ -2,7 +2,6 @@
 
 import hashlib
 import secrets
-from datetime import UTC, datetime
 from sqlite3 import Connection
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from gateway.core.errors import Denied, Invalid, NotFound
 from gateway.core.grants import OWNER
 from gateway.services.memory.model import Draft, Forgotten, Kind, Stored
 from gateway.services.memory.terms import index_text
+from gateway.system.timestamps import timestamp
 
 # Rows are never deleted, so `seq` is dense and the index needs no copy of the text. What is
 # superseded is live again while its successor is revoked, or is another grant's and forgotten.
@@ -78,14 +78,6 @@ def new_id() -> str:
     return f"m-{secrets.token_hex(6)}"
 
 
-def now() -> str:
-    return timestamp(datetime.now(UTC))
-
-
-def timestamp(moment: datetime) -> str:
-    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
-
-
 def _digest(content: str) -> bytes:
     return hashlib.sha256(content.encode()).digest()[:16]
 
@@ -101,7 +93,7 @@ def add(db: Connection, author: Author, draft: Draft, anchors: list[StoredAnchor
     seq = None if draft.kind == "journal" else find_same(db, draft.content)
     created = seq is None
     if seq is None:
-        fields = draft.content, draft.kind, draft.tags, anchors, now(), draft.agent_id
+        fields = draft.content, draft.kind, draft.tags, anchors, timestamp(), draft.agent_id
         seq = insert(db, Record(new_id(), *fields, *author))
     stored = _stored(db, seq, created=created)
     if draft.supersedes and draft.supersedes != stored.id:

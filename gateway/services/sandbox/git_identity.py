@@ -8,7 +8,7 @@ from pathlib import Path
 from gateway.core.grants import Grant
 from gateway.system import git
 from gateway.system.errors import HostError
-from gateway.system.paths import write_private_file
+from gateway.system.private_files import write_private_file
 
 _PASSED_ON = r"^(user\.(name|email)|init\.defaultbranch|core\.(autocrlf|eol)|pull\.rebase)$"
 

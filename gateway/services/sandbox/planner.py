@@ -20,6 +20,7 @@ from gateway.services.sandbox import private, toolchains, tree
 from gateway.services.sandbox.git_identity import write_git_config
 from gateway.services.sandbox.protection import Protection, find_protected
 from gateway.system.paths import Paths, is_within
+from gateway.system.private_files import remove_folders
 from gateway.system.sandbox import Mount, Sandbox, hidden, system_mounts
 from gateway.system.sandbox_probe import Probe
 
@@ -133,7 +134,7 @@ class Planner:
     async def close_with(self, grant: Grant) -> Tally:
         tmp = private.tmp_of(self._paths, grant)
         if tmp.exists():
-            await trio.to_thread.run_sync(private.remove_folders, [tmp])
+            await trio.to_thread.run_sync(remove_folders, [tmp])
         return Tally()
 
     async def sweep(self) -> None:
@@ -141,4 +142,4 @@ class Planner:
         folders = (self._paths.cache / "tmp").glob("*")
         ended = [folder for folder in folders if not self._registry.by_key(folder.name)]
         if ended:
-            await trio.to_thread.run_sync(private.remove_folders, ended)
+            await trio.to_thread.run_sync(remove_folders, ended)

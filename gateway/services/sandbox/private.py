@@ -2,15 +2,13 @@
 
 import hashlib
 import os
-import shutil
-from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from gateway.core.grants import Grant
-from gateway.system.paths import Paths, is_within, make_private_directory, workspace_hash
+from gateway.system.paths import Paths, is_within, workspace_hash
+from gateway.system.private_files import make_private_directory
 from gateway.system.sandbox import Mount
 
 
@@ -45,14 +43,3 @@ def clear_mount_points(mounts: list[Mount]) -> None:
                     path = f"{path}/{name}"
                     if os.path.islink(path):
                         os.unlink(path)
-
-
-def remove_folders(folders: Iterable[Path]) -> None:
-    """It blocks. Package caches leave folders without write permission, hence the walk."""
-    for folder in folders:
-        for parent, children, _ in os.walk(folder):
-            for child in (os.path.join(parent, name) for name in children):
-                with suppress(OSError):
-                    if not os.path.islink(child):
-                        os.chmod(child, 0o700)
-        shutil.rmtree(folder, ignore_errors=True)

@@ -2,14 +2,13 @@
 
 import hashlib
 import os
-import re
-from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import msgspec
 import trio
 
 from gateway.core.errors import Refused
+from gateway.core.globs import quick_test
 from gateway.core.policy import PathPolicy
 from gateway.core.state import State
 from gateway.core.workspaces import Root
@@ -21,7 +20,6 @@ MAX_PROTECTED_PATHS = 256  # Each is a mount, and their cost grows with the squa
 _NOT_SEARCHED = frozenset({".git", "node_modules", "site-packages", "__pycache__"})
 _RECORD_KIND = "masked-secrets"
 _MAX_COMPARED_BYTES = 1 << 20
-_NOT_LITERAL = re.compile(r"\\.|[\[{].*[\]}]|[^\w.-]", re.ASCII | re.DOTALL)
 
 
 class Protection(NamedTuple):
@@ -66,20 +64,8 @@ async def find_protected(policy: PathPolicy, root: Root, state: State) -> Protec
     return found._replace(secrets=secrets)
 
 
-def could_match(patterns: Iterable[str]) -> Callable[[str], bool]:
-    """A quick test that passes at least what the globs match: each one's longest plain word."""
-    words = {
-        max((word for word in _NOT_LITERAL.split(pattern) if word != "."), key=len, default="")
-        for pattern in patterns
-        if not pattern.startswith("!")
-    }
-    search = re.compile("|".join(re.escape(word.lower()) for word in sorted(words))).search
-    return lambda path: not path.isascii() or search(path.lower()) is not None
-
-
 def _walk(policy: PathPolicy, root: Root) -> Protection:
-    globs = policy.secrets, policy.key_files, policy.read_only
-    is_candidate = could_match(pattern for each in globs for pattern in each.patterns)
+    is_candidate = quick_test(policy.secrets, policy.key_files, policy.read_only)
     found, folders = Protection([], [], []), [""]
     while folders:
         trio.from_thread.check_cancelled()

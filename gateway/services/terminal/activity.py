@@ -8,11 +8,11 @@ import msgspec
 import trio
 
 from gateway.core.gate import Gate
+from gateway.core.text import readable
 from gateway.services.terminal import escapes
 from gateway.services.terminal.pane import Pane
 from gateway.services.terminal.server import Server
 from gateway.services.terminal.shells import MARK_VARIABLE, is_bare_shell
-from gateway.services.terminal.views import readable
 from gateway.services.terminal.world import World
 from gateway.system import process_trees, repository
 from gateway.system.errors import HostError

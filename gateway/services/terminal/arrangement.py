@@ -2,7 +2,7 @@
 
 from gateway.core.authority import Authority
 from gateway.core.errors import NotFound, Refused, invalid_params
-from gateway.core.registry import CONTROL_CHARACTER
+from gateway.core.text import CONTROL_CHARACTER
 from gateway.services.terminal import layout
 from gateway.services.terminal.lifecycle import Lifecycle, fit_terminals, require_open
 from gateway.services.terminal.mirror import Mirror

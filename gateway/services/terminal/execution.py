@@ -5,10 +5,9 @@ import time
 from collections.abc import Sequence
 
 from gateway.core.errors import Refused, invalid_params
-from gateway.core.registry import CONTROL_CHARACTER
+from gateway.core.text import CONTROL_CHARACTER, readable
 from gateway.services.terminal.launcher import Launcher
 from gateway.services.terminal.pane import Pane
-from gateway.services.terminal.views import readable
 from gateway.system import processes
 
 MAX_ARGV_BYTES = 32768

@@ -7,7 +7,7 @@ import trio
 
 from gateway.core.errors import Refused, invalid_params
 from gateway.core.grants import Grant
-from gateway.core.registry import CONTROL_CHARACTER
+from gateway.core.text import CONTROL_CHARACTER
 from gateway.services.terminal.keys import encode_key
 from gateway.services.terminal.lifecycle import require_open
 from gateway.services.terminal.mirror import Mirror

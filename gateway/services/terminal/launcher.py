@@ -21,13 +21,8 @@ from gateway.services.sandbox.private import clear_mount_points
 from gateway.services.terminal.pane import Pane
 from gateway.system import repository, sandbox
 from gateway.system.command import Command
-from gateway.system.paths import (
-    GRANT_DIR_VARIABLE,
-    Paths,
-    is_within,
-    make_private_directory,
-    write_private_file,
-)
+from gateway.system.paths import GRANT_DIR_VARIABLE, Paths, is_within
+from gateway.system.private_files import make_private_directory, write_private_file
 from gateway.system.sandbox import Mount, Sandbox
 
 PANE_VARIABLE = "PEBREL_PANE_ID"
@@ -83,7 +78,7 @@ class Launcher:
         if cwd is None:
             return root
         path = os.path.realpath(os.path.join(root, cwd.replace("\0", "?")))
-        if not is_within(path, root) and not _is_in_worktree(authority.grant, path):
+        if not is_within(path, root) and not checkout_at(authority.grant, path):
             raise Denied(
                 "outside_workspace",
                 f"{cwd} is outside {root} (rule: a grant's terminals start in its root); "
@@ -104,12 +99,11 @@ class Launcher:
             "GATEWAYD_WORKSPACE": workspace,
             "GATEWAYD_NEBULA_SOCKET": str(self._paths.nebula_socket),
             "GATEWAYD_NEBULA_TOKEN": token,
-            "GATEWAYD_EE_SOCKET": str(self._paths.ee_socket(workspace)),
+            "GATEWAYD_EE_SOCKET": str(grant.ee_socket),
             "PEBREL_PROCESS_ID": str(os.getpid()),
         }
-        if grant is not grant.owner:
+        if not grant.is_owner:
             env[GRANT_DIR_VARIABLE] = str(grant.directory.path)
-            env["GATEWAYD_EE_SOCKET"] = str(grant.directory.ee_socket)
         if self.tcp_port:
             env["PEBREL_RUNTIME_ENDPOINT"] = f"{self.tcp_port} {token}"
         if pane_id is not None:
@@ -172,6 +166,7 @@ def _sandboxed(plan: Sandbox, argv: Sequence[str], cwd: str) -> Launch:
         return Launch(sandbox.build(plan, argv, cwd, resources), plan, resources.pop_all())
 
 
-def _is_in_worktree(grant: Grant, path: str) -> bool:
+def checkout_at(grant: Grant, path: str) -> str | None:
+    """The checkout of the grant's workspace that holds `path`. Only a trusted grant may roam."""
     top = repository.top_level(path) if grant.trusted else None
-    return top is not None and repository.main_checkout(top) == grant.workspace.path
+    return top if top and repository.main_checkout(top) == grant.workspace.path else None

@@ -13,6 +13,7 @@ from gateway.core.errors import GatewayError, NotFound, Refused
 from gateway.core.gate import Gate
 from gateway.core.grants import Grant, Tally
 from gateway.core.state import State
+from gateway.core.text import readable
 from gateway.services.terminal import layout
 from gateway.services.terminal.activity import store_record
 from gateway.services.terminal.launcher import KEY_VARIABLE, Launch, Launcher
@@ -21,7 +22,6 @@ from gateway.services.terminal.mirror import Mirror
 from gateway.services.terminal.pane import Pane, PaneRecord
 from gateway.services.terminal.server import SESSION
 from gateway.services.terminal.shells import SHELLS, find_shell, integrate
-from gateway.services.terminal.views import readable
 from gateway.system import process_trees, ttys
 from gateway.system.tmux import TmuxGone, TmuxRefused
 

@@ -9,6 +9,9 @@ import trio
 from msgspec import UNSET
 
 from gateway.core.grants import Grant
+from gateway.core.text import (
+    readable,
+)
 from gateway.services.terminal import views
 from gateway.services.terminal.escapes import Scanner
 from gateway.services.terminal.layout import Node
@@ -98,7 +101,7 @@ class Pane:
     def record(self) -> PaneRecord:
         return msgspec.structs.replace(
             self.stored,
-            cwd=views.readable(self.cwd),
+            cwd=readable(self.cwd),
             seq=self.seq,
             bracketed_paste=self.bracketed_paste,
         )
@@ -137,7 +140,7 @@ class Pane:
             id=self.id,
             active=True,
             title=self.title,
-            cwd=views.readable(self.cwd),
+            cwd=readable(self.cwd),
             branch=self.branch,
             ssh_destination=None,
             running_program=self.program,

@@ -13,7 +13,8 @@ from gateway.services.terminal.launcher import TERMINAL_TYPE, host_environment
 from gateway.services.terminal.shells import find_shell, integrate
 from gateway.system import processes
 from gateway.system.command import Command
-from gateway.system.paths import Paths, make_private_directory
+from gateway.system.paths import Paths
+from gateway.system.private_files import make_private_directory
 from gateway.system.programs import require_program
 from gateway.system.sockets import is_served
 from gateway.system.tmux import REPLY_SECONDS, ControlClient, TmuxGone

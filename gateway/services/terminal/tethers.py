@@ -1,7 +1,5 @@
 """Grants that last as long as one `gatewayd run` does, even across a restart of the daemon."""
 
-import os
-
 import msgspec
 import trio
 
@@ -53,16 +51,7 @@ class Tethers:
         self, grant: Grant, tether: _Tether, scope: trio.CancelScope
     ) -> None:
         with scope:
-            try:
-                pidfd = os.pidfd_open(tether.pid)
-            except OSError:
-                pass
-            else:
-                try:
-                    if tether.is_running():
-                        await trio.lowlevel.wait_readable(pidfd)
-                finally:
-                    os.close(pidfd)
+            await process_trees.wait_gone(tether.pid, tether.started)
             self._registry.begin_ending(grant, "finished")
 
     async def close_with(self, grant: Grant) -> Tally:

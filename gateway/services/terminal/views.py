@@ -133,8 +133,3 @@ class ProcessView(View, frozen=True):
     display_name: str
     depth: int
     agent_kind: str | UnsetType = UNSET
-
-
-def readable(text: str) -> str:
-    """File and program names need not be UTF-8, but JSON must."""
-    return text.encode(errors="surrogateescape").decode(errors="replace")

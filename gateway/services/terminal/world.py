@@ -13,6 +13,9 @@ import trio
 from gateway import __version__
 from gateway.core.errors import Denied, GatewayError, NotFound
 from gateway.core.grants import Grant
+from gateway.core.text import (
+    readable,
+)
 from gateway.services.terminal import views
 from gateway.services.terminal.layout import Leaf, Node
 from gateway.services.terminal.pane import Pane, Tab
@@ -190,7 +193,7 @@ def _tab(index: int, tab: Tab, panes: list[Pane], active: bool) -> views.TabView
     return views.TabView(
         index=index,
         active=active,
-        label=tab.name or views.readable(os.path.basename(focused.cwd)) or "/",
+        label=tab.name or readable(os.path.basename(focused.cwd)) or "/",
         kind="shell",
         bell=tab.bell,
         focused_pane_id=focused.id,

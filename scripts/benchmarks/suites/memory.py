@@ -19,7 +19,8 @@ from gateway.services.memory import store
 from gateway.services.memory.encoder import Encoder
 from gateway.services.memory.terms import match_expression
 from gateway.system.database import Database
-from gateway.system.paths import make_private_directory, workspace_hash
+from gateway.system.paths import workspace_hash
+from gateway.system.private_files import make_private_directory
 
 _QUERIES = 20
 _SETTLE_SECONDS = 300

@@ -17,6 +17,7 @@ from gateway.core.workspaces import Root
 from gateway.services.files.staging import Staged
 from gateway.services.files.writing import FileChange, Writer
 from gateway.system.clock import WallClock
+from gateway.system.paths import Paths
 
 BEFORE = {"changed": (b"old", 0o755), "deleted": (b"old", 0o600), "last": (b"old", 0o644)}
 OLD = hashlib.sha256(b"old").hexdigest()
@@ -45,7 +46,7 @@ def authority(tmp_path):
             created_at=0,
             expires_at=None,
         )
-        grant = Grant(record, root, None, None)
+        grant = Grant(record, root, None, Paths({"GATEWAYD_HOME": str(tmp_path)}))
         yield Authority(grant, root, PathPolicy(Protected(), ()), WallClock())
 
 

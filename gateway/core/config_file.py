@@ -1,0 +1,64 @@
+"""Reading the TOML config. A mistake is refused with the name of its key."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from gateway.core.config import AgentKind, Config, Profile, ProviderSettings, Section
+from gateway.core.errors import Invalid
+
+T = TypeVar("T")
+MAX_CONFIG_BYTES = 1 << 20
+# Tables of named entries. An entry overrides the keys that it gives of the built-in one.
+_NAMED_TABLES: dict[str, type[Section]] = {
+    "profiles": Profile,
+    "kinds": AgentKind,
+    "providers": ProviderSettings,
+}
+
+
+def load_config(path: Path, *, required: bool = False) -> Config:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_CONFIG_BYTES + 1)
+        if len(raw) > MAX_CONFIG_BYTES:
+            raise ValueError(f"the file is larger than {MAX_CONFIG_BYTES} bytes")
+        return _parse(tomllib.loads(raw.decode("utf-8-sig")))
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and not required:
+            return Config()
+        problem = error.strerror or "unreadable"
+    except UnicodeDecodeError as error:
+        problem = f"byte {error.start} is not UTF-8; save the file as UTF-8"
+    except (ValueError, RecursionError) as error:
+        problem = str(error)
+    raise Invalid("invalid_config", f"{path}: {problem}")
+
+
+def _parse(document: dict[str, Any]) -> Config:
+    tables = {}
+    for key, kind in _NAMED_TABLES.items():
+        entries = dict(getattr(Config(), key))
+        for name, given in _convert(document.pop(key, {}), dict[str, Any], key).items():
+            base = msgspec.to_builtins(entries[name]) if name in entries else {}
+            where = f"{key}.{name}"
+            entries[name] = _convert(base | _convert(given, dict[str, Any], where), kind, where)
+        tables[key] = entries
+    config = msgspec.structs.replace(_convert(document, Config, ""), **tables)
+    if config.agents.profile not in config.profiles:
+        raise ValueError(f"agents.profile: there is no profile {config.agents.profile!r}")
+    return config
+
+
+def _convert(value: object, kind: type[T], where: str) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        problem, _, at = str(error).partition(" - at `$")
+        key = where + at.rstrip("`")
+        if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
+            key, problem = f"{key}.{unknown[1]}", "unknown key"
+        raise ValueError(f"{key.lstrip('.')}: {problem}") from None
