@@ -31,7 +31,7 @@ from gateway.planes.nebula.plane import NebulaPlane
 from gateway.planes.nebula.tcp import TcpEndpoint, stock_port_file
 from gateway.planes.pi.plane import PiPlane
 from gateway.services.agents.service import Agents
-from gateway.services.checks.provider import Services
+from gateway.services.checks.process import Services
 from gateway.services.checks.service import Checks
 from gateway.services.files.writing import Writer
 from gateway.services.memory.embedding import Embedder

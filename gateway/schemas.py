@@ -151,10 +151,8 @@ def decode_as_daemon(name: str, frame: bytes) -> None:
             limit, call = MAX_FRAME_BYTES, decode_json(Decoder(ee_wire.Request), frame)
             ee.METHODS.find(call.method).decode(call.params)
         case "admin-request":
-            limit, order = (
-                admin_wire.MAX_LINE_BYTES,
-                decode_json(Decoder(admin_wire.Request), frame),
-            )
+            limit = admin_wire.MAX_LINE_BYTES
+            order = decode_json(Decoder(admin_wire.Request), frame)
             admin.METHODS.find(order.method).decode(order.params)
         case _:
             return

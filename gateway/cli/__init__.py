@@ -16,10 +16,10 @@ from gateway.core.errors import InternalError, explain
 # The summaries are here so that `--help` need not load every command.
 _COMMANDS = {
     "Daemon": [
-        ("start", "service:start", "Serve in the background."),
+        ("start", "background:start", "Serve in the background."),
         ("status", "daemon:status", "Show the sockets, workspaces and grants."),
         ("stop", "daemon:stop", "Stop the daemon. Panes keep running."),
-        ("restart", "service:restart", "Stop it, and start it again as it was started."),
+        ("restart", "background:restart", "Stop it, and start it again as it was started."),
         ("workspace", "workspaces:app", "Add, list or remove the directories that are served."),
         ("config", "config:app", "Show or check the config."),
         ("service", "service:app", "Install the systemd user unit."),
@@ -46,8 +46,8 @@ _COMMANDS = {
         ("why", "why:why", "Name the rule that allows or denies something."),
         ("doctor", "doctor:doctor", "Try what gatewayd needs, and say how to mend it."),
         ("smoke", "smoke:smoke", "Exercise every socket of the running daemon."),
-        ("validate", "schemas:validate", "Say why a frame breaks its schema."),
-        ("schema", "schemas:schema", "Print a JSON Schema."),
+        ("validate", "validate.command:validate", "Say why a frame breaks its schema."),
+        ("schema", "validate.command:schema", "Print a JSON Schema."),
         ("completion", "completion:completion", "Print the completion script for a shell."),
     ],
 }

@@ -6,9 +6,9 @@ from typing import Any
 from cyclopts import App
 
 from gateway.cli.grants import revoke
-from gateway.cli.options import Json, Workspace
+from gateway.cli.options import Json, Timeout, Workspace, milliseconds
 from gateway.cli.output import print_json, print_table, say
-from gateway.cli.panes import Timeout, milliseconds, pane_in, print_screen, rows_for, terminals
+from gateway.cli.terminals import last_lines, pane_in, rows_for, terminals, typing_method
 from gateway.client import AdminClient, ClientError
 from gateway.core.errors import invalid_params
 from gateway.planes.admin.wire import AgentInfo
@@ -102,13 +102,13 @@ def read(name: str, /, *, lines: int = 120, workspace: Workspace = ".", json: Js
     found = terminals(workspace).call(
         "agent.read", agent=name, lines=lines if json else rows_for(lines)
     )
-    print_json(found) if json else print_screen(found["read"], lines)
+    print_json(found) if json else say(last_lines(found["read"], lines))
 
 
 @app.command
 def send(name: str, text: str, /, *, workspace: Workspace = ".", json: Json = False) -> None:
     """Give the agent a prompt. Text of several lines is pasted."""
-    method = "agent.prompt" if text.isprintable() else "agent.paste"
+    method = f"agent.{typing_method(text)}"
     sent = terminals(workspace).call(method, agent=name, text=text)
     if json:
         pane = pane_in(sent["snapshot"], sent["action"]["agent"]["pane_id"])
@@ -163,9 +163,8 @@ def delegate(
         pane = client.call("agent.get", agent=origin)["agent"]["pane_id"]
     elif not (pane := int(os.environ.get("PEBREL_PANE_ID", "0"))):
         raise invalid_params("outside an agent's pane, name the agent to answer with `--origin`")
-    delegation = client.call("agent.delegate", agent=name, text=text, origin_pane_id=pane)[
-        "delegation"
-    ]
+    sent = client.call("agent.delegate", agent=name, text=text, origin_pane_id=pane)
+    delegation = sent["delegation"]
     if json:
         print_json(delegation)
     else:

@@ -1,6 +1,5 @@
 """`gatewayd memory`."""
 
-import io
 import os
 import sys
 from collections.abc import Iterator
@@ -219,8 +218,6 @@ def restore(
 @app.command
 def export(*, workspace: Workspace = ".") -> None:
     """Print every memory as JSON Lines."""
-    assert isinstance(sys.stdout, io.TextIOWrapper)
-    sys.stdout.reconfigure(encoding="utf-8")  # What `import` reads, whatever the locale.
     after = 0
     while True:
         records, after = _call(workspace, "memory.export", after=after)
@@ -246,9 +243,10 @@ def import_(
         raise invalid_params(f"{file} is not UTF-8; save it as UTF-8") from None
     added = sum(_call(workspace, "memory.import", lines=batch) for batch in _batches(lines))
     known = len(lines) - added
-    print_json({"imported": added, "known": known}) if json else print(
-        f"{added} imported, {known} known already"
-    )
+    if json:
+        print_json({"imported": added, "known": known})
+    else:
+        print(f"{added} imported, {known} known already")
 
 
 def _batches(lines: dict[int, Line]) -> Iterator[dict[int, Line]]:

@@ -19,6 +19,7 @@ WriteGlobs = Annotated[
     tuple[str, ...], Parameter(help="Write only what matches. Repeatable. By default, as `--read`.")
 ]
 Ttl = Annotated[str | None, Parameter(help="End the grant after this long: `90s`, `30m`, `8h`.")]
+Timeout = Annotated[str, Parameter(help="How long to wait, such as `30s` or `1h`.")]
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _PART = r"(\d+(?:\.\d+)?)(ms|[smhdw]|$)"
@@ -29,3 +30,7 @@ def seconds(duration: str) -> float:
     if not re.fullmatch(f"(?:{_PART})+", duration):
         raise invalid_params(f"{duration!r} is not a duration such as 90s, 30m, 8h or 2d")
     return sum(float(number) * _UNITS[unit or "s"] for number, unit in re.findall(_PART, duration))
+
+
+def milliseconds(duration: str) -> int:
+    return max(1, round(seconds(duration) * 1000))

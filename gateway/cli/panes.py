@@ -2,41 +2,18 @@
 
 import os
 import sys
-from typing import Annotated, Any, NoReturn
+from typing import NoReturn
 
-from cyclopts import App, Parameter
+from cyclopts import App
 
-from gateway.cli.options import Json, Workspace, seconds
+from gateway.cli.options import Json, Timeout, Workspace, milliseconds
 from gateway.cli.output import print_json, print_table, say
-from gateway.client import AdminClient, ClientError, TerminalClient
+from gateway.cli.terminals import last_lines, pane_in, rows_for, terminals, typing_method
+from gateway.client import AdminClient, ClientError
 from gateway.core.errors import invalid_params
 from gateway.services.terminal.views import WaitState
 
 app = App(name="pane", help="Open, drive and read terminals.")
-Timeout = Annotated[str, Parameter(help="How long to wait, such as `30s` or `1h`.")]
-
-
-def terminals(workspace: str) -> TerminalClient:
-    return TerminalClient(AdminClient(workspace).access().nebula)
-
-
-def milliseconds(duration: str) -> int:
-    return max(1, round(seconds(duration) * 1000))
-
-
-def pane_in(snapshot: dict[str, Any], pane: int) -> dict[str, Any]:
-    panes = (p for window in snapshot["windows"] for tab in window["tabs"] for p in tab["panes"])
-    found: dict[str, Any] = next(p for p in panes if p["id"] == pane)
-    return found
-
-
-def print_screen(read: dict[str, Any], lines: int) -> None:
-    say("\n".join(read["text"].rstrip().splitlines()[-lines:]))
-
-
-def rows_for(lines: int) -> int:
-    """Enough rows to find `lines` lines above the blank end of the screen."""
-    return min(2000, lines + 200)
 
 
 def attach(pane: int | None = None, /, *, workspace: Workspace = ".") -> NoReturn:
@@ -124,7 +101,7 @@ def send(
             "pane.send_key", pane_id=pane, key=name, modifiers=dict.fromkeys(held, True)
         )
     else:
-        method = "pane.prompt" if text and text.isprintable() else "pane.paste"
+        method = f"pane.{typing_method(text)}" if text else "pane.paste"
         sent = client.call(method, pane_id=pane, text=text, submit=not no_enter)
     if json:
         seq = pane_in(sent["snapshot"], pane)["state_change_seq"]
@@ -137,7 +114,7 @@ def read(pane: int, /, *, lines: int = 120, workspace: Workspace = ".", json: Js
     found = terminals(workspace).call(
         "pane.read", pane_id=pane, lines=lines if json else rows_for(lines)
     )
-    print_json(found) if json else print_screen(found, lines)
+    print_json(found) if json else say(last_lines(found, lines))
 
 
 @app.command

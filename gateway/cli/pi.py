@@ -9,9 +9,17 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from gateway.cli.grants import describe_ended
-from gateway.cli.options import Json, ProfileName, ReadGlobs, Ttl, Workspace, WriteGlobs, seconds
+from gateway.cli.options import (
+    Json,
+    ProfileName,
+    ReadGlobs,
+    Timeout,
+    Ttl,
+    Workspace,
+    WriteGlobs,
+    seconds,
+)
 from gateway.cli.output import print_json, say
-from gateway.cli.panes import Timeout
 from gateway.client import AdminClient, ClientError
 from gateway.client.pi_daemon import PiDaemon
 from gateway.core.errors import invalid_params

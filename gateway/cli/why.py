@@ -39,9 +39,8 @@ def why(
         "path": os.path.normpath(os.path.join(admin.directory, path)),
     }
     found = admin.call_here("why", params, Explanation)
-    print_json(found) if json else print(
-        f"{'allowed' if found.allowed else 'denied'}: {plain(found.rule)}"
-    )
+    verdict = "allowed" if found.allowed else "denied"
+    print_json(found) if json else print(f"{verdict}: {plain(found.rule)}")
     return 0 if found.allowed else 1
 
 

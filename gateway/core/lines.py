@@ -10,13 +10,12 @@ class FrameTooLarge(Invalid):
         super().__init__("frame_too_large", f"the frame is larger than the limit of {limit} bytes")
 
 
-class Lines:
-    """Lines of at most `limit` bytes, line feed included. Blank ones are skipped."""
+class Unframed:
+    """Input that has not been taken as a frame yet."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._buffer = bytearray()
-        self._searched = 0  # So that a long line is not searched again for every chunk.
 
     @property
     def in_frame(self) -> bool:
@@ -24,6 +23,12 @@ class Lines:
 
     def feed(self, data: bytes) -> None:
         self._buffer += data
+
+
+class Lines(Unframed):
+    """Lines of at most `limit` bytes, line feed included. Blank ones are skipped."""
+
+    _searched = 0  # So that a long line is not searched again for every chunk.
 
     def next_frame(self) -> bytes | None:
         buffer = self._buffer

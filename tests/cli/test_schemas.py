@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from gateway.cli.schemas import validate
+from gateway.cli.validate.command import validate
 from gateway.schemas import SCHEMAS, render
 
 SECRET = "5ec2e7" * 6

@@ -37,8 +37,8 @@ async def hook(context: Context, params: wire.HookParams) -> bytes:
 @METHODS.add("agents", Action.TERMINAL)
 async def agents(context: Context, params: wire.InWorkspace) -> list[wire.AgentInfo]:
     """The newest agent of each name, ended or not."""
-    roster, grant = context.host.agents.roster, context.authority.grant
-    newest = {a.name: a for a in roster if a.pane_id and roster.sees(grant, a)}
+    roster = context.host.agents.roster
+    newest = {a.name: a for a in roster if a.pane_id and roster.sees(context.authority, a)}
     return [
         wire.AgentInfo(
             name=agent.name,

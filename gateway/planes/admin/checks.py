@@ -1,22 +1,19 @@
 """ASP's `host/*` methods, and `check`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
 from gateway.core.config import Action
-from gateway.core.errors import Refused
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, Context
-from gateway.services.checks import asp, confinement
-from gateway.services.checks.provider import Provider
-from gateway.services.checks.verdicts import APPLYING, HOST, ISOLATED, Account, CallSite, Verdict
+from gateway.services.checks import asp, reports
+from gateway.services.checks.asp import Json
+from gateway.services.checks.verdicts import CallSite, Verdict
 from gateway.services.files.paths import parse_path
 
-Json = dict[str, Any]
 Timeout = Annotated[int, Meta(ge=1)] | None
-_FAMILIES = ("inspect", "check", "edit")
 
 
 class HostParams(wire.InWorkspace, rename="camel"):
@@ -76,91 +73,23 @@ class Checked(msgspec.Struct):
     not_fixed_because: str | None
 
 
-def _families(provider: Provider) -> list[str]:
-    hello = provider.running.hello if provider.running else None
-    offered: list[str] = list(hello.capability_families) if hello else []
-    return [family for family in offered if family != "edit" or provider.settings.edit]
-
-
-def _capabilities(account: Account) -> Json:
-    having = {f: [p.name for p in account.providers if f in _families(p)] for f in _FAMILIES}
-    return {
-        family: {"available": bool(names), "providers": names} for family, names in having.items()
-    }
-
-
-def _describe(provider: Provider, *, is_owner: bool) -> Json:
-    running = provider.running
-    described = {
-        "id": provider.name,
-        "state": provider.state,
-        "required": provider.settings.required,
-        "capabilityFamilies": _families(provider),
-        "grantedPermissions": running.granted if running else None,
-        "limits": confinement.enforced_limits(provider.settings),
-        "metrics": {
-            "requests": provider.requests,
-            "failures": provider.failures,
-            "lastMs": provider.last_ms,
-        },
-    }
-    if running and is_owner:  # They may quote any file.
-        described |= {
-            "messages": list(running.callbacks.messages),
-            "diagnostics": dict(running.callbacks.published),
-        }
-    return described
-
-
-def _require_policy(context: Context, expected: str | None) -> None:
-    if expected not in (
-        None,
-        Account("", context.host.checks.providers(context.authority)).policy_digest,
-    ):
-        raise Refused("stale_baseline", "the policy has changed since `basePolicyDigest`")
-
-
 @METHODS.add("host/status", Action.CHECKS)
 async def status(context: Context, params: wire.InWorkspace) -> Json:
-    checks, authority = context.host.checks, context.authority
-    material = await checks.material(authority)
-    account, baseline = await checks.warm(material), material.tree.baseline
-    coverage, budgets = account.coverage, context.host.gate.config.checks
-    state = "unavailable" if not coverage.ran else "degraded" if coverage.degraded else "ready"
-    return {
-        "host": HOST | {"state": state},
-        "workspace": {"root": authority.root.path, "baseline": baseline},
-        "policy": {"digest": account.policy_digest},
-        "servers": [_describe(p, is_owner=context.caller is None) for p in account.providers],
-        "gates": {
-            site: {
-                "required": coverage.required,
-                "budgetMs": round(getattr(budgets, f"{site}_seconds") * 1000),
-            }
-            for site in ("interactive", "gate", "sweep")
-        },
-        "capabilities": _capabilities(account),
-        "assuranceCapabilities": {"evaluate": ISOLATED, "apply": APPLYING},
-        "receipt": account.receipt("status", "check", baseline),
-    }
+    checks, budgets = context.host.checks, context.host.gate.config.checks
+    material = await checks.material(context.authority)
+    return reports.status(await checks.warm(material), material, budgets)
 
 
 @METHODS.add("host/capabilities", Action.CHECKS)
 async def capabilities(context: Context, params: wire.InWorkspace) -> Json:
     material = await context.host.checks.material(context.authority)
-    account = await context.host.checks.warm(material)
-    return {
-        "capabilities": _capabilities(account),
-        "sources": account.coverage.ran,
-        "coverage": account.coverage,
-        "receipt": account.receipt("capabilities", "check", material.tree.baseline),
-    }
+    return reports.capabilities(await context.host.checks.warm(material), material)
 
 
 @METHODS.add("host/evaluateChangeset", Action.CHECKS)
 async def evaluate(context: Context, params: EvaluateParams) -> Verdict:
     checks = context.host.checks
-    _require_policy(context, params.base_policy_digest)
+    checks.require_policy(context.authority, params.base_policy_digest)
     material = await checks.material(context.authority, params.changeset.baseline)
     for upload in params.blobs:
         material.supply(upload.content())
@@ -189,21 +118,16 @@ async def request_edit(context: Context, params: EditParams) -> Json:
         "scope": {"paths": [parse_path(p) for p in params.scope.paths]},
     }
     asked |= {k: v for k, v in (("args", params.args), ("proposalId", params.proposal_id)) if v}
-    return await checks.proposals(authority).request(
-        checks.providers(authority), material, params.call_site, asked
-    )
+    return await checks.plan_edit(material, params.call_site, asked)
 
 
 @METHODS.add("host/applyProposal", Action.CHECKS, changes=True)
 async def apply(context: Context, params: ApplyParams) -> Json:
     checks, authority = context.host.checks, context.authority
-    _require_policy(context, params.base_policy_digest)
-    outcome = await checks.proposals(authority).apply(
-        checks.providers(authority), authority, params.call_site, params.proposal_id, params.edit
-    )
-    context.call.target = (
-        f"{params.proposal_id}: {outcome.get('refusal', {}).get('reason', 'applied')}"
-    )
+    checks.require_policy(context.authority, params.base_policy_digest)
+    outcome = await checks.apply(authority, params.call_site, params.proposal_id, params.edit)
+    fate = "applied" if outcome["applied"] else outcome["refusal"]["reason"]
+    context.call.target = f"{params.proposal_id}: {fate}"
     return outcome
 
 
@@ -217,27 +141,9 @@ async def check(context: Context, params: CheckParams) -> Checked:
     fixed, problem = list[str](), None
     if params.fix and verdict.findings:
         context.call.require_log()
-        fixed, problem = await _fix(
-            context, sorted({f.diagnostic.location.path for f in verdict.findings})
-        )
+        fixed, problem = await checks.fix(authority, verdict)
         if fixed and not params.staged:
             material = await checks.uncommitted(authority, staged=False, index_file=None)
             verdict = await checks.judge(material, "gate")
     context.call.target = f"gate: {verdict.decision}"
     return Checked(verdict, fixed, problem)
-
-
-async def _fix(context: Context, paths: list[str]) -> tuple[list[str], str | None]:
-    checks, authority = context.host.checks, context.authority
-    proposals, providers = checks.proposals(authority), checks.providers(authority)
-    asked = {"operation": "text-edit", "scope": {"paths": paths}}
-    try:
-        plan = (
-            await proposals.request(providers, await checks.material(authority), "gate", asked)
-        )["proposal"]
-    except Refused as error:
-        return [], str(error)
-    outcome = await proposals.apply(providers, authority, "gate", plan["proposalId"], None)
-    if not outcome["applied"]:
-        return [], outcome["refusal"]["detail"]
-    return [touched["path"] for touched in plan["touchedResources"]], None

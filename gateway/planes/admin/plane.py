@@ -4,7 +4,6 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 import msgspec
-from msgspec import UNSET
 
 from gateway.core.config import Action
 from gateway.core.errors import Denied, GatewayError, InternalError, Invalid, invalid_params
@@ -18,13 +17,13 @@ from gateway.core.workspaces import Root
 from gateway.planes.admin import agents, checks, daemon, grants, memory, running, wire  # noqa: F401  They fill METHODS.
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
 from gateway.planes.channel import Channel, Inspector
+from gateway.planes.conversation import converse
 from gateway.planes.framing import decode_json, encode_line
 from gateway.planes.waiting import while_wanted
 from gateway.system.sockets import Connection
 
 __all__ = ["METHODS", "AdminPlane"]
 
-IDLE_SECONDS = 3600
 _requests = msgspec.json.Decoder(wire.Request)
 _CODES = {
     "invalid_request": -32600,
@@ -34,7 +33,7 @@ _CODES = {
 }
 
 
-def _error(error: GatewayError) -> wire.Error:
+def _refusal(error: GatewayError, request_id: wire.RequestId | None = None) -> wire.Response:
     match error:
         case Invalid():
             code = -32602
@@ -44,10 +43,9 @@ def _error(error: GatewayError) -> wire.Error:
             code = -32012
         case _:
             code = -32000
-    message = encodable(str(error))
-    return wire.Error(
-        _CODES.get(error.reason, code), message, wire.ErrorData(error.reason, error.details)
-    )
+    data = wire.ErrorData(error.reason, error.details)
+    problem = wire.Error(_CODES.get(error.reason, code), encodable(str(error)), data)
+    return wire.Response("2.0", request_id, error=problem)
 
 
 def _decode(call: Call, line: bytes) -> wire.Request:
@@ -64,32 +62,22 @@ class AdminPlane:
 
     async def serve(self, caller: Grant | None, connection: Connection) -> None:
         channel = Channel(connection, Lines(wire.MAX_LINE_BYTES), encode_line, self._inspector)
-        while True:
-            call, response = self._gate.call("admin", connection.peer), wire.Response("2.0", None)
-            call.record = caller.record if caller else None
-            try:
-                line = await channel.receive(IDLE_SECONDS)
-            except GatewayError as error:
-                call.reject(error)
-                response.error = _error(error)
-                await channel.send(channel.encode(response))
-                return
-            if line is None:
-                return
+
+        async def answer(call: Call, line: bytes) -> None:
+            request_id = None
             try:
                 with call:
                     request = _decode(call, line)
-                    response.id = request.id
-                    response.result = await self._answer(call, connection, caller, request)
-                    reply = channel.encode(response, call.method)
+                    request_id = request.id
+                    result = await self._dispatch(call, connection, caller, request)
+                    reply = channel.encode(wire.Response("2.0", request_id, result), call.method)
             except GatewayError as error:
-                response.result, response.error = UNSET, _error(error)
-                reply = channel.encode(response)
+                reply = channel.encode(_refusal(error, request_id))
             await channel.send(reply)
-            if connection.peer.uid != self._gate.uid:
-                return
 
-    async def _answer(
+        await converse(self._gate, "admin", caller, channel, answer, _refusal)
+
+    async def _dispatch(
         self, call: Call, connection: Connection, caller: Grant | None, request: wire.Request
     ) -> object:
         call.method, call.request_id = request.method, str(request.id)

@@ -1,31 +1,23 @@
 """ee's frames: a 4-byte big-endian length, then that many bytes of JSON."""
 
-from gateway.core.lines import FrameTooLarge
+from gateway.core.lines import FrameTooLarge, Unframed
 from gateway.planes.framing import encode_json
 
 MAX_FRAME_BYTES = 4 << 20
 _HEADER = 4
 
 
-class EeCodec:
+class EeCodec(Unframed):
     def __init__(self, limit: int = MAX_FRAME_BYTES) -> None:
-        self._limit = limit
-        self._buffer = bytearray()
-
-    @property
-    def in_frame(self) -> bool:
-        return bool(self._buffer)
-
-    def feed(self, data: bytes) -> None:
-        self._buffer += data
+        super().__init__(limit)
 
     def next_frame(self) -> bytes | None:
         buffer = self._buffer
         if len(buffer) < _HEADER:
             return None
         size = int.from_bytes(buffer[:_HEADER], "big")
-        if size > self._limit:  # On the header alone, before the body costs memory.
-            raise FrameTooLarge(self._limit)
+        if size > self.limit:  # On the header alone, before the body costs memory.
+            raise FrameTooLarge(self.limit)
         if len(buffer) < _HEADER + size:
             return None
         frame = bytes(buffer[_HEADER : _HEADER + size])

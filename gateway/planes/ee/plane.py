@@ -12,6 +12,7 @@ from gateway.core.errors import Denied, GatewayError, Invalid, NotFound, Storage
 from gateway.core.gate import Call, Gate
 from gateway.core.grants import Grant
 from gateway.planes.channel import Channel, Inspector
+from gateway.planes.conversation import converse
 from gateway.planes.ee import wire
 from gateway.planes.ee.codec import EeCodec, encode_frame
 from gateway.planes.ee.methods import (
@@ -26,7 +27,6 @@ from gateway.planes.framing import decode_json, salvage
 from gateway.services.memory.service import Memories
 from gateway.system.sockets import Connection
 
-IDLE_SECONDS = 3600
 _FAREWELL_SECONDS = 1
 _requests = msgspec.json.Decoder(wire.Request)
 _CODES = {
@@ -52,8 +52,9 @@ def _error(error: GatewayError) -> wire.Error:
     return wire.Error(_CODES.get(error.reason, code), str(error))
 
 
-def _response() -> wire.Response:
-    return wire.Response("ee.daemon.response.v1", "unknown", "unknown")
+def _response(error: GatewayError | None = None) -> wire.Response:
+    problem = _error(error) if error else UNSET
+    return wire.Response("ee.daemon.response.v1", "unknown", "unknown", error=problem)
 
 
 class EePlane:
@@ -69,22 +70,12 @@ class EePlane:
         self, grant: Grant, close_endpoint: Callable[[], None], connection: Connection
     ) -> None:
         channel = Channel(connection, EeCodec(), encode_frame, self._inspector)
-        while True:
-            call, response = self._gate.call("ee", connection.peer), _response()
-            call.record = grant.record
-            try:
-                frame = await channel.receive(IDLE_SECONDS)
-            except GatewayError as error:
-                call.reject(error)
-                response.error = _error(error)
-                await channel.send(channel.encode(response))
-                return
-            if frame is None:
-                return
-            started = time.perf_counter()
+
+        async def answer(call: Call, frame: bytes) -> None:
+            response, started = _response(), time.perf_counter()
             try:
                 with call:
-                    response.result = await self._answer(call, grant, frame, response)
+                    response.result = await self._dispatch(call, grant, frame, response)
                     reply = channel.encode(response, call.method)
             except GatewayError as error:
                 response.result, response.error = UNSET, _error(error)
@@ -97,12 +88,12 @@ class EePlane:
                     close_endpoint()  # This task too is cancelled, so the reply is shielded.
                     with trio.CancelScope(shield=True, relative_deadline=_FAREWELL_SECONDS):
                         await channel.send(reply)
-                    return
+                    raise ConnectionAbortedError("the endpoint has closed")
             await channel.send(reply)
-            if connection.peer.uid != self._gate.uid:
-                return
 
-    async def _answer(
+        await converse(self._gate, "ee", grant, channel, answer, _response)
+
+    async def _dispatch(
         self, call: Call, grant: Grant, frame: bytes, response: wire.Response
     ) -> object:
         try:

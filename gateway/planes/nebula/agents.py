@@ -9,6 +9,7 @@ from gateway.core.errors import Refused, invalid_params
 from gateway.planes.nebula import agent_wire as wire
 from gateway.planes.nebula.context import METHODS, WAITS, Context
 from gateway.planes.nebula.wire import Acted, NewTabParams
+from gateway.services.agents.fork_plans import plan_fork
 from gateway.services.agents.roster import Agent
 from gateway.services.agents.starting import Order
 from gateway.services.terminal.screen import read_pane
@@ -17,7 +18,7 @@ from gateway.services.terminal.screen import read_pane
 def _select(context: Context, params: wire.AgentParams, *, closed_too: bool = False) -> Agent:
     context.call.target = params.agent
     roster = context.agents.roster
-    return roster.select(context.grant, params.agent, params.generation, closed_too=closed_too)
+    return roster.select(context.authority, params.agent, params.generation, closed_too=closed_too)
 
 
 def _order(context: Context, params: wire.LaunchParams) -> Order:
@@ -30,7 +31,7 @@ def _order(context: Context, params: wire.LaunchParams) -> Order:
 @METHODS.add("agents.list", Action.TERMINAL)
 async def list_agents(context: Context, params: NewTabParams) -> wire.AgentList:
     if params.window_id is not None:
-        context.terminals.world.tabs_of(context.grant, params.window_id)
+        context.terminals.world.tabs_of(context.authority, params.window_id)
     snapshot = context.snapshot()
     found = [
         wire.AgentPane(
@@ -52,7 +53,7 @@ async def start(context: Context, params: wire.StartParams) -> Acted[wire.Starte
         raise invalid_params("`cwd` cannot go with `pane_id`")
     order, pane = _order(context, params), None
     if params.pane_id is not None:
-        pane = context.terminals.world.find_own(context.grant, params.pane_id, params.window_id)
+        pane = context.terminals.world.find_own(context.authority, params.pane_id, params.window_id)
     agent = await context.agents.starter.start(
         order, cwd=params.cwd, window_id=params.window_id, pane=pane
     )
@@ -64,13 +65,14 @@ async def fork(context: Context, params: wire.ForkParams) -> Acted[wire.Started]
     order, terminals, agents = _order(context, params), context.terminals, context.agents
     source = params.source_cwd or ""
     if params.source_pane_id is not None:
-        pane = terminals.world.find_own(context.grant, params.source_pane_id)
+        pane = terminals.world.find_own(context.authority, params.source_pane_id)
         source = pane.cwd
         if not os.path.isdir(source):
             raise Refused("cwd_unavailable", "the source pane's directory is gone", pane.place)
     if not source.startswith("/"):
         raise invalid_params("`source_cwd` must be absolute")
-    worktree = await agents.worktrees.plan(
+    worktree = await plan_fork(
+        agents.worktrees,
         context.authority,
         params.name,
         terminals.launcher.directory_for(context.authority, source),
@@ -79,7 +81,7 @@ async def fork(context: Context, params: wire.ForkParams) -> Acted[wire.Started]
         path=params.path,
         allow_dirty=params.allow_dirty_source,
     )
-    async with agents.worktrees.creating(worktree):
+    async with agents.forks.creating(worktree):
         agent = await agents.starter.start(order, window_id=params.window_id, worktree=worktree)
     return context.acted(wire.Started(agent.window_id, agent.pane_id, agent.view(), worktree))
 
@@ -87,15 +89,13 @@ async def fork(context: Context, params: wire.ForkParams) -> Acted[wire.Started]
 @METHODS.add("agent.get", Action.TERMINAL)
 async def get(context: Context, params: wire.AgentParams) -> wire.AgentFound:
     agent = _select(context, params, closed_too=True)
-    tabs = (tab for window in context.snapshot().windows for tab in window.tabs)
-    pane = next((pane for tab in tabs for pane in tab.panes if pane.id == agent.pane_id), None)
-    return wire.AgentFound(agent.view(), pane)
+    return wire.AgentFound(agent.view(), context.snapshot().pane(agent.pane_id))
 
 
 @METHODS.add("agent.prompt", Action.TERMINAL, changes=True)
 async def prompt(context: Context, params: wire.AgentTextParams) -> Acted[wire.Addressed]:
     agent, talking = _select(context, params), context.agents.talking
-    snapshot = await talking.type(context.grant, agent, params.text, submit=params.submit)
+    snapshot = await talking.type(context.authority, agent, params.text, submit=params.submit)
     return Acted(wire.Addressed(agent.view()), snapshot)
 
 
@@ -103,7 +103,7 @@ async def prompt(context: Context, params: wire.AgentTextParams) -> Acted[wire.A
 async def paste(context: Context, params: wire.AgentTextParams) -> Acted[wire.Addressed]:
     agent, talking = _select(context, params), context.agents.talking
     snapshot = await talking.type(
-        context.grant, agent, params.text, submit=params.submit, paste=True
+        context.authority, agent, params.text, submit=params.submit, paste=True
     )
     return Acted(wire.Addressed(agent.view(), "paste"), snapshot)
 
@@ -111,8 +111,8 @@ async def paste(context: Context, params: wire.AgentTextParams) -> Acted[wire.Ad
 @METHODS.add("agent.delegate", Action.TERMINAL, changes=True)
 async def delegate(context: Context, params: wire.DelegateParams) -> wire.Delegated:
     agent, talking = _select(context, params), context.agents.talking
-    origin = context.terminals.world.find_own(context.grant, params.origin_pane_id)
-    delegation, snapshot = await talking.delegate(context.grant, origin, agent, params.text)
+    origin = context.terminals.world.find_own(context.authority, params.origin_pane_id)
+    delegation, snapshot = await talking.delegate(context.authority, origin, agent, params.text)
     return wire.Delegated(wire.Addressed(agent.view()), snapshot, delegation)
 
 
@@ -129,6 +129,6 @@ async def read(context: Context, params: wire.AgentReadParams) -> wire.AgentRead
 async def wait(context: Context, params: wire.AgentWaitParams) -> wire.AgentSettled:
     agent, seconds = _select(context, params), params.timeout_ms / 1000
     snapshot = await context.agents.talking.wait(
-        context.grant, agent, params.state, params.after_seq, seconds
+        context.authority, agent, params.state, params.after_seq, seconds
     )
     return wire.AgentSettled(agent.view(), snapshot)

@@ -9,7 +9,6 @@ import trio
 from gateway.core.authority import Authority
 from gateway.core.errors import GatewayError
 from gateway.core.gate import Call
-from gateway.core.grants import Grant
 from gateway.core.text import readable
 from gateway.planes.methods import MethodTable
 from gateway.planes.nebula import wire
@@ -38,26 +37,22 @@ class Context:
     until_closed: ExitStack  # Lasts as long as the connection.
     events: trio.MemoryReceiveChannel[Snapshot] | None = None
 
-    @property
-    def grant(self) -> Grant:
-        return self.authority.grant
-
     def pane(self, params: wire.PaneParams) -> Pane:
         """A pane to look at."""
         self.call.target = f"pane {params.pane_id}"
-        return self.terminals.world.find(self.grant, params.pane_id, params.window_id)
+        return self.terminals.world.find(self.authority, params.pane_id, params.window_id)
 
     def own_pane(self, params: wire.PaneParams) -> Pane:
         """A pane to drive."""
         self.call.target = f"pane {params.pane_id}"
-        return self.terminals.world.find_own(self.grant, params.pane_id, params.window_id)
+        return self.terminals.world.find_own(self.authority, params.pane_id, params.window_id)
 
     def place(self, pane: Pane) -> tuple[int, int]:
         self.call.target = f"pane {pane.id}"
         return pane.tab.window, pane.id
 
     def snapshot(self) -> Snapshot:
-        return self.terminals.world.snapshot(self.grant)
+        return self.terminals.world.snapshot(self.authority)
 
     def acted(self, action: A) -> wire.Acted[A]:
         return wire.Acted(action, self.snapshot())

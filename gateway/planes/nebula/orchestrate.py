@@ -64,17 +64,15 @@ def _bad_reference(step: str, referenced: str, problem: str) -> Invalid:
 
 
 def _pane_state(snapshot: Snapshot, pane_id: int) -> Json:
-    tabs = (tab for window in snapshot.windows for tab in window.tabs)
-    for pane in (pane for tab in tabs for pane in tab.panes if pane.id == pane_id):
+    if pane := snapshot.pane(pane_id):
         return {"state_change_seq": pane.state_change_seq, "task_state": pane.task_state}
     return {"state_change_seq": None, "task_state": None}
 
 
 def _action(action: object, snapshot: Snapshot) -> Json:
     fields: Json = msgspec.to_builtins(action)
-    return fields | {
-        "state_change_seq": _pane_state(snapshot, fields["pane_id"])["state_change_seq"]
-    }
+    pane = snapshot.pane(fields["pane_id"])
+    return fields | {"state_change_seq": pane.state_change_seq if pane else None}
 
 
 class _Workflow:
@@ -89,7 +87,7 @@ class _Workflow:
             step.id, str(step.__struct_config__.tag)
         )
         with _recorded_in(receipt):
-            self._context.call.authorize(self._context.grant, Action.TERMINAL)
+            self._context.call.authorize(self._context.authority.grant, Action.TERMINAL)
             receipt.action = await self._perform(step)
 
     async def finish_launches(self) -> None:
@@ -146,15 +144,14 @@ class _Workflow:
         except Refused as error:
             error.details = (error.details or {}) | await self._tail(place, step.tail_lines)
             raise
-        return _action(result.run or result.action, result.snapshot) | await self._tail(
-            place, step.tail_lines
-        )
+        action = _action(result.run or result.action, result.snapshot)
+        return action | await self._tail(place, step.tail_lines)
 
     async def _wait(self, step: steps.WaitStep, place: Json, seq: int | None) -> Json:
         params = wire.WaitParams(
             state=step.state, timeout_ms=step.timeout_ms, after_seq=seq, **place
         )
-        pane = self._context.terminals.world.find_even_ended(self._context.grant, **place)
+        pane = self._context.terminals.world.find_even_ended(self._context.authority, **place)
         try:
             snapshot = await panes.wait(self._context, params)
         except Refused as error:
@@ -162,16 +159,15 @@ class _Workflow:
             tail = await self._tail(place, max(step.tail_lines or 0, _FAILURE_TAIL_LINES))
             error.details = msgspec.to_builtins(error.details) | states | tail
             raise
-        return (
-            pane.place | _pane_state(snapshot, pane.id) | await self._tail(place, step.tail_lines)
-        )
+        tail = await self._tail(place, step.tail_lines)
+        return pane.place | _pane_state(snapshot, pane.id) | tail
 
     async def _launch(self, step: steps.LaunchStep, place: Json) -> Json:
         params = steps.StartParams(
             name=step.name, kind=step.kind, resume_session_id=step.resume_session_id, **place
         )
         started = (await agents.start(self._context, params)).action.agent
-        agent = self._context.agents.roster.select(self._context.grant, started.agent_id, None)
+        agent = self._context.agents.roster.select(self._context.authority, started.agent_id, None)
         self._unready[step.id] = step, agent, trio.current_time() + step.ready_timeout_ms / 1000
         keys = "window_id", "pane_id", "agent_id", "generation", "name", "kind", "session_id"
         return {key: getattr(agent, key) for key in keys}
@@ -183,7 +179,7 @@ class _Workflow:
             assert receipt.action
             try:
                 await talking.wait_ready(agent, deadline)
-                snapshot = await talking.type(self._context.grant, agent, step.initial_prompt)
+                snapshot = await talking.type(self._context.authority, agent, step.initial_prompt)
             except Refused as error:
                 tail = await self._tail({"pane_id": agent.pane_id}, _FAILURE_TAIL_LINES)
                 error.details = msgspec.to_builtins(error.details or {}) | tail
@@ -196,7 +192,7 @@ class _Workflow:
         terminals = self._context.terminals
         with suppress(GatewayError, HostError):  # The pane may be gone.
             if lines:
-                pane = terminals.world.find(self._context.grant, place["pane_id"])
+                pane = terminals.world.find(self._context.authority, place["pane_id"])
                 rows, scanned = await last_lines(terminals.server, pane, lines)
                 counts = {
                     "returned_lines": len(rows),

@@ -1,22 +1,17 @@
 """`pane.*`."""
 
 import codecs
-import os
 
 import msgspec
 import trio
 
 from gateway.core.config import Action
-from gateway.core.errors import Refused
-from gateway.core.text import readable
 from gateway.planes.nebula import wire
 from gateway.planes.nebula.context import METHODS, WAITS, Context
 from gateway.planes.nebula.wire import Acted
-from gateway.services.agents.kinds import identify
 from gateway.services.terminal.execution import execute, execution_of
 from gateway.services.terminal.screen import read_pane
-from gateway.services.terminal.views import PaneRead, ProcessView, Snapshot
-from gateway.system import process_trees
+from gateway.services.terminal.views import PaneRead, Snapshot
 from gateway.system.processes import Capture
 
 
@@ -54,14 +49,14 @@ async def resize(context: Context, params: wire.ResizeParams) -> Acted[wire.Pane
 @METHODS.add("pane.prompt", Action.TERMINAL, changes=True)
 async def prompt(context: Context, params: wire.TextParams) -> Acted[wire.Typed]:
     pane, keyboard = context.own_pane(params), context.terminals.keyboard
-    snapshot = await keyboard.prompt(context.grant, pane, params.text, submit=params.submit)
+    snapshot = await keyboard.prompt(context.authority, pane, params.text, submit=params.submit)
     return Acted(wire.Typed(*context.place(pane), params.submit), snapshot)
 
 
 @METHODS.add("pane.paste", Action.TERMINAL, changes=True)
 async def paste(context: Context, params: wire.TextParams) -> Acted[wire.Typed]:
     pane, keyboard = context.own_pane(params), context.terminals.keyboard
-    snapshot = await keyboard.paste(context.grant, pane, params.text, submit=params.submit)
+    snapshot = await keyboard.paste(context.authority, pane, params.text, submit=params.submit)
     return Acted(wire.Typed(*context.place(pane), params.submit, "paste"), snapshot)
 
 
@@ -80,28 +75,14 @@ async def read(context: Context, params: wire.ReadParams) -> PaneRead:
 @METHODS.add("pane.procs", Action.TERMINAL)
 async def procs(context: Context, params: wire.PaneParams) -> wire.Processes:
     pane = context.pane(params)
-    found = await trio.to_thread.run_sync(process_trees.tree, pane.pid)
-    if not found:
-        details = {"root_pid": pane.pid, "reason": "the shell has gone"}
-        raise Refused("process_query_failed", "the pane's processes cannot be read", details)
-    rows = [
-        ProcessView(
-            p.pid,
-            p.parent,
-            readable(p.executable),
-            readable(os.path.basename(p.name)),
-            p.depth,
-            identify(context.agents.gate.config, p.argv) or msgspec.UNSET,
-        )
-        for p in found
-    ]
+    rows = await context.agents.processes_in(pane)
     return wire.Processes(*context.place(pane), rows[0].pid, rows)
 
 
 @METHODS.add("pane.run", Action.TERMINAL, WAITS, changes=True)
 async def run(context: Context, params: wire.RunParams) -> wire.RunResult:
     pane, waits = context.own_pane(params), context.terminals.waits
-    begun, snapshot = await waits.start_run(context.grant, pane, params.command)
+    begun, snapshot = await waits.start_run(context.authority, pane, params.command)
     if not params.wait:
         return wire.RunResult(snapshot, action=wire.RunBegun(*context.place(pane), begun.id))
     outcome = await waits.finish_run(pane, begun, trio.current_time() + params.timeout_ms / 1000)
@@ -113,11 +94,11 @@ async def run(context: Context, params: wire.RunParams) -> wire.RunResult:
 
 @METHODS.add("pane.wait", Action.TERMINAL, WAITS)
 async def wait(context: Context, params: wire.WaitParams) -> Snapshot:
-    terminals, grant = context.terminals, context.grant
+    terminals, authority = context.terminals, context.authority
     context.call.target = f"pane {params.pane_id}"
-    pane = terminals.world.find_even_ended(grant, params.pane_id, params.window_id)
+    pane = terminals.world.find_even_ended(authority, params.pane_id, params.window_id)
     seconds = params.timeout_ms / 1000
-    return await terminals.waits.for_state(grant, pane, params.state, params.after_seq, seconds)
+    return await terminals.waits.for_state(authority, pane, params.state, params.after_seq, seconds)
 
 
 @METHODS.add("pane.exec", Action.TERMINAL, changes=True)

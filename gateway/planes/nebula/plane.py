@@ -92,10 +92,9 @@ class NebulaPlane:
         await channel.send(reply)
         if context and context.events:
             try:
-                with context.grant.hold():
-                    await while_wanted(
-                        self._gate, channel.connection, partial(_stream, context, channel)
-                    )
+                with context.authority.grant.hold():
+                    stream = partial(_stream, context, channel)
+                    await while_wanted(self._gate, channel.connection, stream)
             except* (Cancelled, Unavailable):
                 pass  # A stream has no frame for its end.
 
@@ -124,7 +123,7 @@ class NebulaPlane:
         params = method.decode(request.params)
         if method.changes:
             context.call.require_log()
-        with context.grant.hold():
+        with context.authority.grant.hold():
             if WAITS in method.traits and getattr(params, "wait", True):
                 return await while_wanted(
                     self._gate, connection, lambda: method.handler(context, params)

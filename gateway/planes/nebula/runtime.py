@@ -59,6 +59,6 @@ async def snapshot(context: Context, params: wire.Ignored | None) -> Snapshot:
 @METHODS.add("events.subscribe", Action.TERMINAL)
 async def subscribe(context: Context, params: wire.SubscribeParams) -> wire.Subscribed:
     terminals = context.terminals
-    subscription = terminals.waits.subscribe(context.grant, params.since_revision)
+    subscription = terminals.waits.subscribe(context.authority, params.since_revision)
     context.events = context.until_closed.enter_context(subscription)
     return wire.Subscribed(next(_subscription_ids), terminals.world.revision)

@@ -15,7 +15,7 @@ async def create_window(context: Context, params: wire.NewTabParams) -> Acted[wi
 
 @METHODS.add("window.close", Action.TERMINAL, changes=True)
 async def close_window(context: Context, params: wire.NewTabParams) -> Acted[wire.WindowClosed]:
-    tabs = context.terminals.world.tabs_of(context.grant, params.window_id)
+    tabs = context.terminals.world.tabs_of(context.authority, params.window_id)
     window = tabs[0].window
     context.call.target = f"window {window}"
     details = {"target": "window", "window_id": window}

@@ -7,6 +7,7 @@ import msgspec
 import trio
 from msgspec import UNSET, UnsetType
 
+from gateway.core.authority import Authority
 from gateway.core.errors import Refused, invalid_params
 from gateway.core.gate import Gate
 from gateway.core.grants import Grant
@@ -144,13 +145,14 @@ class Roster:
         own = self.of_grant(viewer)
         return bool(own and agent and own.kin and own.kin == agent.kin)
 
-    def sees(self, viewer: Grant, agent: Agent) -> bool:
-        if viewer.is_owner:
-            return agent.workspace == viewer.workspace.path
-        return viewer.record.key in agent.lineage or self.are_siblings(viewer, agent)
+    def sees(self, viewer: Authority, agent: Agent) -> bool:
+        grant = viewer.grant
+        if grant.is_owner:
+            return agent.workspace == grant.workspace.path
+        return grant.record.key in agent.lineage or self.are_siblings(grant, agent)
 
     def select(
-        self, viewer: Grant, selector: str, generation: int | None, *, closed_too: bool = False
+        self, viewer: Authority, selector: str, generation: int | None, *, closed_too: bool = False
     ) -> Agent:
         """By id, else by name and generation, else the name's newest."""
         if not selector.strip() or len(selector.encode()) > 128:

@@ -204,7 +204,7 @@ class Starter:
         await self._roster.save(agent)
         wiring = self._wiring.arguments(order.kind, self._gate.config.kinds[order.kind], grant)
         await terminals.keyboard.prompt(
-            grant,
+            authority,
             pane,
             shlex.join([*order.command, *wiring]),
             on_submit=lambda: self._detection.launching.add(pane),

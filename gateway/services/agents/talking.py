@@ -9,9 +9,9 @@ from itertools import count
 import trio
 from msgspec import UNSET, UnsetType
 
-from gateway.core.errors import GatewayError, Refused, explain, invalid_params
+from gateway.core.authority import Authority
+from gateway.core.errors import Refused, explain, invalid_params
 from gateway.core.gate import Gate
-from gateway.core.grants import Grant
 from gateway.core.text import (
     inert_json,
 )
@@ -108,7 +108,13 @@ class Talking:
         return pane, guard
 
     async def type(
-        self, viewer: Grant, agent: Agent, text: str, *, submit: bool = True, paste: bool = False
+        self,
+        viewer: Authority,
+        agent: Agent,
+        text: str,
+        *,
+        submit: bool = True,
+        paste: bool = False,
     ) -> Snapshot:
         require_own(viewer, self.pane_of(agent))
         if not paste:
@@ -118,7 +124,12 @@ class Talking:
         return await send(viewer, pane, text, submit=submit, guard=guard)
 
     async def wait(
-        self, viewer: Grant, agent: Agent, state: WaitState, after_seq: int | None, seconds: float
+        self,
+        viewer: Authority,
+        agent: Agent,
+        state: WaitState,
+        after_seq: int | None,
+        seconds: float,
     ) -> Snapshot:
         pane = self.pane_of(agent)
 
@@ -159,7 +170,7 @@ class Talking:
             raise Refused(code, f"{agent.name!r} did not become ready", details | more)
 
     async def delegate(
-        self, viewer: Grant, origin: Pane, target: Agent, text: str
+        self, viewer: Authority, origin: Pane, target: Agent, text: str
     ) -> tuple[DelegationView, Snapshot]:
         check_line(text)
         if origin.id == target.pane_id:
@@ -230,10 +241,11 @@ class Talking:
                     async with origin.typing:
                         pass
                     await self._world.until(is_free)
-                await self._keyboard.prompt(origin.grant, origin, text, guard=guard)
+                await self._keyboard.prompt(
+                    self._gate.authorize(origin.grant), origin, text, guard=guard
+                )
         except Exception as error:
-            problem: GatewayError = explain(error)
-            reason = problem.reason
+            reason = explain(error).reason
         finally:
             self._undelivered -= 1
         event = "delegation.dropped" if reason else "delegation.delivered"

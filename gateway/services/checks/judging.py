@@ -13,7 +13,8 @@ from gateway.services.checks.containment import (
     read_reply,
 )
 from gateway.services.checks.material import Material
-from gateway.services.checks.provider import Provider, Running
+from gateway.services.checks.process import Running
+from gateway.services.checks.provider import Provider
 from gateway.services.checks.verdicts import ISOLATED, Account, CallSite, Decision, Finding, Verdict
 
 NO_PROVIDER = (

@@ -11,7 +11,8 @@ from gateway.core.authority import Authority
 from gateway.core.config import Action
 from gateway.core.errors import Invalid, Refused
 from gateway.services.checks.asp import MAX_ITEMS, Change, ChangeSet, blob_id
-from gateway.services.checks.trees import Tree, Trees, blobs_on_disk
+from gateway.services.checks.hashing import blobs_on_disk
+from gateway.services.checks.trees import Tree, Trees
 from gateway.services.files.paths import is_clean
 
 Loader = Callable[[], Awaitable[bytes | None]]

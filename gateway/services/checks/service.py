@@ -7,17 +7,19 @@ import trio
 
 from gateway.core.authority import Authority
 from gateway.core.config import Action
-from gateway.core.errors import Denied
+from gateway.core.errors import Denied, Refused
 from gateway.core.grants import Grant, Tally
 from gateway.services.checks import asp, confinement
 from gateway.services.checks.callbacks import Job
-from gateway.services.checks.containment import Failure, contain_all, read_reply
-from gateway.services.checks.judging import deadline_for, judge
+from gateway.services.checks.containment import Failure
+from gateway.services.checks.inspecting import inspect
+from gateway.services.checks.judging import judge
 from gateway.services.checks.material import Material
+from gateway.services.checks.process import PROFILE_NAME, Services
 from gateway.services.checks.proposals import Proposals
-from gateway.services.checks.provider import PROFILE_NAME, Provider, Services
+from gateway.services.checks.provider import Provider
 from gateway.services.checks.trees import Trees
-from gateway.services.checks.verdicts import Account, CallSite, Verdict
+from gateway.services.checks.verdicts import Account, CallSite, Verdict, policy_digest
 from gateway.services.files.writing import Writer
 
 
@@ -60,19 +62,17 @@ class Checks:
             known[name] = Provider(name, enrolled[name], authority.grant.owner, self._services)
         return [known[name] for name in enrolled]
 
-    def proposals(self, authority: Authority) -> Proposals:
-        return self._desk(authority).proposals
+    def require_policy(self, authority: Authority, expected: str | None) -> None:
+        if expected not in (None, policy_digest(self.providers(authority))):
+            raise Refused("stale_baseline", "the policy has changed since `basePolicyDigest`")
 
     async def material(
         self, authority: Authority, baseline: asp.Baseline | None = None
     ) -> Material:
         """Over a baseline that was issued, or else over the working tree as it is now."""
         trees, root = self._desk(authority).trees, authority.root
-        return Material(
-            authority,
-            trees,
-            trees.issued(root, baseline) if baseline else await trees.working(root),
-        )
+        tree = trees.issued(root, baseline) if baseline else await trees.working(root)
+        return Material(authority, trees, tree)
 
     async def uncommitted(
         self, authority: Authority, *, staged: bool, index_file: str | None
@@ -95,6 +95,44 @@ class Checks:
         return await judge(
             self._gate, self.providers(material.caller), material, call_site, comparison, seconds
         )
+
+    async def inspect(
+        self,
+        material: Material,
+        call_site: CallSite,
+        method: str,
+        params: asp.Json,
+        seconds: float | None,
+    ) -> asp.Json:
+        providers = self.providers(material.caller)
+        return await inspect(self._gate, providers, material, call_site, method, params, seconds)
+
+    async def plan_edit(self, material: Material, call_site: CallSite, asked: asp.Json) -> asp.Json:
+        proposals = self._desk(material.caller).proposals
+        return await proposals.request(self.providers(material.caller), material, call_site, asked)
+
+    async def apply(
+        self,
+        authority: Authority,
+        call_site: CallSite,
+        proposal_id: str,
+        edit: asp.WorkspaceEdit | None,
+    ) -> asp.Json:
+        proposals, providers = self._desk(authority).proposals, self.providers(authority)
+        return await proposals.apply(providers, authority, call_site, proposal_id, edit)
+
+    async def fix(self, authority: Authority, verdict: Verdict) -> tuple[list[str], str | None]:
+        """Apply the fixes for the files with findings. Returns those changed, or else why none."""
+        paths = sorted({finding.diagnostic.location.path for finding in verdict.findings})
+        asked = {"operation": "text-edit", "scope": {"paths": paths}}
+        try:
+            plan = (await self.plan_edit(await self.material(authority), "gate", asked))["proposal"]
+        except Refused as error:
+            return [], str(error)
+        outcome = await self.apply(authority, "gate", plan["proposalId"], None)
+        if not outcome["applied"]:
+            return [], outcome["refusal"]["detail"]
+        return [touched["path"] for touched in plan["touchedResources"]], None
 
     async def gate_write(self, authority: Authority, path: str, content: bytes) -> None:
         """Refuses unless the checks allow `path` to hold `content`."""
@@ -146,52 +184,3 @@ class Checks:
         account.coverage.required = [p.name for p in account.providers if p.settings.required]
         account.coverage.enrolled = account.coverage.required
         return account
-
-    async def inspect(
-        self,
-        material: Material,
-        call_site: CallSite,
-        method: str,
-        params: asp.Json,
-        seconds: float | None,
-    ) -> asp.Json:
-        if material.caller.grant.read_limits:  # A warm provider remembers what others let it read.
-            raise Denied(
-                "out_of_scope", "an inspection needs the whole root (rule: no `--read` globs)"
-            )
-        baseline, results = material.tree.baseline, []
-        account = Account([method, params], self.providers(material.caller), call_site)
-        deadline = deadline_for(self._gate, call_site, seconds)
-        for provider in account.providers:
-            try:
-                result = await _inspect(provider, material, method, params, deadline)
-            except Failure as failure:
-                account.degrade(provider.name, failure.reason, str(failure), provider.state)
-                continue
-            if result is not None:
-                results.append({"provider": provider.name, "result": contain_all(result)})
-                account.coverage.ran.append(provider.name)
-        if not results:  # A gap must not look like an empty answer.
-            account.degrade("host", "unsupported", f"no provider answered {method}")
-        return {
-            "data": {"results": results},
-            "validAsOf": {"rev": baseline.rev},
-            "coverage": account.coverage,
-            "receipt": account.receipt("inspect", "inspect", baseline),
-        }
-
-
-async def _inspect(
-    provider: Provider, material: Material, method: str, params: asp.Json, deadline: float
-) -> asp.Json | None:
-    """None from a provider that does not offer the verb."""
-    baseline, verb, result = material.tree.baseline, method.removeprefix("sense/"), None
-    async with provider.working(Job(material), deadline) as running:
-        assert running.hello
-        offered = running.hello.capabilities.inspect or asp.InspectCapability()
-        if params.get("verb") in offered.query if verb == "query" else verb in offered.verbs:
-            reply = await running.link.request(method, params | {"baseline": baseline})
-            result = read_reply(reply, asp.Json)
-            if read_reply(result.get("validAsOf"), asp.Revision).rev != baseline.rev:
-                raise Failure("stale", "contract", "its answer is about another baseline")
-    return result

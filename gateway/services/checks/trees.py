@@ -1,25 +1,26 @@
-"""Baselines: the working tree, the index or HEAD. A file is hashed again only if it changed.
+"""Baselines: the working tree, the index or HEAD.
 
 Git is asked only for lists and objects. `status` and `diff` would run the repository's filters.
 """
 
-import errno
-import hashlib
 import hmac
 import os
-import time
 from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import trio
 
 from gateway.core.errors import Refused, invalid_params
 from gateway.core.workspaces import Root
 from gateway.services.checks.asp import Baseline, blob_id
-from gateway.services.files.paths import STAGING_PREFIX, is_clean
+from gateway.services.checks.hashing import (
+    Hashed,
+    hash_all,
+    hash_objects,
+)
+from gateway.services.files.paths import is_clean
 from gateway.system import directories, git, processes, repository
 from gateway.system.command import Command
 from gateway.system.paths import is_within
@@ -29,14 +30,6 @@ from gateway.system.timestamps import timestamp
 MAX_FILES = 200_000
 MAX_BLOB_BYTES = 4 << 20
 _KEPT_BASELINES = 8
-_OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
-_SETTLED_NS = 50_000_000  # A file newer than this could change again within one clock tick.
-
-
-class _Hashed(NamedTuple):
-    signature: tuple[int, ...] | None
-    blob: str
-    git_object: str
 
 
 @dataclass(eq=False)
@@ -120,7 +113,7 @@ class Trees:
     """Those of one workspace."""
 
     def __init__(self) -> None:
-        self._hashed: dict[str, dict[str, _Hashed]] = {}
+        self._hashed: dict[str, dict[str, Hashed]] = {}
         self._blob_of_object: dict[str, str] = {}
         self._key = os.urandom(32)  # So that a `rev` confirms no guess at a secret's content.
         self._issued: OrderedDict[tuple[str, str], Tree] = OrderedDict()
@@ -172,7 +165,7 @@ class Trees:
 
         def scan() -> Tree:
             paths = sorted({*_rows(listing), *also})
-            hashed = self._hashed[root.path] = _hash_all(root, paths, known, algorithm)
+            hashed = self._hashed[root.path] = hash_all(root, paths, known, algorithm)
             blobs = {path: entry.blob for path, entry in hashed.items()}
             contents = os.fsencode("\0".join(f"{path}\0{blob}" for path, blob in blobs.items()))
             rev = hmac.digest(self._key, contents, "sha256").hex()
@@ -188,7 +181,7 @@ class Trees:
             self._blob_of_object = {}
         known = self._blob_of_object
         if unknown := list({tree.objects[path] for path in missing} - known.keys()):
-            await _hash_objects(tree.root, unknown, known)
+            await hash_objects(tree.root, unknown, known)
         tree.learn({path: known[tree.objects[path]] for path in missing})
 
     async def read(self, root: Root, tree: Tree, path: str) -> bytes | None:
@@ -204,82 +197,3 @@ class Trees:
             done = await processes.run(command, seconds=git.SECONDS, limit=MAX_BLOB_BYTES)
             content = bytes(done.stdout.head)
         return content if content is not None and blob_id(content) == tree.blobs[path] else None
-
-
-async def blobs_on_disk(root: Root, paths: Iterable[str]) -> dict[str, str | None]:
-    """By content, never by time. None for a path that holds no file."""
-    hashed = await trio.to_thread.run_sync(_hash_all, root, list(paths), {}, "sha1")
-    return {path: hashed[path].blob if path in hashed else None for path in paths}
-
-
-def _is_content(path: str) -> bool:
-    """Not a write's temporary file, and not a way out of the root that a forged index names."""
-    *folders, name = path.split("/")
-    is_temporary = name.startswith(STAGING_PREFIX) and name.endswith(".tmp")
-    return is_clean(path) or not (is_temporary or {"", ".", ".."} & {*folders, name})
-
-
-def _hash_all(
-    root: Root, paths: list[str], known: dict[str, _Hashed], algorithm: str
-) -> dict[str, _Hashed]:
-    hashed, settled = {}, time.time_ns() - _SETTLED_NS
-    for path in paths:
-        try:
-            # Only the comparison uses this lookup. Content is read without following symlinks.
-            entry, found = known.get(path), os.lstat(path, dir_fd=root.fd)
-            if entry and entry.signature == directories.signature(found):
-                hashed[path] = entry
-                continue
-            if not _is_content(path):
-                continue
-            trio.from_thread.check_cancelled()
-            fd, found = directories.open_file(root.fd, path)
-        except OSError as error:
-            if isinstance(error, PermissionError) or error.errno in _OUT_OF_DESCRIPTORS:
-                raise Refused("unreadable_file", f"{path!a}: {error.strerror}") from None
-            continue  # Deleted, or not a regular file.
-        ours, gits = hashlib.sha256(), hashlib.new(algorithm, b"blob %d\0" % found.st_size)
-        with open(fd, "rb", buffering=0) as file:
-            while chunk := file.read(1 << 16):
-                trio.from_thread.check_cancelled()
-                ours.update(chunk)
-                gits.update(chunk)
-        signature = directories.signature(found) if found.st_ctime_ns < settled else None
-        hashed[path] = _Hashed(signature, f"blob:sha256:{ours.hexdigest()}", gits.hexdigest())
-    return hashed
-
-
-async def _hash_objects(root: str, objects: list[str], into: dict[str, str]) -> None:
-    """Streamed, so that large objects cost no memory."""
-    async with (
-        processes.spawn(git.command(root, "cat-file", "--batch")) as child,
-        trio.open_nursery() as nursery,
-    ):
-
-        async def ask() -> None:
-            with suppress(trio.BrokenResourceError):  # The reader finds that it has exited.
-                await child.stdin.send_all("".join(f"{name}\n" for name in objects).encode())
-
-        nursery.start_soon(ask)
-        buffer = bytearray()
-
-        async def fill() -> None:
-            if not (data := await child.stdout.receive_some(1 << 16)):
-                raise Refused("git_query_failed", "git could not read the baseline's objects")
-            buffer.extend(data)
-
-        for name in objects:
-            while (end := buffer.find(b"\n")) < 0:
-                await fill()
-            if not (size := buffer[:end].split()[-1]).isdigit():
-                raise Refused("git_query_failed", f"the object {name} is missing")
-            del buffer[: end + 1]
-            left, digest = int(size), hashlib.sha256()
-            while len(buffer) <= left:
-                digest.update(buffer)
-                left -= len(buffer)
-                buffer.clear()
-                await fill()
-            digest.update(buffer[:left])
-            del buffer[: left + 1]
-            into[name] = f"blob:sha256:{digest.hexdigest()}"

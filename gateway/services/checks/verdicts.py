@@ -27,7 +27,6 @@ class Finding(Closed):
     disposition: Literal["gating", "advisory"]
     next_step: str | UnsetType = UNSET
     next_step_origin: Literal["server", "synthesized"] | UnsetType = UNSET
-    severity_note: str | UnsetType = UNSET
 
 
 class HostCoverage(Closed):
@@ -53,6 +52,10 @@ class Verdict(Closed):
     receipt: Json
 
 
+def policy_digest(providers: list[Provider]) -> str:
+    return digest({provider.name: provider.settings for provider in providers})
+
+
 class Account:
     """Collects what happens during one request, for its receipt."""
 
@@ -61,7 +64,7 @@ class Account:
     ) -> None:
         self.providers, self.call_site = providers, call_site
         self.request_digest = digest(request)
-        self.policy_digest = digest({provider.name: provider.settings for provider in providers})
+        self.policy_digest = policy_digest(providers)
         self.coverage = HostCoverage()
         self._started, self._started_at = time.monotonic(), timestamp()
 

@@ -169,9 +169,8 @@ class Memories:
         off = self.embedder.state == "off"
 
         def work(db: Connection) -> tuple[int, int]:
-            return store.count_live(db), 0 if off else store.count_after(
-                db, vectors.last if vectors else 0
-            )
+            pending = 0 if off else store.count_after(db, vectors.last if vectors else 0)
+            return store.count_live(db), pending
 
         return await self.read(authority, work)
 

@@ -28,7 +28,7 @@ class Arrangement:
     def window_for(self, authority: Authority, window_id: int | None) -> int | None:
         """Where a new tab goes: the given window, else the one last used, else a new one."""
         try:
-            return self._world.tabs_of(authority.grant, window_id)[0].window
+            return self._world.tabs_of(authority, window_id)[0].window
         except NotFound:
             if window_id is not None:
                 raise
@@ -38,22 +38,22 @@ class Arrangement:
         self, authority: Authority, window_id: int | None, pane_id: int | None
     ) -> Pane:
         """The pane that is named, else the focused one of the window's active tab."""
-        grant = authority.grant
         if pane_id is not None:
-            return self._world.find_own(grant, pane_id, window_id)
-        tab = last_used(self._world.tabs_of(grant, window_id))
-        return require_own(grant, self._world.focused_pane(grant, tab))
+            return self._world.find_own(authority, pane_id, window_id)
+        tab = last_used(self._world.tabs_of(authority, window_id))
+        return require_own(authority, self._world.focused_pane(authority, tab))
 
     def tab_at(self, authority: Authority, window_id: int | None, index: int) -> Tab:
-        tabs = self._world.tabs_of(authority.grant, window_id)
+        tabs = self._world.tabs_of(authority, window_id)
         if index >= len(tabs):
             raise NotFound("target_not_found", f"window {tabs[0].window} has no tab {index}")
         return tabs[index]
 
     def _own_panes(self, authority: Authority, tabs: list[Tab]) -> list[Pane]:
-        grant = authority.grant
         return [
-            require_own(grant, p) for tab in tabs for p in self._world.visible_panes(grant, tab)
+            require_own(authority, p)
+            for tab in tabs
+            for p in self._world.visible_panes(authority, tab)
         ]
 
     async def close_tabs(self, authority: Authority, tabs: list[Tab], details: object) -> None:

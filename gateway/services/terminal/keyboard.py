@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import trio
 
+from gateway.core.authority import Authority
 from gateway.core.errors import Refused, invalid_params
-from gateway.core.grants import Grant
 from gateway.core.text import CONTROL_CHARACTER
 from gateway.services.terminal.keys import encode_key
 from gateway.services.terminal.lifecycle import require_open
@@ -51,7 +51,7 @@ class Keyboard:
 
     async def prompt(
         self,
-        viewer: Grant,
+        viewer: Authority,
         pane: Pane,
         text: str,
         *,
@@ -68,7 +68,7 @@ class Keyboard:
 
     async def paste(
         self,
-        viewer: Grant,
+        viewer: Authority,
         pane: Pane,
         text: str,
         *,
@@ -115,7 +115,7 @@ class Keyboard:
 
     async def _type(
         self,
-        viewer: Grant,
+        viewer: Authority,
         pane: Pane,
         data: bytes,
         submit: bool,

@@ -113,6 +113,10 @@ class Snapshot(View, frozen=True):
     windows: list[WindowView]
     pane_lifecycles: list[Lifecycle] | UnsetType = UNSET
 
+    def pane(self, pane_id: int) -> PaneView | None:
+        panes = (pane for window in self.windows for tab in window.tabs for pane in tab.panes)
+        return next((pane for pane in panes if pane.id == pane_id), None)
+
 
 class PaneRead(View, frozen=True):
     window_id: Serial

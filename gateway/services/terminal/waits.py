@@ -7,8 +7,8 @@ from itertools import count
 import msgspec
 import trio
 
+from gateway.core.authority import Authority
 from gateway.core.errors import Refused
-from gateway.core.grants import Grant
 from gateway.services.terminal.keyboard import Keyboard, check_line
 from gateway.services.terminal.mirror import Mirror
 from gateway.services.terminal.pane import Pane, Run
@@ -36,7 +36,7 @@ class Waits:
         self._run_ids = count(1)
 
     async def for_state(
-        self, viewer: Grant, pane: Pane, state: WaitState, after_seq: int | None, seconds: float
+        self, viewer: Authority, pane: Pane, state: WaitState, after_seq: int | None, seconds: float
     ) -> Snapshot:
         def check() -> Snapshot | None:
             raise_if_ended(pane)
@@ -47,7 +47,7 @@ class Waits:
         details = {**pane.place, "after_seq": after_seq, "observed_state_change_seq": pane.seq}
         raise Refused("timeout", f"pane {pane.id} is {pane.state}, not {state}", details)
 
-    async def start_run(self, viewer: Grant, pane: Pane, command: str) -> tuple[Run, Snapshot]:
+    async def start_run(self, viewer: Authority, pane: Pane, command: str) -> tuple[Run, Snapshot]:
         check_line(command, blank_ok=False)
         run = Run(0)
 
@@ -105,7 +105,7 @@ class Waits:
 
     @contextmanager
     def subscribe(
-        self, viewer: Grant, since_revision: int | None
+        self, viewer: Authority, since_revision: int | None
     ) -> Iterator[trio.MemoryReceiveChannel[Snapshot]]:
         """Each snapshot in which the grant's view differs. A full queue ends the stream."""
         send, receive = trio.open_memory_channel[Snapshot](SUBSCRIBER_QUEUE)

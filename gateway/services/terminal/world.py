@@ -11,6 +11,7 @@ import msgspec
 import trio
 
 from gateway import __version__
+from gateway.core.authority import Authority
 from gateway.core.errors import Denied, GatewayError, NotFound
 from gateway.core.grants import Grant
 from gateway.core.text import (
@@ -46,30 +47,31 @@ class World:
         self._watchers: dict[Callable[[], None], None] = {}
         self._uses, self._endings = count(1), count(1)
 
-    def sees(self, viewer: Grant, pane: Pane) -> bool:
-        return viewer.governs(pane.grant) or self.observer.are_siblings(viewer, pane.grant)
+    def sees(self, viewer: Authority, pane: Pane) -> bool:
+        grant = viewer.grant
+        return grant.governs(pane.grant) or self.observer.are_siblings(grant, pane.grant)
 
-    def find(self, viewer: Grant, pane_id: int, window_id: int | None = None) -> Pane:
+    def find(self, viewer: Authority, pane_id: int, window_id: int | None = None) -> Pane:
         """A pane that `viewer` may look at."""
         pane = self.panes.get(pane_id)
         if not pane or not self.sees(viewer, pane) or window_id not in (None, pane.tab.window):
             raise NotFound("target_not_found", f"there is no pane {pane_id}")
         return pane
 
-    def find_own(self, viewer: Grant, pane_id: int, window_id: int | None = None) -> Pane:
+    def find_own(self, viewer: Authority, pane_id: int, window_id: int | None = None) -> Pane:
         """A pane that `viewer` may drive."""
         return require_own(viewer, self.find(viewer, pane_id, window_id))
 
-    def find_even_ended(self, viewer: Grant, pane_id: int, window_id: int | None) -> Pane:
+    def find_even_ended(self, viewer: Authority, pane_id: int, window_id: int | None) -> Pane:
         for pane in self.ended:
             if pane.id == pane_id and self.sees(viewer, pane):
                 return pane
         return self.find(viewer, pane_id, window_id)
 
-    def visible_panes(self, viewer: Grant, tab: Tab) -> list[Pane]:
+    def visible_panes(self, viewer: Authority, tab: Tab) -> list[Pane]:
         return [pane for pane in tab.panes if self.sees(viewer, pane)]
 
-    def tabs_of(self, viewer: Grant, window_id: int | None) -> list[Tab]:
+    def tabs_of(self, viewer: Authority, window_id: int | None) -> list[Tab]:
         """The visible tabs of a window; by default, of the one last used."""
         tabs = [tab for tab in self.tabs if self.visible_panes(viewer, tab)]
         if tabs and window_id is None:
@@ -79,7 +81,7 @@ class World:
         which = "" if window_id is None else f" {window_id}"
         raise NotFound("target_not_found", f"there is no window{which}")
 
-    def focused_pane(self, viewer: Grant, tab: Tab) -> Pane:
+    def focused_pane(self, viewer: Authority, tab: Tab) -> Pane:
         return _focused(tab, self.visible_panes(viewer, tab))
 
     def activate(self, tab: Tab) -> None:
@@ -142,7 +144,7 @@ class World:
             raise outcome[0]
         return outcome[0]
 
-    def snapshot(self, viewer: Grant) -> views.Snapshot:
+    def snapshot(self, viewer: Authority) -> views.Snapshot:
         windows: dict[int, dict[Tab, list[Pane]]] = {}
         for tab in self.tabs:
             if panes := self.visible_panes(viewer, tab):
@@ -161,8 +163,8 @@ class World:
         )
 
 
-def require_own(viewer: Grant, pane: Pane) -> Pane:
-    if not viewer.governs(pane.grant):
+def require_own(viewer: Authority, pane: Pane) -> Pane:
+    if not viewer.grant.governs(pane.grant):
         raise Denied(
             "target_not_found",
             f"pane {pane.id} is a sibling's (rule: siblings only read, wait and delegate); "

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from gateway.cli.mcp_planes import MAX_WAIT_SECONDS, Planes
-from gateway.cli.mcp_tools import Tool, as_data, as_json
-from gateway.cli.panes import pane_in, rows_for
+from gateway.cli.mcp.planes import MAX_WAIT_SECONDS, Planes
+from gateway.cli.mcp.tools import Tool, as_data, as_json
+from gateway.cli.terminals import last_lines, pane_in, rows_for, typing_method
 from gateway.core.config import Action
 from gateway.services.terminal.views import WaitState
 
@@ -20,7 +20,7 @@ AfterSeq = Annotated[
 
 
 def _screen(read: dict[str, Any], lines: int) -> str:
-    return as_data("The screen", "\n".join(read["text"].rstrip().splitlines()[-lines:]))
+    return as_data("The screen", last_lines(read, lines))
 
 
 def _state(snapshot: dict[str, Any], pane_id: int) -> str:
@@ -86,7 +86,7 @@ class PaneSend(TerminalTool):
     submit: Annotated[bool, Meta(description="Press Enter after it.")] = True
 
     def run(self, planes: Planes) -> list[str]:
-        method = "pane.prompt" if self.text.isprintable() else "pane.paste"
+        method = f"pane.{typing_method(self.text)}"
         sent = planes.terminals.call(
             method, pane_id=self.pane_id, text=self.text, submit=self.submit
         )
@@ -183,7 +183,7 @@ class AgentPrompt(TerminalTool):
     text: str
 
     def run(self, planes: Planes) -> list[str]:
-        method = "agent.prompt" if self.text.isprintable() else "agent.paste"
+        method = f"agent.{typing_method(self.text)}"
         sent = planes.terminals.call(method, agent=self.agent, text=self.text)
         return [_state(sent["snapshot"], sent["action"]["agent"]["pane_id"])]
 

@@ -10,9 +10,9 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
 from gateway import __version__
-from gateway.cli.mcp_planes import Planes
-from gateway.cli.mcp_terminal_tools import TERMINAL_TOOLS
-from gateway.cli.mcp_tools import TOOLS, Tool
+from gateway.cli.mcp.planes import Planes
+from gateway.cli.mcp.terminal_tools import TERMINAL_TOOLS
+from gateway.cli.mcp.tools import TOOLS, Tool
 from gateway.client import ClientError, NotRunning
 from gateway.core.config import Action
 

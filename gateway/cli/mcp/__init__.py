@@ -22,6 +22,6 @@ def mcp() -> None:
             "outside a grant, a model would get all your rights and no sandbox; "
             "have the MCP client start `gatewayd run -- gatewayd mcp`",
         )
-    from gateway.cli.mcp_server import serve
+    from gateway.cli.mcp.server import serve
 
     serve()

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from gateway.cli.check import describe
-from gateway.cli.mcp_planes import Planes
+from gateway.cli.mcp.planes import Planes
 from gateway.core.config import Action
 from gateway.services.memory.model import NoteKind, Place
 

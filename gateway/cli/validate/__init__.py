@@ -1,0 +1,1 @@
+"""`gatewayd schema` and `gatewayd validate`. A frame holds secrets, so its values are not shown."""

@@ -1,0 +1,35 @@
+"""A connection on which requests are answered one after another, as on ee and admin sockets."""
+
+from collections.abc import Awaitable, Callable
+
+from gateway.core.errors import GatewayError
+from gateway.core.gate import Call, Gate
+from gateway.core.grants import Grant
+from gateway.planes.channel import Channel
+
+IDLE_SECONDS = 3600
+
+
+async def converse(
+    gate: Gate,
+    plane: str,
+    grant: Grant | None,
+    channel: Channel,
+    answer: Callable[[Call, bytes], Awaitable[None]],
+    refusal: Callable[[GatewayError], object],
+) -> None:
+    """`answer` replies to a frame. `refusal` makes the last reply, for input that is no frame."""
+    while True:
+        call = gate.call(plane, channel.peer)
+        call.record = grant.record if grant else None
+        try:
+            frame = await channel.receive(IDLE_SECONDS)
+        except GatewayError as error:
+            call.reject(error)
+            await channel.send(channel.encode(refusal(error)))
+            return
+        if frame is None:
+            return
+        await answer(call, frame)
+        if channel.peer.uid != gate.uid:  # A stranger gets one refusal.
+            return

@@ -1,0 +1,147 @@
+"""Making a branch and a worktree as one step, which a failure or a crash undoes."""
+
+import os
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import msgspec
+import trio
+
+from gateway.core.errors import Refused, explain
+from gateway.core.gate import Gate
+from gateway.core.state import State
+from gateway.services.agents.worktrees import (
+    LOCK_REASON,
+    Listed,
+    Worktrees,
+    require_success,
+)
+from gateway.services.sandbox import tree
+from gateway.services.terminal.views import Worktree
+from gateway.system.private_files import remove_folders
+
+_RECORD_KIND = "fork"
+
+
+class _Fork(msgspec.Struct):
+    """How far a fork got. It is stored before the first step, so a recovery must check."""
+
+    worktree: Worktree
+    mark: str  # In the reflog of the branch, if this fork made it.
+    folder: bool = False
+    branch: bool = False
+    registered: bool = False
+
+
+class Forks:
+    def __init__(self, gate: Gate, state: State, worktrees: Worktrees) -> None:
+        self._gate, self._state, self._worktrees = gate, state, worktrees
+
+    @asynccontextmanager
+    async def creating(self, worktree: Worktree) -> AsyncIterator[None]:
+        """Make the branch and the worktree. If the block fails or the daemon dies, both go."""
+        made = _Fork(worktree, f"gatewayd fork {secrets.token_hex(8)}")
+        try:
+            async with self._worktrees.changing:
+                await self._create(made)
+            yield
+        except BaseException as error:
+            with trio.CancelScope(shield=True):
+                await self._roll_back(made, error)
+            raise
+        finally:
+            if made.folder:
+                self._worktrees.under_way.discard(worktree.path)
+        with trio.CancelScope(shield=True):
+            await self._state.delete_record(_RECORD_KIND, made.mark)
+
+    async def _create(self, made: _Fork) -> None:
+        workspace, _, path, branch, commit, _ = msgspec.structs.astuple(made.worktree)
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.mkdir(path)
+        except OSError as error:
+            exists = isinstance(error, FileExistsError) and error.filename == path
+            reason = "worktree_path_conflict" if exists else "worktree_parent_create_failed"
+            raise Refused(
+                reason, f"{path}: {error.strerror}", {"path": path, "reason": error.strerror}
+            ) from None
+        made.folder = True
+        self._worktrees.under_way.add(path)
+        with trio.CancelScope(shield=True):  # A Git that is killed leaves its lock files.
+            await self._state.put_record(_RECORD_KIND, made.mark, msgspec.json.encode(made))
+            create = "update-ref", "--no-deref", "--create-reflog", "-m", made.mark
+            done = await self._worktrees.change(
+                workspace, *create, f"refs/heads/{branch}", commit, ""
+            )
+            require_success(done, "branch_create_failed", branch=branch, base_commit=commit)
+            made.branch = True
+            add = "worktree", "add", "--no-checkout", "--lock", "--reason", LOCK_REASON
+            done = await self._worktrees.change(
+                workspace, *add, "--", path, branch, also=tree.guarded(path, write=True)
+            )
+            require_success(done, "worktree_create_failed", path=path, branch=branch)
+            made.registered = True
+        await self._worktrees.check_out(workspace, path, branch)
+
+    async def _roll_back(self, made: _Fork, cause: BaseException) -> None:
+        if not made.folder:
+            return
+        try:
+            async with self._worktrees.changing:
+                await self._undo(made)
+            await self._state.delete_record(_RECORD_KIND, made.mark)
+        except Exception as error:
+            if not isinstance(cause, Exception):
+                self._gate.report_fault("undoing a fork", error)
+                return
+            first, second = explain(cause), explain(error)
+            rollback = {"code": second.reason, "message": str(second), "details": second.details}
+            raise Refused(
+                first.reason, str(first), {"operation": first.details, "rollback": rollback}
+            ) from None
+
+    async def _undo(self, made: _Fork) -> None:
+        workspace, _, path, branch, commit, _ = msgspec.structs.astuple(made.worktree)
+        if made.registered:
+            await self._worktrees.remove(workspace, path)
+        elif made.folder:
+            await trio.to_thread.run_sync(remove_folders, [Path(path)])
+        if made.branch:
+            await self._worktrees.delete_branch(workspace, branch, commit)
+
+    async def undo_interrupted(self, in_use: set[str]) -> None:
+        """Roll back the forks that a crash cut short before their agent had a pane."""
+        for raw in await self._state.records(_RECORD_KIND):
+            made = msgspec.json.decode(raw, type=_Fork)
+            try:
+                if made.worktree.path not in in_use:
+                    await self._recover(made)
+            except Exception as error:
+                self._gate.report_fault("undoing an interrupted fork", error)
+            await self._state.delete_record(_RECORD_KIND, made.mark)
+
+    async def _recover(self, made: _Fork) -> None:
+        """Anything may have happened since the crash, so only what is provably untouched goes."""
+        workspace, _, path, branch, commit, _ = msgspec.structs.astuple(made.worktree)
+        if not os.path.isdir(f"{workspace}/.git") or os.path.realpath(path) != path:
+            return
+        log = "log", "--walk-reflogs", "--no-show-signature", "--format=%gs", f"refs/heads/{branch}"
+        made.branch = (
+            await self._worktrees.read(workspace, workspace, *log, "--")
+        ).stdout.text == (f"{made.mark}\n")
+        entry = next((e for e in await self._worktrees.listed(workspace) if e.path == path), None)
+        made.registered = made.branch and entry == Listed(path, branch, commit, ours=True)
+        names = os.listdir(path) if os.path.lexists(path) else []
+        if not names or (made.registered and names == [".git"]):
+            kept_because = None
+        elif made.registered:
+            kept_because = await self._worktrees.work_in(workspace, path, unused=True)
+        else:
+            kept_because = "changed since the fork"
+        if kept_because:
+            self._gate.log.info("fork.kept", target=path, reason=kept_because)
+        else:
+            await self._undo(made)

@@ -1,0 +1,104 @@
+"""The ids of content, on disk and in Git. A file is hashed again only if it changed."""
+
+import errno
+import hashlib
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+import trio
+
+from gateway.core.errors import Refused
+from gateway.core.workspaces import Root
+from gateway.services.files.paths import STAGING_PREFIX, is_clean
+from gateway.system import directories, git, processes
+
+_OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+_SETTLED_NS = 50_000_000  # A file newer than this could change again within one clock tick.
+
+
+class Hashed(NamedTuple):
+    signature: tuple[int, ...] | None
+    blob: str
+    git_object: str
+
+
+async def blobs_on_disk(root: Root, paths: Iterable[str]) -> dict[str, str | None]:
+    """By content, never by time. None for a path that holds no file."""
+    hashed = await trio.to_thread.run_sync(hash_all, root, list(paths), {}, "sha1")
+    return {path: hashed[path].blob if path in hashed else None for path in paths}
+
+
+def _is_content(path: str) -> bool:
+    """Not a write's temporary file, and not a way out of the root that a forged index names."""
+    *folders, name = path.split("/")
+    is_temporary = name.startswith(STAGING_PREFIX) and name.endswith(".tmp")
+    return is_clean(path) or not (is_temporary or {"", ".", ".."} & {*folders, name})
+
+
+def hash_all(
+    root: Root, paths: list[str], known: dict[str, Hashed], algorithm: str
+) -> dict[str, Hashed]:
+    hashed, settled = {}, time.time_ns() - _SETTLED_NS
+    for path in paths:
+        try:
+            # Only the comparison uses this lookup. Content is read without following symlinks.
+            entry, found = known.get(path), os.lstat(path, dir_fd=root.fd)
+            if entry and entry.signature == directories.signature(found):
+                hashed[path] = entry
+                continue
+            if not _is_content(path):
+                continue
+            trio.from_thread.check_cancelled()
+            fd, found = directories.open_file(root.fd, path)
+        except OSError as error:
+            if isinstance(error, PermissionError) or error.errno in _OUT_OF_DESCRIPTORS:
+                raise Refused("unreadable_file", f"{path!a}: {error.strerror}") from None
+            continue  # Deleted, or not a regular file.
+        ours, gits = hashlib.sha256(), hashlib.new(algorithm, b"blob %d\0" % found.st_size)
+        with open(fd, "rb", buffering=0) as file:
+            while chunk := file.read(1 << 16):
+                trio.from_thread.check_cancelled()
+                ours.update(chunk)
+                gits.update(chunk)
+        signature = directories.signature(found) if found.st_ctime_ns < settled else None
+        hashed[path] = Hashed(signature, f"blob:sha256:{ours.hexdigest()}", gits.hexdigest())
+    return hashed
+
+
+async def hash_objects(root: str, objects: list[str], into: dict[str, str]) -> None:
+    """Streamed, so that large objects cost no memory."""
+    async with (
+        processes.spawn(git.command(root, "cat-file", "--batch")) as child,
+        trio.open_nursery() as nursery,
+    ):
+
+        async def ask() -> None:
+            with suppress(trio.BrokenResourceError):  # The reader finds that it has exited.
+                await child.stdin.send_all("".join(f"{name}\n" for name in objects).encode())
+
+        nursery.start_soon(ask)
+        buffer = bytearray()
+
+        async def fill() -> None:
+            if not (data := await child.stdout.receive_some(1 << 16)):
+                raise Refused("git_query_failed", "git could not read the baseline's objects")
+            buffer.extend(data)
+
+        for name in objects:
+            while (end := buffer.find(b"\n")) < 0:
+                await fill()
+            if not (size := buffer[:end].split()[-1]).isdigit():
+                raise Refused("git_query_failed", f"the object {name} is missing")
+            del buffer[: end + 1]
+            left, digest = int(size), hashlib.sha256()
+            while len(buffer) <= left:
+                digest.update(buffer)
+                left -= len(buffer)
+                buffer.clear()
+                await fill()
+            digest.update(buffer[:left])
+            del buffer[: left + 1]
+            into[name] = f"blob:sha256:{digest.hexdigest()}"

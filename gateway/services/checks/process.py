@@ -1,0 +1,185 @@
+"""One process of a provider: its grant, its sandbox and its handshake."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+
+import msgspec
+import trio
+from msgspec import UNSET
+
+from gateway import __version__
+from gateway.core.config import Action, Profile, ProviderSettings
+from gateway.core.errors import Invalid, explain
+from gateway.core.gate import Gate
+from gateway.core.grants import Grant
+from gateway.core.registry import Registry
+from gateway.services.checks import asp, confinement, proxy
+from gateway.services.checks.callbacks import Callbacks, provider_globs
+from gateway.services.checks.containment import Failure, malformed, read_reply, screen
+from gateway.services.checks.link import Link
+from gateway.services.checks.material import View
+from gateway.system import processes
+from gateway.system.paths import Paths
+from gateway.system.peers import Peer
+from gateway.system.sandbox_probe import Probe
+from gateway.system.sockets import Listener
+
+PROFILE_NAME = "asp-provider"
+_DRAFT_VERSION = re.compile(rb'"(asp|check|edit)/0\.1"')
+
+
+@dataclass
+class Services:
+    gate: Gate
+    registry: Registry
+    paths: Paths
+    probe: Probe
+    nursery: trio.Nursery
+
+
+@dataclass
+class Running:
+    grant: Grant
+    pid: int
+    link: Link
+    callbacks: Callbacks
+    scope: trio.CancelScope
+    tasks: trio.Nursery
+    hello: asp.Hello | None = None
+    granted: asp.Permissions = field(default_factory=asp.Permissions)
+    shown: tuple[asp.Baseline, View] | None = None  # What it may have cached.
+    usage_watch: trio.CancelScope = field(default_factory=trio.CancelScope)
+
+    @property
+    def is_usable(self) -> bool:
+        return bool(self.hello) and not (self.link.failure or self.grant.ended)
+
+
+async def launch(
+    name: str, settings: ProviderSettings, owner: Grant, services: Services
+) -> Running:
+    """It runs until its scope is cancelled or its grant ends, and needs `initialize` first."""
+    try:
+        await services.probe.require_sandbox()
+        running = await services.nursery.start(_run, name, settings, owner, services)
+    except Failure:
+        raise
+    except Exception as error:
+        raise Failure("unavailable", "health", str(explain(error))) from None
+    assert isinstance(running, Running)
+    return running
+
+
+async def initialize(running: Running, settings: ProviderSettings, baseline: asp.Baseline) -> None:
+    params = {
+        "protocolVersion": asp.VERSION,
+        "host": {"name": "gatewayd", "version": __version__},
+        "hostCapabilities": {"readBlob": True, "putBlob": settings.edit},
+        "workspace": {"root": "/candidate", "baseline": baseline},
+        "assuranceMode": "isolated",
+    }
+    hello = _read_hello(await running.link.request("initialize", params))
+    try:
+        running.callbacks.asked = provider_globs(hello.requested_permissions.read)
+    except Invalid as error:
+        raise malformed(str(error)) from None
+    running.callbacks.may_push = hello.capabilities.watch.get("push", False)
+    running.granted = _permissions(hello, settings)
+    await running.link.notify(
+        "initialized", {"grantedPermissions": running.granted, "baseline": baseline}
+    )
+    running.hello = hello
+
+
+async def _run(
+    name: str,
+    settings: ProviderSettings,
+    owner: Grant,
+    services: Services,
+    task_status: trio.TaskStatus[Running],
+) -> None:
+    """The life of one process, under a generation of its own."""
+    registry = services.registry
+    profile = Profile(actions=(Action.FILES_READ,), read=settings.read, write=(), network=False)
+    grant = await registry.grant(owner, f"asp:{name}", PROFILE_NAME, profile, owner.root.path)
+    started = False
+
+    def announce(running: Running) -> None:
+        nonlocal started
+        started = True
+        task_status.started(running)
+
+    try:
+        with grant.hold(), trio.CancelScope() as scope:
+            await _serve(name, settings, grant, services, scope, announce)
+    except Exception as error:
+        if not started:
+            raise
+        if not grant.ended:
+            services.gate.report_fault(f"running {grant.name}", error)
+    finally:
+        if not services.gate.stopping.is_set():  # Else the next daemon ends it.
+            registry.begin_ending(grant, "finished")
+
+
+async def _serve(
+    name: str,
+    settings: ProviderSettings,
+    grant: Grant,
+    services: Services,
+    scope: trio.CancelScope,
+    announce: Callable[[Running], None],
+) -> None:
+    gate, registry = services.gate, services.registry
+    socket = grant.directory.path / "net" / "proxy" if settings.network else None
+    closed = [*registry.owners, *gate.policy.own_places]
+    with ExitStack() as resources:
+        listener = resources.enter_context(closing(Listener.unix(socket))) if socket else None
+        command = confinement.command_for(name, settings, gate.config, closed, socket, resources)
+        async with processes.spawn(command) as child, trio.open_nursery() as tasks:
+            callbacks = Callbacks(gate, name, grant, Peer(os.geteuid(), child.pid))
+            link = Link(child, callbacks.answer)
+            running = Running(grant, child.pid, link, callbacks, scope, tasks)
+            if listener:
+                tasks.start_soon(
+                    proxy.serve_proxy,
+                    listener,
+                    gate,
+                    grant,
+                    lambda: running.granted.network_allowlist or [],
+                )
+            announce(running)
+            try:
+                await link.pump()
+            finally:
+                link.fail(Failure("unavailable", "health", "it was stopped"))
+            tasks.cancel_scope.cancel()
+
+
+def _read_hello(reply: object) -> asp.Hello:
+    screen(reply)
+    if _DRAFT_VERSION.search(msgspec.json.encode(reply)):
+        raise Failure("skewed", "contract", f"it speaks the 0.1 draft, not {asp.VERSION}")
+    hello = read_reply(reply, asp.Hello)
+    if not all(getattr(hello.capabilities, family) for family in hello.capability_families):
+        raise malformed("it names a family that it declares no capability for")
+    return hello
+
+
+def _permissions(hello: asp.Hello, settings: ProviderSettings) -> asp.Permissions:
+    """What it asked for, cut down by policy."""
+    asked = hello.requested_permissions
+    named = None if asked.network_allowlist is UNSET else asked.network_allowlist
+    allowlist = proxy.destinations(settings.network, named) if asked.network else []
+    # Each path must pass both lists. This is the nearest that one list can say.
+    read = list(settings.read) if asked.read and settings.read != ("**",) else asked.read
+    return asp.Permissions(
+        read=read,
+        write=asked.write and settings.edit and bool(hello.capabilities.edit),
+        network=bool(allowlist),
+        network_allowlist=allowlist or UNSET,
+        resource_limits=confinement.claimed_limits(settings),
+    )

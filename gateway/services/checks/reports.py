@@ -1,0 +1,76 @@
+"""What `host/status` and `host/capabilities` say of the providers."""
+
+from gateway.core.config import CheckBudgets
+from gateway.services.checks import confinement
+from gateway.services.checks.asp import Json
+from gateway.services.checks.material import Material
+from gateway.services.checks.provider import Provider
+from gateway.services.checks.verdicts import APPLYING, HOST, ISOLATED, Account
+
+_FAMILIES = ("inspect", "check", "edit")
+
+
+def _families(provider: Provider) -> list[str]:
+    hello = provider.running.hello if provider.running else None
+    offered: list[str] = list(hello.capability_families) if hello else []
+    return [family for family in offered if family != "edit" or provider.settings.edit]
+
+
+def _offers(account: Account) -> Json:
+    having = {f: [p.name for p in account.providers if f in _families(p)] for f in _FAMILIES}
+    return {
+        family: {"available": bool(names), "providers": names} for family, names in having.items()
+    }
+
+
+def _describe(provider: Provider, *, is_owner: bool) -> Json:
+    running = provider.running
+    described = {
+        "id": provider.name,
+        "state": provider.state,
+        "required": provider.settings.required,
+        "capabilityFamilies": _families(provider),
+        "grantedPermissions": running.granted if running else None,
+        "limits": confinement.enforced_limits(provider.settings),
+        "metrics": {
+            "requests": provider.requests,
+            "failures": provider.failures,
+            "lastMs": provider.last_ms,
+        },
+    }
+    if running and is_owner:  # They may quote any file.
+        described |= {
+            "messages": list(running.callbacks.messages),
+            "diagnostics": dict(running.callbacks.published),
+        }
+    return described
+
+
+def status(account: Account, material: Material, budgets: CheckBudgets) -> Json:
+    caller, baseline, coverage = material.caller, material.tree.baseline, account.coverage
+    state = "unavailable" if not coverage.ran else "degraded" if coverage.degraded else "ready"
+    return {
+        "host": HOST | {"state": state},
+        "workspace": {"root": caller.root.path, "baseline": baseline},
+        "policy": {"digest": account.policy_digest},
+        "servers": [_describe(p, is_owner=caller.grant.is_owner) for p in account.providers],
+        "gates": {
+            site: {
+                "required": coverage.required,
+                "budgetMs": round(getattr(budgets, f"{site}_seconds") * 1000),
+            }
+            for site in ("interactive", "gate", "sweep")
+        },
+        "capabilities": _offers(account),
+        "assuranceCapabilities": {"evaluate": ISOLATED, "apply": APPLYING},
+        "receipt": account.receipt("status", "check", baseline),
+    }
+
+
+def capabilities(account: Account, material: Material) -> Json:
+    return {
+        "capabilities": _offers(account),
+        "sources": account.coverage.ran,
+        "coverage": account.coverage,
+        "receipt": account.receipt("capabilities", "check", material.tree.baseline),
+    }
