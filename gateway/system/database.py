@@ -13,6 +13,7 @@ from gateway.system.errors import HostError
 
 T = TypeVar("T")
 _BUSY_SECONDS = 5
+_CACHE_KIB = 256  # The kernel caches the file too, and there is a store for each workspace.
 
 
 class Database:
@@ -30,6 +31,7 @@ class Database:
         )
         try:
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+            self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
             self._migrate(migrations)
         except sqlite3.Error:
             self._db.close()

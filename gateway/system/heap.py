@@ -2,22 +2,24 @@
 
 import ctypes
 import gc
+import os
 
 _M_ARENA_MAX = -8
+_scratch = memoryview(bytearray(65536))
+
+
+def read_some(fd: int) -> bytes:
+    """For the event loop's thread only. `os.read` would allocate the most that it could get and
+    then shrink that, and over many reads the stumps break the heap into useless pieces."""
+    return _scratch[: os.readv(fd, [_scratch])].tobytes()
 
 
 def keep_compact() -> None:
     """Call once the modules are loaded, and before the first worker thread starts."""
     # glibc gives each thread an arena, and what is freed in one is of no use to the others.
     libc = ctypes.CDLL(None)
-    if hasattr(libc, "malloc_trim"):  # musl has neither arenas nor this.
+    if hasattr(libc, "mallopt"):  # musl has no arenas.
         libc.mallopt(_M_ARENA_MAX, 1)
-
-        def return_free_pages(phase: str, info: dict[str, int]) -> None:
-            if phase == "stop" and info["generation"] == 2:
-                libc.malloc_trim(0)
-
-        gc.callbacks.append(return_free_pages)
     # An ended grant is an old cycle, and by default thousands pile up between full collections.
     # With the modules set aside a full collection is cheap, so it can come ten times as often.
     gc.freeze()

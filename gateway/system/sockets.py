@@ -12,13 +12,13 @@ from pathlib import Path
 import trio
 
 from gateway.system.errors import HostError
+from gateway.system.heap import read_some
 from gateway.system.paths import MAX_SOCKET_PATH
 from gateway.system.peers import peer_of
 from gateway.system.private_files import make_private_directory
 
 LOOPBACK = "127.0.0.1"
 _BACKLOG = 512
-_RECEIVE_BYTES = 65536
 _OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
 
 
@@ -38,7 +38,7 @@ class Connection:
         while True:
             await trio.lowlevel.wait_readable(self._socket)
             try:
-                return self._socket.recv(_RECEIVE_BYTES)
+                return read_some(self._socket.fileno())
             except BlockingIOError:
                 continue
 
@@ -47,7 +47,7 @@ class Connection:
         client which always has more still lets others have their turn."""
         is_new, self._is_new = self._is_new, False
         try:
-            return self._socket.recv(_RECEIVE_BYTES) if is_new else b""
+            return read_some(self._socket.fileno()) if is_new else b""
         except BlockingIOError:
             return b""
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 import trio
 
 from gateway.system.errors import HostError
+from gateway.system.heap import read_some
 from gateway.system.processes import Child
 from gateway.system.tmux_protocol import ControlCodec, Notice, Output, Reply, Word
 
 REPLY_SECONDS = 30
-_CHUNK_BYTES = 65536
 
 
 class TmuxGone(HostError):
@@ -66,7 +66,7 @@ class ControlClient:
     async def _receive(self) -> bytes:
         """Waiting first takes one turn of the event loop, where `receive_some` takes two."""
         await trio.lowlevel.wait_readable(self._child.stdout)
-        return os.read(self._child.stdout.fileno(), _CHUNK_BYTES)
+        return read_some(self._child.stdout.fileno())
 
     async def run(self, *commands: Sequence[Word]) -> list[list[bytes]]:
         """The lines that each command printed. They stop at the first that fails."""

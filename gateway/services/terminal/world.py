@@ -98,6 +98,7 @@ class World:
         )
         pane.command_ended(None, "pane_or_run_disappeared")
         pane.launch_resources.close()
+        pane.sandbox = None  # It is most of a pane's size, and holds a token.
         self.ended.append(pane)
         self.observer.on_gone(pane)
 
