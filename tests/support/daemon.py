@@ -1,6 +1,7 @@
 """The real daemon, in a scratch home of its own."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -9,11 +10,13 @@ from pathlib import Path
 
 import msgspec
 import psutil
+import pytest
 
 from gateway.client import AdminClient, ClientError
 from gateway.client.log import read_events
 from tests.support.clients import Ee, Nebula, Pi
 
+not_as_root = pytest.mark.skipif(os.geteuid() == 0, reason="root passes permission checks")
 GATEWAYD = str(Path(sys.executable).with_name("gatewayd"))
 GIT_IDENTITY = "[user]\nname = Test\nemail = test@example.invalid\n[init]\ndefaultBranch = main\n"
 

@@ -139,8 +139,12 @@ class Callbacks:
         for blob in params.blobs:
             content = await job.material.read(blob)
             if content is None:
+                path = next(
+                    p for p in job.material.paths_of(blob) if self.may_read(authority, job, p)
+                )
                 raise Unavailable(
-                    "blob_unavailable", f"it has changed, or is over {MAX_BLOB_BYTES} bytes"
+                    "blob_unavailable",
+                    f"{path} has changed, is unreadable or is over {MAX_BLOB_BYTES} bytes",
                 )
             if (size := size + len(content)) > MAX_BYTES_PER_CALLBACK:
                 raise Unavailable("blob_unavailable", "the batch is too large; ask for fewer")

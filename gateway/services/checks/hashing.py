@@ -12,10 +12,12 @@ import trio
 
 from gateway.core.errors import Refused
 from gateway.core.workspaces import Root
+from gateway.services.checks.asp import blob_id
 from gateway.services.files.paths import STAGING_PREFIX, is_clean
 from gateway.system import directories, git, processes
 
 _OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+_SALT = os.urandom(16)
 _SETTLED_NS = 50_000_000  # A file newer than this could change again within one clock tick.
 
 
@@ -38,11 +40,18 @@ def _is_content(path: str) -> bool:
     return is_clean(path) or not (is_temporary or {"", ".", ".."} & {*folders, name})
 
 
+def _unreadable(path: str, found: os.stat_result | None) -> Hashed:
+    """An id that no content has. Only a check that needs this file is then incomplete."""
+    blob = blob_id(_SALT + os.fsencode(f"{path}\0{found and directories.signature(found)}"))
+    return Hashed(None, blob, blob)
+
+
 def hash_all(
     root: Root, paths: list[str], known: dict[str, Hashed], algorithm: str
 ) -> dict[str, Hashed]:
     hashed, settled = {}, time.time_ns() - _SETTLED_NS
     for path in paths:
+        found = None
         try:
             # Only the comparison uses this lookup. Content is read without following symlinks.
             entry, found = known.get(path), os.lstat(path, dir_fd=root.fd)
@@ -54,9 +63,11 @@ def hash_all(
             trio.from_thread.check_cancelled()
             fd, found = directories.open_file(root.fd, path)
         except OSError as error:
-            if isinstance(error, PermissionError) or error.errno in _OUT_OF_DESCRIPTORS:
-                raise Refused("unreadable_file", f"{path!a}: {error.strerror}") from None
-            continue  # Deleted, or not a regular file.
+            if error.errno in _OUT_OF_DESCRIPTORS:
+                raise
+            if isinstance(error, PermissionError) and _is_content(path):
+                hashed[path] = _unreadable(path, found)
+            continue  # Otherwise deleted, or not a regular file.
         ours, gits = hashlib.sha256(), hashlib.new(algorithm, b"blob %d\0" % found.st_size)
         with open(fd, "rb", buffering=0) as file:
             while chunk := file.read(1 << 16):

@@ -185,7 +185,7 @@ class Trees:
         tree.learn({path: known[tree.objects[path]] for path in missing})
 
     async def read(self, root: Root, tree: Tree, path: str) -> bytes | None:
-        """None if it is too large, or is no longer what the baseline says."""
+        """None if it is too large or unreadable, or is no longer what the baseline says."""
         content = None
         if tree.on_disk:
             with suppress(OSError):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.services.checks.test_host import baseline, host
 from tests.support.clients import Refusal
+from tests.support.daemon import not_as_root
 
 OLD = "print(old_mistake)\n"
 
@@ -86,6 +87,21 @@ def test_gated_writes(project):
     assert "secret_name" not in json.dumps(daemon.events())
     pi.call("write", path="app.py", content="x = 1\n" + OLD)
     daemon.pi(daemon.grant("ungated")).call("write", path="app.py", content="print(anything)\n")
+
+
+@not_as_root
+def test_an_unreadable_file_stops_only_the_checks_that_need_it(project):
+    project.configure("[profiles.gated]\ngate_writes = true")
+    daemon, root = project.start(), project.workspace
+    pi = daemon.pi(daemon.grant(profile="gated"))
+    (root / "volume.dat").touch(0)
+    assert daemon.cli("check").stdout == "allow\n"
+    (root / "closed.py").touch(0)
+    assert "closed.py has changed, is unreadable" in daemon.cli("check", status=3).stdout
+    pi.call("write", path="app.py", content="x = 1\n" + OLD)
+    (root / "ruff.toml").chmod(0)
+    with pytest.raises(Refusal, match="check_indeterminate"):
+        pi.call("write", path="app.py", content=OLD)
 
 
 def findings(daemon, *args, **options):
