@@ -63,6 +63,8 @@ def test_the_terminal_behaves_as_usual_and_cannot_be_typed_into(daemon):
         person.expect("cat'")
         person.type("this\r")
         person.expect("got this")
+        person.type("ping\r")
+        person.expect("ping\r\nping")  # A Ctrl-C while sh is starting cat can get lost.
         person.type("\x03")
         person.expect("outer> ")
         person.type("echo status $?\r")
