@@ -4,6 +4,7 @@ Frames, names, nesting, single globs, tabs and descriptors are tested with their
 """
 
 import resource
+import sqlite3
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -135,6 +136,17 @@ def test_memories(daemon):
     assert not search(" ".join([*others, "needle"]))
     assert len(ee.call("context", task="needle", maxTokens=100_000)["items"]) == 200
     refused("100000.*maxTokens", ee.call, "context", task="needle", maxTokens=100_001)
+
+
+def test_the_number_of_memories(unstarted):
+    ee = unstarted.start().ee()
+    ee.call("write", content="first")
+    (store,) = (unstarted.home / "data" / "memory").glob("*.db")
+    with closing(sqlite3.connect(store)) as db, db:  # Rows are counted by their numbers.
+        db.execute("UPDATE memories SET seq = 999999")
+    last = ee.call("write", content="last")["id"]
+    refused("daemon_storage_error.*1000000", ee.call, "write", content="one more")
+    assert [hit["id"] for hit in ee.search("last more", mode="lexical")["results"]] == [last]
 
 
 def test_terminals(daemon):

@@ -32,7 +32,7 @@ class Credentials:
         if token is None or fingerprint(token) not in hashes:
             # A reboot took the file. Tokens already given out stay valid beside the new one.
             token = new_token()
-            await self._state.add_credential(grant.record.key, "token", token)
+            await self._state.add_token(grant.record.key, token)
             hashes = [*hashes, fingerprint(token)]
         self._live[grant.record.key] = grant
         self._hashes[grant], self._tokens[grant] = hashes, token
@@ -68,7 +68,7 @@ class Credentials:
     async def mint_handle(self, grant: Grant, terms: bytes) -> str:
         """`terms` is what the plane promised with the handle, returned when it is presented."""
         handle = HANDLE_PREFIX + secrets.token_urlsafe(32)
-        await self._state.add_credential(grant.record.key, "handle", handle, terms)
+        await self._state.add_handle(grant.record.key, handle, terms)
         return handle
 
     async def grant_for_handle(self, call: Call, handle: str) -> tuple[Grant, bytes]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -56,7 +57,10 @@ class Registry:
         self._gate, self._state, self._paths, self._nursery = gate, state, paths, nursery
         self._by_key: dict[str, Grant] = {}
         self._by_name: dict[tuple[str, str], Grant] = {}
-        self._adding = trio.Lock()
+        self._adding_workspace = trio.Lock()
+        # One for each name: ending the earlier generation may take long, and holds up no other.
+        self._naming: WeakValueDictionary[tuple[str, str], trio.Lock] = WeakValueDictionary()
+        self._being_stored = 0
         self._expiry_timer = trio.CancelScope()
 
     def grants(self) -> list[Grant]:
@@ -122,7 +126,7 @@ class Registry:
             raise invalid_params("the path of a workspace must be UTF-8")
         if any(is_within(path, own) for own in self._gate.policy.own_places):
             raise Refused("gatewayd_directory", f"{path} belongs to gatewayd itself")
-        async with self._adding:
+        async with self._adding_workspace:
             if known := self.owners.get(path):
                 if known.root.is_in_place() and not known.ended:
                     for grant in known.family():
@@ -149,12 +153,12 @@ class Registry:
         check_name(name)
         if len(parent.lineage) >= MAX_DEPTH:
             raise Refused("too_deep", f"grants nest at most {MAX_DEPTH} deep")
-        async with self._adding:
+        async with self._naming.setdefault((parent.workspace.path, name), trio.Lock()):
             if earlier := self.by_name(parent.owner, name):
                 if earlier is parent or not parent.governs(earlier):
                     raise Denied("name_taken", f"the name {name!r} is taken; choose another")
                 await self.end(earlier, "replaced")
-            if len(self._by_key) >= MAX_GRANTS:
+            if len(self._by_key) + self._being_stored >= MAX_GRANTS:
                 raise Refused("too_many_grants", f"at most {MAX_GRANTS} grants; revoke some")
             return await self._create(parent, name, profile_name, profile, root, ttl, for_agent)
 
@@ -184,11 +188,14 @@ class Registry:
             for_agent=for_agent,
         )
         with trio.CancelScope(shield=True):  # What is stored must also go live, or end.
+            self._being_stored += 1
             try:
                 record = await self._state.add_grant(draft, token)
             except Exception:
                 _release(root, parent)
                 raise
+            finally:
+                self._being_stored -= 1
             grant = self._make_live(record, root, parent)
             try:
                 if parent:

@@ -10,6 +10,7 @@ import msgspec
 import trio
 
 from gateway.core.endings import SpareEndings
+from gateway.core.errors import Refused
 from gateway.core.grants import GrantRecord
 from gateway.system.database import Database
 
@@ -28,6 +29,7 @@ _MIGRATIONS = [
 ]
 # Ended grants are kept only so that the log can say whose credential came too late.
 _ENDED_GRANTS_KEPT = 10_000
+MAX_HANDLES = 10_000  # Of one grant.
 
 
 class Credential(NamedTuple):
@@ -125,8 +127,24 @@ class State:
             for key, _ in endings:
                 self._unwritten_endings.pop(key, None)
 
-    async def add_credential(self, key: str, kind: str, secret: str, terms: bytes = b"") -> None:
-        await self._db.write(lambda db: _add_credential(db, key, kind, secret, terms))
+    async def add_token(self, key: str, token: str) -> None:
+        await self._db.write(lambda db: _add_credential(db, key, "token", token, b""))
+
+    async def add_handle(self, key: str, handle: str, terms: bytes) -> None:
+        """At the limit the spent ones are forgotten, and are then refused as unknown."""
+        handles = "FROM credentials WHERE grant_key = ? AND kind = 'handle'"
+
+        def write(db: sqlite3.Connection) -> None:
+            (held,) = db.execute(f"SELECT count(*) {handles}", (key,)).fetchone()
+            if (
+                held >= MAX_HANDLES
+                and not db.execute(f"DELETE {handles} AND spent", (key,)).rowcount
+            ):
+                message = f"a grant has at most {MAX_HANDLES} descriptors that were never bound"
+                raise Refused("too_many_handles", message)
+            _add_credential(db, key, "handle", handle, terms)
+
+        await self._db.write(write)
 
     async def find_credential(self, kind: str, secret: str) -> Credential | None:
         query = (

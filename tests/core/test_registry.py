@@ -1,6 +1,7 @@
 import shutil
 import sqlite3
 import threading
+from collections import Counter
 
 import pytest
 import trio
@@ -145,3 +146,56 @@ async def test_tokens_and_spent_handles_outlive_a_reboot(core):
         for uid in (None, core.gate.uid + 1):
             with pytest.raises(Denied, match="does not own"):
                 await credentials.grant_for_token(core.gate.call("nebula", Peer(uid, 1)), token)
+
+
+async def test_a_slow_ending_holds_up_only_its_own_name(core):
+    released = trio.Event()
+
+    async def slow_closer(grant):
+        await released.wait()
+        return Counter()
+
+    async with core.running():
+        first = await core.grant("slow")
+        core.registry.closers.append(slow_closer)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(core.grant, "slow")
+            nursery.start_soon(core.grant, "slow")
+            await wait_all_tasks_blocked()
+            assert first.ended == "replaced"
+            await core.grant("other")
+            assert core.live() == {"owner": 1, "other": 1}
+            released.set()
+        assert core.live() == {"owner": 1, "other": 1, "slow": 3}
+
+
+async def test_grants_made_at_once_keep_to_the_limit(core, monkeypatch):
+    monkeypatch.setattr("gateway.core.registry.MAX_GRANTS", 5)
+    refused = []
+
+    async def ask(name):
+        try:
+            await core.grant(name)
+        except Refused as error:
+            refused.append(error.reason)
+
+    async with core.running():
+        async with trio.open_nursery() as nursery:
+            for number in range(10):
+                nursery.start_soon(ask, f"g{number}")
+        assert (len(core.live()), refused) == (5, ["too_many_grants"] * 6)
+
+
+async def test_at_the_limit_of_handles_only_spent_ones_are_forgotten(core, monkeypatch):
+    monkeypatch.setattr("gateway.core.state.MAX_HANDLES", 2)
+    async with core.running():
+        credentials, grant = core.registry.credentials, await core.grant("a")
+        spent, kept = [await credentials.mint_handle(grant, b"") for _ in range(2)]
+        with pytest.raises(Refused, match="at most 2 descriptors"):
+            await credentials.mint_handle(grant, b"")
+        await credentials.mint_handle(core.owner, b"")
+        await credentials.spend_handle(spent)
+        await credentials.mint_handle(grant, b"")
+        with pytest.raises(Denied, match="no grant has"):
+            await credentials.grant_for_handle(call(core), spent)
+        await credentials.spend_handle(kept)

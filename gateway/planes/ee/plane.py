@@ -35,6 +35,7 @@ _CODES = {
     "frame_stalled": "daemon_invalid_request",
     "frame_too_large": "daemon_frame_too_large",
     "method_not_found": "daemon_unknown_method",
+    "too_many_memories": "daemon_storage_error",
     "secret_refused": "daemon_secret_refused",
 }
 

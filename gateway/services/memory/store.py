@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.core.errors import Denied, Invalid, NotFound
+from gateway.core.errors import Denied, Invalid, NotFound, Refused
 from gateway.core.grants import OWNER
 from gateway.services.memory.model import Draft, Forgotten, Kind, Stored
 from gateway.services.memory.terms import index_text
 from gateway.system.timestamps import timestamp
+
+MAX_MEMORIES = 1_000_000
 
 # Rows are never deleted, so `seq` is dense and the index needs no copy of the text. What is
 # superseded is live again while its successor is revoked, or is another grant's and forgotten.
@@ -139,6 +141,11 @@ def insert(db: Connection, record: Record) -> int:
     )
     seq = db.execute(f"INSERT INTO memories VALUES (NULL{', ?' * len(row)})", row).lastrowid
     assert seq is not None
+    if seq > MAX_MEMORIES:
+        raise Refused(
+            "too_many_memories",
+            f"a workspace keeps at most {MAX_MEMORIES} memories, forgotten ones included",
+        )
     anchors = [(seq, a.path, a.symbol, a.fingerprint) for a in record.anchors]
     db.executemany("INSERT INTO anchors VALUES (?, ?, ?, ?)", anchors)
     text = index_text(" ".join([record.content, *record.tags]))
