@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import trio
 
-from gateway.core.audit import LogFile
+from gateway.core.audit import LogFile, Plane
 from gateway.core.config import BUILT_IN_PROFILES
 from gateway.core.config_file import load_config
 from gateway.core.errors import NotFound
@@ -50,7 +50,7 @@ async def _call(directory: str, default: str | None, name: str, params: dict[str
         gate = Gate(config, paths.own, log_file, WallClock())
         if "workspacePath" in params:
             params = params | {"workspacePath": owner.root.path}
-        plane = "ee" if name in ee.METHODS else "admin"
+        plane: Plane = "ee" if name in ee.METHODS else "admin"
         with gate.call(plane, Peer(os.geteuid(), os.getpid()), name) as request:
             authority = request.authorize(owner, method.action, root)
             given = method.decode(msgspec.Raw(msgspec.json.encode(params)))

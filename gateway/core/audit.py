@@ -21,13 +21,16 @@ _ROOM_FOR_A_CHANGE = 64 * 1024
 _encode = msgspec.json.Encoder().encode
 
 
-class RequestEvent(msgspec.Struct):
+Plane = Literal["pi", "nebula", "ee", "asp", "admin"]
+
+
+class RequestEvent(msgspec.Struct, omit_defaults=True, gc=False):
     """The event that each request ends in. Later releases may add fields."""
 
     event: Literal["request"]
     timestamp: str
     level: Literal["info", "warning", "error"]
-    plane: Literal["pi", "nebula", "ee", "asp", "admin"]
+    plane: Plane
     method: str
     request_id: str | None
     peer_uid: int | None
@@ -40,6 +43,8 @@ class RequestEvent(msgspec.Struct):
     target: str | None = None
     reason: str | None = None
     detail: str | None = None
+    exception: str | None = None  # With `stack`, where a bug struck.
+    stack: list[str] | None = None
 
 
 class LogFile:
@@ -112,17 +117,22 @@ def _second(epoch: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(epoch))
 
 
-def _render(_file: LogFile, level: str, event: structlog.typing.EventDict) -> bytes:
+def now() -> str:
     seconds, micros = divmod(time.time_ns() // 1000, 1_000_000)
-    stamp = f"{_second(seconds)}.{micros:06}Z"
-    line = {"event": event["event"], "timestamp": stamp, "level": level, **event}
+    return f"{_second(seconds)}.{micros:06}Z"
+
+
+def _render(_file: LogFile, level: str, event: structlog.typing.EventDict) -> bytes:
+    """A request comes as one struct, which costs half of what a dozen keywords do."""
+    line = event.get("request") or {"event": None, "timestamp": now(), "level": level, **event}
     try:
         return _encode(line) + b"\n"
     except UnicodeEncodeError:  # A lone surrogate from a client or a file name.
-        return _encode({key: _encodable(value) for key, value in line.items()}) + b"\n"
+        fields = msgspec.to_builtins(line)
+        return _encode({key: _escaped(value) for key, value in fields.items()}) + b"\n"
 
 
-def _encodable(value: object) -> object:
+def _escaped(value: object) -> object:
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 

@@ -9,7 +9,7 @@ from typing import Self
 import trio
 from structlog.typing import FilteringBoundLogger
 
-from gateway.core.audit import LogFile, fault, make_logger
+from gateway.core.audit import LogFile, Plane, RequestEvent, fault, make_logger, now
 from gateway.core.authority import Authority
 from gateway.core.config import Action, Config
 from gateway.core.errors import (
@@ -49,7 +49,7 @@ class Gate:
         self.policy = PathPolicy(config.protected, self.policy.own_places)
         self.log_file.settings = config.log
 
-    def call(self, plane: str, peer: Peer, method: str = "unknown") -> "Call":
+    def call(self, plane: Plane, peer: Peer, method: str = "unknown") -> "Call":
         return Call(self, plane, peer, method)
 
     def authorize(
@@ -83,9 +83,9 @@ class Gate:
 class Call:
     """One request. Leaving the block logs it, and turns any failure into a `GatewayError`."""
 
-    def __init__(self, gate: Gate, plane: str, peer: Peer, method: str) -> None:
+    def __init__(self, gate: Gate, plane: Plane, peer: Peer, method: str) -> None:
         self._gate, self._plane, self._peer = gate, plane, peer
-        self._start = 0.0
+        self._start = 0
         self._postponed = False
         self._grant: Grant | None = None
         self.method = method
@@ -96,7 +96,7 @@ class Call:
 
     def __enter__(self) -> Self:
         self._gate._in_flight += 1
-        self._start = time.perf_counter()
+        self._start = time.perf_counter_ns()
         return self
 
     def admit(self) -> None:
@@ -140,46 +140,47 @@ class Call:
         if self._postponed:
             return
         record = self.record
-        fields: dict[str, object] = {
-            "plane": self._plane,
-            "method": self._clean(self.method),
-            "request_id": self.request_id and self._clean(self.request_id),
-            "peer_uid": self._peer.uid,
-            "peer_pid": self._peer.pid,
-            "workspace": record and record.workspace,
-            "grant": record and record.name,
-            "generation": record and record.generation,
-            "outcome": "ok",
-            "duration_ms": round((time.perf_counter() - self._start) * 1000, 3),
-        }
-        if self.target is not None:
-            fields["target"] = self._clean(self.target)
-        if error is None:
-            gate.log.info("request", **fields)
-        elif not isinstance(error, Exception):
-            cause = "shutting_down" if gate.stopping.is_set() else "connection_closed"
-            if self._grant and self._grant.ended:
-                cause = f"grant_{self._grant.ended}"
-            gate.log.info("request", **fields | {"outcome": "cancelled", "reason": cause})
-        else:
-            problem = explain(error)
-            self._log_failure(fields, problem, error)
-            if problem is not error:
-                raise problem from error
+        event = RequestEvent(
+            event="request",
+            timestamp=now(),
+            level="info",
+            plane=self._plane,
+            method=self._clean(self.method),
+            request_id=self.request_id and self._clean(self.request_id),
+            peer_uid=self._peer.uid,
+            peer_pid=self._peer.pid,
+            workspace=record.workspace if record else None,
+            grant=record.name if record else None,
+            generation=record.generation if record else None,
+            outcome="ok",
+            duration_ms=(time.perf_counter_ns() - self._start) // 1000 / 1000,
+            target=self.target and self._clean(self.target),
+        )
+        problem = self._note_failure(event, error) if error is not None else None
+        getattr(gate.log, event.level)("request", request=event)
+        if problem and problem is not error:
+            raise problem from error
 
-    def _log_failure(
-        self, fields: dict[str, object], problem: GatewayError, error: Exception
-    ) -> None:
-        log = self._gate.log
-        fields |= {"reason": problem.reason, "detail": self._clean(str(problem))}
+    def _note_failure(self, event: RequestEvent, error: BaseException) -> GatewayError | None:
+        """Returns what the caller is told: nothing, if its task was cancelled."""
+        if not isinstance(error, Exception):
+            event.outcome = "cancelled"
+            event.reason = "shutting_down" if self._gate.stopping.is_set() else "connection_closed"
+            if self._grant and self._grant.ended:
+                event.reason = f"grant_{self._grant.ended}"
+            return None
+        problem = explain(error)
+        event.reason, event.detail = problem.reason, self._clean(str(problem))
         if isinstance(problem, Ended | Cancelled):
-            log.info("request", **fields | {"outcome": "cancelled"})
+            event.outcome = "cancelled"
         elif isinstance(problem, Denied):
-            log.warning("request", **fields | {"outcome": "denied"})
+            event.outcome, event.level = "denied", "warning"
         elif isinstance(problem, InternalError):
-            log.error("request", **fields | {"outcome": "error"}, **fault(error))
+            event.outcome, event.level, found = "error", "error", fault(error)
+            event.exception, event.stack = found["exception"], found["stack"]
         else:
-            log.warning("request", **fields | {"outcome": "error"})
+            event.outcome, event.level = "error", "warning"
+        return problem
 
     def _clean(self, text: str) -> str:
         if self.secret:

@@ -12,7 +12,7 @@ from gateway.system.sockets import Connection
 
 STALL_SECONDS = 30
 # Requests that are already buffered need no I/O, so without this a flood would never yield.
-_TURN_SECONDS = 0.0005
+_TURN_SECONDS = 0.001
 _BATCH_BYTES = 32 * 1024
 
 # Under --strict, checks a frame about to be sent, given the method that it answers.

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
+from gateway.core.audit import Plane
 from gateway.core.errors import GatewayError
 from gateway.core.gate import Call, Gate
 from gateway.core.grants import Grant
@@ -12,7 +13,7 @@ IDLE_SECONDS = 3600
 
 async def converse(
     gate: Gate,
-    plane: str,
+    plane: Plane,
     grant: Grant | None,
     channel: Channel,
     answer: Callable[[Call, bytes], Awaitable[None]],

@@ -9,6 +9,7 @@ import trio
 
 from gateway.core.errors import GatewayError, Invalid, NotFound, Refused
 from gateway.planes.framing import encode_json
+from gateway.system.turns import promptly
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Replays:
 
     async def once(self, key: str, params: object, work: Callable[[], Awaitable[object]]) -> object:
         outcome = self._find(key, hashlib.sha256(encode_json(params)).digest())
-        async with outcome.turn:
+        async with promptly(outcome.turn):
             if outcome.error:
                 kind, reason, message = outcome.error
                 raise kind(reason, message)

@@ -21,6 +21,7 @@ from gateway.planes.pi.replay import Replays
 from gateway.services.files.reading import WouldBlock
 from gateway.services.files.search import Searcher
 from gateway.services.files.writing import Writer
+from gateway.system.turns import promptly
 
 _MAX_MESSAGE = 512  # Characters, so at most the 1,024 UTF-16 units that Pi allows.
 _MAX_ABORTS_PER_CALL = 16
@@ -167,7 +168,7 @@ class Session:
             await self._channel.send(self._acknowledge(abort, stopped=False))
 
     async def _run(self, method: Method[Context], context: Context, params: object) -> object:
-        async with self._slots:
+        async with promptly(self._slots):
             return await method.handler(context, params)
 
     def _admit(

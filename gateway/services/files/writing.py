@@ -16,6 +16,7 @@ from gateway.services.files.edits import MAX_EDITED_BYTES, apply_edits
 from gateway.services.files.paths import about
 from gateway.services.files.staging import Leftovers, Staged, current_status, stage
 from gateway.system import directories
+from gateway.system.turns import promptly
 
 
 class Written(NamedTuple):
@@ -96,7 +97,7 @@ class Writer:
 
     async def _change(self, authority: Authority, path: str, plan: Callable[[], _Plan]) -> Written:
         authority.require_write(path)
-        async with self._lock(authority, path):
+        async with promptly(self._lock(authority, path)):
             with about(path):
                 if authority.grant.gates_writes:
                     judged = (await trio.to_thread.run_sync(plan))._replace(guarded=True)
