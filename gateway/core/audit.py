@@ -6,6 +6,7 @@ import traceback
 from collections import deque
 from contextlib import suppress
 from functools import lru_cache
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,10 +15,12 @@ import structlog
 
 from gateway.core.config import Log
 from gateway.core.errors import StorageError
+from gateway.system.errors import HostError
 from gateway.system.private_files import make_private_directory
 
 _MAX_WAITING_EVENTS = 10_000
 _ROOM_FOR_A_CHANGE = 64 * 1024
+_LOOK_SECONDS = 1  # Between looks at where the file is, which cost as much as an event.
 _encode = msgspec.json.Encoder().encode
 
 
@@ -53,6 +56,7 @@ class LogFile:
     def __init__(self, path: Path, settings: Log) -> None:
         self.path, self.settings = path, settings
         self._waiting: deque[bytes] = deque(maxlen=_MAX_WAITING_EVENTS)
+        self._next_look = 0.0
         self._open()
 
     def _open(self) -> None:
@@ -67,8 +71,22 @@ class LogFile:
         self._open()
         os.close(previous)
 
+    def _put_in_place(self) -> bool:
+        """Someone may have deleted the file, or moved it away. False if that cannot be mended."""
+        self._next_look = time.monotonic() + _LOOK_SECONDS
+        with suppress(OSError):
+            if os.path.samestat(os.stat(self.path), os.fstat(self._fd)):
+                return True
+        with suppress(OSError, HostError):
+            self._reopen()
+            return True
+        return False
+
     def append(self, line: bytes) -> None:
         self._waiting.append(line)
+        # Where all of our state has been deleted, a mere event does not bring its folder back.
+        if time.monotonic() >= self._next_look and self.path.parent.parent.exists():
+            self._put_in_place()
         self._flush()
 
     info = warning = error = append  # The methods that structlog calls.
@@ -93,15 +111,17 @@ class LogFile:
             for age in reversed(range(self.settings.keep)):
                 with suppress(FileNotFoundError):
                     os.replace(names[age], names[age + 1])
+            with suppress(FileNotFoundError):  # Those that a higher `keep` has left.
+                for age in count(len(names)):
+                    os.unlink(f"{self.path}.{age}")
         self._reopen()
 
     def require_room(self) -> None:
-        if os.fstat(self._fd).st_nlink == 0:
-            self._reopen()
+        in_place = self._put_in_place()
         self._flush()
         disk = os.fstatvfs(self._fd)
         full = disk.f_blocks and disk.f_bavail * disk.f_frsize < _ROOM_FOR_A_CHANGE
-        if self._waiting or full:
+        if self._waiting or full or not in_place:
             raise StorageError(
                 "log_unavailable",
                 f"changes are refused while {self.path} cannot be written; free some space there",

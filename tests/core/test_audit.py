@@ -14,6 +14,8 @@ from tests.support.clients import Refusal
 
 def test_rotation_keeps_the_newest_events_whole_and_in_order(tmp_path):
     path = tmp_path / "log"
+    for age in range(1, 6):  # From when more were kept.
+        (tmp_path / f"log.{age}").touch()
     with closing(LogFile(path, Log(max_bytes=4096, keep=2))) as file:
         for number in range(500):
             make_logger(file).info("e", number=number, text="\udcff\n")
@@ -21,6 +23,16 @@ def test_rotation_keeps_the_newest_events_whole_and_in_order(tmp_path):
     assert all(p.stat().st_size <= 4096 for p in tmp_path.iterdir())
     numbers = [event["number"] for event in read_events(path)]
     assert len(numbers) > 60 and numbers == list(range(numbers[0], 500))
+
+
+def test_a_file_that_was_moved_or_deleted_is_begun_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("gateway.core.audit._LOOK_SECONDS", 0)
+    path = tmp_path / "log"
+    with closing(LogFile(path, Log())) as file:
+        for lose in (path.unlink, lambda: path.rename(tmp_path / "old")):
+            lose()
+            make_logger(file).info("after")
+            assert [event["event"] for event in read_events(path)] == ["after"]
 
 
 def test_a_line_cut_by_a_crash_spoils_no_other(tmp_path):
