@@ -14,8 +14,8 @@ import trio
 from gateway import __version__, schemas
 from gateway.core.audit import LogFile
 from gateway.core.config import Config
-from gateway.core.config_file import load_config
-from gateway.core.errors import GatewayError, Refused
+from gateway.core.config_file import load_config, refuse_config_inside
+from gateway.core.errors import GatewayError
 from gateway.core.gate import Gate
 from gateway.core.grants import Grant, Tally
 from gateway.core.registry import Registry
@@ -41,7 +41,7 @@ from gateway.system import changes, heap
 from gateway.system.clock import WallClock
 from gateway.system.errors import HostError
 from gateway.system.lock import daemon_lock
-from gateway.system.paths import Paths, is_within
+from gateway.system.paths import Paths
 from gateway.system.private_files import make_private_directory
 from gateway.system.sockets import allow_descriptors, check_socket_path
 
@@ -148,6 +148,7 @@ class _Daemon:
             agents=agents,
             checks=checks,
             describe_pi=self._pi.describe,
+            is_pi_bound=self._pi.is_bound,
             port_file=self._tcp.port_file if self._tcp else None,
             launched=Launched(
                 str(options.config_file) if options.config_file else None,
@@ -225,13 +226,8 @@ class _Daemon:
         self._stack.callback(tcp.withdraw)
 
     def _refuse_config_inside(self, workspace: str) -> None:
-        file = str(self._options.config_file.resolve()) if self._options.config_file else ""
-        if is_within(file, workspace) and not any(is_within(file, p) for p in self._paths.own):
-            raise Refused(
-                "config_in_workspace",
-                f"{file} is inside the workspace {workspace}, where an agent could rewrite it; "
-                f"move it out, for example to {self._paths.config_file}",
-            )
+        if self._options.config_file:
+            refuse_config_inside(self._options.config_file, workspace, self._paths)
 
     def _open_sockets_of(self, grant: Grant) -> None:
         if grant.is_owner:

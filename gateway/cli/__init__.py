@@ -1,5 +1,6 @@
 """The `gatewayd` command. Each command's module is loaded only when it runs."""
 
+import difflib
 import io
 import os
 import sys
@@ -8,7 +9,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from gateway import __version__
-from gateway.cli.output import complain
+from gateway.cli.output import complain, until_the_reader_leaves
 from gateway.cli.serve import serve
 from gateway.client import ClientError
 from gateway.core.errors import InternalError, explain
@@ -69,21 +70,27 @@ def build() -> App:
     return app
 
 
+def _unknown_command(words: list[str]) -> str | None:
+    names = [name for commands in _COMMANDS.values() for name, _, _ in commands]
+    if not words or words[0].startswith("-") or words[0] in names:
+        return None
+    near = difflib.get_close_matches(words[0], names, 1)
+    return f"there is no command {words[0]!r}" + (f"; did you mean `{near[0]}`?" if near else "")
+
+
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8 in every locale.
+    status = 0
     try:
-        status = build()(exit_on_error=False, print_error=False)
-        sys.stdout.flush()
+        with until_the_reader_leaves():
+            status = build()(exit_on_error=False, print_error=False)
     except CycloptsError as error:
-        complain(f"{error}\nTry `gatewayd --help`.")
+        complain(f"{_unknown_command(sys.argv[1:]) or error}\nTry `gatewayd --help`.")
         status = 2
     except ClientError as error:
         complain(str(error))
         status = 1
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 0
     except KeyboardInterrupt:
         status = 130
     except Exception as error:

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from gateway.cli.options import Json, Workspace
-from gateway.cli.output import complain, plain, print_json
+from gateway.cli.output import complain, plain, print_json, until_the_reader_leaves
 from gateway.client import AdminClient, ClientError
 from gateway.system import repository
 
@@ -36,7 +36,8 @@ def check(
         complain(f"fixed {path}" + "; stage it again" * staged)
     if checked["not_fixed_because"]:
         complain(f"nothing was fixed: {checked['not_fixed_because']}")
-    print_json(verdict) if json else print(plain(describe(verdict), keep="\n"))
+    with until_the_reader_leaves():
+        print_json(verdict) if json else print(plain(describe(verdict), keep="\n"))
     return _STATUS[verdict["decision"]]
 
 

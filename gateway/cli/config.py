@@ -1,5 +1,6 @@
 """`gatewayd config`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,23 @@ from cyclopts import App
 
 from gateway.cli.options import Json
 from gateway.cli.output import print_json, say
+from gateway.client import AdminClient, ClientError
 from gateway.core.config_file import load_config
+from gateway.planes.admin.wire import Launched
 from gateway.system.paths import Paths
 
+_SECONDS = 5
+
 app = App(name="config", help="Show or check the config. SIGHUP makes the daemon read it again.")
+
+
+def named_file(given: Path | None) -> Path | None:
+    """The one given, else the one that the running daemon was given. None means the usual one."""
+    if given is None:
+        with suppress(ClientError):
+            launched = AdminClient(timeout=_SECONDS).call("launched", {}, Launched)
+            return Path(launched.config_file) if launched.config_file else None
+    return given
 
 
 def _without_nulls(value: Any) -> Any:
@@ -23,6 +37,7 @@ def _without_nulls(value: Any) -> Any:
 @app.command
 def show(file: Path | None = None, /, *, json: Json = False) -> None:
     """Print every setting, with the defaults filled in."""
+    file = named_file(file)
     path = file or Paths().config_file
     config = load_config(path, required=bool(file))
     if json:
@@ -35,6 +50,7 @@ def show(file: Path | None = None, /, *, json: Json = False) -> None:
 @app.command
 def check(file: Path | None = None, /) -> None:
     """Fail, naming the key, if the config has a mistake."""
+    file = named_file(file)
     path = file or Paths().config_file
     load_config(path, required=bool(file))
     say(f"{path} is valid" if path.exists() else f"{path} does not exist, so the defaults apply")

@@ -16,17 +16,19 @@ import msgspec
 import trio
 
 from gateway import __version__
+from gateway.cli.config import named_file
 from gateway.cli.options import Json
-from gateway.cli.output import counted, print_json, print_table, say
+from gateway.cli.output import complain, counted, print_json, print_table, say
+from gateway.cli.serve import default_workspaces
 from gateway.client import AdminClient, ClientError, NotRunning
-from gateway.core.config_file import load_config
+from gateway.core.config_file import load_config, refuse_config_inside
 from gateway.core.errors import GatewayError
 from gateway.services.terminal.launcher import host_environment
 from gateway.services.terminal.shells import find_shell
 from gateway.system import git, processes
 from gateway.system.command import Command
 from gateway.system.errors import HostError
-from gateway.system.paths import MAX_SOCKET_PATH, Paths
+from gateway.system.paths import GRANT_DIR_VARIABLE, MAX_SOCKET_PATH, Paths
 from gateway.system.programs import require_program
 from gateway.system.sandbox_probe import Probe
 from gateway.system.sockets import check_socket_path
@@ -67,7 +69,9 @@ def doctor(*, config: Path | None = None, json: Json = False) -> int:
     Args:
         config: The TOML file to check instead of the usual one.
     """
-    findings = trio.run(_examine, Paths(), config)
+    if GRANT_DIR_VARIABLE in os.environ:
+        complain("inside a grant this examines the sandbox, not the machine; run it outside")
+    findings = trio.run(_examine, Paths(), named_file(config))
     failed = sum(finding.result == "failed" for finding in findings)
     if json:
         print_json({"ok": not failed, "checks": findings})
@@ -226,6 +230,8 @@ async def _socket_paths(paths: Paths) -> str:
 async def _config(paths: Paths, given: Path | None) -> str:
     file = given or paths.config_file
     config = load_config(file, required=given is not None)
+    for workspace in default_workspaces() if given else ():
+        refuse_config_inside(file, workspace, paths)
     try:
         shell = find_shell(None, config.terminal.shell)
     except GatewayError as error:

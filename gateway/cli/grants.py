@@ -62,7 +62,7 @@ def revoke(
     *,
     all: bool = False,
     forget: bool = False,
-    workspace: Workspace = ".",
+    workspace: str | None = None,
     json: Json = False,
 ) -> None:
     """End a grant, its descendants and all that they have running. Returns when that is done.
@@ -71,27 +71,30 @@ def revoke(
         name: The grant's name.
         all: Every grant but the owners', in every workspace unless `--workspace` names one.
         forget: Also withdraw the memories that they wrote. `memory restore` brings them back.
+        workspace: A directory in the workspace. By default, the current one.
     """
     if all == (name is not None):
         raise invalid_params("give either a grant's name or `--all`")
     ended = (
-        [AdminClient(workspace).revoke(name, forget=forget)]
+        [AdminClient(workspace or ".").revoke(name, forget=forget)]
         if name is not None
         else _revoke_all(workspace, forget)
     )
     if json:
         print_json(ended if all else ended[0])
         return
+    if not ended:
+        say("there is no grant to revoke")
     for revoked in ended:
         say(f"revoked {revoked.name}, generation {revoked.generation}: {describe_ended(revoked)}")
         if revoked.forgotten is not None:
             say(f"memories withdrawn: {revoked.forgotten}; see `gatewayd memory list --forgotten`")
 
 
-def _revoke_all(workspace: str, forget: bool) -> list[Revoked]:
+def _revoke_all(workspace: str | None, forget: bool) -> list[Revoked]:
     """One that fails does not spare the others."""
     live = AdminClient().status().grants  # The caller's own comes first.
-    only = None if workspace == "." else AdminClient(workspace).access().workspace
+    only = None if workspace is None else AdminClient(workspace).access().workspace
     ended, failures = [], []
     for child in (g for g in live if g.parent == live[0].name and only in (None, g.workspace)):
         try:

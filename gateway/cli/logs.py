@@ -99,7 +99,8 @@ def describe(event: Event) -> str:
     if event["event"] == "request":
         what = f"{event['outcome']:9} {event['plane']:6} {event['method']}{target}"
         if event["outcome"] != "ok":
-            what += f"  {event.get('reason')}: {event.get('detail', '')} (id {event['request_id']})"
+            what += f"  {event.get('reason')}: {event.get('detail', '')}"
+            what += f" (id {event['request_id']})" if event["request_id"] else ""
     else:
         rest = "".join(
             f" {k}={v}" for k, v in event.items() if k not in _SHOWN_FIRST and v is not None

@@ -22,6 +22,7 @@ Ttl = Annotated[str | None, Parameter(help="End the grant after this long: `90s`
 Timeout = Annotated[str, Parameter(help="How long to wait, such as `30s` or `1h`.")]
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_LONGEST = 100 * 366 * 86400
 _PART = r"(\d+(?:\.\d+)?)(ms|[smhdw]|$)"
 
 
@@ -29,7 +30,10 @@ def seconds(duration: str) -> float:
     """`8h`, `1h30m`, or a bare number of seconds."""
     if not re.fullmatch(f"(?:{_PART})+", duration):
         raise invalid_params(f"{duration!r} is not a duration such as 90s, 30m, 8h or 2d")
-    return sum(float(number) * _UNITS[unit or "s"] for number, unit in re.findall(_PART, duration))
+    total = sum(float(number) * _UNITS[unit or "s"] for number, unit in re.findall(_PART, duration))
+    if total > _LONGEST:
+        raise invalid_params(f"{duration!r} is over a hundred years")
+    return total
 
 
 def milliseconds(duration: str) -> int:

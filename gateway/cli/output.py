@@ -1,8 +1,10 @@
 """Printing. Text from clients and files passes through `plain`, so it cannot drive the terminal."""
 
+import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import msgspec
 
@@ -27,6 +29,17 @@ def say(text: str) -> None:
 
 def complain(message: str) -> None:
     print("gatewayd:", plain(message, keep="\n"), file=sys.stderr)
+
+
+@contextmanager
+def until_the_reader_leaves() -> Iterator[None]:
+    """A reader such as `head` ends the block, and leaves the exit status as it would have been."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Or Python would flush again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def print_json(value: object) -> None:

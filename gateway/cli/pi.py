@@ -19,11 +19,11 @@ from gateway.cli.options import (
     WriteGlobs,
     seconds,
 )
-from gateway.cli.output import print_json, say
+from gateway.cli.output import complain, print_json, say
 from gateway.client import AdminClient, ClientError
 from gateway.client.pi_daemon import PiDaemon
 from gateway.core.errors import invalid_params
-from gateway.planes.admin.wire import Granted
+from gateway.planes.admin.wire import Granted, GrantInfo
 
 app = App(name="pi", help="Open sessions on a running Pi Daemon, each under a grant of its own.")
 Socket = Annotated[
@@ -36,20 +36,20 @@ Socket = Annotated[
 _MAX_GENERATIONS_BEHIND = 256
 
 
-def _holder(admin: AdminClient, name: str, generation: int | None) -> tuple[bool, str | None]:
-    """Whether the session's grant is live here, or else the other workspace in which it is."""
+def _grant_of(admin: AdminClient, name: str, generation: int | None) -> GrantInfo | None:
+    """The session's grant, if it is live. Refuses a session of another workspace."""
     here = admin.access().workspace
-    places = [
-        g.workspace for g in admin.status().grants if (g.name, g.generation) == (name, generation)
-    ]
-    return (True, None) if here in places else (False, next(iter(places), None))
-
-
-def _taken(name: str, workspace: str) -> ClientError:
-    return ClientError(
-        "session_taken",
-        f"Pi's session {name!r} belongs to {workspace}; work there, or use another name",
-    )
+    live = {
+        g.workspace: g
+        for g in admin.status().grants
+        if (g.name, g.generation) == (name, generation)
+    }
+    if live and here not in live:
+        raise ClientError(
+            "session_taken",
+            f"Pi's session {name!r} belongs to {min(live)}; work there, or use another name",
+        )
+    return live.get(here)
 
 
 def _open_past_pi(
@@ -105,25 +105,19 @@ def open_session(
         raise invalid_params("give the model as PROVIDER/ID")
     chosen = {"provider": provider, "id": model_id} if model else None
     admin, pi = AdminClient(workspace), PiDaemon(socket)
-    grant = partial(
-        admin.grant,
-        name,
-        profile=profile,
-        read=read,
-        write=write,
-        ttl_seconds=None if ttl is None else seconds(ttl),
-        pi_host=pi.handshake(),
-        replace=replace,
-    )
+    params: dict[str, object] = {"name": name, "profile": profile, "read": read}
+    params |= {"write": write, "replace": replace}
+    params |= {"ttl_seconds": None if ttl is None else seconds(ttl), "pi_host": pi.handshake()}
+    grant = partial(admin.call_here, "grant", params, Granted)
     known = pi.generation(name)
-    if elsewhere := _holder(admin, name, known)[1]:
-        raise _taken(name, elsewhere)
+    _grant_of(admin, name, known)
+    # A mistake must show while the earlier session is still open.
+    if not {"files.read", "files.write"} & admin.call_here("grant.vet", params, set[str]):
+        raise invalid_params(f"the profile {profile!r} allows no files, and Pi uses no more")
     if known is not None:  # Pi refuses this during a turn, which then keeps its grant.
         pi.close(name, known, retain=True)
 
     def open_(made: Granted) -> bool:
-        if made.pi is None:
-            raise invalid_params(f"the profile {profile!r} allows no files, and Pi uses no more")
         return pi.open(made.pi, made.root, "new" if new else "continue", chosen)
 
     first = grant()
@@ -162,13 +156,13 @@ def prompt(
             "session_not_found",
             f"Pi has no open session {name!r}; `gatewayd pi open` opens or reopens it",
         )
-    is_live, elsewhere = _holder(AdminClient(workspace), name, generation)
-    if elsewhere:
-        raise _taken(name, elsewhere)
-    if not is_live:  # The model would see every tool fail, and not be told why.
+    grant = _grant_of(AdminClient(workspace), name, generation)
+    if grant is None:  # The model would see every tool fail, and not be told why.
         raise ClientError(
             "grant_ended", f"the grant of {name!r} has ended; reopen it with `gatewayd pi open`"
         )
+    if grant.pi_bound is False:  # A restart of gatewayd ends every binding.
+        complain(f"{name!r} has lost its file tools; reopen it with `gatewayd pi open`")
     result = pi.prompt(name, generation, sys.stdin.read() if text == "-" else text, wait)
     print_json(result) if json else say(result.get("text", ""))
 
@@ -199,8 +193,7 @@ def close(
         say(f"revoked {name}, generation {revoked.generation}: {describe_ended(revoked)}")
     pi = PiDaemon(socket)
     generation = pi.generation(name)
-    if elsewhere := _holder(admin, name, generation)[1]:
-        raise _taken(name, elsewhere)
+    _grant_of(admin, name, generation)
     if generation is None and (delete or not revoked):
         raise ClientError(
             "session_not_found",

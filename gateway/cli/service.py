@@ -1,12 +1,14 @@
 """`gatewayd service`: the systemd user unit."""
 
 import os
+import shutil
 import sys
 
 import platformdirs
 from cyclopts import App
 
 from gateway.cli.output import say
+from gateway.system.paths import Paths
 
 app = App(name="service", help="Install the systemd user unit.")
 UNIT = """\
@@ -36,15 +38,17 @@ def _quoted(word: str) -> str:
 def install() -> None:
     """Write the unit, with this installation and this PATH. It is not enabled or started."""
     unit = platformdirs.user_config_path("systemd") / "user" / "gatewayd.service"
-    kept = [
-        name
-        for name in os.environ
-        if name in ("PATH", "GATEWAYD_HOME", "SHELL", "LANG")
-        or (name.endswith("_HOME") and name.startswith("XDG_"))
-    ]
-    environment = "".join(f"\nEnvironment={_quoted(f'{name}={os.environ[name]}')}" for name in kept)
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if name in ("PATH", "SHELL", "LANG") or (name.endswith("_HOME") and name.startswith("XDG_"))
+    }
+    if home := Paths().home:  # It may have been given as a relative path.
+        kept["GATEWAYD_HOME"] = str(home)
+    environment = "".join(f"\nEnvironment={_quoted(f'{k}={v}')}" for k, v in kept.items())
+    text = UNIT.format(command=f"{_quoted(sys.executable)} -P -m gateway", environment=environment)
     unit.parent.mkdir(parents=True, exist_ok=True)
-    unit.write_text(
-        UNIT.format(command=f"{_quoted(sys.executable)} -P -m gateway", environment=environment)
-    )
-    say(f"wrote {unit}\nNext: systemctl --user enable --now gatewayd")
+    if unit.exists() and unit.read_bytes() != os.fsencode(text):
+        say(f"kept the earlier unit as {shutil.copy(unit, f'{unit}.bak')}")
+    unit.write_bytes(os.fsencode(text))
+    say(f"wrote {unit}\nNext: gatewayd stop; systemctl --user enable --now gatewayd")

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from threading import Thread
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -15,10 +16,13 @@ from rich.text import Text
 from gateway.cli.agents import agents_in
 from gateway.cli.logs import local_time, log_file
 from gateway.cli.output import plain
-from gateway.client import AdminClient, ClientError, NotRunning
+from gateway.client import AdminClient, ClientError
 from gateway.client.log import Event, follow_batches
+from gateway.planes.admin.wire import GrantInfo
+from gateway.system.lock import wait_exited
 
 _DENIALS = 8
+_HEADING_ROWS = 8  # Of the three tables, with the gaps between them.
 _PAUSE_SECONDS = 0.2  # Between redraws, so that a burst of events costs one.
 _STYLES = {"attention": "bold red", "running": "yellow", "finished": "green"}
 
@@ -42,15 +46,30 @@ def watch(*, once: bool = False) -> None:
     batches, console = follow_batches(log_file()), Console()
     is_news(next(batches))
     if once or not sys.stdout.isatty():
-        console.print(view(denials))
+        console.print(view(denials)[0])
         return
+    watched: set[int] = set()
+
+    def redraw() -> None:
+        shown, pid = view(denials, console.height)
+        live.update(shown, refresh=True)
+        if pid and pid not in watched:
+            watched.add(pid)
+            Thread(target=redraw_at_exit, args=(pid,), daemon=True).start()
+
+    def redraw_at_exit(pid: int) -> None:
+        """A daemon that is killed logs nothing."""
+        wait_exited(pid, None)
+        redraw()
+
     with (
-        Live(view(denials), console=console, screen=True, auto_refresh=False) as live,
+        Live(console=console, screen=True, auto_refresh=False) as live,
         suppress(KeyboardInterrupt),
     ):
+        redraw()
         for batch in batches:
             if is_news(batch):
-                live.update(view(denials), refresh=True)
+                redraw()
             time.sleep(_PAUSE_SECONDS)
 
 
@@ -74,41 +93,35 @@ def _table(title: str, heading: Sequence[str], rows: Iterable[Sequence[object]])
     return table
 
 
-def view(denials: Iterable[Event]) -> RenderableType:
+def view(denials: deque[Event], height: int = sys.maxsize) -> tuple[RenderableType, int | None]:
+    """With the pid of the daemon that it shows. Grants give way when there is no room for all."""
     try:
         status = AdminClient().status()
-    except NotRunning as error:
-        return Text(str(error))
+    except ClientError as error:
+        return Text(str(error)), None
     agents = []
     for workspace in status.workspaces:
         with suppress(ClientError):  # It may have been replaced or removed.
-            agents += [agent for agent in agents_in(workspace.path) if agent.active]
-    grants = [
-        (
-            g.name,
-            g.generation,
-            g.profile,
-            " ".join(g.write) or None,
-            g.expires_at,
-            os.path.basename(g.root),
-        )
-        for g in status.grants
+            found = agents_in(workspace.path)
+            agents += [(a.name, a.kind, a.state, a.pane_id, a.branch) for a in found if a.active]
+    denied = [
+        (local_time(e), e["grant"], e["method"], e.get("target"), e["reason"])
+        for e in denials.copy()
     ]
-    return Group(
-        _table(
-            "Agents",
-            ("NAME", "KIND", "STATE", "PANE", "BRANCH"),
-            ((a.name, a.kind, a.state, a.pane_id, a.branch) for a in agents),
-        ),
+    grants = list(map(_grant_row, status.grants))
+    room = max(1, height - _HEADING_ROWS - len(agents) - len(denied))
+    if len(grants) > room:
+        grants[room - 1 :] = [(f"… {len(grants) - room + 1} more", *[""] * 5)]
+    tables = Group(
+        _table("Agents", ("NAME", "KIND", "STATE", "PANE", "BRANCH"), agents),
         "",
         _table("Grants", ("NAME", "GEN", "PROFILE", "WRITES", "EXPIRES", "ROOT"), grants),
         "",
-        _table(
-            "Denied",
-            ("TIME", "GRANT", "METHOD", "TARGET", "REASON"),
-            (
-                (local_time(e), e["grant"], e["method"], e.get("target"), e["reason"])
-                for e in denials
-            ),
-        ),
+        _table("Denied", ("TIME", "GRANT", "METHOD", "TARGET", "REASON"), denied),
     )
+    return tables, status.pid
+
+
+def _grant_row(grant: GrantInfo) -> Sequence[object]:
+    writes, root = " ".join(grant.write) or None, os.path.basename(grant.root)
+    return grant.name, grant.generation, grant.profile, writes, grant.expires_at, root

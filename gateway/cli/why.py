@@ -5,7 +5,7 @@ from typing import Literal
 
 from gateway.cli.logs import describe, log_file
 from gateway.cli.options import Json, Workspace
-from gateway.cli.output import plain, print_json
+from gateway.cli.output import plain, print_json, until_the_reader_leaves
 from gateway.client import AdminClient, ClientError
 from gateway.client.log import read_events
 from gateway.core.errors import invalid_params
@@ -26,7 +26,7 @@ def why(
     Args:
         name: A grant's name; or alone, a request id from the log.
         operation: `read` or `write`.
-        path: Relative to the current directory.
+        path: Relative to `--workspace`, which by default is the current directory.
     """
     if operation is None:
         return _why_logged(name, json=json)
@@ -40,7 +40,8 @@ def why(
     }
     found = admin.call_here("why", params, Explanation)
     verdict = "allowed" if found.allowed else "denied"
-    print_json(found) if json else print(f"{verdict}: {plain(found.rule)}")
+    with until_the_reader_leaves():
+        print_json(found) if json else print(f"{verdict}: {plain(found.rule)}")
     return 0 if found.allowed else 1
 
 
@@ -49,6 +50,7 @@ def _why_logged(request_id: str, *, json: bool) -> int:
     events = [event for event in read_events(log_file()) if event.get("request_id") == request_id]
     if not events:
         raise ClientError("unknown_request", f"no logged request has the id {request_id!r}")
-    for event in events:
-        print_json(event) if json else print(describe(event))
+    with until_the_reader_leaves():
+        for event in events:
+            print_json(event) if json else print(describe(event))
     return 0 if events[-1]["outcome"] == "ok" else 1

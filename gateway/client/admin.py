@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,7 +34,9 @@ class AdminClient:
         socket: str | os.PathLike[str] | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
-        self.directory = os.path.realpath(directory)
+        self.directory = ""
+        with suppress(FileNotFoundError):  # `status` and `stop` work from a deleted directory too.
+            self.directory = os.path.realpath(directory)
         self.socket, self.timeout = socket or default_socket(), timeout
 
     def status(self) -> wire.Status:
@@ -67,6 +70,8 @@ class AdminClient:
         return self.call_here("revoke", {"name": name, "forget": forget}, wire.Revoked)
 
     def call_here(self, method: str, params: dict[str, Any], result: type[T]) -> T:
+        if not self.directory:
+            raise ClientError("unknown_workspace", "the current directory no longer exists")
         return self.call(method, params | {"directory": self.directory}, result)
 
     def call(self, method: str, params: dict[str, Any], result: type[T]) -> T:
@@ -79,7 +84,7 @@ class AdminClient:
             if GRANT_DIR_VARIABLE in os.environ:
                 message = "this terminal's grant has ended, or gatewayd is not running"
             else:
-                message = "gatewayd is not running; start it with `gatewayd`"
+                message = "gatewayd is not running; start it with `gatewayd start`"
             raise NotRunning("not_running", message) from None
         if error := reply.get("error"):
             raise ClientError(error["data"]["reason"], error["message"], error["data"]["details"])

@@ -1,5 +1,6 @@
 """Reading the TOML config. A mistake is refused with the name of its key."""
 
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from gateway.core.config import AgentKind, Config, Profile, ProviderSettings, Section
-from gateway.core.errors import Invalid
+from gateway.core.errors import Invalid, Refused
+from gateway.system.paths import Paths, is_within
 
 T = TypeVar("T")
 MAX_CONFIG_BYTES = 1 << 20
@@ -28,7 +30,7 @@ def load_config(path: Path, *, required: bool = False) -> Config:
             raise ValueError(f"the file is larger than {MAX_CONFIG_BYTES} bytes")
         return _parse(tomllib.loads(raw.decode("utf-8-sig")))
     except OSError as error:
-        if isinstance(error, FileNotFoundError) and not required:
+        if not (required or os.path.lexists(path)) and isinstance(error, FileNotFoundError):
             return Config()
         problem = error.strerror or "unreadable"
     except UnicodeDecodeError as error:
@@ -36,6 +38,16 @@ def load_config(path: Path, *, required: bool = False) -> Config:
     except (ValueError, RecursionError) as error:
         problem = str(error)
     raise Invalid("invalid_config", f"{path}: {problem}")
+
+
+def refuse_config_inside(file: Path, workspace: str, paths: Paths) -> None:
+    real = str(file.resolve())
+    if is_within(real, workspace) and not any(is_within(real, own) for own in paths.own):
+        raise Refused(
+            "config_in_workspace",
+            f"{real} is inside the workspace {workspace}, where an agent could rewrite it; "
+            f"move it out, for example to {paths.config_file}",
+        )
 
 
 def _parse(document: dict[str, Any]) -> Config:

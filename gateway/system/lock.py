@@ -30,7 +30,7 @@ def daemon_lock(state: Path) -> Iterator[None]:
         os.close(fd)
 
 
-def wait_exited(pid: int, seconds: float) -> bool:
+def wait_exited(pid: int, seconds: float | None) -> bool:
     """Block until the holder, which is not our child, has exited."""
     try:
         pidfd = os.pidfd_open(pid)

@@ -1,6 +1,7 @@
 """`logs`, `why`, `watch` and notifications."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -60,6 +61,8 @@ def test_following_loses_nothing_across_rotation(unstarted):
 def test_why_names_the_rule(daemon):
     (daemon.workspace / "src").mkdir()
     (daemon.workspace / "src/link").symlink_to("/etc")
+    (daemon.workspace / "self").symlink_to(".")
+    (daemon.base / "alias").symlink_to("ws")
     daemon.grant("a", write=["src/**"])
     for arguments, status, words in [
         ("a write src/new.py", 0, "--write src/**"),
@@ -68,11 +71,18 @@ def test_why_names_the_rule(daemon):
         ("a read src/.env", 1, "protected.secrets"),
         ("a write src/.git/config", 1, "protected.read_only"),
         ("a read src/link/passwd", 1, "symlink"),
+        ("a write ../alias/src/x", 0, "--write src/**"),
+        ("a read self/src", 1, "symlink"),
         ("a read ../x", 1, "outside"),
         ("owner read .env", 0, "trusted"),
         ("nobody read x", 1, "no live grant"),
     ]:
         assert words in daemon.cli("why", *arguments.split(), status=status).stdout
+    reader, writer = os.pipe()
+    os.close(reader)  # Nobody reads the denial, and it is one all the same.
+    argv = [GATEWAYD, "why", "a", "read", ".env"]
+    assert subprocess.call(argv, env=daemon.env, cwd=daemon.workspace, stdout=writer) == 1
+    os.close(writer)
 
 
 def test_watch_follows_agents_and_a_command_tells_of_them(unstarted):
@@ -91,9 +101,13 @@ def test_watch_follows_agents_and_a_command_tells_of_them(unstarted):
         person.expect("[red]$(id)")
         turn(owner, "[red]$(id)", "hello")
         assert "\x1b[32m" not in person.expect("finished")
+        for number in range(30):  # More than the terminal has rows.
+            daemon.grant(f"g{number}")
         with pytest.raises(Refusal):
             daemon.pi().call("read", path=".env")
-        person.expect("protected_path")
+        assert " more" in person.expect("protected_path")
+        daemon.kill()
+        person.expect("not running")
         person.type("\x03")
     assert (
         eventually(lambda: told.exists() and told.read_text())

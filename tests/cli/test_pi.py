@@ -109,6 +109,8 @@ def test_a_session_from_open_to_close(daemon, pi):
     assert (daemon.workspace / "docs/a").read_text() == "by Pi"
     assert daemon.cli("pi", "prompt", "s", "-", input="b").stdout == "2 out_of_scope\n"
 
+    assert "no profile" in daemon.cli("pi", "open", "s", "--profile", "typo", status=1).stderr
+    assert list(pi.bindings) == ["s"]
     pi.busy = True
     assert "turn is under way" in daemon.cli("pi", "open", "s", status=1).stderr
     assert grants(daemon) == {"s": 1}
@@ -116,7 +118,11 @@ def test_a_session_from_open_to_close(daemon, pi):
     daemon.admin().revoke("s")
     assert "has ended" in daemon.cli("pi", "prompt", "s", "b", status=1).stderr
     assert "generation 2" in daemon.cli("pi", "open", "s").stdout
-    assert daemon.cli("pi", "prompt", "s", "b").stdout.startswith("3 written")
+    done = daemon.cli("pi", "prompt", "s", "b")
+    assert done.stdout.startswith("3 written") and not done.stderr
+
+    daemon.stop()
+    assert "lost its file tools" in daemon.start().cli("pi", "prompt", "s", "b").stderr
 
     other = daemon.make_repository(daemon.base / "other")
     daemon.admin().call("workspace.add", {"path": str(other)}, object)

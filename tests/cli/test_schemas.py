@@ -54,6 +54,7 @@ def check(tmp_path, capsys):
         (INVOKE | {"generation": "1"}, "$.generation", "a whole number"),
         (INVOKE | {"payload": {"path": "a", "max_bytes": 1}}, "$.payload.max_bytes", "`maxBytes`"),
         (INVOKE | {"payload": {"path": "\ud83d"}}, "$.payload", "daemon would refuse"),
+        (READ | {"params": {"pane_id": 1, "\ud800": 1}}, "$.params.?", "not a known field"),
         (CALL | {"kind": "result", "ok": False}, "$.error", "is missing"),
         (RECALL, "$.params", "daemon would refuse it: give at least one"),
         ({"jsonrpc": "2.0", "id": None, "method": "status"}, "$.id", "not null"),

@@ -40,7 +40,10 @@ def test_start_and_restart_keep_options_and_panes(unstarted):
         daemon.cli("pane", "run", pane, "true")
 
         daemon.grant("a"), daemon.grant("b", daemon.base / "other")
-        assert [revoked["name"] for revoked in daemon.cli_json("revoke", "--all")] == ["a", "b"]
+        (only,) = daemon.cli_json("revoke", "--all", "--workspace", ".")
+        assert only["name"] == "a"
+        daemon.grant("a")
+        assert {revoked["name"] for revoked in daemon.cli_json("revoke", "--all")} == {"a", "b"}
         assert [grant["name"] for grant in daemon.cli_json("grants")] == ["owner", "owner"]
     finally:
         daemon.cli("stop")
@@ -59,6 +62,24 @@ def test_a_reload_applies_a_good_file_and_keeps_the_old_config_for_a_bad_one(dae
         with pytest.raises(Refusal, match="protected_path"):
             pi.call("read", path="notes")
     assert "x: unknown key" in daemon.cli("config", "check", status=1).stderr
+
+
+def test_commands_check_the_file_that_the_daemon_reads(unstarted):
+    file, usual = unstarted.base / "other.toml", unstarted.home / "config.toml"
+    usual.symlink_to("moved-away")
+    assert "No such file" in unstarted.cli("config", "check", status=1).stderr
+    file.write_text("log.keep = 3")
+    daemon = unstarted.start("--config", file)
+    assert daemon.cli_json("config", "show")["log"]["keep"] == 3
+    file.write_text("mistake = 1")
+    assert "mistake: unknown key" in daemon.cli("config", "check", status=1).stderr
+
+
+def test_the_daemon_can_be_stopped_from_a_deleted_directory(daemon):
+    (gone := daemon.workspace / "gone").mkdir()
+    script = 'rmdir "$PWD"; gatewayd grant a; gatewayd stop'
+    done = subprocess.run(["sh", "-c", script], cwd=gone, env=daemon.env, capture_output=True)
+    assert b"no longer exists" in done.stderr and b"stopped" in done.stdout
 
 
 def test_the_sockets_come_back_when_their_directory_is_deleted(daemon):
@@ -81,9 +102,15 @@ def test_the_shown_and_the_commented_config_are_the_defaults(unstarted):
 def test_the_unit_spares_the_panes(unstarted):
     unstarted.env["PATH"] += ':/100% "odd"'
     unstarted.cli("service", "install")
-    unit = (unstarted.user_home / ".config/systemd/user/gatewayd.service").read_text()
+    file = unstarted.user_home / ".config/systemd/user/gatewayd.service"
+    unit = file.read_text()
     assert "\nKillMode=process\n" in unit
     assert r':/100%% \"odd\""' in unit
+    assert "kept" not in unstarted.cli("service", "install").stdout
+    unstarted.env["GATEWAYD_HOME"] = "../elsewhere"
+    assert "kept the earlier unit" in unstarted.cli("service", "install").stdout
+    assert file.with_suffix(".service.bak").read_text() == unit
+    assert f"GATEWAYD_HOME={unstarted.base}/elsewhere" in file.read_text()
     shipped = UNIT.format(command="%h/.local/bin/gatewayd", environment="")
     assert (CONF / "gatewayd.service").read_text().endswith(shipped)
 
@@ -95,4 +122,4 @@ def test_version_completion_and_mistakes(unstarted):
     subprocess.run(["bash", "-n"], input=script, text=True, check=True)
     assert "not running" in unstarted.cli("grant", "a", status=1).stderr
     assert "--help" in unstarted.cli("grant", status=2).stderr
-    unstarted.cli("stauts", status=2)
+    assert "did you mean `status`" in unstarted.cli("stauts", status=2).stderr

@@ -19,6 +19,7 @@ from gateway.cli.validate.locating import (
 )
 from gateway.core.config_file import load_config
 from gateway.core.errors import Invalid
+from gateway.core.text import encodable
 
 MAX_PROBLEMS = 100  # Reading stops at the frame that reaches this.
 _LIKE_A_SECRET = re.compile(r"[\w-]{32,}")  # For one that is a key, or in a decoder's message.
@@ -31,8 +32,8 @@ class Problem(msgspec.Struct):
     message: str
 
     def __post_init__(self) -> None:
-        self.path = _LIKE_A_SECRET.sub("<hidden>", self.path)
-        self.message = _LIKE_A_SECRET.sub("<hidden>", self.message)
+        self.path = _LIKE_A_SECRET.sub("<hidden>", encodable(self.path))
+        self.message = _LIKE_A_SECRET.sub("<hidden>", encodable(self.message))
 
 
 class Verdict(msgspec.Struct):

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from gateway import schemas
 from gateway.cli.options import Json
-from gateway.cli.output import counted, plain, print_json
+from gateway.cli.output import counted, plain, print_json, until_the_reader_leaves
 from gateway.cli.validate.checking import (
     Verdict,
     check_config,
@@ -46,10 +46,11 @@ def validate(
     text = _read(file)
     verdict = check_config(Path(file), text) if name == "config" else check_frames(text, name)
     verdict.ok = not verdict.problems
-    if json:
-        print_json(verdict)
-    else:
-        _print_verdict("stdin" if file == "-" else file, verdict)
+    with until_the_reader_leaves():
+        if json:
+            print_json(verdict)
+        else:
+            _print_verdict("stdin" if file == "-" else file, verdict)
     return int(not verdict.ok)
 
 

@@ -34,6 +34,7 @@ class Host:
     agents: Agents
     checks: Checks
     describe_pi: Callable[[Grant, str], Awaitable[object]]
+    is_pi_bound: Callable[[Grant], bool]
     port_file: Callable[[Grant], Path] | None
     launched: Launched
     stop: Callable[[], None]

@@ -16,7 +16,7 @@ def _timestamp(epoch: float) -> str:
     return timestamp(datetime.fromtimestamp(epoch, UTC), "seconds")
 
 
-def _describe_grant(grant: Grant) -> wire.GrantInfo:
+def _describe_grant(host: Host, grant: Grant) -> wire.GrantInfo:
     return wire.GrantInfo(
         name=grant.name,
         generation=grant.generation,
@@ -30,6 +30,7 @@ def _describe_grant(grant: Grant) -> wire.GrantInfo:
         trusted=grant.trusted,
         created_at=_timestamp(grant.record.created_at),
         expires_at=_timestamp(grant.expires_at) if grant.expires_at else None,
+        pi_bound=host.is_pi_bound(grant),
     )
 
 
@@ -50,7 +51,7 @@ def status_of(host: Host, caller: Grant | None) -> wire.Status:
         sockets=wire.Sockets(*map(str, (paths.pi_socket, paths.nebula_socket, paths.admin_socket))),
         log_file=str(paths.log_file),
         workspaces=[_describe_workspace(host, owner) for owner in owners],
-        grants=[_describe_grant(grant) for grant in grants if not grant.ended],
+        grants=[_describe_grant(host, grant) for grant in grants if not grant.ended],
     )
 
 

@@ -1,31 +1,36 @@
 """Making and ending grants."""
 
-import os
 from typing import Any
 
 import msgspec
 
+from gateway.core.config import Action, Profile
 from gateway.core.errors import Denied, Invalid, NotFound, Refused
-from gateway.core.grants import OWNER, Grant
+from gateway.core.grants import OWNER, Grant, check_name
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
-from gateway.services.files.explaining import explain_access
+from gateway.services.files.explaining import beneath, explain_access
 from gateway.services.memory import curation
 from gateway.services.memory.store import Author
-from gateway.system.paths import is_within
 
 
-async def make_grant(context: Context, name: str, options: wire.GrantOptions) -> Grant:
+def _vet(context: Context, name: str, options: wire.GrantOptions) -> Profile:
     host, authority = context.host, context.authority
     context.call.target = name
+    check_name(name)
     if name == OWNER:
         raise Invalid("name_taken", f"{OWNER!r} is the workspace's own grant; choose another name")
     profile = host.gate.config.profile(options.profile).narrowed(options.read, options.write)
     earlier = host.registry.by_name(authority.grant, name)
     if earlier and not options.replace and host.terminals.has_anything_running(earlier):
         raise Refused("grant_has_panes", f"{name!r} has live panes; `--replace` ends them")
-    return await host.registry.grant(
-        authority.grant, name, options.profile, profile, authority.root.path, options.ttl_seconds
+    return profile
+
+
+async def make_grant(context: Context, name: str, options: wire.GrantOptions) -> Grant:
+    profile, owner = _vet(context, name, options), context.authority
+    return await context.host.registry.grant(
+        owner.grant, name, options.profile, profile, owner.root.path, options.ttl_seconds
     )
 
 
@@ -48,6 +53,12 @@ async def grant(context: Context, params: wire.GrantParams) -> wire.Granted:
         raise
     access = access_of(host, made, made.root.path)
     return wire.Granted(**msgspec.structs.asdict(access), pi=descriptor)
+
+
+@METHODS.add("grant.vet", None, OWNER_ONLY)
+async def vet(context: Context, params: wire.GrantParams) -> list[Action]:
+    """What `grant` would allow, or its refusal. Nothing is made or ended."""
+    return list(_vet(context, params.name, params).actions)
 
 
 @METHODS.add("access", None)
@@ -75,13 +86,8 @@ async def why(context: Context, params: wire.WhyParams) -> wire.Explanation:
     try:
         target = _governed(context.host, context.authority.grant, params.name)
         # A path in the caller's checkout stands for the same path in the grant's worktree.
-        roots = [
-            r for r in (target.root.path, context.authority.root.path) if is_within(params.path, r)
-        ]
-        if not roots:
-            raise Denied("outside_workspace", f"it is outside {target.root.path} (rule: one root)")
+        path = beneath(params.path, target.root.path, context.authority.root.path)
         authority = context.host.gate.authorize(target)
-        path = os.path.relpath(params.path, roots[0])
         return wire.Explanation(True, None, explain_access(authority, params.operation, path))
     except (Denied, Invalid, NotFound) as error:
         return wire.Explanation(False, error.reason, str(error))

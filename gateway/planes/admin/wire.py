@@ -170,6 +170,7 @@ class GrantInfo(msgspec.Struct):
     trusted: bool
     created_at: str
     expires_at: str | None
+    pi_bound: bool | None = None  # None from a daemon that is too old to say.
 
 
 class WorkspaceInfo(msgspec.Struct, omit_defaults=True):

@@ -1,6 +1,5 @@
 """Serving one Nebula connection: one request, one response, and for a subscription its events."""
 
-from collections import Counter
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -14,6 +13,7 @@ from gateway.core.grants import Grant
 from gateway.core.lines import FrameTooLarge
 from gateway.planes.channel import Channel, Inspector
 from gateway.planes.framing import encode_line
+from gateway.planes.headcount import Headcount
 from gateway.planes.nebula import agents, orchestrate, panes, runtime, windows, wire  # noqa: F401  They fill METHODS.
 from gateway.planes.nebula.codec import Legacy, NebulaCodec, decode_request, read_claim
 from gateway.planes.nebula.context import METHODS, WAITS, Context, wire_error
@@ -41,7 +41,7 @@ class NebulaPlane:
     ) -> None:
         self._gate, self._credentials, self._terminals = gate, credentials, terminals
         self._agents, self._inspector = agent_service, inspector
-        self._connections: Counter[Grant] = Counter()
+        self._connections = Headcount()
 
     async def serve(self, connection: Connection) -> None:
         channel = Channel(connection, NebulaCodec(), encode_line, self._inspector, IO_SECONDS)
@@ -106,14 +106,8 @@ class NebulaPlane:
         if self._connections[grant] >= MAX_CONNECTIONS_PER_GRANT:
             message = f"a grant has at most {MAX_CONNECTIONS_PER_GRANT} connections at once"
             raise Unavailable("too_many_connections", message)
-        self._connections[grant] += 1
-        stack.callback(self._release, grant)
+        stack.enter_context(self._connections.counting(grant))
         return grant
-
-    def _release(self, grant: Grant) -> None:
-        self._connections[grant] -= 1
-        if not self._connections[grant]:
-            del self._connections[grant]
 
     async def _dispatch(self, context: Context, connection: Connection, line: bytes) -> object:
         request = decode_request(line)

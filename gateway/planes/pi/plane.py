@@ -10,6 +10,7 @@ from gateway.core.grants import Grant
 from gateway.core.text import CONTROL_CHARACTER
 from gateway.planes.channel import STALL_SECONDS, Channel, Inspector
 from gateway.planes.framing import encode_json, encode_line
+from gateway.planes.headcount import Headcount
 from gateway.planes.pi import wire
 from gateway.planes.pi.codec import PiCodec, decode_request
 from gateway.planes.pi.operations import OPERATIONS
@@ -40,6 +41,10 @@ class PiPlane:
     ) -> None:
         self._gate, self._credentials, self._socket_path = gate, credentials, socket_path
         self._searcher, self._writer, self._inspector = Searcher(), writer, inspector
+        self._bindings = Headcount()
+
+    def is_bound(self, grant: Grant) -> bool:
+        return grant in self._bindings
 
     async def describe(self, grant: Grant, host: str) -> wire.Descriptor | None:
         """A descriptor with a new handle, or None for a grant without files."""
@@ -75,7 +80,7 @@ class PiPlane:
         except GatewayError:
             return  # The protocol has no frame that refuses a bind.
         codec.limit = bind.limits.max_request_bytes
-        with grant.hold():
+        with grant.hold(), self._bindings.counting(grant):
             bound = wire.Bound(*bind.identity(), bind.operations, bind.limits)
             await channel.send(channel.encode(bound))
             await Session(self._gate, grant, channel, bind, self._searcher, self._writer).serve()

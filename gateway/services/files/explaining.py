@@ -3,11 +3,25 @@
 import os
 import stat
 from contextlib import suppress
+from pathlib import PurePath
 
 from gateway.core.authority import Authority
-from gateway.core.errors import NotFound, Refused
+from gateway.core.errors import Denied, NotFound, Refused
 from gateway.services.files.paths import about, parse_path
 from gateway.system import directories
+
+
+def beneath(path: str, *roots: str) -> str:
+    """From the first of `roots` that holds it. Symlinks count only on the way to that root."""
+    folders = [*reversed(PurePath(path).parents), PurePath(path)]
+    for root in roots:
+        for folder in folders:
+            if os.path.realpath(folder) == root:
+                return os.path.relpath(path, folder)
+    raise Denied(
+        "outside_workspace",
+        f"it is outside {roots[0]} (rule: one root); to allow it, make a grant in its workspace",
+    )
 
 
 def explain_access(authority: Authority, operation: str, given: str) -> str:

@@ -18,7 +18,11 @@ _UNCARRIABLE_NAME = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 _ERRORS: dict[int | None, tuple[type[GatewayError], str, str]] = {
     errno.ENOENT: (NotFound, "not_found", "does not exist"),
-    errno.ELOOP: (Denied, "symlink", "goes through a symlink (rule: none is followed)"),
+    errno.ELOOP: (
+        Denied,
+        "symlink",
+        "goes through a symlink (rule: none is followed); use its real path",
+    ),
     errno.ENOTDIR: (Refused, "not_a_directory", "is not a directory, or lies under a file"),
     errno.EISDIR: (Refused, "is_a_directory", "is a directory"),
     errno.EACCES: (Refused, "permission_denied", "is closed by its file permissions"),
