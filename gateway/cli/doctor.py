@@ -227,10 +227,18 @@ async def _socket_paths(paths: Paths) -> str:
     return f"the longest is {len(bytes(longest))} bytes of {MAX_SOCKET_PATH}"
 
 
+def _workspaces() -> list[str]:
+    """Those that are served, or else the one that starting here would add."""
+    try:
+        return [workspace.path for workspace in AdminClient(timeout=SECONDS).status().workspaces]
+    except ClientError:
+        return default_workspaces()
+
+
 async def _config(paths: Paths, given: Path | None) -> str:
     file = given or paths.config_file
     config = load_config(file, required=given is not None)
-    for workspace in default_workspaces() if given else ():
+    for workspace in _workspaces() if given else ():
         refuse_config_inside(file, workspace, paths)
     try:
         shell = find_shell(None, config.terminal.shell)

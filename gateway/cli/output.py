@@ -8,12 +8,7 @@ from contextlib import contextmanager
 
 import msgspec
 
-from gateway.core.text import (
-    CONTROLS,
-    DIRECTIONS,
-    SEPARATORS,
-    inert_json,
-)
+from gateway.core.text import CONTROLS, DIRECTIONS, SEPARATORS, inert_json
 
 _UNPRINTABLE = re.compile(f"[{CONTROLS}{SEPARATORS}{DIRECTIONS}\ud800-\udfff]")
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
@@ -36,8 +36,8 @@ Socket = Annotated[
 _MAX_GENERATIONS_BEHIND = 256
 
 
-def _grant_of(admin: AdminClient, name: str, generation: int | None) -> GrantInfo | None:
-    """The session's grant, if it is live. Refuses a session of another workspace."""
+def _claim(admin: AdminClient, name: str, generation: int | None) -> GrantInfo | None:
+    """Refuses a session of another workspace. Returns the session's grant, if that is live."""
     here = admin.access().workspace
     live = {
         g.workspace: g
@@ -105,19 +105,22 @@ def open_session(
         raise invalid_params("give the model as PROVIDER/ID")
     chosen = {"provider": provider, "id": model_id} if model else None
     admin, pi = AdminClient(workspace), PiDaemon(socket)
-    params: dict[str, object] = {"name": name, "profile": profile, "read": read}
-    params |= {"write": write, "replace": replace}
-    params |= {"ttl_seconds": None if ttl is None else seconds(ttl), "pi_host": pi.handshake()}
-    grant = partial(admin.call_here, "grant", params, Granted)
+    options: dict[str, Any] = {"profile": profile, "read": read, "write": write, "replace": replace}
+    options |= {"ttl_seconds": None if ttl is None else seconds(ttl), "pi_host": pi.handshake()}
+    grant = partial(admin.grant, name, **options)
     known = pi.generation(name)
-    _grant_of(admin, name, known)
-    # A mistake must show while the earlier session is still open.
-    if not {"files.read", "files.write"} & admin.call_here("grant.vet", params, set[str]):
-        raise invalid_params(f"the profile {profile!r} allows no files, and Pi uses no more")
+    _claim(admin, name, known)
+    try:  # A mistake must show while the earlier session is still open.
+        admin.call_here("grant.vet", options | {"name": name}, object)
+    except ClientError as error:
+        if error.code != "method_not_found":  # An older daemon.
+            raise
     if known is not None:  # Pi refuses this during a turn, which then keeps its grant.
         pi.close(name, known, retain=True)
 
     def open_(made: Granted) -> bool:
+        if made.pi is None:
+            raise invalid_params(f"the profile {profile!r} allows no files, and Pi uses no more")
         return pi.open(made.pi, made.root, "new" if new else "continue", chosen)
 
     first = grant()
@@ -156,7 +159,7 @@ def prompt(
             "session_not_found",
             f"Pi has no open session {name!r}; `gatewayd pi open` opens or reopens it",
         )
-    grant = _grant_of(AdminClient(workspace), name, generation)
+    grant = _claim(AdminClient(workspace), name, generation)
     if grant is None:  # The model would see every tool fail, and not be told why.
         raise ClientError(
             "grant_ended", f"the grant of {name!r} has ended; reopen it with `gatewayd pi open`"
@@ -193,7 +196,7 @@ def close(
         say(f"revoked {name}, generation {revoked.generation}: {describe_ended(revoked)}")
     pi = PiDaemon(socket)
     generation = pi.generation(name)
-    _grant_of(admin, name, generation)
+    _claim(admin, name, generation)
     if generation is None and (delete or not revoked):
         raise ClientError(
             "session_not_found",

@@ -11,9 +11,7 @@ from gateway.cli.options import Json, ProfileName, ReadGlobs, Ttl, Workspace, Wr
 from gateway.cli.output import complain, print_json, print_table
 from gateway.client import AdminClient, NotRunning
 from gateway.core.errors import invalid_params
-from gateway.core.text import (
-    readable,
-)
+from gateway.core.text import readable
 from gateway.planes.admin.wire import RunPlan
 from gateway.system import sandbox
 from gateway.system.command import Command

@@ -1,6 +1,7 @@
 """`gatewayd why`."""
 
 import os
+from pathlib import PurePath
 from typing import Literal
 
 from gateway.cli.logs import describe, log_file
@@ -33,16 +34,23 @@ def why(
     if path is None:
         raise invalid_params("give a path too: `gatewayd why NAME read|write PATH`")
     admin = AdminClient(workspace)
-    params = {
-        "name": name,
-        "operation": operation,
-        "path": os.path.normpath(os.path.join(admin.directory, path)),
-    }
+    params = {"name": name, "operation": operation, "path": _located(admin, path)}
     found = admin.call_here("why", params, Explanation)
     verdict = "allowed" if found.allowed else "denied"
     with until_the_reader_leaves():
         print_json(found) if json else print(f"{verdict}: {plain(found.rule)}")
     return 0 if found.allowed else 1
+
+
+def _located(admin: AdminClient, given: str) -> str:
+    """Symlinks are followed on the way to the root, and not within it."""
+    path = os.path.normpath(os.path.join(admin.directory, given))
+    if os.path.realpath(path) != path:
+        root = admin.access().root
+        for folder in (*reversed(PurePath(path).parents), PurePath(path)):
+            if os.path.realpath(folder) == root:
+                return os.path.normpath(os.path.join(root, os.path.relpath(path, folder)))
+    return path
 
 
 def _why_logged(request_id: str, *, json: bool) -> int:

@@ -6,7 +6,6 @@ import traceback
 from collections import deque
 from contextlib import suppress
 from functools import lru_cache
-from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -111,9 +110,6 @@ class LogFile:
             for age in reversed(range(self.settings.keep)):
                 with suppress(FileNotFoundError):
                     os.replace(names[age], names[age + 1])
-            with suppress(FileNotFoundError):  # Those that a higher `keep` has left.
-                for age in count(len(names)):
-                    os.unlink(f"{self.path}.{age}")
         self._reopen()
 
     def require_room(self) -> None:

@@ -9,15 +9,9 @@ import msgspec
 import trio
 
 from gateway.core.config import Action, Profile
-from gateway.core.errors import (
-    Denied,
-    Ended,
-    invalid_params,
-)
+from gateway.core.errors import Denied, Ended, invalid_params
 from gateway.core.globs import Globs, compiled
-from gateway.core.text import (
-    CONTROL_CHARACTER,
-)
+from gateway.core.text import CONTROL_CHARACTER
 from gateway.core.workspaces import Root
 from gateway.system.paths import Paths
 

@@ -25,9 +25,7 @@ from gateway.core.errors import (
 from gateway.core.gate import Gate
 from gateway.core.grants import OWNER, Closer, Grant, GrantRecord, Tally, check_name
 from gateway.core.state import State, fingerprint
-from gateway.core.text import (
-    readable,
-)
+from gateway.core.text import readable
 from gateway.core.workspaces import Root
 from gateway.system import repository
 from gateway.system.errors import HostError
@@ -60,7 +58,7 @@ class Registry:
         self._adding_workspace = trio.Lock()
         # One for each name: ending the earlier generation may take long, and holds up no other.
         self._naming: WeakValueDictionary[tuple[str, str], trio.Lock] = WeakValueDictionary()
-        self._being_stored = 0
+        self._reserved = 0  # Places under the limit, held for grants that are being made.
         self._expiry_timer = trio.CancelScope()
 
     def grants(self) -> list[Grant]:
@@ -154,13 +152,18 @@ class Registry:
         if len(parent.lineage) >= MAX_DEPTH:
             raise Refused("too_deep", f"grants nest at most {MAX_DEPTH} deep")
         async with self._naming.setdefault((parent.workspace.path, name), trio.Lock()):
-            if earlier := self.by_name(parent.owner, name):
-                if earlier is parent or not parent.governs(earlier):
-                    raise Denied("name_taken", f"the name {name!r} is taken; choose another")
-                await self.end(earlier, "replaced")
-            if len(self._by_key) + self._being_stored >= MAX_GRANTS:
+            earlier = self.by_name(parent.owner, name)
+            if earlier and (earlier is parent or not parent.governs(earlier)):
+                raise Denied("name_taken", f"the name {name!r} is taken; choose another")
+            if not earlier and len(self._by_key) + self._reserved >= MAX_GRANTS:
                 raise Refused("too_many_grants", f"at most {MAX_GRANTS} grants; revoke some")
-            return await self._create(parent, name, profile_name, profile, root, ttl, for_agent)
+            self._reserved += 1
+            try:
+                if earlier:
+                    await self.end(earlier, "replaced")
+                return await self._create(parent, name, profile_name, profile, root, ttl, for_agent)
+            finally:
+                self._reserved -= 1
 
     async def _create(
         self,
@@ -188,14 +191,11 @@ class Registry:
             for_agent=for_agent,
         )
         with trio.CancelScope(shield=True):  # What is stored must also go live, or end.
-            self._being_stored += 1
             try:
                 record = await self._state.add_grant(draft, token)
             except Exception:
                 _release(root, parent)
                 raise
-            finally:
-                self._being_stored -= 1
             grant = self._make_live(record, root, parent)
             try:
                 if parent:

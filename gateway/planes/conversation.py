@@ -16,10 +16,13 @@ async def converse(
     plane: Plane,
     grant: Grant | None,
     channel: Channel,
-    answer: Callable[[Call, bytes], Awaitable[None]],
+    answer: Callable[[Call, bytes], Awaitable[bool]],
     refusal: Callable[[GatewayError], object],
 ) -> None:
-    """`answer` replies to a frame. `refusal` makes the last reply, for input that is no frame."""
+    """`answer` replies to a frame, and returns whether to go on.
+
+    `refusal` makes the last reply, for input that is no frame.
+    """
     while True:
         call = gate.call(plane, channel.peer)
         call.record = grant.record if grant else None
@@ -31,6 +34,6 @@ async def converse(
             return
         if frame is None:
             return
-        await answer(call, frame)
-        if channel.peer.uid != gate.uid:  # A stranger gets one refusal.
+        # A stranger gets one refusal.
+        if not await answer(call, frame) or channel.peer.uid != gate.uid:
             return

@@ -45,6 +45,7 @@ def open_directory(root: int, path: str, create: Callable[[int, str], None] | No
 
 
 def _open_child(parent: int, name: str, create: Callable[[int, str], None] | None) -> int:
+    _refuse_way_up(name)
     try:
         return os.open(name, DIRECTORY_FLAGS, dir_fd=parent)
     except FileNotFoundError:
@@ -55,6 +56,12 @@ def _open_child(parent: int, name: str, create: Callable[[int, str], None] | Non
     except NotADirectoryError:
         _refuse_symlink(os.lstat(name, dir_fd=parent))
         raise
+
+
+def _refuse_way_up(name: str) -> None:
+    """Callers refuse such paths first. This holds even if one of them does not."""
+    if name == "..":
+        raise OSError(errno.EXDEV, "leads out of the root")
 
 
 def _refuse_symlink(found: os.stat_result) -> None:
@@ -73,6 +80,7 @@ def require_regular(found: os.stat_result) -> os.stat_result:
 
 def stat_beneath(root: int, path: str) -> os.stat_result:
     folder, _, name = path.rpartition("/")
+    _refuse_way_up(name)
     if not folder:
         return os.lstat(name or ".", dir_fd=root)
     parent = open_directory(root, folder)
@@ -85,6 +93,7 @@ def stat_beneath(root: int, path: str) -> os.stat_result:
 def open_file(root: int, path: str) -> tuple[int, os.stat_result]:
     """Open a regular file for reading. The caller closes the descriptor."""
     folder, _, name = path.rpartition("/")
+    _refuse_way_up(name)
     parent = open_directory(root, folder) if folder else root
     try:
         # Looking first spares a device the open; the second look closes the race.

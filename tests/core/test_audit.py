@@ -14,8 +14,6 @@ from tests.support.clients import Refusal
 
 def test_rotation_keeps_the_newest_events_whole_and_in_order(tmp_path):
     path = tmp_path / "log"
-    for age in range(1, 6):  # From when more were kept.
-        (tmp_path / f"log.{age}").touch()
     with closing(LogFile(path, Log(max_bytes=4096, keep=2))) as file:
         for number in range(500):
             make_logger(file).info("e", number=number, text="\udcff\n")

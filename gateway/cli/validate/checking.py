@@ -8,15 +8,8 @@ from typing import Any
 import msgspec
 
 from gateway import schemas
-from gateway.cli.validate.explaining import (
-    Steps,
-    explain_all,
-)
-from gateway.cli.validate.locating import (
-    NotJson,
-    lines_before,
-    split_values,
-)
+from gateway.cli.validate.explaining import Steps, explain_all
+from gateway.cli.validate.locating import NotJson, lines_before, split_values
 from gateway.core.config_file import load_config
 from gateway.core.errors import Invalid
 from gateway.core.text import encodable

@@ -5,9 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gateway.cli.validate.explaining import (
-    Steps,
-)
+from gateway.cli.validate.explaining import Steps
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SEPARATOR = re.compile(r"[ \t\r\n]*[:,]?[ \t\r\n]*")

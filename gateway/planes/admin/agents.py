@@ -1,7 +1,7 @@
 """Hooks, and what the agent and worktree commands need beyond the Nebula API."""
 
 from gateway.core.config import Action
-from gateway.core.errors import NotFound, invalid_params
+from gateway.core.errors import invalid_params
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context
 from gateway.planes.framing import encode_json
@@ -13,12 +13,10 @@ from gateway.services.memory.briefing import briefing
 
 @METHODS.add("hook", Action.TERMINAL)
 async def hook(context: Context, params: wire.HookParams) -> bytes:
-    """Returns what the hook prints. Only a pane's own grant reports on it."""
+    """Returns what the hook prints."""
     host = context.host
     context.call.target = f"pane {params.pane_id}"
-    pane = host.terminals.world.panes.get(params.pane_id)
-    if pane is None or pane.grant is not (context.caller or pane.grant.owner):
-        raise NotFound("target_not_found", f"there is no pane {params.pane_id}")
+    pane = host.terminals.world.find_reporter(context.caller, params.pane_id)
     authority = context.call.authorize(pane.grant)
     kind = kind_called(host.gate.config, params.kind.decode(errors="replace"))
     if kind is None:

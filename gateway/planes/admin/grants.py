@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.core.config import Action, Profile
+from gateway.core.config import Profile
 from gateway.core.errors import Denied, Invalid, NotFound, Refused
 from gateway.core.grants import OWNER, Grant, check_name
 from gateway.planes.admin import wire
@@ -56,9 +56,9 @@ async def grant(context: Context, params: wire.GrantParams) -> wire.Granted:
 
 
 @METHODS.add("grant.vet", None, OWNER_ONLY)
-async def vet(context: Context, params: wire.GrantParams) -> list[Action]:
-    """What `grant` would allow, or its refusal. Nothing is made or ended."""
-    return list(_vet(context, params.name, params).actions)
+async def vet(context: Context, params: wire.GrantParams) -> None:
+    """Refuses what `grant` would. Nothing is made or ended."""
+    _vet(context, params.name, params)
 
 
 @METHODS.add("access", None)

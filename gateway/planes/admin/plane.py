@@ -10,9 +10,7 @@ from gateway.core.errors import Denied, GatewayError, InternalError, Invalid, in
 from gateway.core.gate import Call
 from gateway.core.grants import Grant
 from gateway.core.lines import Lines
-from gateway.core.text import (
-    encodable,
-)
+from gateway.core.text import encodable
 from gateway.core.workspaces import Root
 from gateway.planes.admin import agents, checks, daemon, grants, memory, running, wire  # noqa: F401  They fill METHODS.
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
@@ -63,7 +61,7 @@ class AdminPlane:
     async def serve(self, caller: Grant | None, connection: Connection) -> None:
         channel = Channel(connection, Lines(wire.MAX_LINE_BYTES), encode_line, self._inspector)
 
-        async def answer(call: Call, line: bytes) -> None:
+        async def answer(call: Call, line: bytes) -> bool:
             request_id = None
             try:
                 with call:
@@ -74,6 +72,7 @@ class AdminPlane:
             except GatewayError as error:
                 reply = channel.encode(_refusal(error, request_id))
             await channel.send(reply)
+            return True
 
         await converse(self._gate, "admin", caller, channel, answer, _refusal)
 

@@ -15,13 +15,7 @@ from gateway.planes.channel import Channel, Inspector
 from gateway.planes.conversation import converse
 from gateway.planes.ee import wire
 from gateway.planes.ee.codec import EeCodec, encode_frame
-from gateway.planes.ee.methods import (
-    CLOSES_ENDPOINT,
-    METHODS,
-    UNBOUND,
-    Context,
-    require_workspace,
-)
+from gateway.planes.ee.methods import CLOSES_ENDPOINT, METHODS, UNBOUND, Context, require_workspace
 from gateway.planes.ee.statistics import Statistics
 from gateway.planes.framing import decode_json, salvage
 from gateway.services.memory.service import Memories
@@ -72,7 +66,7 @@ class EePlane:
     ) -> None:
         channel = Channel(connection, EeCodec(), encode_frame, self._inspector)
 
-        async def answer(call: Call, frame: bytes) -> None:
+        async def answer(call: Call, frame: bytes) -> bool:
             response, started = _response(), time.perf_counter()
             try:
                 with call:
@@ -89,8 +83,9 @@ class EePlane:
                     close_endpoint()  # This task too is cancelled, so the reply is shielded.
                     with trio.CancelScope(shield=True, relative_deadline=_FAREWELL_SECONDS):
                         await channel.send(reply)
-                    raise ConnectionAbortedError("the endpoint has closed")
+                    return False
             await channel.send(reply)
+            return True
 
         await converse(self._gate, "ee", grant, channel, answer, _response)
 

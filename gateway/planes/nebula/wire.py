@@ -6,13 +6,7 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, UnsetType
 
 from gateway.services.terminal import keys
-from gateway.services.terminal.views import (
-    Direction,
-    ProcessView,
-    RunOutcome,
-    Snapshot,
-    WaitState,
-)
+from gateway.services.terminal.views import Direction, ProcessView, RunOutcome, Snapshot, WaitState
 
 PROTOCOL: Literal["nebula.runtime"] = "nebula.runtime"
 VERSION: Literal[1] = 1

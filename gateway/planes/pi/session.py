@@ -9,9 +9,7 @@ import trio
 from gateway.core.errors import Cancelled, Denied, GatewayError, Invalid, Refused, Unavailable
 from gateway.core.gate import Call, Gate
 from gateway.core.grants import Grant
-from gateway.core.text import (
-    encodable,
-)
+from gateway.core.text import encodable
 from gateway.planes.channel import Channel
 from gateway.planes.methods import Method
 from gateway.planes.pi import wire

@@ -7,11 +7,7 @@ from functools import partial
 from gateway.core.authority import Authority
 from gateway.core.errors import Denied, Refused, invalid_params
 from gateway.core.text import CONTROL_CHARACTER
-from gateway.services.agents.worktrees import (
-    MAX_DETAIL,
-    Worktrees,
-    require_success,
-)
+from gateway.services.agents.worktrees import MAX_DETAIL, Worktrees, require_success
 from gateway.services.sandbox import tree
 from gateway.services.terminal.views import Worktree
 from gateway.system import repository

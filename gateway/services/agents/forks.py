@@ -12,12 +12,7 @@ import trio
 from gateway.core.errors import Refused, explain
 from gateway.core.gate import Gate
 from gateway.core.state import State
-from gateway.services.agents.worktrees import (
-    LOCK_REASON,
-    Listed,
-    Worktrees,
-    require_success,
-)
+from gateway.services.agents.worktrees import LOCK_REASON, Listed, Worktrees, require_success
 from gateway.services.sandbox import tree
 from gateway.services.terminal.views import Worktree
 from gateway.system.private_files import remove_folders
@@ -129,9 +124,8 @@ class Forks:
         if not os.path.isdir(f"{workspace}/.git") or os.path.realpath(path) != path:
             return
         log = "log", "--walk-reflogs", "--no-show-signature", "--format=%gs", f"refs/heads/{branch}"
-        made.branch = (
-            await self._worktrees.read(workspace, workspace, *log, "--")
-        ).stdout.text == (f"{made.mark}\n")
+        reflog = await self._worktrees.read(workspace, workspace, *log, "--")
+        made.branch = reflog.stdout.text == f"{made.mark}\n"
         entry = next((e for e in await self._worktrees.listed(workspace) if e.path == path), None)
         made.registered = made.branch and entry == Listed(path, branch, commit, ours=True)
         names = os.listdir(path) if os.path.lexists(path) else []

@@ -4,9 +4,7 @@ import json
 from typing import Any, Literal, NamedTuple
 
 from gateway.core.errors import invalid_params
-from gateway.core.text import (
-    encodable,
-)
+from gateway.core.text import encodable
 from gateway.services.agents.kinds import SESSION_ID
 
 Effect = Literal["start", "work", "attention", "done", "failed", "interrupted", "end", "none"]

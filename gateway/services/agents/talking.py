@@ -12,9 +12,7 @@ from msgspec import UNSET, UnsetType
 from gateway.core.authority import Authority
 from gateway.core.errors import Refused, explain, invalid_params
 from gateway.core.gate import Gate
-from gateway.core.text import (
-    inert_json,
-)
+from gateway.core.text import inert_json
 from gateway.services.agents.detection import Detection
 from gateway.services.agents.hooks import Report
 from gateway.services.agents.presence import Presence

@@ -6,11 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import UNSET
 
-from gateway.core.text import (
-    CONTROLS,
-    DIRECTIONS,
-    SEPARATORS,
-)
+from gateway.core.text import CONTROLS, DIRECTIONS, SEPARATORS
 from gateway.services.checks.asp import Diagnostic, FailClass
 
 T = TypeVar("T")

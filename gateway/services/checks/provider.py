@@ -13,12 +13,7 @@ from gateway.services.checks import confinement
 from gateway.services.checks.callbacks import Job
 from gateway.services.checks.containment import Failure
 from gateway.services.checks.material import Material, View
-from gateway.services.checks.process import (
-    Running,
-    Services,
-    initialize,
-    launch,
-)
+from gateway.services.checks.process import Running, Services, initialize, launch
 
 QUARANTINE_AFTER = 3  # Failures in a row.
 QUARANTINE_SECONDS = 600

@@ -15,11 +15,7 @@ import trio
 from gateway.core.errors import Refused, invalid_params
 from gateway.core.workspaces import Root
 from gateway.services.checks.asp import Baseline, blob_id
-from gateway.services.checks.hashing import (
-    Hashed,
-    hash_all,
-    hash_objects,
-)
+from gateway.services.checks.hashing import Hashed, hash_all, hash_objects
 from gateway.services.files.paths import is_clean
 from gateway.system import directories, git, processes, repository
 from gateway.system.command import Command

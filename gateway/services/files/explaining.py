@@ -3,21 +3,19 @@
 import os
 import stat
 from contextlib import suppress
-from pathlib import PurePath
 
 from gateway.core.authority import Authority
 from gateway.core.errors import Denied, NotFound, Refused
 from gateway.services.files.paths import about, parse_path
 from gateway.system import directories
+from gateway.system.paths import is_within
 
 
 def beneath(path: str, *roots: str) -> str:
-    """From the first of `roots` that holds it. Symlinks count only on the way to that root."""
-    folders = [*reversed(PurePath(path).parents), PurePath(path)]
+    """Relative to the first of `roots` that holds it."""
     for root in roots:
-        for folder in folders:
-            if os.path.realpath(folder) == root:
-                return os.path.relpath(path, folder)
+        if is_within(path, root):
+            return os.path.relpath(path, root)
     raise Denied(
         "outside_workspace",
         f"it is outside {roots[0]} (rule: one root); to allow it, make a grant in its workspace",

@@ -12,8 +12,7 @@ MAX_PATH_BYTES = 4096
 # that are not that path's.
 STAGING_PREFIX = ".gatewayd-"
 _STAGING_NAME = re.compile(rf"{re.escape(STAGING_PREFIX)}[0-9a-f]{{16}}\.tmp\Z", re.IGNORECASE)
-_NAME = r"(?!\.\.?(?:/|\Z))[^\x00-\x1f\x7f\\\ud800-\udfff/]++"
-_WELL_FORMED = re.compile(rf"(?:{_NAME}/)*+(?!(?i:{_STAGING_NAME.pattern})){_NAME}")
+_MALFORMED = re.compile(r"[\x00-\x1f\x7f\\\ud800-\udfff]|(?:^|/)\.{0,2}(?:/|\Z)")
 _UNCARRIABLE_NAME = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 _ERRORS: dict[int | None, tuple[type[GatewayError], str, str]] = {
@@ -34,7 +33,11 @@ _ERRORS: dict[int | None, tuple[type[GatewayError], str, str]] = {
 
 
 def is_clean(path: str) -> bool:
-    return bool(_WELL_FORMED.fullmatch(path)) and len(path.encode()) <= MAX_PATH_BYTES
+    return (
+        not _MALFORMED.search(path)
+        and len(path.encode()) <= MAX_PATH_BYTES
+        and not _STAGING_NAME.match(path, path.rfind("/") + 1)
+    )
 
 
 def unlistable(names: list[str]) -> list[str]:

@@ -4,10 +4,7 @@ import html
 import re
 from collections.abc import Callable, Iterable
 
-from gateway.core.text import (
-    CONTROLS,
-    DIRECTIONS,
-)
+from gateway.core.text import CONTROLS, DIRECTIONS
 from gateway.services.memory.model import Memory, Pack
 from gateway.services.memory.store import Record
 from gateway.services.memory.terms import index_text

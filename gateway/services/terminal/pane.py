@@ -9,9 +9,7 @@ import trio
 from msgspec import UNSET
 
 from gateway.core.grants import Grant
-from gateway.core.text import (
-    readable,
-)
+from gateway.core.text import readable
 from gateway.services.terminal import views
 from gateway.services.terminal.escapes import Scanner
 from gateway.services.terminal.layout import Node

@@ -18,7 +18,7 @@ from gateway.system.paths import Paths
 
 
 class Terminals:
-    """A `Pane` is had only from `world.find` or `world.find_own`, which ask whose it is."""
+    """A `Pane` is had only from the `find` methods of `world`, which ask whose it is."""
 
     def __init__(
         self, gate: Gate, registry: Registry, state: State, paths: Paths, nursery: trio.Nursery

@@ -14,9 +14,7 @@ from gateway import __version__
 from gateway.core.authority import Authority
 from gateway.core.errors import Denied, GatewayError, NotFound
 from gateway.core.grants import Grant
-from gateway.core.text import (
-    readable,
-)
+from gateway.core.text import readable
 from gateway.services.terminal import views
 from gateway.services.terminal.layout import Leaf, Node
 from gateway.services.terminal.pane import Pane, Tab
@@ -67,6 +65,13 @@ class World:
             if pane.id == pane_id and self.sees(viewer, pane):
                 return pane
         return self.find(viewer, pane_id, window_id)
+
+    def find_reporter(self, caller: Grant | None, pane_id: int) -> Pane:
+        """A pane that `caller` may report on: its very own. None stands for any owner."""
+        pane = self.panes.get(pane_id)
+        if pane is None or pane.grant is not (caller or pane.grant.owner):
+            raise NotFound("target_not_found", f"there is no pane {pane_id}")
+        return pane
 
     def visible_panes(self, viewer: Authority, tab: Tab) -> list[Pane]:
         return [pane for pane in tab.panes if self.sees(viewer, pane)]
