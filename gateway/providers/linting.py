@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,10 +91,9 @@ class Workbench:
     def _remove(self, path: str) -> None:
         self._laid.pop(path, None)
         (self.root / path).unlink(missing_ok=True)
-        for folder in Path(path).parents[:-1]:
-            if next((self.root / folder).iterdir(), None):
-                break
-            (self.root / folder).rmdir()
+        with suppress(OSError):  # At the first that is not empty.
+            for folder in Path(path).parents[:-1]:
+                (self.root / folder).rmdir()
 
     @contextmanager
     def holding(self, files: Files) -> Iterator[None]:
