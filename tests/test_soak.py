@@ -15,7 +15,7 @@ from tests.support.daemon import eventually
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
-@pytest.mark.parametrize("run", ["crowd", "crashes", "disks", "upsets", "clock"])
+@pytest.mark.parametrize("run", ["crowd", "crashes", "disks", "upsets", "clock", "limits"])
 def test_short_run(run):
     command = [sys.executable, "-m", "soaking", "--short", run]
     env = os.environ | {"TMPDIR": "/tmp"}  # Socket paths must be short.
