@@ -130,7 +130,7 @@ class _Daemon:
         self._terminals = terminals = Terminals(gate, registry, state, paths, nursery)
 
         self._agents = agents = Agents(gate, registry, state, paths, terminals, nursery)
-        services = Services(gate, registry, paths, terminals.planner.probe, nursery)
+        services = Services(gate, registry, terminals.planner.probe, nursery)
         self._checks = checks = Checks(services, writer)
         writer.gate = checks.gate_write
 

@@ -22,7 +22,6 @@ from gateway.services.checks.containment import Failure, malformed, read_reply, 
 from gateway.services.checks.link import Link
 from gateway.services.checks.material import View
 from gateway.system import processes
-from gateway.system.paths import Paths
 from gateway.system.peers import Peer
 from gateway.system.sandbox_probe import Probe
 from gateway.system.sockets import Listener
@@ -33,9 +32,10 @@ _DRAFT_VERSION = re.compile(rb'"(asp|check|edit)/0\.1"')
 
 @dataclass
 class Services:
+    """What a provider's process needs of the daemon."""
+
     gate: Gate
     registry: Registry
-    paths: Paths
     probe: Probe
     nursery: trio.Nursery
 
