@@ -20,6 +20,7 @@ from gateway.planes.nebula.context import METHODS, WAITS, Context, wire_error
 from gateway.services.agents.kinds import launch_command
 from gateway.services.agents.roster import Agent
 from gateway.services.terminal.keyboard import check_line
+from gateway.services.terminal.pane import Pane
 from gateway.services.terminal.screen import last_lines
 from gateway.services.terminal.views import Snapshot
 from gateway.system.errors import HostError
@@ -159,6 +160,7 @@ class _Workflow:
             tail = await self._tail(place, max(step.tail_lines or 0, _FAILURE_TAIL_LINES))
             error.details = msgspec.to_builtins(error.details) | states | tail
             raise
+        assert isinstance(pane, Pane), "a wait for an ended pane fails"
         tail = await self._tail(place, step.tail_lines)
         return pane.place | _pane_state(snapshot, pane.id) | tail
 

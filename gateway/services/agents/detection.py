@@ -124,8 +124,8 @@ class Detection(Observer):
         if presence.agent and report.effect in ("done", "failed", "interrupted"):
             self.on_turn_end(presence.agent, report)
 
-    def are_siblings(self, viewer: Grant, owner: Grant) -> bool:
-        return self._roster.are_siblings(viewer, self._roster.of_grant(owner))
+    def are_siblings(self, viewer: Grant, grant_key: str) -> bool:
+        return self._roster.are_siblings(viewer, self._roster.of_key(grant_key))
 
     def on_submit(self, pane: Pane) -> None:
         if presence := self.present.get(pane):

@@ -100,7 +100,10 @@ class Roster:
             self._by_grant[agent.grant_key] = agent
 
     def of_grant(self, grant: Grant) -> Agent | None:
-        return self._by_grant.get(grant.record.key)
+        return self.of_key(grant.record.key)
+
+    def of_key(self, grant_key: str) -> Agent | None:
+        return self._by_grant.get(grant_key)
 
     def latest(self, workspace: str, name: str) -> Agent | None:
         named = (a for a in reversed(self._by_grant.values()) if a.name == name)

@@ -13,7 +13,8 @@ from gateway.services.terminal.keyboard import Keyboard, check_line
 from gateway.services.terminal.mirror import Mirror
 from gateway.services.terminal.pane import Pane, Run
 from gateway.services.terminal.screen import last_lines
-from gateway.services.terminal.views import RunOutcome, Snapshot, WaitState
+from gateway.services.terminal.views import Lifecycle, RunOutcome, Snapshot, WaitState
+from gateway.services.terminal.world import EndedPane
 
 SUBSCRIBER_QUEUE = 16
 START_SECONDS = 3
@@ -25,9 +26,8 @@ _UNKNOWN_OUTCOMES = {
 }
 
 
-def raise_if_ended(pane: Pane) -> None:
-    if pane.end:
-        raise Refused(f"pane_{pane.end.event}", f"pane {pane.id} has {pane.end.event}", pane.end)
+def _has_ended(end: Lifecycle) -> Refused:
+    return Refused(f"pane_{end.event}", f"pane {end.pane_id} has {end.event}", end)
 
 
 class Waits:
@@ -36,10 +36,19 @@ class Waits:
         self._run_ids = count(1)
 
     async def for_state(
-        self, viewer: Authority, pane: Pane, state: WaitState, after_seq: int | None, seconds: float
+        self,
+        viewer: Authority,
+        pane: Pane | EndedPane,
+        state: WaitState,
+        after_seq: int | None,
+        seconds: float,
     ) -> Snapshot:
+        if isinstance(pane, EndedPane):
+            raise _has_ended(pane.end)
+
         def check() -> Snapshot | None:
-            raise_if_ended(pane)
+            if pane.end:
+                raise _has_ended(pane.end)
             return self._world.snapshot(viewer) if pane.is_in(state, after_seq) else None
 
         with trio.move_on_after(seconds):

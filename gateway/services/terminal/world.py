@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import trio
@@ -23,10 +23,18 @@ T = TypeVar("T")
 MAX_LIFECYCLES = 256
 
 
+class EndedPane(NamedTuple):
+    """All that is kept of one. The pane itself would keep its grant and its tab alive too."""
+
+    end: views.Lifecycle
+    state: views.TaskState
+    lineage: tuple[str, ...]  # The keys of its grant and of that grant's ancestors.
+
+
 class Observer:
     """How the agents service follows panes. The methods here do nothing."""
 
-    def are_siblings(self, viewer: Grant, owner: Grant) -> bool:
+    def are_siblings(self, viewer: Grant, grant_key: str) -> bool:
         return False
 
     def on_submit(self, pane: Pane) -> None: ...
@@ -39,7 +47,7 @@ class World:
     def __init__(self) -> None:
         self.tabs: list[Tab] = []
         self.panes: dict[int, Pane] = {}
-        self.ended: deque[Pane] = deque(maxlen=MAX_LIFECYCLES)
+        self.ended: deque[EndedPane] = deque(maxlen=MAX_LIFECYCLES)
         self.revision = 1
         self.observer = Observer()
         self._watchers: dict[Callable[[], None], None] = {}
@@ -47,7 +55,13 @@ class World:
 
     def sees(self, viewer: Authority, pane: Pane) -> bool:
         grant = viewer.grant
-        return grant.governs(pane.grant) or self.observer.are_siblings(grant, pane.grant)
+        return grant.governs(pane.grant) or self.observer.are_siblings(grant, pane.grant.record.key)
+
+    def _saw(self, viewer: Authority, pane: EndedPane) -> bool:
+        grant = viewer.grant
+        return grant.record.key in pane.lineage or self.observer.are_siblings(
+            grant, pane.lineage[0]
+        )
 
     def find(self, viewer: Authority, pane_id: int, window_id: int | None = None) -> Pane:
         """A pane that `viewer` may look at."""
@@ -60,9 +74,11 @@ class World:
         """A pane that `viewer` may drive."""
         return require_own(viewer, self.find(viewer, pane_id, window_id))
 
-    def find_even_ended(self, viewer: Authority, pane_id: int, window_id: int | None) -> Pane:
+    def find_even_ended(
+        self, viewer: Authority, pane_id: int, window_id: int | None
+    ) -> Pane | EndedPane:
         for pane in self.ended:
-            if pane.id == pane_id and self.sees(viewer, pane):
+            if pane.end.pane_id == pane_id and self._saw(viewer, pane):
                 return pane
         return self.find(viewer, pane_id, window_id)
 
@@ -103,8 +119,8 @@ class World:
         )
         pane.command_ended(None, "pane_or_run_disappeared")
         pane.launch_resources.close()
-        pane.sandbox = None  # It is most of a pane's size, and holds a token.
-        self.ended.append(pane)
+        lineage = tuple(grant.record.key for grant in pane.grant.lineage)
+        self.ended.append(EndedPane(pane.end, pane.state, lineage))
         self.observer.on_gone(pane)
 
     def update(self, pane: Pane) -> None:
@@ -157,7 +173,7 @@ class World:
                 windows.setdefault(tab.window, {})[tab] = panes
         tabs = [tab for window in windows.values() for tab in window]
         focused = last_used(tabs).window if tabs else None
-        ends = [pane.end for pane in self.ended if pane.end and self.sees(viewer, pane)]
+        ends = [pane.end for pane in self.ended if self._saw(viewer, pane)]
         return views.Snapshot(
             revision=self.revision,
             process_id=os.getpid(),
