@@ -21,6 +21,7 @@ from gateway.services.memory.terms import match_expression
 from gateway.system.database import Database
 from gateway.system.paths import workspace_hash
 from gateway.system.private_files import make_private_directory
+from gateway.system.timestamps import timestamp
 
 _QUERIES = 20
 _SETTLE_SECONDS = 300
@@ -104,7 +105,7 @@ def _fill(daemon, count, model, texts, vectors):
             range(count), itertools.cycle(zip(texts, vectors, strict=True))
         ):
             kind = "journal" if n < count // 2 else "fact"
-            record = store.Record(f"m-{n}", text, kind, [], [], store.now(), "bench", "bench", 1)
+            record = store.Record(f"m-{n}", text, kind, [], [], timestamp(), "bench", "bench", 1)
             row = store.insert(db, record), model, vector.tobytes()
             db.execute("INSERT INTO embeddings VALUES (?, ?, ?)", row)
     return path
