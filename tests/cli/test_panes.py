@@ -1,3 +1,5 @@
+import time
+
 from tests.support.daemon import GATEWAYD, eventually
 from tests.support.terminal import Terminal
 
@@ -23,6 +25,7 @@ def test_a_person_attaches_types_and_detaches(daemon):
         person.expect("first")
         person.type("echo $((6 * 7))x\r")
         person.expect("42x")
+        time.sleep(0.1)  # tmux takes keys that follow others within 1 ms for a paste.
         person.type("\x02d")
         person.expect("detached")
     assert "42x" in nebula.screen(first)

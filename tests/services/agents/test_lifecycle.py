@@ -1,6 +1,8 @@
 import json
 import os
 import subprocess
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -215,9 +217,14 @@ def test_ten_agents_started_and_stopped_fifty_times_leave_nothing(unstarted):
         for name in names:
             daemon.admin().revoke(name)
 
+    def descriptors_at_rest():
+        """The daemon's watch on its runtime directory pauses when tmux deletes a file there."""
+        with suppress(FileNotFoundError):
+            held = list(map(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir()))
+            return not process.children() and "anon_inode:inotify" in held and len(held)
+
     cycle()
-    eventually(lambda: not process.children())
-    descriptors = process.num_fds()
+    descriptors = eventually(descriptors_at_rest)
     for _ in range(49):
         cycle()
     eventually(lambda: not process.children() and process.num_fds() <= descriptors)
