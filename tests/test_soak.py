@@ -4,7 +4,7 @@ import os
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -37,6 +37,21 @@ def test_a_grant_whose_agent_was_never_stored_ends_at_restart(unstarted):
     eventually(lambda: daemon.events(event="grant.ended", grant="worker"))
     daemon.nebula().call("agent.start", name="worker", kind="codex")
     daemon.nebula(plain).call("runtime.snapshot")
+
+
+def test_a_killed_daemon_leaves_its_panes_and_no_tmux_client(daemon):
+    pane = daemon.nebula().new_pane()
+    (client,) = psutil.Process(daemon.process.pid).children()
+    client.suspend()  # As stuck as one whose output has nowhere to go.
+    daemon.kill()
+
+    def has_gone():
+        with suppress(psutil.NoSuchProcess):
+            return client.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    eventually(has_gone)
+    assert daemon.start().nebula().call("pane.run", pane_id=pane, command="true")["run"]
 
 
 def test_searches_stuck_on_a_fifo_do_not_stop_another_workspace(daemon):

@@ -8,3 +8,4 @@ class Command(NamedTuple):
     cwd: str | None = None
     pass_fds: Sequence[int] = ()
     sandboxed: bool = False
+    dies_with_us: bool = False  # Even if we are killed. What it has forked lives on.

@@ -1,11 +1,13 @@
 """Child processes that cannot outlive the block that started them."""
 
+import ctypes
 import os
 import signal
 import subprocess
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import trio
 from trio.lowlevel import FdStream
@@ -15,6 +17,8 @@ from gateway.system.process_trees import end_processes
 
 _CHUNK_BYTES = 65536
 _PIPE_GRACE_SECONDS = 0.5
+_PR_SET_PDEATHSIG = 1
+_die_with_parent = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 @dataclass
@@ -64,6 +68,8 @@ async def spawn(command: Command) -> AsyncIterator[Child]:
                 cwd=command.cwd,
                 pass_fds=command.pass_fds,
                 start_new_session=True,
+                # One call into libc, so it needs no lock that another thread may have held.
+                preexec_fn=_die_with_parent if command.dies_with_us else None,  # noqa: PLW1509
             )
         pidfd = os.pidfd_open(process.pid)  # Three descriptors have just been freed.
         ours.callback(os.close, pidfd)

@@ -94,7 +94,10 @@ class Server:
             os.kill(int(pid), signal.SIGUSR1)
 
     async def _attach(self, *words: str) -> None:
-        command = Command(self.command_line("-C", *words), host_environment(), "/")
+        # An orphaned client can wait for ever to deliver its output, and keeps the server alive.
+        command = Command(
+            self.command_line("-C", *words), host_environment(), "/", dies_with_us=True
+        )
         client = await self._nursery.start(self._serve, command)
         assert isinstance(client, ControlClient)
         with trio.move_on_after(REPLY_SECONDS):
