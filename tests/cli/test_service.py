@@ -40,11 +40,11 @@ def test_start_and_restart_keep_options_and_panes(unstarted):
         daemon.cli("pane", "run", pane, "true")
 
         daemon.grant("a"), daemon.grant("b", daemon.base / "other")
+        assert [revoked["name"] for revoked in daemon.cli_json("revoke", "--all")] == ["a", "b"]
+        assert [grant["name"] for grant in daemon.cli_json("grants")] == ["owner", "owner"]
+        daemon.grant("a"), daemon.grant("b", daemon.base / "other")
         (only,) = daemon.cli_json("revoke", "--all", "--workspace", ".")
         assert only["name"] == "a"
-        daemon.grant("a")
-        assert {revoked["name"] for revoked in daemon.cli_json("revoke", "--all")} == {"a", "b"}
-        assert [grant["name"] for grant in daemon.cli_json("grants")] == ["owner", "owner"]
     finally:
         daemon.cli("stop")
 
