@@ -72,8 +72,8 @@ def _pane_state(snapshot: Snapshot, pane_id: int) -> Json:
 
 def _action(action: object, snapshot: Snapshot) -> Json:
     fields: Json = msgspec.to_builtins(action)
-    pane = snapshot.pane(fields["pane_id"])
-    return fields | {"state_change_seq": pane.state_change_seq if pane else None}
+    seq = _pane_state(snapshot, fields["pane_id"])["state_change_seq"]
+    return fields | {"state_change_seq": seq}
 
 
 class _Workflow:

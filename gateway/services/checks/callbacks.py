@@ -126,10 +126,12 @@ class Callbacks:
     async def _read(
         self, call: Call, authority: Authority, job: Job, params: asp.ReadBlob
     ) -> object:
+        paths: dict[str, str] = {}
         for blob in dict.fromkeys(params.blobs):  # One bad id fails the batch, before any read.
             places = job.material.paths_of(blob)
             call.target = places[0] if places else blob
-            if not any(self.may_read(authority, job, path) for path in places):
+            paths[blob] = next((p for p in places if self.may_read(authority, job, p)), "")
+            if not paths[blob]:
                 raise Denied(
                     "out_of_scope",
                     f"the blob is at no path that {self._name} may read (rule providers."
@@ -139,12 +141,9 @@ class Callbacks:
         for blob in params.blobs:
             content = await job.material.read(blob)
             if content is None:
-                path = next(
-                    p for p in job.material.paths_of(blob) if self.may_read(authority, job, p)
-                )
                 raise Unavailable(
                     "blob_unavailable",
-                    f"{path} has changed, is unreadable or is over {MAX_BLOB_BYTES} bytes",
+                    f"{paths[blob]} has changed, is unreadable or is over {MAX_BLOB_BYTES} bytes",
                 )
             if (size := size + len(content)) > MAX_BYTES_PER_CALLBACK:
                 raise Unavailable("blob_unavailable", "the batch is too large; ask for fewer")
