@@ -4,13 +4,14 @@ import os
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support.daemon import eventually
+from tests.support.processes import is_alive
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
@@ -44,13 +45,7 @@ def test_a_killed_daemon_leaves_its_panes_and_no_tmux_client(daemon):
     (client,) = psutil.Process(daemon.process.pid).children()
     client.suspend()  # As stuck as one whose output has nowhere to go.
     daemon.kill()
-
-    def has_gone():
-        with suppress(psutil.NoSuchProcess):
-            return client.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    eventually(has_gone)
+    eventually(lambda: not is_alive(client.pid))
     assert daemon.start().nebula().call("pane.run", pane_id=pane, command="true")["run"]
 
 

@@ -1,11 +1,11 @@
 import shutil
 import sys
 
-import psutil
 import pytest
 
 from tests.support.clients import Closed, Refusal
 from tests.support.daemon import eventually
+from tests.support.processes import is_alive
 
 # Prints what it was sent, once it has `size` bytes, into the file `got`.
 RECORDER = """
@@ -38,10 +38,6 @@ def record(daemon, nebula, size):
     nebula.call("pane.prompt", pane_id=pane, text=f"{sys.executable} recorder.py {size}")
     eventually(lambda: "recording" in nebula.screen(pane))
     return pane
-
-
-def is_alive(pid):
-    return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.parametrize(

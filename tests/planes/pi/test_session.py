@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.clients import Closed, Refusal
 from tests.support.daemon import eventually
+from tests.support.processes import descendants_named
 
 SEARCH = {"path": ".", "query": "x"}
 
@@ -24,7 +25,7 @@ def stuck(unstarted):
 
 
 def searches(daemon):
-    return [p for p in psutil.Process(daemon.process.pid).children() if p.name() == "sleep"]
+    return descendants_named(daemon.process.pid, "sleep")
 
 
 def bind(daemon, name, **limits):
@@ -108,7 +109,7 @@ def test_whatever_ends_a_call_stops_its_search(stuck):
         send_together(pi, invoke("s", "search", **SEARCH))
         [search] = eventually(lambda: searches(stuck))
         end(pi)
-        eventually(lambda search=search: not search.is_running())
+        eventually(lambda search=search: not psutil.pid_exists(search))
         if name == "revoke":
             assert pi.receive()["kind"] == "revoked"
         if name != "hangup":

@@ -2,21 +2,13 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-import psutil
 import pytest
 
 from tests.support.daemon import GATEWAYD, eventually
+from tests.support.processes import descendants_named, is_alive
 from tests.support.terminal import Terminal
 
 DETACH = "for i in 1 2 3; do (setsid env -i nohup sleep 600 >/dev/null 2>&1 &); done"
-
-
-def sleepers(pid):
-    return [p for p in psutil.Process(pid).children(recursive=True) if p.name() == "sleep"]
-
-
-def are_gone(processes):
-    return not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes)
 
 
 @contextmanager
@@ -75,9 +67,7 @@ def test_the_terminal_behaves_as_usual_and_cannot_be_typed_into(daemon):
         person.resize(77, 21)
         person.type("stty size; cat\r")
         person.expect("21 77")
-        eventually(
-            lambda: "cat" in [p.name() for p in psutil.Process(person.process.pid).children(True)]
-        )
+        eventually(lambda: descendants_named(person.process.pid, "cat"))
         person.type("\x03")
         person.expect("inner> ")
         person.type("exit 5\r")
@@ -95,14 +85,18 @@ def test_an_ending_takes_detached_processes_too(daemon, ending):
     call = nebula.begin("pane.exec", pane_id=pane, argv=["bash", "-c", f"{DETACH}; sleep 600"])
     with call, running(daemon, f"{DETACH}; read", *["--ttl", "6s"] * bool(ttl)) as run:
         parents = run.pid, daemon.process.pid, int(daemon.tmux("display", "-p", "#{pid}"))
-        eventually(lambda: sum(len(sleepers(pid)) for pid in parents) == 10)
-        processes = [process for pid in parents for process in sleepers(pid)]
+
+        def all_ten():
+            found = [pid for parent in parents for pid in descendants_named(parent, "sleep")]
+            return len(found) == 10 and found
+
+        sleepers = eventually(all_ten)
         if ending == "revoke":
             daemon.admin().revoke("a")
             daemon.admin().revoke("run")
         else:
             eventually(lambda: len(daemon.events(event="grant.ended", reason="expired")) == 2)
-        assert are_gone(processes)
+        assert not any(map(is_alive, sleepers))
         assert run.wait(20) == 137
         assert "revoked or has expired" in run.stderr.read()
 
@@ -123,8 +117,8 @@ def test_the_command_inside_has_the_grants_rights_across_a_restart(daemon):
         daemon.start()
         print(file=run.stdin, flush=True)
         assert [run.stdout.readline().strip() for _ in range(6)] == ["0", "1", "1", "1", "1", "1"]
-        processes = eventually(lambda: sleepers(run.pid))
+        sleepers = eventually(lambda: descendants_named(run.pid, "sleep"))
         run.kill()
     eventually(lambda: daemon.events(event="grant.ended", grant="run", reason="finished"))
-    eventually(lambda: are_gone(processes))
+    eventually(lambda: not any(map(is_alive, sleepers)))
     assert daemon.nebula().panes() == {}
