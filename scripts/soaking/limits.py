@@ -4,6 +4,7 @@ import os
 import resource
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from benchmarks.clients import connect
 from benchmarks.harness import resident_mib
@@ -85,6 +86,33 @@ def directory():
         yield _refused(daemon, "entries", 1_000_000, pi.call, "fs.list", path="big")
 
 
+def search_names():
+    with _capped() as daemon, Pi(owner(daemon).grant("a")) as pi:
+        # ripgrep names these files for the query's first line, and none holds the second.
+        search = partial(pi.call, "fs.search", path=".", query="needle\nx")
+        folder = "/".join(["d" * 255] * 7)
+        (daemon.workspace / folder).mkdir(parents=True)
+        width = 2048 - len(f"./{folder}/\0")
+        _fill(daemon.workspace / folder, (f"{n:0{width}}" for n in range(16_384)), b"needle\n")
+        require(not search()["truncated"], "32 MiB of names were cut")
+        (daemon.workspace / "one more").write_text("needle\n")
+        require(search()["truncated"], "the cut is not reported")
+        memory = resident_mib(daemon.process.pid)
+        yield f"over 32 MiB of names in a search: cut, at {memory:.0f} MiB"
+
+
+def delegations():
+    with _capped('kinds.mute.command = ["cat"]') as daemon:
+        nebula = Nebula(owner(daemon).grant("a", profile="trusted"))
+        for number in range(130):
+            lead = nebula.call("agent.start", name=f"n{number}", kind="mute")["action"]["agent"]
+        eventually(lambda: nebula.call("agent.get", agent="n129")["agent"]["observed"], "the lead")
+        delegate = partial(nebula.call, "agent.delegate", origin_pane_id=lead["pane_id"], text="go")
+        for number in range(128):
+            delegate(agent=f"n{number}")
+        yield _refused(daemon, "delegations", 128, delegate, agent="n128")
+
+
 def trees():
     def check():
         return owner(daemon).call("check", staged=False, fix=False)["verdict"]
@@ -128,6 +156,10 @@ def admin_line():
 
 
 def run(options):
-    long = [] if options.short else [grants, handles, panes, directory, trees]
+    long = (
+        []
+        if options.short
+        else [grants, handles, panes, delegations, directory, search_names, trees]
+    )
     for case in (admin_line, *long):
         yield from case()

@@ -57,6 +57,10 @@ def misbehave():
             file.write("written")
     elif MODE in ("put-blob", "apply-edit"):
         call("workspace/putBlob" if MODE == "put-blob" else "workspace/applyEdit", blobs=[])
+    elif MODE == "gorge":
+        (entry,) = call("workspace/listTree")["result"]["entries"]
+        while "result" in call("workspace/readBlob", blobs=[entry["blobId"]]):
+            pass
     elif MODE == "flood":
         while True:
             tell()

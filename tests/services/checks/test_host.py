@@ -1,4 +1,5 @@
 import json
+import resource
 import socket
 import sys
 import threading
@@ -125,6 +126,16 @@ def test_no_misbehaviour_is_ever_allowed_at_a_gate(unstarted, expected):
     assert not target.exists()
     if "out-of-scope" in expected:
         assert daemon.events(grant="asp:out-of-scope", outcome="denied")[0]["target"] == ".env"
+
+
+def test_a_provider_is_served_at_most_256_mib_for_a_request(unstarted):
+    (unstarted.workspace / "large").write_bytes(b"x" * (4 << 20))
+    daemon = serve(unstarted, provider("gorge", wallclock_seconds=60))
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_DATA, (256 << 20, resource.RLIM_INFINITY))
+    assert reasons(evaluate(daemon, baseline(daemon))) == {"t": "malformed"}
+    *served, refused = daemon.events(method="workspace/readBlob", target="large")
+    assert [event["outcome"] for event in served] == ["ok"] * 63
+    assert str(256 << 20) in refused["detail"]
 
 
 def test_a_program_that_is_missing_or_in_the_workspace_is_not_run(unstarted):
