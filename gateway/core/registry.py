@@ -58,7 +58,7 @@ class Registry:
         self._adding_workspace = trio.Lock()
         # One for each name: ending the earlier generation may take long, and holds up no other.
         self._naming: WeakValueDictionary[tuple[str, str], trio.Lock] = WeakValueDictionary()
-        self._reserved = 0  # Places under the limit, held for grants that are being made.
+        self._coming: set[tuple[str, str]] = set()  # Being made, so counted towards the limit.
         self._expiry_timer = trio.CancelScope()
 
     def grants(self) -> list[Grant]:
@@ -151,19 +151,21 @@ class Registry:
         check_name(name)
         if len(parent.lineage) >= MAX_DEPTH:
             raise Refused("too_deep", f"grants nest at most {MAX_DEPTH} deep")
-        async with self._naming.setdefault((parent.workspace.path, name), trio.Lock()):
+        full_name = parent.workspace.path, name
+        async with self._naming.setdefault(full_name, trio.Lock()):
             earlier = self.by_name(parent.owner, name)
             if earlier and (earlier is parent or not parent.governs(earlier)):
                 raise Denied("name_taken", f"the name {name!r} is taken; choose another")
-            if not earlier and len(self._by_key) + self._reserved >= MAX_GRANTS:
+            only_coming = sum(other not in self._by_name for other in self._coming)
+            if not earlier and len(self._by_name) + only_coming >= MAX_GRANTS:
                 raise Refused("too_many_grants", f"at most {MAX_GRANTS} grants; revoke some")
-            self._reserved += 1
+            self._coming.add(full_name)
             try:
                 if earlier:
                     await self.end(earlier, "replaced")
                 return await self._create(parent, name, profile_name, profile, root, ttl, for_agent)
             finally:
-                self._reserved -= 1
+                self._coming.remove(full_name)
 
     async def _create(
         self,

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import trio
+import trio.testing
 from trio.testing import wait_all_tasks_blocked
 
 from gateway.client.log import read_events
@@ -184,6 +185,18 @@ async def test_grants_made_at_once_keep_to_the_limit(core, monkeypatch):
             for number in range(10):
                 nursery.start_soon(ask, f"g{number}")
         assert (len(core.live()), refused) == (5, ["too_many_grants"] * 6)
+
+
+async def test_a_grant_that_is_being_replaced_takes_one_place(core, monkeypatch):
+    monkeypatch.setattr("gateway.core.registry.MAX_GRANTS", 3)
+    async with core.running(), trio.open_nursery() as nursery:
+        earlier = await core.grant("a")
+        with earlier.commit_lock:  # Its ending waits for this.
+            nursery.start_soon(core.grant, "a")
+            await trio.testing.wait_all_tasks_blocked()
+            await core.grant("b")
+            with pytest.raises(Refused, match="at most 3 grants"):
+                await core.grant("c")
 
 
 async def test_at_the_limit_of_handles_only_spent_ones_are_forgotten(core, monkeypatch):
