@@ -8,8 +8,9 @@ import msgspec
 from cyclopts import App
 
 from gateway.cli.options import Json
-from gateway.cli.output import print_json, say
+from gateway.cli.output import complain, print_json, say
 from gateway.client import AdminClient, ClientError
+from gateway.core.config import Config
 from gateway.core.config_file import load_config
 from gateway.planes.admin.wire import Launched
 from gateway.system.paths import Paths
@@ -47,10 +48,20 @@ def show(file: Path | None = None, /, *, json: Json = False) -> None:
         say(msgspec.toml.encode(_without_nulls(msgspec.to_builtins(config))).decode())
 
 
+def _warn_of_unknown_kinds(config: Config) -> None:
+    """No reason to refuse the file: such an entry only allows less than was meant."""
+    for name, profile in config.profiles.items():
+        for kind in sorted(set(profile.agent_kinds or ()) - config.kinds.keys()):
+            complain(
+                f"profiles.{name}.agent_kinds: {kind!r} allows nothing; "
+                f"the kinds are: {', '.join(config.kinds)}"
+            )
+
+
 @app.command
 def check(file: Path | None = None, /) -> None:
     """Fail, naming the key, if the config has a mistake."""
     file = named_file(file)
     path = file or Paths().config_file
-    load_config(path, required=bool(file))
+    _warn_of_unknown_kinds(load_config(path, required=bool(file)))
     say(f"{path} is valid" if path.exists() else f"{path} does not exist, so the defaults apply")

@@ -75,6 +75,12 @@ def test_commands_check_the_file_that_the_daemon_reads(unstarted):
     assert "mistake: unknown key" in daemon.cli("config", "check", status=1).stderr
 
 
+def test_a_misspelt_agent_kind_is_pointed_out(unstarted):
+    unstarted.configure('profiles.x.agent_kinds = ["pi", "cladue"]')
+    (warning,) = unstarted.cli("config", "check").stderr.splitlines()
+    assert "profiles.x.agent_kinds: 'cladue' allows nothing" in warning and "claude" in warning
+
+
 def test_the_daemon_can_be_stopped_from_a_deleted_directory(daemon):
     (gone := daemon.workspace / "gone").mkdir()
     script = 'rmdir "$PWD"; gatewayd grant a; gatewayd stop'
