@@ -42,6 +42,10 @@ def test_logs_filter_explain_and_keep_the_terminal_safe(daemon):
         f"{GATEWAYD} logs | head -0", shell=True, env=daemon.env, capture_output=True
     )
     assert piped.stderr == b""
+    full = subprocess.run(
+        f"{GATEWAYD} logs --summary > /dev/full", shell=True, env=daemon.env, capture_output=True
+    )
+    assert (full.returncode, full.stderr) == (1, b"gatewayd: the disk is full\n")
 
 
 def test_following_loses_nothing_across_rotation(unstarted):
@@ -109,6 +113,8 @@ def test_watch_follows_agents_and_a_command_tells_of_them(unstarted):
         daemon.kill()
         person.expect("not running")
         person.type("\x03")
+        person.expect("\x1b[?1049l")  # It gives the screen back.
+        assert person.process.wait(20) == 0
     assert (
         eventually(lambda: told.exists() and told.read_text())
         == "Agent [red]$(id) has finished finished\n"
