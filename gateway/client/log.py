@@ -14,6 +14,7 @@ from gateway.system import changes
 from gateway.system.private_files import make_private_directory
 
 Event = dict[str, Any]
+_MOST_SCANS = 10
 _events = msgspec.json.Decoder(Event)
 
 
@@ -25,6 +26,23 @@ def read_events(log_file: Path) -> Iterator[Event]:
 
 
 def _open_all(log_file: Path, stack: ExitStack) -> list[BinaryIO]:
+    """Oldest first. A scan allows for a rotation under way, and is made again after a whole one."""
+    for _ in range(_MOST_SCANS):
+        stack.close()
+        newest = _inode(log_file)
+        files = _scan(log_file, stack)
+        if _inode(log_file) == newest:
+            break
+    return files
+
+
+def _inode(path: Path) -> int | None:
+    with suppress(FileNotFoundError):
+        return path.stat().st_ino
+    return None
+
+
+def _scan(log_file: Path, stack: ExitStack) -> list[BinaryIO]:
     """Newest first, and reversed at the end: a rotation meanwhile then repeats a file, which can
     be seen, rather than hiding one."""
     numbered = re.compile(re.escape(log_file.name) + r"\.(\d+)")

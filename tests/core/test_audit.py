@@ -1,11 +1,13 @@
 import errno
 import os
 from contextlib import closing
+from itertools import count
+from pathlib import Path
 
 import msgspec
 import pytest
 
-from gateway.client.log import read_events
+from gateway.client.log import follow_batches, read_events
 from gateway.core.audit import LogFile, RequestEvent, fault, make_logger
 from gateway.core.config import Log
 from gateway.core.errors import StorageError
@@ -21,6 +23,27 @@ def test_rotation_keeps_the_newest_events_whole_and_in_order(tmp_path):
     assert all(p.stat().st_size <= 4096 for p in tmp_path.iterdir())
     numbers = [event["number"] for event in read_events(path)]
     assert len(numbers) > 60 and numbers == list(range(numbers[0], 500))
+
+
+def test_a_follower_that_rotations_overtake_loses_nothing(tmp_path, monkeypatch):
+    path, numbers = tmp_path / "log", count()
+
+    def write(events):
+        for _ in range(events):
+            make_logger(file).info("e", number=next(numbers), text="x" * 1000)
+
+    def open_after_rotations(*args):
+        monkeypatch.undo()
+        write(10)
+        return Path.open(*args)
+
+    with closing(LogFile(path, Log(max_bytes=4096))) as file, closing(follow_batches(path)) as news:
+        write(1)
+        seen = list(next(news))
+        write(1)
+        monkeypatch.setattr(Path, "open", open_after_rotations)
+        seen += next(news)
+    assert [event["number"] for event in seen] == list(range(12))
 
 
 def test_a_file_that_was_moved_or_deleted_is_begun_again(tmp_path, monkeypatch):
