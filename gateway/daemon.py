@@ -208,15 +208,22 @@ class _Daemon:
         """Cleaners of temporary files may delete the runtime directory under a live daemon."""
         try:
             while self._paths.state.exists():
+                make_private_directory(self._paths.runtime)
+                # The watch comes first, so that no deletion falls between it and the look.
                 with changes.watching(self._paths.runtime, changes.REMOVED) as watch:
-                    await trio.lowlevel.wait_readable(watch)
-                await trio.sleep(_DELETION_SECONDS)
-                if self._paths.state.exists() and not self._paths.admin_socket.exists():
-                    self._open_sockets()
-                    await self._terminals.server.restore_socket()
-                    self._gate.log.warning("sockets.restored")
+                    await self._restore_sockets()
+                    await _until_deletions_end(watch)
         except Exception as error:
             self._gate.report_fault("keeping the sockets in place", error)
+
+    async def _restore_sockets(self) -> None:
+        try:
+            if not (self._paths.admin_socket.exists() and self.endpoints.are_reachable()):
+                self._open_sockets()
+                await self._terminals.server.restore_socket()
+                self._gate.log.warning("sockets.restored")
+        except (OSError, HostError) as error:  # The next deletion brings another try.
+            self._gate.report_fault("restoring the sockets", error)
 
     async def _listen_on_tcp(self, tcp: TcpEndpoint) -> None:
         self.endpoints.serve(Path("tcp"), await tcp.listen(self._state), self._nebula.serve, None)
@@ -244,3 +251,11 @@ class _Daemon:
         if not grant.is_owner:
             self.endpoints.close(grant.control_socket)
         return Tally()
+
+
+async def _until_deletions_end(watch: int) -> None:
+    with trio.CancelScope() as quiet:
+        while True:
+            await trio.lowlevel.wait_readable(watch)
+            changes.acknowledge(watch)
+            quiet.relative_deadline = _DELETION_SECONDS

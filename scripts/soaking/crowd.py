@@ -182,7 +182,7 @@ def _settled_usage(process):
             return not any("tmux" in child.name() for child in process.children())
 
     eventually(tmux_has_left, "tmux ends with the last pane")
-    time.sleep(1)  # After a deletion in the runtime directory, its watch is closed for a moment.
+    time.sleep(1)  # Soon after a deletion in the runtime directory, its watch is renewed.
     return _usage(process)
 
 

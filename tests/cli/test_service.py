@@ -97,6 +97,11 @@ def test_the_sockets_come_back_when_their_directory_is_deleted(daemon):
     assert nebula.call("pane.exec", pane_id=pane, argv=["gatewayd", "status"])["success"]
     eventually(lambda: daemon.tmux("list-panes"))
 
+    # As a slow cleaner leaves it: the admin socket is back already, and the others go later.
+    shutil.rmtree(daemon.home / "run" / "api")
+    eventually(lambda: len(daemon.events(event="sockets.restored")) == 2)
+    assert pane in nebula.panes()
+
 
 def test_the_shown_and_the_commented_config_are_the_defaults(unstarted):
     commented = re.sub(r"(?m)^#(?=\w)", "", (CONF / "config.toml").read_text())
