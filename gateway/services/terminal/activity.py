@@ -34,6 +34,7 @@ class Activity:
         self._gate, self._world, self._server, self._nursery = gate, world, server, nursery
         self._resync = resync
         self._retitled: set[Pane] = set()
+        self._just_started: set[Pane] = set()
 
     def on_output(self, pane: Pane, output: Output) -> None:
         if pane.scanner.in_sequence or b"\\033" in output.escaped:
@@ -50,6 +51,7 @@ class Activity:
                 self._retitled.add(pane)
             case escapes.CommandStarted(pane.stored.mark):
                 pane.command_started()
+                self._just_started.add(pane)
                 self._world.update(pane)
             case escapes.PromptShown(pane.stored.mark, status):
                 was_ready, had_started = pane.ready, pane.started
@@ -92,6 +94,9 @@ class Activity:
         if pane in self._retitled:
             self._retitled.remove(pane)
             self._resync()
+        if pane in self._just_started:  # This look may come before the shell has run the program.
+            self._just_started.remove(pane)
+            self.inspect_soon(pane)
         try:
             with suppress(HostError):  # The pane or tmux has gone, which the next sync will see.
                 if not pane.end:

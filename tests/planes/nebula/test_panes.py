@@ -70,6 +70,7 @@ def test_a_run_of_ten_seconds_reports_its_exit_code(nebula):
     pane = nebula.new_pane()
     waiting = nebula.begin("pane.run", pane_id=pane, command="sleep 10; (exit 3)")
     eventually(lambda: nebula.panes()[pane].get("active_run", {}).get("phase") == "started")
+    eventually(lambda: nebula.panes()[pane]["running_program"] == "sleep")
     for method, params, code in [
         ("pane.run", {"command": "true"}, "run_in_progress"),
         ("pane.close", {}, "confirmation_required.*sleep"),
@@ -182,6 +183,13 @@ def test_keys(daemon, nebula):
     eventually(lambda: nebula.screen(pager).rstrip().endswith("52\n:"))
     nebula.call("pane.send_key", pane_id=pager, key="end")
     eventually(lambda: "1000\n(END)" in nebula.screen(pager))
+
+
+def test_a_slow_prompt_does_not_echo_a_command_twice(daemon, nebula):
+    (daemon.user_home / ".bashrc").write_text("PS1='$(sleep 0.05)> '")
+    pane = nebula.new_pane()
+    run(nebula, pane, "true once")
+    assert nebula.screen(pane).count("true once") == 1
 
 
 def test_read_counts_rows_from_the_bottom(nebula):
