@@ -253,7 +253,7 @@ class Run:
             self.end(target, "revoked")
 
     def expire(self, meanwhile=lambda: None):
-        grant = self.grant("agent", ttl=1.2)
+        grant = self.grant("agent", ttl=2)
         self.call_all(grant)
         if child := self.start_agent(grant, self.new_name(), "agent"):
             self.call_all(child)

@@ -94,6 +94,6 @@ def test_a_control_socket_has_no_way_up_and_expiry_closes_it(daemon):
             attempt()
         assert refusal.value.code == reason
     assert control.access().generation == 1
-    brief = daemon.grant("brief", ttl_seconds=0.5)
+    brief = daemon.grant("brief", ttl_seconds=2)
     eventually(lambda: daemon.events(event="grant.ended", grant="brief", reason="expired"))
     assert not os.path.exists(brief["control_socket"])

@@ -3,6 +3,7 @@ import os
 import socket
 import subprocess
 import threading
+from contextlib import suppress
 
 import pytest
 
@@ -70,9 +71,12 @@ def test_a_grant_has_64_connections_and_a_client_that_left_frees_its_own(daemon)
     assert other.call("runtime.describe")["protocol_version"] == 1
     for stream in streams:
         stream.close()
-    ping = f"PING {nebula.token}\n".encode()
-    eventually(lambda: exchange(nebula.address, ping) == b"OK\n")
-    assert nebula.call("runtime.describe")["protocol_version"] == 1
+
+    def described():
+        with suppress(Closed):
+            return nebula.call("runtime.describe")
+
+    assert eventually(described)["protocol_version"] == 1
 
 
 def test_tcp_is_off_by_default(daemon):

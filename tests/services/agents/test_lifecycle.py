@@ -52,7 +52,12 @@ def test_an_agent_has_its_own_grant_and_only_its_own_state(daemon, owner):
     assert (daemon.user_home / ".claude/login").read_text() == "kept\n"
     assert settings.read_text() == "{}"
     assert ".codex" not in (daemon.workspace / "seen").read_text()
-    processes = owner.call("pane.procs", pane_id=first["pane_id"])["processes"]
+
+    def after_the_hook():
+        rows = owner.call("pane.procs", pane_id=first["pane_id"])["processes"]
+        return len(rows) == 2 and rows
+
+    processes = eventually(after_the_hook)
     assert [process.get("agent_kind") for process in processes] == [None, "claude"]
     assert owner.call("agent.paste", agent="first", text="pasted")["action"]["input"] == "paste"
 
@@ -218,7 +223,7 @@ def test_ten_agents_started_and_stopped_fifty_times_leave_nothing(unstarted):
             daemon.admin().revoke(name)
 
     def descriptors_at_rest():
-        """The daemon's watch on its runtime directory pauses when tmux deletes a file there."""
+        """The daemon renews its watch on the runtime directory when tmux deletes a file there."""
         with suppress(FileNotFoundError):
             held = list(map(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir()))
             return not process.children() and "anon_inode:inotify" in held and len(held)

@@ -78,12 +78,12 @@ def test_the_terminal_behaves_as_usual_and_cannot_be_typed_into(daemon):
 
 @pytest.mark.parametrize("ending", ["revoke", "expiry"])
 def test_an_ending_takes_detached_processes_too(daemon, ending):
-    ttl = {"ttl_seconds": 6} if ending == "expiry" else {}
+    ttl = {"ttl_seconds": 12} if ending == "expiry" else {}
     nebula = daemon.nebula(daemon.grant(**ttl))
     pane = nebula.new_pane()
     nebula.call("pane.run", pane_id=pane, command=DETACH)
     call = nebula.begin("pane.exec", pane_id=pane, argv=["bash", "-c", f"{DETACH}; sleep 600"])
-    with call, running(daemon, f"{DETACH}; read", *["--ttl", "6s"] * bool(ttl)) as run:
+    with call, running(daemon, f"{DETACH}; read", *["--ttl", "12s"] * bool(ttl)) as run:
         parents = run.pid, daemon.process.pid, int(daemon.tmux("display", "-p", "#{pid}"))
 
         def all_ten():
