@@ -14,8 +14,10 @@ class Terminal:
         self.resize(100, 30)
         self.seen = ""
         # `setsid --ctty` makes it the controlling terminal, which job control needs.
+        # Tests that run in the background may have inherited an ignored Ctrl-C and hang-up.
+        argv = ["setsid", "--ctty", "env", "--default-signal", *argv]
         self.process = subprocess.Popen(
-            ["setsid", "--ctty", *argv], stdin=slave, stdout=slave, stderr=slave, env=env, cwd=cwd
+            argv, stdin=slave, stdout=slave, stderr=slave, env=env, cwd=cwd
         )
         os.close(slave)
 
