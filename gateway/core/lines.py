@@ -33,7 +33,7 @@ class Lines(Unframed):
     def next_frame(self) -> bytes | None:
         buffer = self._buffer
         while (end := buffer.find(b"\n", self._searched, self.limit)) >= 0:
-            line = bytes(buffer[:end]).removesuffix(b"\r")
+            line = bytes(memoryview(buffer)[:end]).removesuffix(b"\r")
             del buffer[: end + 1]
             self._searched = 0
             if line:

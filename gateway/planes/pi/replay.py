@@ -1,20 +1,18 @@
 """Remembered outcomes of writes and edits, so that a repeated call is done only once."""
 
-import hashlib
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 
 import trio
 
 from gateway.core.errors import GatewayError, Invalid, NotFound, Refused
-from gateway.planes.framing import encode_json
 from gateway.system.turns import promptly
 
 
 @dataclass
 class _Outcome:
-    request: bytes
+    request: int
     expires: float
     turn: trio.Lock = field(default_factory=trio.Lock)
     result: object = None
@@ -28,8 +26,11 @@ class Replays:
         self._max_keys, self._ttl = max_keys, ttl_seconds
         self._outcomes: OrderedDict[str, _Outcome] = OrderedDict()
 
-    async def once(self, key: str, params: object, work: Callable[[], Awaitable[object]]) -> object:
-        outcome = self._find(key, hashlib.sha256(encode_json(params)).digest())
+    async def once(
+        self, key: str, params: Hashable, work: Callable[[], Awaitable[object]]
+    ) -> object:
+        # 64 keyed bits tell a client's mistake from its retry, and need no copy of a large text.
+        outcome = self._find(key, hash(params))
         async with promptly(outcome.turn):
             if outcome.error:
                 kind, reason, message = outcome.error
@@ -42,7 +43,7 @@ class Replays:
                     raise
             return outcome.result
 
-    def _find(self, key: str, request: bytes) -> _Outcome:
+    def _find(self, key: str, request: int) -> _Outcome:
         outcomes, now = self._outcomes, trio.current_time()
         while outcomes and next(iter(outcomes.values())).expires <= now:
             outcomes.popitem(last=False)
