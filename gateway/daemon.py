@@ -218,12 +218,18 @@ class _Daemon:
 
     async def _restore_sockets(self) -> None:
         try:
-            if not (self._paths.admin_socket.exists() and self.endpoints.are_reachable()):
+            if not self._sockets_are_in_place():
                 self._open_sockets()
-                await self._terminals.server.restore_socket()
                 self._gate.log.warning("sockets.restored")
+            await self._terminals.server.restore_socket()
         except (OSError, HostError) as error:  # The next deletion brings another try.
             self._gate.report_fault("restoring the sockets", error)
+
+    def _sockets_are_in_place(self) -> bool:
+        """An ee socket says nothing, since its client may have shut it down."""
+        controls = [grant.control_socket for grant in self._registry.grants()]
+        shared = self._paths.admin_socket, self._paths.pi_socket, self._paths.nebula_socket
+        return all(path.is_socket() for path in (*shared, *controls))
 
     async def _listen_on_tcp(self, tcp: TcpEndpoint) -> None:
         self.endpoints.serve(Path("tcp"), await tcp.listen(self._state), self._nebula.serve, None)

@@ -62,7 +62,7 @@ class FilesClient:
         self, path: str, edits: Sequence[tuple[str, str]], *, expected_digest: str | None = None
     ) -> wire.EditResult:
         """Each edit is an exact old text, and the new text for it."""
-        replacements = tuple(wire.Replacement(old, new) for old, new in edits)
+        replacements = [wire.Replacement(old, new) for old, new in edits]
         request = wire.EditRequest(path, replacements, _optional(expected_digest))
         return self._invoke("fs.edit", request, wire.EditResult)
 

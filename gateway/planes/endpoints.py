@@ -32,9 +32,6 @@ class Endpoints:
         self._open[key] = listener, scope
         self._nursery.start_soon(self._accept, listener, scope, handler, grant)
 
-    def are_reachable(self) -> bool:
-        return all(listener.is_reachable() for listener, _ in self._open.values())
-
     def stop_listening(self, path: Path) -> None:
         """Remove the socket. Its connections go on."""
         if path in self._open:

@@ -99,7 +99,8 @@ def test_the_sockets_come_back_when_their_directory_is_deleted(daemon):
 
     # As a slow cleaner leaves it: the admin socket is back already, and the others go later.
     shutil.rmtree(daemon.home / "run" / "api")
-    eventually(lambda: len(daemon.events(event="sockets.restored")) == 2)
+    (daemon.home / "run" / "tmux.sock").unlink()
+    eventually(lambda: daemon.tmux("list-panes"))  # It is restored last.
     assert pane in nebula.panes()
 
 

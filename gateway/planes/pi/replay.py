@@ -1,9 +1,10 @@
 """Remembered outcomes of writes and edits, so that a repeated call is done only once."""
 
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
+import msgspec
 import trio
 
 from gateway.core.errors import GatewayError, Invalid, NotFound, Refused
@@ -19,6 +20,18 @@ class _Outcome:
     error: tuple[type[GatewayError], str, str] | None = None  # No traceback, which holds content.
 
 
+def _fingerprint(value: object) -> int:
+    """64 bits tell a client's mistake from its retry, and need no copy of a large text."""
+    match value:
+        case msgspec.Struct():
+            return _fingerprint(msgspec.structs.astuple(value))
+        case list() | tuple():
+            return hash(tuple(map(_fingerprint, value)))
+        case str():  # Two narrow characters hash as the wide one with the same bytes.
+            return hash((value, len(value)))
+    return hash(value)
+
+
 class Replays:
     """At the limit the oldest key is forgotten: refusing would stop a long session for good."""
 
@@ -26,11 +39,8 @@ class Replays:
         self._max_keys, self._ttl = max_keys, ttl_seconds
         self._outcomes: OrderedDict[str, _Outcome] = OrderedDict()
 
-    async def once(
-        self, key: str, params: Hashable, work: Callable[[], Awaitable[object]]
-    ) -> object:
-        # 64 keyed bits tell a client's mistake from its retry, and need no copy of a large text.
-        outcome = self._find(key, hash(params))
+    async def once(self, key: str, params: object, work: Callable[[], Awaitable[object]]) -> object:
+        outcome = self._find(key, _fingerprint(params))
         async with promptly(outcome.turn):
             if outcome.error:
                 kind, reason, message = outcome.error

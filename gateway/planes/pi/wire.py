@@ -144,42 +144,38 @@ class Result(Frame):
     error: Error | UnsetType = UNSET
 
 
-class _Payload(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="camel"):
-    """Hashable, so that a repeated call can be recognized."""
-
-
-class StatRequest(_Payload, frozen=True):
+class StatRequest(Closed):
     path: RelativePath
 
 
-class ListRequest(StatRequest, frozen=True):
+class ListRequest(StatRequest):
     max_entries: ItemCount = MAX_ITEMS
 
 
-class ReadRequest(StatRequest, frozen=True):
+class ReadRequest(StatRequest):
     offset: Natural = 0
     max_bytes: Annotated[int, Meta(ge=1, le=MAX_BYTES)] = MAX_BYTES
 
 
-class SearchRequest(StatRequest, frozen=True):
+class SearchRequest(StatRequest):
     query: Annotated[str, Meta(min_length=1, max_length=4096)]
     max_results: ItemCount = 1000
 
 
-class WriteRequest(StatRequest, frozen=True):
+class WriteRequest(StatRequest):
     content: Text
     create: bool = True
     overwrite: bool = True
     expected_digest: Digest | UnsetType = UNSET
 
 
-class Replacement(_Payload, frozen=True):
+class Replacement(Closed):
     old_text: Annotated[str, Meta(min_length=1, max_length=MAX_BYTES)]
     new_text: Text
 
 
-class EditRequest(StatRequest, frozen=True):
-    edits: Annotated[tuple[Replacement, ...], Meta(min_length=1, max_length=256)]
+class EditRequest(StatRequest):
+    edits: Annotated[list[Replacement], Meta(min_length=1, max_length=256)]
     expected_digest: Digest | UnsetType = UNSET
 
 

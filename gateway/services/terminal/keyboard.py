@@ -63,7 +63,7 @@ class Keyboard:
         check_line(text)
         async with pane.typing:
             await first_prompt(self._world, pane)
-            await _printed_until(pane, lambda: not _line_editor_is_due(pane))
+            await _line_editor(pane)
             await self._require_room(pane, len(text.encode()))
             return await self._type(viewer, pane, text.encode(), submit, guard, on_submit)
 
@@ -147,10 +147,12 @@ class Keyboard:
         return snapshot
 
 
-def _line_editor_is_due(pane: Pane) -> bool:
+async def _line_editor(pane: Pane) -> None:
     """It takes the terminal after the prompt's mark. What is typed before is echoed twice."""
-    at_prompt = pane.stored.integrated and not (pane.busy or pane.nested or pane.agent)
-    return at_prompt and ttys.reads_by_line(pane.tty)
+    if pane.stored.integrated and not (pane.busy or pane.nested or pane.agent):
+        if pane.edits_lines:
+            await _printed_until(pane, lambda: pane.busy or not ttys.reads_by_line(pane.tty))
+        pane.edits_lines = not ttys.reads_by_line(pane.tty)
 
 
 async def _printed_until(pane: Pane, condition: Callable[[], bool]) -> None:

@@ -82,6 +82,7 @@ class Pane:
         self.sandbox: Sandbox | None = None
         self.scanner = Scanner()
         self.ready = not record.integrated  # Whether the first prompt has been shown.
+        self.edits_lines = True  # Until a prompt shows that the shell's line editor is off.
         self.busy = False  # From a submit or a command's start until its end.
         self.started = False  # Whether the shell said that this command started.
         self.submitted_at = -math.inf

@@ -3,8 +3,9 @@ import itertools
 import pytest
 import trio
 
-from gateway.core.errors import Refused, Unavailable
+from gateway.core.errors import Invalid, Refused, Unavailable
 from gateway.planes.pi.replay import Replays
+from gateway.planes.pi.wire import Replacement
 
 
 def counting():
@@ -24,6 +25,13 @@ async def test_a_key_is_forgotten_after_its_time(autojump_clock):
     assert await replays.once("k", "p", work) == 1
     await trio.sleep(2)
     assert await replays.once("k", "other", work) == 2
+
+
+async def test_texts_with_the_same_bytes_in_memory_are_different_payloads(autojump_clock):
+    replays = Replays(8, 60)
+    await replays.once("k", [Replacement("old", "ab")], counting())
+    with pytest.raises(Invalid, match="another payload"):
+        await replays.once("k", [Replacement("old", "\u6261")], counting())
 
 
 async def test_a_repeat_waits_for_the_first_and_takes_over_if_that_is_aborted(autojump_clock):
