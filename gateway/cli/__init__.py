@@ -13,6 +13,7 @@ from gateway.cli.output import complain, until_the_reader_leaves
 from gateway.cli.serve import serve
 from gateway.client import ClientError
 from gateway.core.errors import InternalError, explain
+from gateway.system.exiting import leave
 
 # The summaries are here so that `--help` need not load every command.
 _COMMANDS = {
@@ -104,4 +105,4 @@ def main() -> NoReturn:
         else:
             complain(f"a bug: {error!r}; GATEWAYD_DEBUG=1 shows where")
         status = 1
-    sys.exit(status or 0)
+    leave(status or 0)

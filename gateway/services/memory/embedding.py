@@ -11,6 +11,7 @@ from gateway.core.config import MemorySettings
 from gateway.core.gate import Gate
 from gateway.services.memory.model import Embeddings
 from gateway.system.database import Database
+from gateway.system.exiting import NATIVE_THREAD
 
 if TYPE_CHECKING:
     from gateway.services.memory.encoder import Encoder
@@ -86,7 +87,9 @@ class Embedder:
             )
 
         try:
-            self._encoder = await trio.to_thread.run_sync(load, abandon_on_cancel=True)
+            self._encoder = await trio.to_thread.run_sync(
+                load, thread_name=NATIVE_THREAD, abandon_on_cancel=True
+            )
             self._gate.log.info("model.ready", model=settings.model)
         except Exception as error:  # Its libraries raise all kinds, and none is fatal.
             self._retry_at = trio.current_time() + RETRY_SECONDS

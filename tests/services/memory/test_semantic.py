@@ -62,7 +62,13 @@ def test_hybrid_search_finds_meaning_also_without_a_daemon(unstarted, model_cach
     daemon.cli("memory", "forget", ids[0])
     assert NOTES[0] not in best(ee, "car maintenance")
     daemon.stop()
-    found = daemon.cli_json("memory", "search", "cafeteria hours")
+
+    def once_warm():
+        """The command gives the model 5 s, which a loaded machine can miss."""
+        found = daemon.cli_json("memory", "search", "cafeteria hours")
+        return found["embeddings"] != "warming" and found
+
+    found = eventually(once_warm, 60)
     assert (found["mode"], found["results"][0]["content"]) == ("hybrid", NOTES[2])
 
 

@@ -1,0 +1,18 @@
+"""Leaving the process while an abandoned thread may be in native code."""
+
+import os
+import sys
+import threading
+from contextlib import suppress
+from typing import NoReturn
+
+NATIVE_THREAD = "native code"  # The name to give such a thread.
+
+
+def leave(status: int) -> NoReturn:
+    """Python's teardown would unwind that thread and destroy its library, and either crashes."""
+    if all(thread.name != NATIVE_THREAD for thread in threading.enumerate()):
+        sys.exit(status)
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)
