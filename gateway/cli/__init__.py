@@ -80,6 +80,8 @@ def _unknown_command(words: list[str]) -> str | None:
 
 
 def main() -> NoReturn:
+    if sys.stdout is None:  # Closed, as by `>&-`.
+        sys.stdout = os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8 in every locale.
     status = 0

@@ -46,6 +46,7 @@ def test_logs_filter_explain_and_keep_the_terminal_safe(daemon):
         f"{GATEWAYD} logs --summary > /dev/full", shell=True, env=daemon.env, capture_output=True
     )
     assert (full.returncode, full.stderr) == (1, b"gatewayd: the disk is full\n")
+    assert subprocess.call(f"{GATEWAYD} logs >&-", shell=True, env=daemon.env) == 0
 
 
 def test_following_loses_nothing_across_rotation(unstarted):
