@@ -12,6 +12,7 @@ import trio
 from gateway.core.errors import Refused, explain
 from gateway.core.gate import Gate
 from gateway.core.state import State
+from gateway.services.agents.leftovers import names_in, remove_leftovers
 from gateway.services.agents.worktrees import LOCK_REASON, Listed, Worktrees, require_success
 from gateway.services.sandbox import tree
 from gateway.services.terminal.views import Worktree
@@ -123,13 +124,13 @@ class Forks:
         workspace, _, path, branch, commit, _ = msgspec.structs.astuple(made.worktree)
         if not os.path.isdir(f"{workspace}/.git") or os.path.realpath(path) != path:
             return
+        await trio.to_thread.run_sync(remove_leftovers, made.worktree, made.mark)
         log = "log", "--walk-reflogs", "--no-show-signature", "--format=%gs", f"refs/heads/{branch}"
         reflog = await self._worktrees.read(workspace, workspace, *log, "--")
         made.branch = reflog.stdout.text == f"{made.mark}\n"
         entry = next((e for e in await self._worktrees.listed(workspace) if e.path == path), None)
         made.registered = made.branch and entry == Listed(path, branch, commit, ours=True)
-        names = os.listdir(path) if os.path.lexists(path) else []
-        if not names or (made.registered and names == [".git"]):
+        if not names_in(path):
             kept_because = None
         elif made.registered:
             kept_because = await self._worktrees.work_in(workspace, path, unused=True)

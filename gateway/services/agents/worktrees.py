@@ -13,6 +13,7 @@ from gateway.services.sandbox import tree
 from gateway.services.sandbox.confined_git import confined_git
 from gateway.services.sandbox.planner import Planner
 from gateway.system import repository
+from gateway.system.directories import DIRECTORY_FLAGS, read_file
 from gateway.system.private_files import remove_folders
 from gateway.system.processes import Finished
 from gateway.system.sandbox import Mount
@@ -70,7 +71,7 @@ class Worktrees:
     async def work_in(self, workspace: str, path: str, *, unused: bool = False) -> str | None:
         """What removing the folder would lose.
 
-        In an `unused` one a missing file has not been checked out yet, and an ignored one is work.
+        In an `unused` one an ignored file is work, and a missing or half-written one is not.
         """
         # An agent can write the list of worktrees, so it may name any folder.
         linked = repository.linked_worktree(path)
@@ -82,10 +83,15 @@ class Worktrees:
             _holds_a_repository, path
         ):
             return "holds another repository"
-        options = ["--porcelain", "--untracked-files=normal", "--ignore-submodules=none"]
+        options = ["--porcelain", "-z", "--untracked-files=normal", "--ignore-submodules=none"]
         status = await self.read(path, workspace, "status", *options, *["--ignored"] * unused)
-        rows = status.stdout.text.split("\n")[:-1]
-        if status.status != 0 or any(not (unused and row.startswith(" D ")) for row in rows):
+        rows = os.fsdecode(bytes(status.stdout.head)).split("\0")[:-1]
+        if unused:
+            rows = [row for row in rows if not row.startswith(" D ")]
+            cut_short = os.path.lexists(f"{linked.git_dir}/index.lock")  # The checkout held it.
+            while cut_short and rows and await self._is_half_written(workspace, path, rows[-1]):
+                rows.pop()
+        if status.status != 0 or rows:
             return "uncommitted changes"
         index = await self.read(path, workspace, "ls-files", "-v", "-z")
         unwatched = re.findall(rb"(?:^|\0)[a-zS] ([^\0]+)", index.stdout.head)
@@ -93,6 +99,16 @@ class Worktrees:
         if index.status != 0 or await trio.to_thread.run_sync(any, present):
             return "files that Git is told not to check"
         return None
+
+    async def _is_half_written(self, workspace: str, path: str, row: str) -> bool:
+        """Whether the file in a row of `git status` is only the start of what a checkout writes."""
+        state, name = row[:3], row[3:]
+        if state != " M ":
+            return False
+        whole = await self.read(path, workspace, "cat-file", "--filters", f"HEAD:{name}")
+        return whole.status == 0 and await trio.to_thread.run_sync(
+            _falls_short_of, whole.stdout.head, path, name
+        )
 
     async def check_out(self, workspace: str, path: str, branch: str) -> None:
         mounts = [*tree.guarded(path, write=True), *tree.git_mounts(path, workspace, write=True)]
@@ -112,6 +128,16 @@ class Worktrees:
             delete = "update-ref", "--no-deref", "-d", f"refs/heads/{branch}", commit
             done = await self.change(workspace, *delete)
             require_success(done, "branch_rollback_failed", branch=branch)
+
+
+def _falls_short_of(whole: bytearray, root: str, name: str) -> bool:
+    folder = os.open(root, DIRECTORY_FLAGS)
+    try:
+        return whole.startswith(read_file(folder, name, len(whole) - 1))
+    except OSError:
+        return False
+    finally:
+        os.close(folder)
 
 
 def _holds_a_repository(root: str) -> bool:

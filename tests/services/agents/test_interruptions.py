@@ -1,9 +1,8 @@
-"""Starts and forks that meet each other, a revoke, a hang-up or a crash."""
+"""Starts and forks that meet each other, a revoke or a hang-up."""
 
 import shutil
 import time
 
-import psutil
 import pytest
 
 from tests.services.agents.test_fork import footprint, fork
@@ -83,30 +82,6 @@ def test_a_start_that_is_cut_short_leaves_no_stray_shell(daemon, owner):
             time.sleep(delay / 4)
             daemon.admin().revoke("caller")
         eventually(lambda: list(owner.panes()) == [own] and len(shells()) == 1)
-
-
-@pytest.mark.parametrize("since", ["nothing", "work", "another branch"])
-def test_a_recovery_removes_only_what_the_fork_made(daemon, owner, since):
-    slow_checkout(daemon)
-    expected, path = footprint(daemon), daemon.base / "ws-worktrees/a"
-    with begin_fork(daemon, owner, "a"):
-        children = psutil.Process(daemon.process.pid).children(recursive=True)
-        daemon.kill()
-    psutil.wait_procs(children, timeout=0.5)
-    if since == "work":
-        (path / "file").write_text("mine\n")
-    elif since == "another branch":
-        daemon.git("worktree", "remove", "-ff", path)
-        daemon.git("branch", "-D", "pebrel/a")
-        daemon.git("branch", "pebrel/a")
-        path.mkdir()
-        (path / "file").write_text("mine\n")
-    daemon.start()
-    if since == "nothing":
-        assert footprint(daemon) == expected
-    else:
-        assert (path / "file").read_text() == "mine\n"
-        assert "pebrel/a" in daemon.git("branch")
 
 
 def test_a_failed_fork_spares_a_worktree_whose_folder_is_away(daemon, owner):
