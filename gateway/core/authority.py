@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gateway.core.config import Action
-from gateway.core.errors import Denied
+from gateway.core.config import Action, Profile
+from gateway.core.errors import Denied, Rule
 from gateway.core.grants import Grant
 from gateway.core.policy import PathPolicy
+from gateway.core.rules import Rules
 from gateway.core.workspaces import Root
 from gateway.system.clock import Clock
 
@@ -19,29 +20,51 @@ class Authority:
     def __init__(self, grant: Grant, root: Root, policy: PathPolicy, clock: Clock) -> None:
         self.grant, self.root, self.policy, self._clock = grant, root, policy, clock
 
+    @property
+    def rules(self) -> Rules:
+        return self.grant.rules
+
     def require(self, action: Action) -> None:
-        if action not in self.grant.actions:
-            holder = next(g for g in self.grant.lineage if action not in g.profile.actions)
-            profile = holder.record.profile_name
+        if action not in self.grant.rules.actions:
+            holder = self.grant.holder_of(lambda profile: action not in profile.actions)
             raise Denied(
                 "action_not_allowed",
-                f"{holder.name!r} may not use {action} (rule profiles.{profile}.actions); "
-                "to allow it, grant again with a profile that has it",
+                f"{holder.name!r} may not use {action} (rule profiles."
+                f"{holder.record.profile_name}.actions); to allow it, grant again with a profile "
+                "that has it",
+                Rule("actions", holder.name, action),
+            )
+
+    def require_kind(self, kind: str) -> None:
+        """Refuse unless the grant may start this kind of agent."""
+
+        def lacks_it(limited: Rules | Profile) -> bool:
+            return limited.agent_kinds is not None and kind not in limited.agent_kinds
+
+        if lacks_it(self.rules):
+            holder = self.grant.holder_of(lacks_it)
+            raise Denied(
+                "action_not_allowed",
+                f"{holder.name!r} may not start {kind} (rule profiles."
+                f"{holder.record.profile_name}.agent_kinds); add it there and grant again",
+                Rule("agent_kinds", holder.name, "start", kind),
             )
 
     def can_read(self, path: str, *, directory: bool = False) -> bool:
-        return Action.FILES_READ in self.grant.actions and not self.policy.against_reading(
-            self.grant, self.root, path, directory=directory
+        return Action.FILES_READ in self.grant.rules.actions and not self.policy.against_reading(
+            self.grant.rules, self.root, path, directory=directory
         )
 
     def require_read(self, path: str, *, directory: bool = False) -> None:
         self.require(Action.FILES_READ)
-        if against := self.policy.against_reading(self.grant, self.root, path, directory=directory):
+        if against := self.policy.against_reading(
+            self.grant.rules, self.root, path, directory=directory
+        ):
             raise against()
 
     def require_write(self, path: str) -> None:
         self.require(Action.FILES_WRITE)
-        if against := self.policy.against_writing(self.grant, self.root, path):
+        if against := self.policy.against_writing(self.grant.rules, self.root, path):
             raise against()
 
     @contextmanager

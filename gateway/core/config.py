@@ -44,6 +44,13 @@ HostPath = Annotated[str, Meta(pattern=r"^(/|~/)[^\x00]*$")]
 VariableName = Annotated[str, Meta(pattern=r"^[^=\x00]+$")]
 
 
+_FIRST_PROFILE_KEYS = _words(
+    "actions read write trusted siblings gate_writes agent_kinds network git_read_only mounts"
+    " writable_mounts pass_env env"
+)
+_PROFILE_LIMITS = ("max_processes", "shared_memory_mb")
+
+
 class Profile(Section, frozen=True):
     """A template for grants. The defaults are those of `agent`."""
 
@@ -60,9 +67,25 @@ class Profile(Section, frozen=True):
     writable_mounts: tuple[HostPath, ...] = ()
     pass_env: tuple[str, ...] = ()
     env: dict[VariableName, Annotated[str, Meta(pattern=r"^[^\x00]*$")]] = {}
+    max_processes: Annotated[int, Meta(ge=16, le=1 << 22)] = 4096  # In one sandbox, with threads.
+    shared_memory_mb: Annotated[int, Meta(ge=1, le=1 << 20)] = 1024  # The size of its /dev/shm.
 
     def __post_init__(self) -> None:
         _check_globs(self, "read", "write")
+
+    def identity(self) -> dict[str, object]:
+        """The values from which a sandbox's home and an agent's sibling group get their names.
+
+        A key that a release adds counts only where it is set, so an upgrade renames neither.
+        Limits never count: they open nothing.
+        """
+        defaults = type(self)()
+        return {
+            key: value
+            for key, value in msgspec.structs.asdict(self).items()
+            if key in _FIRST_PROFILE_KEYS
+            or (key not in _PROFILE_LIMITS and value != getattr(defaults, key))
+        }
 
     def narrowed(self, read: Sequence[str], write: Sequence[str]) -> "Profile":
         """With a grant's own globs, where it gives any."""

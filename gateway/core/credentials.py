@@ -2,7 +2,7 @@
 
 import secrets
 
-from gateway.core.errors import Denied
+from gateway.core.errors import Denied, Rule
 from gateway.core.gate import Call
 from gateway.core.grants import Grant, ending_denial
 from gateway.core.state import Credential, State, fingerprint
@@ -85,6 +85,7 @@ class Credentials:
                 "handle_spent",
                 "this handle has been bound before (rule: one bind each); "
                 "get a new one with `gatewayd grant`",
+                Rule("credential"),
             )
 
     def _holder(self, call: Call, found: Credential | None) -> Grant:
@@ -92,6 +93,7 @@ class Credentials:
             raise Denied(
                 "unknown_credential",
                 "no grant has this credential; get one with `gatewayd grant`",
+                Rule("credential"),
             )
         call.record = found.record
         if grant := self._live.get(found.record.key):

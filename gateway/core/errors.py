@@ -4,6 +4,8 @@ import errno
 import sqlite3
 from typing import Any
 
+import msgspec
+
 from gateway.system.errors import HostError
 
 
@@ -16,8 +18,22 @@ class GatewayError(Exception):
         self.details = details
 
 
+class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The rule behind a denial: what would have to change, and for what."""
+
+    name: str  # A config key, such as `write` or `protected.secrets`, or a fixed rule's name.
+    holder: str | None = None  # The grant that has the rule: the caller, or an ancestor.
+    operation: str | None = None  # What was asked for, such as `read` or an action.
+    subject: str | None = None  # The path, pane or kind that it was asked for.
+    pattern: str | None = None  # The glob that matched.
+
+
 class Denied(GatewayError):
     """The caller lacks the authority."""
+
+    def __init__(self, reason: str, message: str, rule: Rule) -> None:
+        super().__init__(reason, message)
+        self.rule = rule
 
 
 class Ended(Denied):

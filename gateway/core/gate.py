@@ -18,6 +18,7 @@ from gateway.core.errors import (
     Ended,
     GatewayError,
     InternalError,
+    Rule,
     Unavailable,
     explain,
 )
@@ -106,6 +107,7 @@ class Call:
                 "peer_uid",
                 f"uid {self._peer.uid} does not own this daemon (rule: same user only); "
                 "start a gatewayd of your own",
+                Rule("peer_uid"),
             )
         if self._gate.stopping.is_set():
             raise Unavailable("shutting_down", "the daemon is stopping")

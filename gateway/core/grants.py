@@ -1,22 +1,25 @@
 """One generation of one name: what it may do, and what must end with it."""
 
+import hashlib
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import msgspec
 import trio
 
-from gateway.core.config import Action, Profile
-from gateway.core.errors import Denied, Ended, invalid_params
-from gateway.core.globs import Globs, compiled
+from gateway.core.config import Profile
+from gateway.core.errors import Denied, Ended, Rule, invalid_params
+from gateway.core.rules import Rules
 from gateway.core.text import CONTROL_CHARACTER
 from gateway.core.workspaces import Root
 from gateway.system.paths import Paths
 
 OWNER = "owner"
 MAX_NAME_BYTES = 64
+Amendable = TypeVar("Amendable", Profile, "Amendment")
 Tally = Counter[str]  # What an ending closed, such as {"panes": 2}.
 Closer = Callable[["Grant"], Awaitable[Tally]]
 
@@ -26,6 +29,17 @@ _ENDINGS = {
     "replaced": "was replaced by a newer generation",
     "finished": "ended with its command",
 }
+
+
+class Amendment(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The profile keys that the owner has changed on a live grant. None leaves a key as it is."""
+
+    read: tuple[str, ...] | None = None
+    write: tuple[str, ...] | None = None
+
+    def applied_to(self, earlier: Amendable) -> Amendable:
+        changes = {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
+        return msgspec.structs.replace(earlier, **changes)
 
 
 class GrantRecord(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,10 +53,12 @@ class GrantRecord(msgspec.Struct, frozen=True, kw_only=True):
     root_identity: str
     parent: str | None
     profile_name: str
-    profile: Profile
+    profile: Profile  # As it was when the grant was made.
     created_at: float
     expires_at: float | None
-    for_agent: bool = False  # Then a restart that finds no such agent ends it.
+    agent_kind: str | None = None  # If it was made for an agent, and so ends with that one's pane.
+    amendment: Amendment = Amendment()
+    ceilings: tuple[Profile, ...] = ()  # Further profiles that it must keep within.
 
 
 def check_name(name: str) -> None:
@@ -58,10 +74,13 @@ def ending_denial(record: GrantRecord, why: str, kind: type[Denied] = Denied) ->
         f"grant_{why}",
         f"generation {record.generation} of {record.name!r} {_ENDINGS[why]}; "
         "make a new one with `gatewayd grant`",
+        Rule("expiry" if why == "expired" else "generation", record.name),
     )
 
 
 class Grant:
+    """A live generation. `rules` are its own, cut down to those of every ancestor."""
+
     def __init__(
         self, record: GrantRecord, root: Root, parent: "Grant | None", paths: Paths
     ) -> None:
@@ -70,23 +89,16 @@ class Grant:
         # The admin socket and the workspace's well-known ee socket speak for the owner.
         self.control_socket = self.directory.control_socket if parent else paths.admin_socket
         self.ee_socket = self.directory.ee_socket if parent else paths.ee_socket(record.workspace)
-        self.name, self.generation, self.profile = record.name, record.generation, record.profile
+        self.name, self.generation = record.name, record.generation
         self.children: dict[Grant, None] = {}
-
-        # A call must pass every ancestor's rules, and they never change, so they are joined here.
         self.lineage: tuple[Grant, ...] = (self, *(parent.lineage if parent else ()))
         self.owner, self.is_owner = self.lineage[-1], parent is None
         self.workspace = self.owner.root
-        self.trusted = all(g.profile.trusted for g in self.lineage)
-        self.gates_writes = any(g.profile.gate_writes for g in self.lineage)
-        self.actions = frozenset(
-            a for a in Action if all(a in g.profile.actions for g in self.lineage)
-        )
         self.expires_at = min(
             (g.record.expires_at for g in self.lineage if g.record.expires_at), default=None
         )
-        self.read_limits = self._limits("read")
-        self.write_limits = self._limits("write")
+        self.sibling_group = _sibling_group(record)
+        self.derive_rules()
 
         self.ended: str | None = None  # Why; a key of _ENDINGS.
         self.closed = trio.Event()
@@ -94,9 +106,34 @@ class Grant:
         self._holds: set[trio.CancelScope] = set()
         self._released = trio.Event()
 
-    def _limits(self, operation: str) -> list[tuple["Grant", Globs]]:
-        scopes = [(g, compiled(getattr(g.profile, operation))) for g in self.lineage]
-        return [(g, globs) for g, globs in scopes if not globs.everything]
+    def derive_rules(self) -> None:
+        """Work out `profile` and `rules`, at first and after an amendment here or above."""
+        record, parent = self.record, self.parent
+        base = record.profile
+        # A profile that was passed on follows its source, so an amendment reaches the children.
+        if parent and not parent.is_owner and base == parent.record.profile:
+            base = parent.profile
+        self.profile: Profile = record.amendment.applied_to(base)
+        rules = Rules.of(self.name, self.profile)
+        for ceiling in record.ceilings:
+            rules = rules.within(Rules.of(self.name, record.amendment.applied_to(ceiling)))
+        self.rules: Rules = rules.within(parent.rules) if parent else rules
+
+    def holder_of(self, lacks: Callable[[Profile], bool]) -> "Grant":
+        """The nearest of this grant and its ancestors whose own profile `lacks` something."""
+        return next(g for g in self.lineage if any(map(lacks, (g.profile, *g.record.ceilings))))
+
+    def is_sibling_of(self, other: "Grant") -> bool:
+        """Whether these two agents may watch each other and delegate to each other."""
+        return (
+            bool(self.sibling_group)
+            and self.sibling_group == other.sibling_group
+            and self.rules.siblings
+            and other.rules.siblings
+            # Or the narrower could have the wider act for it.
+            and self.record.amendment == other.record.amendment
+            and self.record.ceilings == other.record.ceilings
+        )
 
     def family(self) -> list["Grant"]:
         """This grant and its descendants, parents first."""
@@ -141,3 +178,11 @@ class Grant:
     def _pass_commit_lock(self) -> None:
         with self.commit_lock:
             pass
+
+
+def _sibling_group(record: GrantRecord) -> str:
+    """The same for agents that one parent started with one profile. Empty for any other grant."""
+    if not (record.agent_kind and record.profile.siblings):
+        return ""
+    made_from = msgspec.json.encode([record.parent, record.profile_name, record.profile.identity()])
+    return hashlib.sha256(made_from).hexdigest()[:32]

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from gateway.core.config import Protected
-from gateway.core.errors import Denied
+from gateway.core.errors import Denied, Rule
 from gateway.core.globs import Globs, compiled
-from gateway.core.grants import Grant
+from gateway.core.rules import Rules
 from gateway.core.workspaces import Root
 from gateway.system.directories import read_file
 from gateway.system.paths import is_within
@@ -32,38 +32,38 @@ class PathPolicy:
         self.own_places = own_places
 
     def against_reading(
-        self, grant: Grant, root: Root, path: str, *, directory: bool = False
+        self, rules: Rules, root: Root, path: str, *, directory: bool = False
     ) -> Objection | None:
         if self._is_own(root, path):
-            return lambda: _own(path)
-        for holder, globs in grant.read_limits:
+            return lambda: _own("read", path)
+        for holder, globs in rules.read:
             if not (globs.reaches(path) if directory else globs.covers(path)):
                 return lambda: _out_of_scope("read", path, holder, globs)
-        if not grant.trusted and self.is_secret(root, path + "/" if directory else path):
-            return lambda: self._secret(path + "/" if directory else path)
+        if not rules.trusted and self.is_secret(root, path + "/" if directory else path):
+            return lambda: self._secret("read", path + "/" if directory else path)
         return None
 
-    def in_doubt(self, grant: Grant, root: Root, folder: str, names: list[str]) -> list[str]:
+    def in_doubt(self, rules: Rules, root: Root, folder: str, names: list[str]) -> list[str]:
         """The entries of a readable folder that `against_reading` might object to."""
-        if grant.read_limits or _beneath(root.path, self.own_places):
+        if rules.read or _beneath(root.path, self.own_places):
             return names
-        if grant.trusted:
+        if rules.trusted:
             return []
         return self.secrets.candidates(folder, names) + self.key_files.candidates(folder, names)
 
-    def against_writing(self, grant: Grant, root: Root, path: str) -> Objection | None:
+    def against_writing(self, rules: Rules, root: Root, path: str) -> Objection | None:
         if self._is_own(root, path):
-            return lambda: _own(path)
-        for holder, globs in grant.write_limits:
+            return lambda: _own("write", path)
+        for holder, globs in rules.write:
             if not globs.covers(path):
                 return lambda: _out_of_scope("write", path, holder, globs)
-        if grant.trusted:
+        if rules.trusted:
             return None
         if self.read_only.covers(path):
-            rule = f"protected.read_only: {self.read_only.deciding(path)}"
-            return lambda: _protected(f"{path} can make other programs run code", rule)
+            rule = Rule("protected.read_only", None, "write", path, self.read_only.deciding(path))
+            return lambda: _protected("can make other programs run code", rule)
         if self.is_secret(root, path):  # Nobody should overwrite what they cannot see.
-            return lambda: self._secret(path)
+            return lambda: self._secret("write", path)
         return None
 
     def is_secret(self, root: Root, path: str) -> bool:
@@ -80,33 +80,36 @@ class PathPolicy:
         own = _beneath(root.path, self.own_places)
         return bool(own) and (path + "/").startswith(own)
 
-    def _secret(self, path: str) -> Denied:
+    def _secret(self, operation: str, path: str) -> Denied:
         if self.secrets.covers(path):
-            rule = f"protected.secrets: {self.secrets.deciding(path)}"
-            return _protected(f"{path} is a secret", rule)
-        rule = f"protected.key_files: {self.key_files.deciding(path)}"
-        return _protected(f"{path} holds a private key", rule)
+            rule = Rule("protected.secrets", None, operation, path, self.secrets.deciding(path))
+            return _protected("is a secret", rule)
+        rule = Rule("protected.key_files", None, operation, path, self.key_files.deciding(path))
+        return _protected("holds a private key", rule)
 
 
-def _own(path: str) -> Denied:
+def _own(operation: str, path: str) -> Denied:
     return Denied(
         "gatewayd_directory",
         f"{path} belongs to gatewayd (rule: its own directories are closed); no grant opens it",
+        Rule("gatewayd_directory", None, operation, path),
     )
 
 
-def _protected(finding: str, rule: str) -> Denied:
+def _protected(finding: str, rule: Rule) -> Denied:
     return Denied(
         "protected_path",
-        f"{finding} (rule {rule}); to allow it, change that list in the config "
-        "or grant with `--profile trusted`",
+        f"{rule.subject} {finding} (rule {rule.name}: {rule.pattern}); to allow it, change that "
+        "list in the config or grant with `--profile trusted`",
+        rule,
     )
 
 
-def _out_of_scope(operation: str, path: str, holder: Grant, globs: Globs) -> Denied:
+def _out_of_scope(operation: str, path: str, holder: str, globs: Globs) -> Denied:
     patterns = " ".join(globs.patterns) or "nothing"
     return Denied(
         "out_of_scope",
-        f"{path or '.'} is outside what {holder.name!r} may {operation} (rule --{operation}: "
-        f"{patterns}); to allow it, grant {holder.name!r} again with a wider `--{operation}`",
+        f"{path or '.'} is outside what {holder!r} may {operation} (rule --{operation}: "
+        f"{patterns}); to allow it, give {holder!r} a wider `--{operation}` with `gatewayd amend`",
+        Rule(operation, holder, operation, path or "."),
     )

@@ -18,6 +18,7 @@ from gateway.core.errors import (
     GatewayError,
     NotFound,
     Refused,
+    Rule,
     StorageError,
     explain,
     invalid_params,
@@ -145,7 +146,7 @@ class Registry:
         root: str,
         ttl: float | None = None,
         *,
-        for_agent: bool = False,
+        agent_kind: str | None = None,
     ) -> Grant:
         """Make the next generation of `name`, ending the earlier one if `parent` governs it."""
         check_name(name)
@@ -155,7 +156,11 @@ class Registry:
         async with self._naming.setdefault(full_name, trio.Lock()):
             earlier = self.by_name(parent.owner, name)
             if earlier and (earlier is parent or not parent.governs(earlier)):
-                raise Denied("name_taken", f"the name {name!r} is taken; choose another")
+                raise Denied(
+                    "name_taken",
+                    f"the name {name!r} is taken; choose another",
+                    Rule("no_way_up", subject=name),
+                )
             only_coming = sum(other not in self._by_name for other in self._coming)
             if not earlier and len(self._by_name) + only_coming >= MAX_GRANTS:
                 raise Refused("too_many_grants", f"at most {MAX_GRANTS} grants; revoke some")
@@ -163,7 +168,9 @@ class Registry:
             try:
                 if earlier:
                     await self.end(earlier, "replaced")
-                return await self._create(parent, name, profile_name, profile, root, ttl, for_agent)
+                return await self._create(
+                    parent, name, profile_name, profile, root, ttl, agent_kind
+                )
             finally:
                 self._coming.remove(full_name)
 
@@ -175,7 +182,7 @@ class Registry:
         profile: Profile,
         path: str,
         ttl: float | None = None,
-        for_agent: bool = False,
+        agent_kind: str | None = None,
     ) -> Grant:
         root, token, now = _root_for(parent, path), new_token(), self._gate.clock.now()
         draft = GrantRecord(
@@ -190,7 +197,7 @@ class Registry:
             profile=profile,
             created_at=now,
             expires_at=None if ttl is None else now + ttl,
-            for_agent=for_agent,
+            agent_kind=agent_kind,
         )
         with trio.CancelScope(shield=True):  # What is stored must also go live, or end.
             try:

@@ -12,9 +12,22 @@ import trio
 from gateway.core.endings import SpareEndings
 from gateway.core.errors import Refused
 from gateway.core.grants import GrantRecord
-from gateway.system.database import Database
+from gateway.system.database import Database, Migration
 
-_MIGRATIONS = [
+
+def _name_agent_kinds(db: sqlite3.Connection) -> None:
+    """Format 2: an agent's grant names the kind, where format 1 said only that it was for one."""
+    agents = dict(db.execute("SELECT key, value FROM records WHERE kind = 'agent'"))
+    for key, stored in db.execute("SELECT key, record FROM grants").fetchall():
+        record = msgspec.json.decode(stored)
+        if record.pop("for_agent", False):
+            agent = msgspec.json.decode(agents.get(key, b"{}"))  # A crash may have come between.
+            record["agent_kind"] = agent.get("kind", "unknown")
+            update = "UPDATE grants SET record = ? WHERE key = ?"
+            db.execute(update, (msgspec.json.encode(record), key))
+
+
+_MIGRATIONS: list[Migration] = [
     """
     CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID;
     CREATE TABLE grants (
@@ -25,7 +38,8 @@ _MIGRATIONS = [
     CREATE INDEX credentials_by_grant ON credentials (grant_key);
     CREATE TABLE records (
         kind TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL, UNIQUE (kind, key))
-    """
+    """,
+    _name_agent_kinds,
 ]
 # Ended grants are kept only so that the log can say whose credential came too late.
 _ENDED_GRANTS_KEPT = 10_000

@@ -2,7 +2,7 @@
 
 import os
 
-from gateway.core.errors import Denied
+from gateway.core.errors import Denied, Rule
 from gateway.system.directories import DIRECTORY_FLAGS, identity
 
 
@@ -44,6 +44,7 @@ class Root:
                 "workspace_replaced",
                 f"{self.path} is no longer the directory that was granted; "
                 "run `gatewayd workspace add` there and grant again",
+                Rule("root", subject=self.path),
             )
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ import trio
 from gateway.system.errors import HostError
 
 T = TypeVar("T")
+Migration = str | Callable[[sqlite3.Connection], None]  # SQL statements, or a function.
 _BUSY_SECONDS = 5
 _CACHE_KIB = 256  # The kernel caches the file too, and there is a store for each workspace.
 
@@ -19,7 +20,7 @@ _CACHE_KIB = 256  # The kernel caches the file too, and there is a store for eac
 class Database:
     """`migrations[n]` takes the file from version n to n + 1. A newer file is left untouched."""
 
-    def __init__(self, path: Path, migrations: Sequence[str]) -> None:
+    def __init__(self, path: Path, migrations: Sequence[Migration]) -> None:
         self.path = path
         self._lock = threading.Lock()
         self._turn = trio.CapacityLimiter(1)  # Waiting here holds no thread.
@@ -50,13 +51,16 @@ class Database:
                 "upgrade gatewayd",
             )
 
-    def _migrate(self, migrations: Sequence[str]) -> None:
+    def _migrate(self, migrations: Sequence[Migration]) -> None:
         if _version(self._db) == len(migrations):
             return
         with self.transaction() as db:  # Read again under the lock: another process may race.
-            for script in migrations[_version(db) :]:
-                for statement in script.split(";\n"):
-                    db.execute(statement)
+            for migration in migrations[_version(db) :]:
+                if callable(migration):
+                    migration(db)
+                else:
+                    for statement in migration.split(";\n"):
+                        db.execute(statement)
             db.execute(f"PRAGMA user_version = {len(migrations)}")
 
     @contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from gateway.core.config import Profile
-from gateway.core.errors import Denied, Invalid, NotFound, Refused
+from gateway.core.errors import Denied, Invalid, NotFound, Refused, Rule
 from gateway.core.grants import OWNER, Grant, check_name
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
@@ -103,7 +103,11 @@ async def revoke(context: Context, params: wire.RevokeParams) -> wire.Revoked:
     if target.is_owner:
         raise Refused("owner_grant", "to end the owner's grant, use `gatewayd workspace remove`")
     if target is caller:
-        raise Denied("own_grant", "a grant ends only its descendants; revoke it from outside")
+        raise Denied(
+            "own_grant",
+            "a grant ends only its descendants; revoke it from outside",
+            Rule("no_way_up", subject=params.name),
+        )
     authors = [Author(member.name, member.generation) for member in target.family()]
     revoked = wire.Revoked(
         target.name, target.generation, dict(await registry.end(target, "revoked"))

@@ -7,7 +7,7 @@ import msgspec
 
 from gateway.core.authority import Authority
 from gateway.core.config import Action
-from gateway.core.errors import Denied
+from gateway.core.errors import Denied, Rule
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS
 from gateway.services.memory import anchors, curation, store
@@ -87,5 +87,7 @@ async def import_(context: Curator, params: ImportParams) -> int:
 def _require_owner(authority: Authority) -> None:
     if not authority.grant.is_owner:
         raise Denied(
-            "owner_only", "that is for the owner (rule: no way up); run it outside this grant"
+            "owner_only",
+            "that is for the owner (rule: no way up); run it outside this grant",
+            Rule("no_way_up"),
         )

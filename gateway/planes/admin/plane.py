@@ -6,7 +6,7 @@ from functools import partial
 import msgspec
 
 from gateway.core.config import Action
-from gateway.core.errors import Denied, GatewayError, InternalError, Invalid, invalid_params
+from gateway.core.errors import Denied, GatewayError, InternalError, Invalid, Rule, invalid_params
 from gateway.core.gate import Call
 from gateway.core.grants import Grant
 from gateway.core.lines import Lines
@@ -87,6 +87,7 @@ class AdminPlane:
             raise Denied(
                 "owner_only",
                 f"{method.name} is for the owner (rule: no way up); run it outside this grant",
+                Rule("no_way_up"),
             )
         params = method.decode(request.params)
         with ExitStack() as stack:

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 
 from gateway.core.authority import Authority
 from gateway.core.config import Action
-from gateway.core.errors import Denied, invalid_params
+from gateway.core.errors import Denied, Rule, invalid_params
 from gateway.core.gate import Call
 from gateway.planes.ee import wire
 from gateway.planes.ee.codec import MAX_FRAME_BYTES
@@ -54,6 +54,7 @@ def require_workspace(authority: Authority, claimed: str, field: str) -> None:
             "workspace_mismatch",
             f"`{field}` does not name this endpoint's workspace (rule: one endpoint each); "
             "use the socket and id that `gatewayd grant` printed for that workspace",
+            Rule("root"),
         )
 
 
@@ -172,7 +173,9 @@ def _refuse_other_store(context: Context, path: str | None, field: str) -> None:
     workspace, path = context.authority.grant.workspace.path, os.path.realpath(path)
     if not is_within(path, workspace):
         raise Denied(
-            "path_escapes", f"`{field}` leads outside the workspace; leave it out to use the store"
+            "path_escapes",
+            f"`{field}` leads outside the workspace; leave it out to use the store",
+            Rule("root"),
         )
     if path != str(context.memories.store_path(workspace)):
         raise invalid_params(f"`{field}` is not this workspace's store; leave it out")

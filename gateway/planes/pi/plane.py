@@ -4,7 +4,7 @@ import msgspec
 
 from gateway import __version__
 from gateway.core.credentials import Credentials
-from gateway.core.errors import Denied, GatewayError, Invalid, invalid_params
+from gateway.core.errors import Denied, GatewayError, Invalid, Rule, invalid_params
 from gateway.core.gate import Call, Gate
 from gateway.core.grants import Grant
 from gateway.core.text import CONTROL_CHARACTER
@@ -108,11 +108,12 @@ class PiPlane:
                 "binding_mismatch",
                 f"{', '.join(wrong)} of the bind differs from the descriptor of its handle; "
                 "bind with the descriptor as `gatewayd grant --json` printed it",
+                Rule("credential"),
             )
         await self._credentials.spend_handle(bind.capability_handle)
         return grant, bind
 
 
 def _operations_of(grant: Grant) -> list[wire.Operation]:
-    names = [name for name, method in OPERATIONS.items() if method.action in grant.actions]
+    names = [name for name, method in OPERATIONS.items() if method.action in grant.rules.actions]
     return msgspec.convert(names, list[wire.Operation])

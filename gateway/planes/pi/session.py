@@ -6,7 +6,7 @@ from typing import Any
 
 import trio
 
-from gateway.core.errors import Cancelled, Denied, GatewayError, Invalid, Refused, Unavailable
+from gateway.core.errors import Cancelled, Denied, GatewayError, Invalid, Refused, Rule, Unavailable
 from gateway.core.gate import Call, Gate
 from gateway.core.grants import Grant
 from gateway.core.text import encodable
@@ -88,7 +88,11 @@ class Session:
                 return None
             frame = decode_request(line)
             if frame.identity() != self._identity or isinstance(frame, wire.Bind):
-                raise Denied("binding_mismatch", "the frame does not belong to this binding")
+                raise Denied(
+                    "binding_mismatch",
+                    "the frame does not belong to this binding",
+                    Rule("credential"),
+                )
             if isinstance(frame, wire.Invoke) and frame.request_id in self._running:
                 raise Invalid("duplicate_request_id", "a call with this id is still running")
             if isinstance(frame, wire.Abort):
@@ -174,7 +178,11 @@ class Session:
     ) -> tuple[Context, Any]:
         authority = call.authorize(self._grant, method.action)
         if invoke.operation not in self._bind.operations:
-            raise Denied("action_not_allowed", f"{invoke.operation} was not bound")
+            raise Denied(
+                "action_not_allowed",
+                f"{invoke.operation} was not bound",
+                Rule("credential", operation=invoke.operation),
+            )
         try:
             params = method.decode(invoke.payload)
         except Invalid:

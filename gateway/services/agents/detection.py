@@ -36,7 +36,7 @@ class Detection(Observer):
 
     def restore(self) -> None:
         for live in self._registry.grants():
-            if live.record.for_agent and not self._roster.of_grant(live):  # A crash came between.
+            if live.record.agent_kind and not self._roster.of_grant(live):  # A crash came between.
                 self._registry.begin_ending(live, "finished")
         for agent in self._roster:
             pane, grant = (

@@ -5,7 +5,7 @@ import re
 from functools import partial
 
 from gateway.core.authority import Authority
-from gateway.core.errors import Denied, Refused, invalid_params
+from gateway.core.errors import Denied, Refused, Rule, invalid_params
 from gateway.core.text import CONTROL_CHARACTER
 from gateway.services.agents.worktrees import MAX_DETAIL, Worktrees, require_success
 from gateway.services.sandbox import tree
@@ -72,19 +72,21 @@ def _destination(caller: Authority, path: str) -> str:
     usual = f"{grant.workspace.path}-worktrees"
     path = os.path.join(parent, name)
     if any(is_within(path, own) for own in caller.policy.own_places) or (
-        not grant.trusted and parent != os.path.realpath(usual)
+        not grant.rules.trusted and parent != os.path.realpath(usual)
     ):
         raise Denied(
             "outside_workspace",
             f"no worktree may go to {path} (rule: a sandboxed grant forks into {usual}); "
             "leave `path` out",
+            Rule("root", subject=path),
         )
     # Tools that run in the worktrees beside it would load `../.git`, `../.cargo` and the like.
-    if not grant.trusted and (name.startswith(".") or name == "node_modules"):
+    if not grant.rules.trusted and (name.startswith(".") or name == "node_modules"):
         raise Denied(
             "protected_path",
             f"no worktree may be called {name} (rule: tools read settings and code from such "
             "a folder); choose another name",
+            Rule("worktree_name", subject=path),
         )
     return path
 
@@ -98,10 +100,11 @@ def _source_root(caller: Authority, source: str) -> str:
         )
     if repository.main_checkout(root) != workspace or not os.path.isdir(f"{workspace}/.git"):
         raise Refused("unsupported_repository", "only the workspace's own repository can be forked")
-    if not grant.trusted and (root != grant.root.path or not tree.may_commit(grant)):
+    if not grant.rules.trusted and (root != grant.root.path or not tree.may_commit(grant)):
         raise Denied(
             "out_of_scope",
             f"{grant.name!r} may not make branches (rule: a fork needs to write the whole root and "
             "its Git directory); fork as the owner",
+            Rule("write", grant.name, "write", ".git"),
         )
     return root

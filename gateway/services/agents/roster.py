@@ -1,6 +1,5 @@
 """The agents that gatewayd started, live and closed, and who may address them."""
 
-import hashlib
 from collections.abc import Iterator
 
 import msgspec
@@ -76,11 +75,6 @@ class Agent(msgspec.Struct, kw_only=True, eq=False):
         if reason := self.closed_reason:
             code = reason if reason in _CLOSING_CODES else "agent_closed"
             raise Refused(code, f"the agent {self.name!r} has ended ({reason})", self.view())
-
-
-def kin_of(grant: Grant) -> str:
-    rights = msgspec.json.encode([grant.record.parent, grant.record.profile_name, grant.profile])
-    return hashlib.sha256(rights).hexdigest()[:32] if grant.profile.siblings else ""
 
 
 class Roster:

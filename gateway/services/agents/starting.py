@@ -10,7 +10,7 @@ import trio
 
 from gateway.core.authority import Authority
 from gateway.core.config import Profile
-from gateway.core.errors import Denied, Refused
+from gateway.core.errors import Denied, Refused, Rule
 from gateway.core.gate import Gate
 from gateway.core.grants import Grant, check_name
 from gateway.core.registry import Registry
@@ -18,7 +18,7 @@ from gateway.core.state import State
 from gateway.core.text import readable
 from gateway.services.agents.detection import Detection
 from gateway.services.agents.kinds import launch_command
-from gateway.services.agents.roster import Agent, Roster, kin_of
+from gateway.services.agents.roster import Agent, Roster
 from gateway.services.agents.wiring import Wiring
 from gateway.services.terminal.launcher import checkout_at
 from gateway.services.terminal.pane import Pane
@@ -62,23 +62,19 @@ class Starter:
         check_name(name)
         config, grant = self._gate.config, caller.grant
         kind, command = launch_command(config, kind, session_id)
-        for holder in grant.lineage:
-            if holder.profile.agent_kinds is not None and kind not in holder.profile.agent_kinds:
-                raise Denied(
-                    "action_not_allowed",
-                    f"{holder.name!r} may not start {kind} (rule profiles."
-                    f"{holder.record.profile_name}.agent_kinds); add it there and grant again",
-                )
+        caller.require_kind(kind)
         self._require_free(grant, name)
         if grant.is_owner:
             profile = profile or config.agents.profile
             return Order(caller, name, kind, command, session_id, profile, config.profile(profile))
         if profile not in (None, grant.record.profile_name):
             raise Denied(
-                "owner_only", "a grant passes on its own profile (rule: no way up); ask the owner"
+                "owner_only",
+                "a grant passes on its own profile (rule: no way up); ask the owner",
+                Rule("no_way_up", subject=profile),
             )
         return Order(
-            caller, name, kind, command, session_id, grant.record.profile_name, grant.profile
+            caller, name, kind, command, session_id, grant.record.profile_name, grant.record.profile
         )
 
     def _require_free(self, caller: Grant, name: str) -> None:
@@ -135,7 +131,12 @@ class Starter:
             self._require_free(caller.grant, order.name)
             root = cwd if worktree else checkout_at(caller.grant, cwd) or caller.grant.root.path
             grant = await self._registry.grant(
-                caller.grant, order.name, order.profile_name, order.profile, root, for_agent=True
+                caller.grant,
+                order.name,
+                order.profile_name,
+                order.profile,
+                root,
+                agent_kind=order.kind,
             )
         try:
             with grant.hold():
@@ -174,7 +175,7 @@ class Starter:
             cwd=readable(cwd),
             profile=order.profile_name,
             lineage=[holder.record.key for holder in grant.lineage],
-            kin=kin_of(grant),
+            kin=grant.sibling_group,
             worktree=worktree,
             session_id=order.session_id,
         )

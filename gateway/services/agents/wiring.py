@@ -64,7 +64,7 @@ class Wiring:
     def needs(self, grant: Grant, kind: AgentKind | None) -> Needs:
         env = {f"{prefix}_HOOK_EXE": str(self._hook) for prefix in ("PEBREL", "NEBULA")}
         env["GATEWAYD_CONTROL_SOCKET"] = str(grant.control_socket)
-        if kind is None or grant.trusted:
+        if kind is None or grant.rules.trusted:
             return Needs(env=env)
         places = [os.path.expanduser(place) for place in kind.state]
         if moved := os.environ.get(kind.state_variable):

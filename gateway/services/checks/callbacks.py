@@ -11,7 +11,7 @@ from msgspec import UNSET
 
 from gateway.core.authority import Authority
 from gateway.core.config import Action
-from gateway.core.errors import Denied, GatewayError, Invalid, Unavailable, invalid_params
+from gateway.core.errors import Denied, GatewayError, Invalid, Rule, Unavailable, invalid_params
 from gateway.core.gate import Call, Gate
 from gateway.core.globs import Globs, compiled
 from gateway.core.grants import Grant
@@ -136,6 +136,7 @@ class Callbacks:
                     "out_of_scope",
                     f"the blob is at no path that {self._name} may read (rule providers."
                     f"{self._name}.read, and the protected paths); widen that to allow it",
+                    Rule("providers.read", self._name, "read", call.target),
                 )
         blobs, size = [], 0
         for blob in params.blobs:
@@ -158,6 +159,7 @@ class Callbacks:
             raise Denied(
                 "action_not_allowed",
                 f"{self._name} may upload only for an edit (rule providers.{self._name}.edit)",
+                Rule("providers.edit", self._name),
             )
         ids = []
         for content in (upload.content() for upload in params.blobs):
@@ -168,7 +170,11 @@ class Callbacks:
 
     def _publish(self, params: asp.Published) -> None:
         if not self.may_push:
-            raise Denied("action_not_allowed", "it did not declare `watch.push`")
+            raise Denied(
+                "action_not_allowed",
+                "it did not declare `watch.push`",
+                Rule("provider_capabilities", self._name),
+            )
         uri = contain(params.uri)
         self.published.pop(uri, None)
         shown = [

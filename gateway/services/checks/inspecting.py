@@ -1,6 +1,6 @@
 """Questions about code, put to each provider that offers them."""
 
-from gateway.core.errors import Denied
+from gateway.core.errors import Denied, Rule
 from gateway.core.gate import Gate
 from gateway.services.checks import asp
 from gateway.services.checks.callbacks import Job
@@ -20,8 +20,12 @@ async def inspect(
     params: asp.Json,
     seconds: float | None,
 ) -> asp.Json:
-    if material.caller.grant.read_limits:  # A warm provider remembers what others let it read.
-        raise Denied("out_of_scope", "an inspection needs the whole root (rule: no `--read` globs)")
+    if scopes := material.caller.rules.read:  # A warm provider remembers what others let it read.
+        raise Denied(
+            "out_of_scope",
+            "an inspection needs the whole root (rule: no `--read` globs)",
+            Rule("read", scopes[0].holder, "read", "."),
+        )
     baseline, results = material.tree.baseline, []
     account = Account([method, params], providers, call_site)
     deadline = deadline_for(gate, call_site, seconds)

@@ -45,8 +45,8 @@ class Material:
     @property
     def view(self) -> View:
         caller = self.caller
-        limits = [globs.patterns for _, globs in caller.grant.read_limits]
-        return caller.root.path, caller.policy, Action.FILES_READ in caller.grant.actions, limits
+        limits = [globs.patterns for _, globs in caller.rules.read]
+        return caller.root.path, caller.policy, Action.FILES_READ in caller.rules.actions, limits
 
     def supply(self, content: bytes) -> str:
         async def load() -> bytes:

@@ -170,7 +170,7 @@ class Proposals:
         )
         await material.lay_over(changes)
         # A grant whose writes are gated cannot fail open by calling itself interactive.
-        site = "gate" if material.caller.grant.gates_writes else call_site
+        site = "gate" if material.caller.rules.gate_writes else call_site
         verdict = outcome["decision"] = await judge(self._gate, providers, material, site)
         if not verdict.passed:
             reason = (

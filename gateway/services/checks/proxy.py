@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import trio
 
-from gateway.core.errors import Denied, GatewayError, Unavailable, invalid_params
+from gateway.core.errors import Denied, GatewayError, Rule, Unavailable, invalid_params
 from gateway.core.gate import Gate
 from gateway.core.grants import Grant
 from gateway.services.checks.asp import Destination
@@ -61,7 +61,9 @@ async def _tunnel(
             call.target = f"{target.host}:{target.port}"
             if target not in allowed:
                 raise Denied(
-                    "out_of_scope", "it is not in the provider's `network` list; add it there"
+                    "out_of_scope",
+                    "it is not in the provider's `network` list; add it there",
+                    Rule("providers.network", grant.name, "connect", call.target),
                 )
             upstream = await _connect(target)
     except GatewayError as error:

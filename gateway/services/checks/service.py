@@ -7,7 +7,7 @@ import trio
 
 from gateway.core.authority import Authority
 from gateway.core.config import Action
-from gateway.core.errors import Denied, Refused
+from gateway.core.errors import Denied, Refused, Rule
 from gateway.core.grants import Grant, Tally
 from gateway.services.checks import asp, confinement
 from gateway.services.checks.callbacks import Job
@@ -154,6 +154,7 @@ class Checks:
                 "check_denied",
                 f"the change to {path} would introduce {', '.join(places)} (rule: the profile's "
                 "`gate_writes`); write it without those",
+                Rule("gate_writes", None, "write", path),
             )
         if not verdict.passed:
             gaps = ", ".join(f"{gap.source}: {gap.reason}" for gap in verdict.coverage.degraded)
@@ -161,6 +162,7 @@ class Checks:
                 "check_indeterminate",
                 f"the change to {path} could not be checked ({gaps}; rule: the profile's "
                 "`gate_writes`); `gatewayd check` says more",
+                Rule("gate_writes", None, "write", path),
             )
 
     async def warm(self, material: Material) -> Account:

@@ -5,7 +5,7 @@ import stat
 from contextlib import suppress
 
 from gateway.core.authority import Authority
-from gateway.core.errors import Denied, NotFound, Refused
+from gateway.core.errors import Denied, NotFound, Refused, Rule
 from gateway.services.files.paths import about, parse_path
 from gateway.system import directories
 from gateway.system.paths import is_within
@@ -19,6 +19,7 @@ def beneath(path: str, *roots: str) -> str:
     raise Denied(
         "outside_workspace",
         f"it is outside {roots[0]} (rule: one root); to allow it, make a grant in its workspace",
+        Rule("root", subject=path),
     )
 
 
@@ -34,13 +35,13 @@ def explain_access(authority: Authority, operation: str, given: str) -> str:
         authority.require_write(path)
     with suppress(NotFound, Refused), about(path):  # Only a symlink on the way is a denial.
         os.close(directories.open_file(authority.root.fd, path)[0])
-    limits = grant.read_limits if operation == "read" else grant.write_limits
+    limits = grant.rules.read if operation == "read" else grant.rules.write
     rules = [
-        f"{holder.name!r} has --{operation} {globs.deciding(path) or ' '.join(globs.patterns)}"
+        f"{holder!r} has --{operation} {globs.deciding(path) or ' '.join(globs.patterns)}"
         for holder, globs in limits
     ]
     rules = rules or [f"{grant.name!r} has --{operation} **"]
-    rules.append("it is trusted" if grant.trusted else "the path is not protected")
-    if operation == "write" and grant.gates_writes:
+    rules.append("it is trusted" if grant.rules.trusted else "the path is not protected")
+    if operation == "write" and grant.rules.gate_writes:
         rules.append("the checks must allow the content")
     return "; ".join(rules)

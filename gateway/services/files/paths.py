@@ -4,7 +4,7 @@ import errno
 import re
 from types import TracebackType
 
-from gateway.core.errors import Denied, GatewayError, Invalid, NotFound, Refused
+from gateway.core.errors import Denied, GatewayError, Invalid, NotFound, Refused, Rule
 from gateway.system.directories import NotRegularFileError
 
 MAX_PATH_BYTES = 4096
@@ -17,11 +17,6 @@ _UNCARRIABLE_NAME = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 _ERRORS: dict[int | None, tuple[type[GatewayError], str, str]] = {
     errno.ENOENT: (NotFound, "not_found", "does not exist"),
-    errno.ELOOP: (
-        Denied,
-        "symlink",
-        "goes through a symlink (rule: none is followed); use its real path",
-    ),
     errno.ENOTDIR: (Refused, "not_a_directory", "is not a directory, or lies under a file"),
     errno.EISDIR: (Refused, "is_a_directory", "is a directory"),
     errno.EACCES: (Refused, "permission_denied", "is closed by its file permissions"),
@@ -78,6 +73,12 @@ class about:
     def __exit__(self, _kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         if isinstance(error, NotRegularFileError):
             raise Refused("not_a_regular_file", f"{self._path} is not a regular file") from None
+        if isinstance(error, OSError) and error.errno == errno.ELOOP:
+            raise Denied(
+                "symlink",
+                f"{self._path} goes through a symlink (rule: none is followed); use its real path",
+                Rule("symlink", subject=self._path),
+            ) from None
         if isinstance(error, OSError) and error.errno in _ERRORS:
             kind, reason, finding = _ERRORS[error.errno]
             raise kind(reason, f"{self._path} {finding}") from None

@@ -134,7 +134,7 @@ def _select(
         folders = {entry.name for entry in found if entry.is_dir(follow_symlinks=False)}
         names += folders
     prefix, hidden = path + "/" if path else "", set(unlistable(names))
-    in_doubt = authority.policy.in_doubt(authority.grant, authority.root, path, names)
+    in_doubt = authority.policy.in_doubt(authority.rules, authority.root, path, names)
     if len(in_doubt) > most_questions:
         raise WouldBlock
     for name in in_doubt:

@@ -99,7 +99,7 @@ class Writer:
         authority.require_write(path)
         async with promptly(self._lock(authority, path)):
             with about(path):
-                if authority.grant.gates_writes:
+                if authority.rules.gate_writes:
                     judged = (await trio.to_thread.run_sync(plan))._replace(guarded=True)
                     await self.gate(authority, path, judged.content)
                     return await trio.to_thread.run_sync(self._commit, authority, path, judged)

@@ -17,7 +17,7 @@ next agent should know. Never store a credential.
 
 
 async def briefing(memories: Memories, authority: Authority) -> str:
-    actions = authority.grant.actions
+    actions = authority.rules.actions
     if Action.MEMORY_READ not in actions:
         return ""
     known = (await memories.orientation(authority, BUDGET)).text

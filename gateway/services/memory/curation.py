@@ -6,7 +6,7 @@ from sqlite3 import Connection
 import msgspec
 
 from gateway.core.authority import Authority
-from gateway.core.errors import Denied, GatewayError, NotFound, invalid_params
+from gateway.core.errors import Denied, GatewayError, NotFound, Rule, invalid_params
 from gateway.core.grants import Grant
 from gateway.services.files.paths import parse_path
 from gateway.services.memory import anchors, store
@@ -70,6 +70,7 @@ def _not_yours() -> Denied:
         "not_own_memory",
         "that memory is another's to forget or restore (rule: a grant curates its own); "
         "do it as the owner",
+        Rule("own_memories"),
     )
 
 
@@ -98,7 +99,8 @@ def import_lines(
         try:
             added += _import_line(db, authority, line, check)
         except GatewayError as error:
-            raise type(error)(error.reason, f"line {number}: {error}") from None
+            error.args = (f"line {number}: {error}",)
+            raise
     return added
 
 

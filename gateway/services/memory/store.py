@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.core.errors import Denied, Invalid, NotFound, Refused
+from gateway.core.errors import Denied, Invalid, NotFound, Refused, Rule
 from gateway.core.grants import OWNER
 from gateway.services.memory.model import Draft, Forgotten, Kind, Stored
 from gateway.services.memory.terms import index_text
@@ -119,6 +119,7 @@ def _supersede(db: Connection, author: Author, old_id: str, successor: Record) -
             "not_own_memory",
             f"that content is {successor.id} already (rule: a grant supersedes another's memory "
             "only with its own); say it in other words",
+            Rule("own_memories"),
         )
     db.execute("UPDATE memories SET superseded_by = ? WHERE id = ?", (successor.id, old_id))
 

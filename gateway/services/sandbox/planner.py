@@ -83,13 +83,13 @@ class Planner:
             mounts += [Mount("hide-folder", path)] * any(is_within(path, r) for r in readable)
         mounts += self._masks(mounts, authority.policy.own_places)
         mounts += [Mount("read", str(self._paths.api)), Mount("read", str(grant.directory.path))]
-        network = all(g.profile.network for g in grant.lineage)
+        network = grant.rules.network
         return Sandbox(mounts, env, network, _folders_above(protected, root, writable))
 
     def _environment(
         self, grant: Grant, environ: Mapping[str, str], also: Sequence[str]
     ) -> dict[str, str]:
-        usual, asked = self._gate.config.sandbox.pass_env, (*grant.profile.pass_env, *also)
+        usual, asked = self._gate.config.sandbox.pass_env, (*grant.rules.pass_env, *also)
         env = {
             name: value
             for name, value in environ.items()
@@ -97,7 +97,7 @@ class Planner:
             or (any(fnmatchcase(name, p) for p in usual) and not _URL_WITH_PASSWORD.search(value))
         }
         # uv warns at each install that it cannot link from its cache, which is another mount.
-        return env | {"HOME": self.home, "UV_LINK_MODE": "copy"} | grant.profile.env
+        return env | {"HOME": self.home, "UV_LINK_MODE": "copy", **grant.rules.env}
 
     def _tool_mounts(self, grant: Grant, env: Mapping[str, str]) -> list[Mount]:
         agents_write = [*self._registry.owners, grant.root.path, *self._paths.own]
@@ -109,7 +109,7 @@ class Planner:
         return [Mount("read", path) for path in toolchains.outermost(paths, self.home)]
 
     def _profile_mounts(self, grant: Grant) -> list[Mount]:
-        profile = grant.profile
+        profile = grant.rules
         mounts = [Mount("read", os.path.expanduser(path)) for path in profile.mounts]
         mounts += [Mount("write", os.path.expanduser(path)) for path in profile.writable_mounts]
         return [mount for mount in mounts if os.path.exists(mount.path)]

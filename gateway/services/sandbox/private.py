@@ -15,7 +15,7 @@ from gateway.system.sandbox import Mount
 def home_of(paths: Paths, grant: Grant) -> Path:
     """It lasts across generations. Other rights get another home, or a narrow grant could leave a
     start-up file for a wide one to run."""
-    rights = msgspec.json.encode([(g.name, g.profile) for g in grant.lineage])
+    rights = msgspec.json.encode([(g.name, g.record.profile.identity()) for g in grant.lineage])
     label = "".join(c for c in grant.name if c.isalnum())[:24]
     name = f"{label}-{hashlib.sha256(rights).hexdigest()[:12]}"
     return paths.cache / "homes" / workspace_hash(grant.workspace.path) / name

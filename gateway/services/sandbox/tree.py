@@ -4,9 +4,9 @@ import os
 from contextlib import suppress
 
 from gateway.core.config import Action
-from gateway.core.errors import Denied
-from gateway.core.globs import Globs
+from gateway.core.errors import Denied, Rule
 from gateway.core.grants import Grant
+from gateway.core.rules import Scope
 from gateway.system import repository
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Mount
@@ -29,14 +29,15 @@ def _intersect(ours: list[str], theirs: list[str]) -> list[str]:
     return inner + [b for b in theirs for a in ours if is_within(b, a)]
 
 
-def _subtrees(root: str, trees: list[str], limits: list[tuple[Grant, Globs]]) -> list[str]:
+def _subtrees(root: str, trees: list[str], operation: str, limits: tuple[Scope, ...]) -> list[str]:
     for holder, globs in limits:
         allowed = globs.subtrees()
         if allowed is None:
             raise Denied(
                 "globs_not_subtrees",
                 f"mounts cannot express {' '.join(globs.patterns)} (rule: a terminal needs whole "
-                f"folders); grant {holder.name!r} again with globs such as `src/**`",
+                f"folders); grant {holder!r} again with globs such as `src/**`",
+                Rule(operation, holder, Action.TERMINAL),
             )
         trees = _intersect(trees, [f"{root}/{tree}".rstrip("/") for tree in allowed])
     return trees
@@ -45,14 +46,15 @@ def _subtrees(root: str, trees: list[str], limits: list[tuple[Grant, Globs]]) ->
 def scope(grant: Grant) -> tuple[list[str], list[str]]:
     """The folders that the grant may read, and those of them that it may write."""
     root = grant.root.path
-    readable = _subtrees(root, [root] * (Action.FILES_READ in grant.actions), grant.read_limits)
-    writable = readable * (Action.FILES_WRITE in grant.actions)
-    return readable, _subtrees(root, writable, grant.write_limits)
+    readable = _subtrees(
+        root, [root] * (Action.FILES_READ in grant.rules.actions), "read", grant.rules.read
+    )
+    writable = readable * (Action.FILES_WRITE in grant.rules.actions)
+    return readable, _subtrees(root, writable, "write", grant.rules.write)
 
 
 def may_commit(grant: Grant) -> bool:
-    read_only = any(holder.profile.git_read_only for holder in grant.lineage)
-    return grant.root.path in scope(grant)[1] and not read_only
+    return grant.root.path in scope(grant)[1] and not grant.rules.git_read_only
 
 
 def root_mounts(grant: Grant) -> list[Mount]:

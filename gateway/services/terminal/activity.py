@@ -67,7 +67,7 @@ class Activity:
     def move_to(self, pane: Pane, cwd: str) -> None:
         pane.cwd = cwd or pane.cwd
         # A sandbox can make any path its own, and must learn nothing of the real one.
-        known = pane.grant.trusted or is_within(pane.cwd, pane.grant.root.path)
+        known = pane.grant.rules.trusted or is_within(pane.cwd, pane.grant.root.path)
         pane.branch = repository.branch(pane.cwd) if known else ""
 
     def adopt(self, pane: Pane) -> None:

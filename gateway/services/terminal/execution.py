@@ -25,7 +25,7 @@ async def execute(
         raise invalid_params(f"argv is at most {MAX_ARGV_BYTES} bytes, without NUL")
     if not argv[0].strip() or CONTROL_CHARACTER.search(argv[0]):
         raise invalid_params("argv[0] is blank or has a control character")
-    if pane.grant.trusted and not os.path.isdir(pane.cwd):
+    if pane.grant.rules.trusted and not os.path.isdir(pane.cwd):
         raise _no_directory(pane)
     # The program has the pane's rights, so it ends with the pane's grant as well as ours.
     with pane.grant.hold():

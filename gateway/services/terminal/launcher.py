@@ -12,7 +12,7 @@ import msgspec
 
 from gateway import __version__
 from gateway.core.authority import Authority
-from gateway.core.errors import Denied, Refused
+from gateway.core.errors import Denied, Refused, Rule
 from gateway.core.gate import Gate
 from gateway.core.grants import Grant
 from gateway.core.registry import Registry
@@ -83,8 +83,9 @@ class Launcher:
                 "outside_workspace",
                 f"{cwd} is outside {root} (rule: a grant's terminals start in its root); "
                 "use a grant of that workspace",
+                Rule("root", subject=cwd),
             )
-        if path != root and not authority.grant.trusted:
+        if path != root and not authority.rules.trusted:
             authority.require_read(os.path.relpath(path, root), directory=True)
         if not os.path.isdir(path):
             raise Refused("action_failed", f"{cwd} is not a directory")
@@ -119,8 +120,8 @@ class Launcher:
         self, grant: Grant, pane_id: int | None, environ: Mapping[str, str], needs: Needs
     ) -> Sandbox | dict[str, str]:
         """The grant's sandbox, or for a trusted grant just its environment."""
-        if grant.trusted:
-            env = {**environ, **needs.env, **grant.profile.env}
+        if grant.rules.trusted:
+            env = {**environ, **needs.env, **grant.rules.env}
             return env | self._identity(grant, pane_id, env.get("PATH", os.defpath))
         authority = self._gate.authorize(grant)
         plan = await self._planner.plan(authority, environ, needs.mounts, needs.pass_env)
@@ -168,5 +169,5 @@ def _sandboxed(plan: Sandbox, argv: Sequence[str], cwd: str) -> Launch:
 
 def checkout_at(grant: Grant, path: str) -> str | None:
     """The checkout of the grant's workspace that holds `path`. Only a trusted grant may roam."""
-    top = repository.top_level(path) if grant.trusted else None
+    top = repository.top_level(path) if grant.rules.trusted else None
     return top if top and repository.main_checkout(top) == grant.workspace.path else None

@@ -164,7 +164,7 @@ class Lifecycle:
             for pane in panes:
                 pane.closing = True
             # An unsandboxed shell that is merely closed gets its hang-up, and saves its history.
-            roots = [pane.pid for pane in panes if marker or not pane.grant.trusted]
+            roots = [pane.pid for pane in panes if marker or not pane.grant.rules.trusted]
             if roots or marker:
                 killed = await process_trees.end_processes(roots, marker=marker)
             for pane in panes:
@@ -174,7 +174,7 @@ class Lifecycle:
 
     async def close_with(self, grant: Grant) -> Tally:
         panes = [pane for pane in self._world.panes.values() if pane.grant is grant]
-        marker = (KEY_VARIABLE, grant.record.key) if grant.trusted else None
+        marker = (KEY_VARIABLE, grant.record.key) if grant.rules.trusted else None
         if not panes and not marker:
             return Tally()
         return Tally(processes=await self.close(panes, marker=marker), panes=len(panes))

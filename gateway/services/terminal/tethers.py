@@ -59,7 +59,7 @@ class Tethers:
             return Tally()
         tether, scope = self._tethers.pop(grant)
         scope.cancel()
-        marker = (KEY_VARIABLE, tether.grant) if grant.trusted else None
+        marker = (KEY_VARIABLE, tether.grant) if grant.rules.trusted else None
         return Tally(processes=await self._cut(tether, marker))
 
     async def _cut(self, tether: _Tether, marker: tuple[str, str] | None) -> int:

@@ -12,7 +12,7 @@ import trio
 
 from gateway import __version__
 from gateway.core.authority import Authority
-from gateway.core.errors import Denied, GatewayError, NotFound
+from gateway.core.errors import Denied, GatewayError, NotFound, Rule
 from gateway.core.grants import Grant
 from gateway.core.text import readable
 from gateway.services.terminal import views
@@ -191,6 +191,7 @@ def require_own(viewer: Authority, pane: Pane) -> Pane:
             "target_not_found",
             f"pane {pane.id} is a sibling's (rule: siblings only read, wait and delegate); "
             "drive it from the grant that started both",
+            Rule("siblings", subject=f"pane {pane.id}"),
         )
     return pane
 
