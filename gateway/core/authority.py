@@ -35,6 +35,10 @@ class Authority:
                 Rule("actions", holder.name, action),
             )
 
+    def require_owner(self, what: str) -> None:
+        if not self.grant.is_owner:
+            raise owner_only(what)
+
     def require_kind(self, kind: str) -> None:
         """Refuse unless the grant may start this kind of agent."""
 
@@ -73,3 +77,11 @@ class Authority:
         with self.grant.commit_lock:
             self.grant.require_live(self._clock.now())
             yield
+
+
+def owner_only(what: str) -> Denied:
+    return Denied(
+        "owner_only",
+        f"{what} is for the owner (rule: no way up); run it outside this grant",
+        Rule("no_way_up", operation=what),
+    )

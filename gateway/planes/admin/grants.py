@@ -10,8 +10,6 @@ from gateway.core.grants import OWNER, Grant, check_name
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
 from gateway.services.files.explaining import beneath, explain_access
-from gateway.services.memory import curation
-from gateway.services.memory.store import Author
 
 
 def _vet(context: Context, name: str, options: wire.GrantOptions) -> Profile:
@@ -108,14 +106,12 @@ async def revoke(context: Context, params: wire.RevokeParams) -> wire.Revoked:
             "a grant ends only its descendants; revoke it from outside",
             Rule("no_way_up", subject=params.name),
         )
-    authors = [Author(member.name, member.generation) for member in target.family()]
+    family = target.family()
     revoked = wire.Revoked(
         target.name, target.generation, dict(await registry.end(target, "revoked"))
     )
     if params.forget:
         context.call.require_log()
         authority = context.call.authorize(caller)
-        revoked.forgotten = await context.memories.change(
-            authority, lambda db: curation.mark(db, authority, (), authors, forget=True)
-        )
+        revoked.forgotten = await context.memories.withdraw(authority, family)
     return revoked

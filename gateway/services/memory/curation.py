@@ -26,37 +26,38 @@ def latest(db: Connection, kinds: Sequence[str], limit: int, *, forgotten: bool)
     return store.select(db, query, *kinds, limit)
 
 
-def mark(
-    db: Connection,
-    authority: Authority,
-    ids: Sequence[str],
-    authors: Sequence[Author],
-    *,
-    forget: bool,
-) -> int:
-    """Forget or restore memories by id, and all of each author's. Returns how many changed."""
-    changed = sum(_mark_one(db, authority.grant, id_, forget=forget) for id_ in ids)
+def mark(db: Connection, grant: Grant, ids: Sequence[str], *, forget: bool) -> int:
+    """Forget or restore memories by id. Returns how many changed."""
+    return sum(_mark_one(db, grant, memory_id, forget=forget) for memory_id in ids)
+
+
+def mark_authors(db: Connection, authors: Sequence[Author], *, forget: bool) -> int:
+    """Forget or restore all that each author wrote. Returns how many changed."""
+    changed = 0
     before, after = (None, "revoked") if forget else ("revoked", None)
     update = (
         "UPDATE memories SET forgotten = ?"
         " WHERE forgotten IS ? AND grant_name = ? AND generation = ?"
     )
     for author in authors:
-        changed += db.execute(update, (after, before, *author)).rowcount
+        changed += db.execute(update, (after, before, author.grant, author.generation)).rowcount
     return changed
 
 
 def _mark_one(db: Connection, grant: Grant, memory_id: str, *, forget: bool) -> bool:
-    query = "SELECT grant_name, forgotten, seq IN hidden FROM memories WHERE id = ?"
+    query = "SELECT seq, forgotten, seq IN hidden FROM memories WHERE id = ?"
     row = db.execute(query, (memory_id,)).fetchone()
     if row is None:
         raise NotFound("unknown_memory", f"there is no memory {memory_id}")
-    writer, state, hidden = row
-    is_owner = grant.is_owner
-    if not is_owner and (writer != grant.name or state in ("removed", "revoked")):
+    seq, state, hidden = row
+    is_owner, is_author = (
+        grant.is_owner,
+        Author.of(grant).is_or_succeeds(store.fetch(db, seq).author),
+    )
+    if not is_owner and (not is_author or state in ("removed", "revoked")):
         raise _not_yours()
     if forget == (state is None):
-        state = None if state else "forgotten" if writer == grant.name else "removed"
+        state = None if state else "forgotten" if is_author else "removed"
         db.execute("UPDATE memories SET forgotten = ? WHERE id = ?", (state, memory_id))
         return True
     if is_owner and hidden and not forget:
@@ -109,7 +110,8 @@ def _import_line(
 ) -> bool:
     grant = authority.grant
     places = [Place(anchor.path, anchor.symbol) for anchor in line.anchors]
-    labels = [line.id, line.grant, line.superseded_by, *(a.fingerprint for a in line.anchors)]
+    labels = [line.id, line.grant, line.superseded_by, *line.parents]
+    labels += [anchor.fingerprint for anchor in line.anchors]
     screened = [*line.tags, *filter(None, labels)]
     check(Draft(line.content, line.kind, line.agent_id, screened, places))
     if line.id and (
@@ -122,9 +124,9 @@ def _import_line(
         return False
     # Who wrote a memory is the core's word. Only the owner may vouch for a file's.
     vouched = grant.is_owner
-    author = (
-        (line.grant, line.generation) if vouched and line.grant else (grant.name, grant.generation)
-    )
+    author = Author.of(grant)
+    if vouched and line.grant:
+        author = Author(line.grant, line.generation, line.parents)
     pinned = [
         store.StoredAnchor(parse_path(a.path) or ".", a.symbol, a.fingerprint)
         if vouched and a.fingerprint
@@ -139,10 +141,11 @@ def _import_line(
         anchors=pinned,
         created_at=timestamp(line.created_at),
         agent_id=line.agent_id,
-        grant=author[0],
-        generation=author[1],
+        grant=author.grant,
+        generation=author.generation,
         superseded_by=line.superseded_by,
         forgotten=line.forgotten,
+        parents=author.parents or msgspec.UNSET,
     )
     store.insert(db, record)
     return True

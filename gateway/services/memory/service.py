@@ -14,11 +14,12 @@ from gateway.core.authority import Authority
 from gateway.core.config import Action
 from gateway.core.errors import invalid_params
 from gateway.core.grants import Grant, Tally
-from gateway.services.memory import anchors, packs, store
+from gateway.services.memory import anchors, curation, packs, store
 from gateway.services.memory.embedding import Embedder, Shelf
-from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft, Hit, Mode, Pack, Stored
+from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft, Hit, Memory, Mode, Pack, Stored
 from gateway.services.memory.ranking import Query, rank
 from gateway.services.memory.screening import refuse_credentials
+from gateway.services.memory.transfer import Line
 from gateway.system.database import Database
 from gateway.system.paths import workspace_hash
 from gateway.system.private_files import make_private_directory
@@ -29,6 +30,8 @@ _RECENT_OF_EACH_KIND = 20
 
 
 class Memories:
+    """The memory service: a store for each workspace, opened on first use."""
+
     def __init__(
         self, directory: Path, embedder: Embedder, is_token: Callable[[str], bool]
     ) -> None:
@@ -60,11 +63,11 @@ class Memories:
         for shelf in self._shelves.values():
             shelf.database.close()
 
-    async def read(self, authority: Authority, work: Callable[[Connection], T]) -> T:
+    async def _read(self, authority: Authority, work: Callable[[Connection], T]) -> T:
         authority.require(Action.MEMORY_READ)
         return await (await self._shelf(authority)).database.read(work)
 
-    async def change(self, authority: Authority, work: Callable[[Connection], T]) -> T:
+    async def _change(self, authority: Authority, work: Callable[[Connection], T]) -> T:
         """Returns once the change is durable."""
         authority.require(Action.MEMORY_WRITE)
         shelf = await self._shelf(authority)
@@ -81,7 +84,7 @@ class Memories:
             self.embedder.vectors_of(shelf)
         return result
 
-    def check(self, draft: Draft) -> None:
+    def _check(self, draft: Draft) -> None:
         if len(draft.content.encode()) > MAX_CONTENT_BYTES or not draft.content.strip():
             raise invalid_params(f"a memory is not blank, and at most {MAX_CONTENT_BYTES} bytes")
         places = [f"{place.path} {place.symbol}" for place in draft.anchors]
@@ -89,13 +92,51 @@ class Memories:
         refuse_credentials(texts, self._is_token)
 
     async def write(self, authority: Authority, draft: Draft) -> Stored:
-        author = store.Author(authority.grant.name, authority.grant.generation)
+        author = store.Author.of(authority.grant)
 
         def work(db: Connection) -> Stored:
-            self.check(draft)
+            self._check(draft)
             return store.add(db, author, draft, [anchors.pin(authority, p) for p in draft.anchors])
 
-        return await self.change(authority, work)
+        return await self._change(authority, work)
+
+    async def latest(
+        self, authority: Authority, kinds: Sequence[str], limit: int, *, forgotten: bool
+    ) -> list[Memory]:
+        """The newest memories that are live, or the newest that are not."""
+        if forgotten:
+            authority.require_owner("listing forgotten memories")
+
+        def work(db: Connection) -> list[Memory]:
+            found = curation.latest(db, kinds, limit, forgotten=forgotten)
+            return [anchors.present(authority, store.fetch(db, seq)) for seq in found]
+
+        return await self._read(authority, work)
+
+    async def mark(self, authority: Authority, ids: Sequence[str], *, forget: bool) -> int:
+        """Forget or restore memories. Returns how many changed."""
+        work = partial(curation.mark, grant=authority.grant, ids=ids, forget=forget)
+        return await self._change(authority, work)
+
+    async def mark_author(self, authority: Authority, author: store.Author, *, forget: bool) -> int:
+        """Forget or restore all that one generation wrote."""
+        authority.require_owner("forgetting or restoring by author")
+        work = partial(curation.mark_authors, authors=[author], forget=forget)
+        return await self._change(authority, work)
+
+    async def withdraw(self, authority: Authority, revoked: Sequence[Grant]) -> int:
+        """Forget all that the caller's revoked descendants wrote."""
+        authors = [store.Author.of(grant) for grant in revoked if authority.grant.governs(grant)]
+        work = partial(curation.mark_authors, authors=authors, forget=True)
+        return await self._change(authority, work)
+
+    async def export_page(self, authority: Authority, after: int) -> tuple[list[store.Record], int]:
+        work = partial(curation.export_page, authority=authority, after=after)
+        return await self._read(authority, work)
+
+    async def import_lines(self, authority: Authority, lines: dict[int, Line]) -> int:
+        work = partial(curation.import_lines, authority=authority, lines=lines, check=self._check)
+        return await self._change(authority, work)
 
     async def _ranker(
         self, authority: Authority, wanted: Mode
@@ -118,7 +159,7 @@ class Memories:
             ]
             return [Hit(**msgspec.structs.asdict(memory), score=score) for memory, score in found]
 
-        return mode, await self.read(authority, work)
+        return mode, await self._read(authority, work)
 
     async def context(
         self, authority: Authority, task: str, paths: Sequence[str], budget: int
@@ -157,7 +198,7 @@ class Memories:
             packed.truncated |= len(chosen) > MAX_PACK_CANDIDATES
             return packed
 
-        return await self.read(authority, work)
+        return await self._read(authority, work)
 
     async def counts(self, authority: Authority) -> tuple[int, int]:
         """How many memories are live, and how many wait to be embedded."""
@@ -172,7 +213,7 @@ class Memories:
             pending = 0 if off else store.count_after(db, vectors.last if vectors else 0)
             return store.count_live(db), pending
 
-        return await self.read(authority, work)
+        return await self._read(authority, work)
 
     async def warm_up(self, authority: Authority) -> None:
         """For a process that will not live to do it in the background."""

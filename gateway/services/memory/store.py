@@ -6,9 +6,10 @@ from sqlite3 import Connection
 from typing import NamedTuple
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from gateway.core.errors import Denied, Invalid, NotFound, Refused, Rule
-from gateway.core.grants import OWNER
+from gateway.core.grants import OWNER, Grant
 from gateway.services.memory.model import Draft, Forgotten, Kind, Stored
 from gateway.services.memory.terms import index_text
 from gateway.system.timestamps import timestamp
@@ -45,7 +46,17 @@ MIGRATIONS = [
     CREATE TABLE embeddings (seq INTEGER PRIMARY KEY, model TEXT NOT NULL, vector BLOB NOT NULL);
     CREATE VIRTUAL TABLE terms USING fts5 (
         text, content = '', tokenize = 'porter unicode61 remove_diacritics 2')
+    """,
+    # Format 2 records who started the author, since any grant can give a child a used name.
     """
+    ALTER TABLE memories ADD COLUMN parents TEXT NOT NULL DEFAULT '[]';
+    DROP VIEW hidden;
+    CREATE VIEW hidden AS SELECT seq FROM memories AS old
+        WHERE (superseded_by IS NOT NULL OR forgotten IS NOT NULL) AND (forgotten IS NOT NULL OR
+            NOT EXISTS (SELECT 1 FROM memories WHERE id = old.superseded_by AND (
+                forgotten = 'revoked' OR forgotten IS NOT NULL AND
+                    (grant_name != old.grant_name OR parents != old.parents))))
+    """,
 ]
 
 
@@ -69,11 +80,30 @@ class Record(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
     generation: int
     superseded_by: str | None = None
     forgotten: Forgotten | None = None
+    parents: tuple[str, ...] | UnsetType = UNSET  # Unset for the owner and the owner's own grants.
+
+    @property
+    def author(self) -> "Author":
+        return Author(self.grant, self.generation, self.parents or ())
 
 
 class Author(NamedTuple):
+    """Who wrote a memory."""
+
     grant: str
     generation: int
+    parents: tuple[str, ...] = ()  # The names of the grants between the owner and this one.
+
+    @classmethod
+    def of(cls, grant: Grant) -> "Author":
+        parents = tuple(above.name for above in reversed(grant.lineage[1:-1]))
+        return cls(grant.name, grant.generation, parents)
+
+    def is_or_succeeds(self, writer: "Author") -> bool:
+        """A later generation of a name is the same author only under the same parents."""
+        return self.grant == writer.grant and (
+            self.generation == writer.generation or self.parents == writer.parents
+        )
 
 
 def new_id() -> str:
@@ -86,7 +116,7 @@ def _digest(content: str) -> bytes:
 
 def add(db: Connection, author: Author, draft: Draft, anchors: list[StoredAnchor]) -> Stored:
     request = hashlib.sha256(msgspec.json.encode(msgspec.structs.replace(draft, agent_id="")))
-    key = *author, draft.idempotency_key
+    key = author.grant, author.generation, draft.idempotency_key
     lookup = "SELECT request, seq FROM idempotency WHERE (grant_name, generation, key) = (?, ?, ?)"
     if earlier := db.execute(lookup, key).fetchone():
         if earlier[0] != request.digest():
@@ -96,7 +126,10 @@ def add(db: Connection, author: Author, draft: Draft, anchors: list[StoredAnchor
     created = seq is None
     if seq is None:
         fields = draft.content, draft.kind, draft.tags, anchors, timestamp(), draft.agent_id
-        seq = insert(db, Record(new_id(), *fields, *author))
+        record = Record(
+            new_id(), *fields, author.grant, author.generation, parents=author.parents or UNSET
+        )
+        seq = insert(db, record)
     stored = _stored(db, seq, created=created)
     if draft.supersedes and draft.supersedes != stored.id:
         _supersede(db, author, draft.supersedes, fetch(db, seq))
@@ -106,15 +139,17 @@ def add(db: Connection, author: Author, draft: Draft, anchors: list[StoredAnchor
 
 
 def _supersede(db: Connection, author: Author, old_id: str, successor: Record) -> None:
-    query = "SELECT grant_name, seq IN hidden FROM memories WHERE id = ? AND journal IS NULL"
+    query = "SELECT seq, seq IN hidden FROM memories WHERE id = ? AND journal IS NULL"
     old = db.execute(query, (old_id,)).fetchone()
     if old is None:
         raise NotFound("unknown_memory", "`supersedes` names no memory that can be superseded")
-    writer, hidden = old
+    seq, hidden = old
     if hidden:
         return
     # Only the successor records who did it, and revoking that author is what undoes it.
-    if author.grant not in (OWNER, writer) and author != (successor.grant, successor.generation):
+    wrote_successor = (author.grant, author.generation) == (successor.grant, successor.generation)
+    wrote_old = author.is_or_succeeds(fetch(db, seq).author)
+    if not (author.grant == OWNER or wrote_old or wrote_successor):
         raise Denied(
             "not_own_memory",
             f"that content is {successor.id} already (rule: a grant supersedes another's memory "
@@ -139,6 +174,7 @@ def insert(db: Connection, record: Record) -> int:
         *(record.id, record.kind, journal, record.superseded_by, record.forgotten),
         *(record.grant, record.generation, record.agent_id, record.created_at),
         *(_digest(record.content), msgspec.json.encode(record.tags).decode(), record.content),
+        msgspec.json.encode(record.parents or ()).decode(),
     )
     seq = db.execute(f"INSERT INTO memories VALUES (NULL{', ?' * len(row)})", row).lastrowid
     assert seq is not None
@@ -162,12 +198,14 @@ def _stored(db: Connection, seq: int, *, created: bool) -> Stored:
 def fetch(db: Connection, seq: int) -> Record:
     row = db.execute(
         "SELECT id, content, kind, tags, created_at, agent_id, grant_name, generation,"
-        " superseded_by, forgotten FROM memories WHERE seq = ?",
+        " superseded_by, forgotten, parents FROM memories WHERE seq = ?",
         (seq,),
     ).fetchone()
     query = "SELECT path, symbol, fingerprint FROM anchors WHERE seq = ? ORDER BY rowid"
     anchors = [StoredAnchor(*anchor) for anchor in db.execute(query, (seq,))]
-    return Record(row[0], row[1], row[2], msgspec.json.decode(row[3]), anchors, *row[4:])
+    record = Record(row[0], row[1], row[2], msgspec.json.decode(row[3]), anchors, *row[4:10])
+    record.parents = tuple(msgspec.json.decode(row[10])) or UNSET
+    return record
 
 
 def count_live(db: Connection) -> int:

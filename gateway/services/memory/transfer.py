@@ -1,4 +1,4 @@
-"""The JSON Lines form of memories. `export` writes every key, and `import` needs only `content`."""
+"""The JSON Lines form of memories. `import` needs only `content`."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -30,6 +30,7 @@ class Line(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
     generation: Annotated[int, Meta(ge=0, le=2**53)] = 0
     superseded_by: MemoryId | None = None
     forgotten: Forgotten | None = None
+    parents: Annotated[tuple[Label, ...], Meta(max_length=16)] = ()
 
 
 def read_lines(text: Iterable[str]) -> dict[int, Line]:

@@ -54,3 +54,29 @@ def test_a_grant_cannot_overrule_the_owner_or_inherit_keys(daemon):
     assert "another's to forget" in done.stderr
     assert "GitHub token" in done.stderr
     assert token not in done.stderr
+
+
+def test_a_reused_name_is_the_same_author_only_under_the_same_parents(unstarted):
+    unstarted.configure('[kinds.quiet]\ncommand = ["sleep", "600"]')
+    daemon = unstarted.start()
+    rule = client(daemon, "lead").call("write", content="port 22 stays shut", kind="rule")["id"]
+    daemon.admin().revoke("lead")
+    low = daemon.nebula(daemon.grant("low"))
+
+    def as_child_called_lead(*words):
+        pane = low.call("agent.start", name="lead", kind="quiet")["action"]["pane_id"]
+        done = low.call("pane.exec", pane_id=pane, argv=["gatewayd", "memory", *words])
+        daemon.admin().revoke("lead")
+        return done
+
+    assert "another's to forget" in as_child_called_lead("forget", rule)["stderr"]
+    own = as_child_called_lead("remember", "port 22 is open", "--supersedes", rule)
+    own = own["stdout"].strip()
+    assert json.loads(daemon.cli("memory", "export").stdout.splitlines()[1])["parents"] == ["low"]
+    assert as_child_called_lead("forget", own)["exit_code"] == 0
+    assert live(client(daemon)) == {"port 22 stays shut"}
+
+    by_the_owner = "run", "--name", "lead", "--", "gatewayd", "memory"
+    assert "another's" in daemon.cli(*by_the_owner, "restore", own, status=1).stderr
+    daemon.cli(*by_the_owner, "forget", rule)
+    assert live(client(daemon)) == set()

@@ -88,7 +88,7 @@ def test_a_flat_layout_from_tmux_folds_to_the_right():
 @pytest.mark.parametrize("word", ["ᲗᲑᲘᲚᲘᲡᲘ", "ᏣᎳᎩ", "𞤀𞤁𞤂", "İZMİR", "ΟΔΟΣ"])
 def test_a_word_in_capitals_is_found_in_either_case(word):
     with closing(sqlite3.connect(":memory:")) as db:
-        db.executescript("".join(store.MIGRATIONS))
+        db.executescript(";".join(store.MIGRATIONS))
         db.execute("INSERT INTO terms (rowid, text) VALUES (1, ?)", [terms.index_text(word)])
         for query in (word, word.replace("İ", "I").lower()):
             match = terms.match_expression(query)
