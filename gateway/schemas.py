@@ -12,14 +12,13 @@ from msgspec.json import Decoder
 from gateway.core.audit import RequestEvent
 from gateway.core.config import Config
 from gateway.core.errors import InternalError, Invalid
+from gateway.core.methods import Method, decode_json
 from gateway.planes.admin import plane as admin
 from gateway.planes.admin import wire as admin_wire
 from gateway.planes.channel import Inspector
 from gateway.planes.ee import methods as ee
 from gateway.planes.ee import wire as ee_wire
 from gateway.planes.ee.codec import MAX_FRAME_BYTES
-from gateway.planes.framing import decode_json
-from gateway.planes.methods import Method
 from gateway.planes.nebula import codec as nebula_codec
 from gateway.planes.nebula import plane as nebula
 from gateway.planes.nebula import wire as nebula_wire

@@ -7,22 +7,24 @@ from typing import Any
 import msgspec
 import trio
 
-from gateway.core.audit import LogFile, Plane
+from gateway.core.audit import AuditLog, Plane
 from gateway.core.config import BUILT_IN_PROFILES
 from gateway.core.config_file import load_config
+from gateway.core.dispatcher import Dispatcher
 from gateway.core.errors import NotFound
-from gateway.core.gate import Gate
 from gateway.core.grants import OWNER, Grant, GrantRecord
+from gateway.core.log_file import LogFile
+from gateway.core.methods import Method
+from gateway.core.settings import Settings
 from gateway.core.state import State, fingerprint
 from gateway.core.workspaces import Root
 from gateway.planes.admin.plane import METHODS as ADMIN_METHODS
 from gateway.planes.ee import methods as ee
 from gateway.planes.ee.statistics import Statistics
-from gateway.planes.methods import Method
-from gateway.services.memory.embedding import Embedder
-from gateway.services.memory.service import Memories
-from gateway.system import repository
+from gateway.services.memory.service import open_memories
+from gateway.services.repo import layout
 from gateway.system.clock import WallClock
+from gateway.system.lock import taking_turns
 from gateway.system.paths import Paths, is_within
 from gateway.system.peers import Peer
 from gateway.system.private_files import make_private_directory
@@ -43,31 +45,32 @@ async def _call(directory: str, default: str | None, name: str, params: dict[str
     config = load_config(paths.config_file)
     method: Method[Any] = ee.METHODS.get(name) or ADMIN_METHODS.find(name)
     with ExitStack() as stack:
-        known = await stack.enter_context(closing(State(paths.state / "state.db"))).live_grants()
+        known = await stack.enter_context(closing(State(paths.state_store))).live_grants()
         tokens = {digest for _, hashes in known for digest in hashes}
         owner, root = _owner_at(directory, default, [record for record, _ in known], paths)
-        log_file = stack.enter_context(closing(LogFile(paths.log_file, config.log)))
-        gate = Gate(config, paths.own, log_file, WallClock())
+        stack.enter_context(taking_turns(paths.data))  # Or two would number their events alike.
+        log_file = stack.enter_context(
+            closing(LogFile(paths.log_file, paths.log_position, config.log))
+        )
+        settings = Settings(config, paths)
+        dispatcher = Dispatcher(settings, log_file, WallClock())
         if "workspacePath" in params:
             params = params | {"workspacePath": owner.root.path}
         plane: Plane = "ee" if name in ee.METHODS else "admin"
-        with gate.call(plane, Peer(os.geteuid(), os.getpid()), name) as request:
-            authority = request.authorize(owner, method.action, root)
-            given = method.decode(msgspec.Raw(msgspec.json.encode(params)))
-            if method.changes:
-                request.require_log()
-            async with trio.open_nursery() as nursery:
-                embedder = Embedder(gate, nursery, in_background=False)
-                memories = Memories(
-                    paths.data / "memory", embedder, lambda t: fingerprint(t) in tokens
-                )
-                stack.callback(memories.close)
+        with dispatcher.call(plane, Peer(os.geteuid(), os.getpid()), name) as request:
+            given = msgspec.Raw(msgspec.json.encode(params))
+            admitted = request.admit(method, owner, given, root=root)
+            async with open_memories(
+                settings,
+                AuditLog(log_file),
+                lambda t: fingerprint(t) in tokens,
+                in_background=False,
+            ) as memories:
                 if name in _SEMANTIC_METHODS and params.get("mode") != "lexical":
                     with trio.move_on_after(WARM_UP_SECONDS):
-                        await memories.warm_up(authority)
-                context = ee.Context(request, memories, Statistics(), "cli", authority)
-                result = await method.handler(context, given)
-                nursery.cancel_scope.cancel()
+                        await memories.warm_up(admitted.authority)
+                context = ee.Context(request, memories, Statistics(), "cli", admitted.granted)
+                result = await admitted.run(context)
     return result
 
 
@@ -76,8 +79,8 @@ def _owner_at(
 ) -> tuple[Grant, Root | None]:
     """Of the workspace that the daemon would choose, and the worktree if it is in one."""
     owners = {record.root: record for record in records if record.parent is None}
-    top = repository.top_level(directory)
-    main = repository.main_checkout(top) if top else None
+    top = layout.top_level(directory)
+    main = layout.main_checkout(top) if top else None
     around = [path for path in owners if is_within(directory, path)]
     if main and main != top and (main in owners or not around):
         path, worktree = main, top

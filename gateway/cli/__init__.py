@@ -29,6 +29,7 @@ _COMMANDS = {
     "Grants": [
         ("grant", "grants:grant", "Make a grant and print its credentials."),
         ("grants", "grants:grants", "List the live grants."),
+        ("amend", "grants:amend", "Change what a live grant may read or write."),
         ("revoke", "grants:revoke", "End a grant and all that it has running."),
         ("run", "run:run", "Run a command here, sandboxed, under a grant of its own."),
     ],

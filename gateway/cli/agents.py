@@ -63,22 +63,17 @@ def start(
 
 
 @app.command
-def resume(name: str, /, *, workspace: Workspace = ".", json: Json = False) -> None:
-    """Start an ended agent again, in its directory and its recorded session."""
-    agent = next((agent for agent in agents_in(workspace) if agent.name == name), None)
-    if agent is None:
-        raise ClientError("agent_not_found", f"there is no agent {name!r}")
-    if agent.session_id is None:
-        raise ClientError("agent_resume_unsupported", f"{name!r} never reported a session id")
-    reply = terminals(workspace).call(
-        "agent.start",
-        name=name,
-        kind=agent.kind,
-        cwd=agent.cwd,
-        profile=agent.profile,
-        resume_session_id=agent.session_id,
-    )
-    _announce(reply["action"], json=json)
+def resume(
+    name: str, /, *, profile: str | None = None, workspace: Workspace = ".", json: Json = False
+) -> None:
+    """Start an ended agent again in its directory and session, with no more rights than it had.
+
+    Args:
+        name: The agent's name.
+        profile: Give it this profile instead. Needed once the grant that started it has ended.
+    """
+    params = {"name": name, "profile": profile}
+    _announce(AdminClient(workspace).call_here("agent.resume", params, dict[str, Any]), json=json)
 
 
 @app.command(name="list")

@@ -22,6 +22,8 @@ from gateway.core.config_file import load_config
 from gateway.planes.admin.wire import Launched, WorkspaceInfo
 from gateway.system.paths import Paths
 from gateway.system.private_files import make_private_directory
+from gateway.system.programs import Programs
+from gateway.system.writable_places import WritablePlaces
 
 _START_SECONDS = 120
 
@@ -65,7 +67,10 @@ def restart() -> None:
         Path(launched.config_file or Paths().config_file), required=bool(launched.config_file)
     )
     if launched.by_systemd:
-        os.execvp("systemctl", ["systemctl", "--user", "restart", "gatewayd"])
+        os.execv(
+            Programs(WritablePlaces(Paths().writable_places)).require("systemctl"),
+            ["systemctl", "--user", "restart", "gatewayd"],
+        )
     stop()
     _spawn(_arguments(launched))
     print_summary(admin.status())

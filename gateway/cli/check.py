@@ -6,7 +6,7 @@ from typing import Any
 from gateway.cli.options import Json, Workspace
 from gateway.cli.output import complain, plain, print_json, until_the_reader_leaves
 from gateway.client import AdminClient, ClientError
-from gateway.system import repository
+from gateway.services.repo import layout
 
 _STATUS = {"allow": 0, "deny": 1, "indeterminate": 3}
 _SECONDS = 900
@@ -44,7 +44,7 @@ def check(
 def _hook_index() -> str | None:
     """In a hook Git names the index that it is about to commit, from the top of the checkout."""
     index, here = os.environ.get("GIT_INDEX_FILE"), os.getcwd()
-    return os.path.join(repository.top_level(here) or here, index) if index else None
+    return os.path.join(layout.top_level(here) or here, index) if index else None
 
 
 def describe(verdict: dict[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 from gateway.cli.grants import print_grants
 from gateway.cli.options import Json
-from gateway.cli.output import print_json
+from gateway.cli.output import print_json, say
 from gateway.cli.serve import print_summary
 from gateway.client import AdminClient, ClientError, NotRunning
 from gateway.planes.admin.wire import Stopping
@@ -20,6 +20,8 @@ def status(*, json: Json = False) -> None:
         print_summary(found)
         print()
         print_grants(found.grants)
+        for grant in found.ending:
+            say(f"{grant.name} has ended, but may still have something running; revoke it to see")
 
 
 def stop() -> None:

@@ -2,8 +2,10 @@
 
 import os
 import re
+import shlex
 import sqlite3
 import stat
+import sys
 import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
@@ -23,20 +25,25 @@ from gateway.cli.serve import default_workspaces
 from gateway.client import AdminClient, ClientError, NotRunning
 from gateway.core.config_file import load_config, refuse_config_inside
 from gateway.core.errors import GatewayError
-from gateway.services.terminal.launcher import host_environment
+from gateway.core.state import examine_state
+from gateway.services.memory.store import MIGRATIONS
+from gateway.services.sandbox.service import host_environment
 from gateway.services.terminal.shells import find_shell
-from gateway.system import git, processes
+from gateway.system import installation, processes
 from gateway.system.command import Command
+from gateway.system.database import examine, is_damage
 from gateway.system.errors import HostError
+from gateway.system.launcher import Launcher
 from gateway.system.paths import GRANT_DIR_VARIABLE, MAX_SOCKET_PATH, Paths
-from gateway.system.programs import require_program
-from gateway.system.sandbox_probe import Probe
+from gateway.system.programs import Programs
 from gateway.system.sockets import check_socket_path
 from gateway.system.tmux import ControlClient
+from gateway.system.writable_places import WritablePlaces
 
 SECONDS = 10  # For each program, and for the daemon's answer.
 OLDEST_TMUX = (3, 2)
 _OUTPUT_BYTES = 1024
+_INSTALL_ELSEWHERE = "install gatewayd outside your workspaces, as `pipx` and `uv tool` do"
 _EXTRAS = {
     "semantic": (
         "memory search is by words only",
@@ -90,16 +97,24 @@ async def _examine(paths: Paths, config: Path | None) -> list[Finding]:
     move = "make it yours and writable, or set GATEWAYD_HOME to another place"
     places = {"runtime": paths.runtime, "ee socket": paths.ee, "state": paths.state}
     places |= {"data": paths.data, "cache": paths.cache}
+    # A state directory that cannot be read is a finding of its own, below.
+    is_readable = os.access(paths.writable_places, os.R_OK)
+    writable = WritablePlaces(paths.writable_places if is_readable else Path(os.devnull))
+    writable.suspect(_served_workspaces() or ())
+    programs = Programs(writable)
     # Each has the fix for a failure that brings none of its own.
     checks: list[tuple[str, Callable[[], Awaitable[str]], str]] = [
-        ("tmux", _tmux, "reinstall tmux, version 3.2 or later"),
-        ("ripgrep", _ripgrep, "reinstall ripgrep"),
-        ("git", _git, "mend the Git config that it names, or reinstall git"),
-        ("sandbox", _sandbox, "reinstall bubblewrap, version 0.10 or later"),
+        ("tmux", partial(_tmux, programs), "reinstall tmux, version 3.2 or later"),
+        ("ripgrep", partial(_ripgrep, programs), "reinstall ripgrep"),
+        ("git", partial(_git, programs), "mend the Git config that it names, or reinstall git"),
+        ("sandbox", partial(_sandbox, programs), "reinstall bubblewrap, version 0.10 or later"),
         ("sqlite", _sqlite, "install gatewayd with a Python whose SQLite has FTS5"),
         *((f"{name} directory", partial(_directory, path), move) for name, path in places.items()),
         ("socket paths", partial(_socket_paths, paths), move),
-        ("config", partial(_config, paths, config), "correct the file, or move it away"),
+        ("state store", partial(_state_store, paths), "see `gatewayd start` for the cause"),
+        ("memory stores", partial(_memory_stores, paths), "make it readable and writable"),
+        ("installation", partial(_installation, writable), _INSTALL_ELSEWHERE),
+        ("config", partial(_config, programs, paths, config), "correct the file, or move it away"),
         *((f"{name} extra", partial(_extra, name), "reinstall gatewayd") for name in _EXTRAS),
         ("daemon", _daemon, "see `gatewayd logs`, then run `gatewayd restart`"),
     ]
@@ -119,7 +134,14 @@ async def _attempt(name: str, check: Callable[[], Awaitable[str]], fix: str) -> 
         return Finding(name, "failed", str(error), fix)
 
 
-async def _output(command: Command, stdin: bytes = b"") -> str:
+async def _output(programs: Programs, *argv: str, stdin: bytes = b"", cwd: str = "/") -> str:
+    # It may be run from a Git hook, with GIT_DIR and the like set.
+    env = {
+        k: v
+        for k, v in programs.environment().items()
+        if not k.startswith("GIT_") or "CONFIG_" in k
+    }
+    command = Command(argv, env, cwd)
     done = await processes.run(command, seconds=SECONDS, limit=_OUTPUT_BYTES, stdin=stdin)
     if done.timed_out:
         raise Failed(f"{command.argv[0]} did not finish within {SECONDS} s")
@@ -129,21 +151,27 @@ async def _output(command: Command, stdin: bytes = b"") -> str:
     return done.stdout.text.strip()
 
 
-async def _tmux() -> str:
-    program = require_program("tmux")
-    version = await _output(Command([program, "-V"]))
+async def _tmux(programs: Programs) -> str:
+    program = programs.require("tmux")
+    version = await _output(programs, program, "-V")
     numbers = re.search(r"(\d+)\.(\d+)", version)  # A build from source may have none.
     if numbers and tuple(map(int, numbers.groups())) < OLDEST_TMUX:
         raise Failed(f"{version} is too old", "install tmux 3.2 or later")
     # Not under $TMPDIR, which may be too long for a socket.
     with tempfile.TemporaryDirectory(prefix="gatewayd-doctor-", dir="/tmp") as directory:
         tmux = [program, "-u", "-S", f"{directory}/tmux.sock", "-f", os.devnull]
-        session = [*tmux, "-C", "new-session", "--", "sleep", str(2 * SECONDS)]
+        session = [*tmux, "-C", "new-session", "--", programs.require("sleep"), str(2 * SECONDS)]
         try:
-            answered = await _answers_in_control_mode(Command(session, host_environment(), "/"))
+            answered = await _answers_in_control_mode(
+                Command(session, programs.environment(host_environment()), "/")
+            )
         finally:
             with trio.CancelScope(shield=True):
-                await processes.run(Command([*tmux, "kill-server"]), seconds=SECONDS, limit=0)
+                await processes.run(
+                    Command([*tmux, "kill-server"], programs.environment()),
+                    seconds=SECONDS,
+                    limit=0,
+                )
     if not answered:
         raise Failed(
             f"{version} does not answer in control mode",
@@ -166,27 +194,27 @@ async def _answers_in_control_mode(command: Command) -> bool:
     return answer == [[b"here"]]
 
 
-async def _ripgrep() -> str:
-    program = require_program("rg")
+async def _ripgrep(programs: Programs) -> str:
+    program = programs.require("rg")
     search = [program, "--no-config", "--no-require-git", "--fixed-strings", "needle", "-"]
-    if await _output(Command(search), b"hay\nneedle\n") != "needle":
+    if await _output(programs, *search, stdin=b"hay\nneedle\n") != "needle":
         raise Failed(f"{program} does not find what is there")
-    version = await _output(Command([program, "--version"]))
+    version = await _output(programs, program, "--version")
     return f"{' '.join(version.split()[:2])}: finds a line"
 
 
-async def _git() -> str:
+async def _git(programs: Programs) -> str:
+    program = programs.require("git")
     with tempfile.TemporaryDirectory(prefix="gatewayd-doctor-") as directory:
-        read = git.command(directory, "rev-parse", "--git-dir")
-        await _output(read._replace(argv=[read.argv[0], "init", "--quiet", "--template="]))
-        await _output(read)
-    return f"{await _output(Command([read.argv[0], '--version']))}: makes and reads a repository"
+        await _output(programs, program, "init", "--quiet", "--template=", cwd=directory)
+        await _output(programs, program, "rev-parse", "--git-dir", cwd=directory)
+    return f"{await _output(programs, program, '--version')}: makes and reads a repository"
 
 
-async def _sandbox() -> str:
-    program = require_program("bwrap")
-    await Probe().require_sandbox()
-    return f"{await _output(Command([program, '--version']))}: runs a confined command"
+async def _sandbox(programs: Programs) -> str:
+    program = programs.require("bwrap")
+    await Launcher(programs.require).require_sandbox()
+    return f"{await _output(programs, program, '--version')}: runs a confined command"
 
 
 async def _sqlite() -> str:
@@ -227,22 +255,56 @@ async def _socket_paths(paths: Paths) -> str:
     return f"the longest is {len(bytes(longest))} bytes of {MAX_SOCKET_PATH}"
 
 
-def _workspaces() -> list[str]:
-    """Those that are served, or else the one that starting here would add."""
+async def _state_store(paths: Paths) -> str:
     try:
+        examine_state(paths.state_store)
+    except GatewayError as error:
+        detail, _, remedy = str(error).rpartition("). ")
+        raise Failed(f"{detail})", remedy) from None
+    return "every page reads" if paths.state_store.exists() else "none yet"
+
+
+async def _memory_stores(paths: Paths) -> str:
+    stores = sorted(paths.memory_stores.glob("*.db"))
+    for store in stores:
+        try:
+            examine(store, len(MIGRATIONS), every_page=True)
+        except sqlite3.DatabaseError as error:
+            remedy = (
+                f"stop the daemon, and put back a copy or run `rm {shlex.quote(str(store))}*`, "
+                "which loses that workspace's memories"
+            )
+            raise Failed(str(error), remedy if is_damage(error) else None) from None
+    return f"{len(stores)}, and every page reads" if stores else "none yet"
+
+
+async def _installation(writable: WritablePlaces) -> str:
+    if exposed := installation.exposed_import_paths(writable):
+        raise Failed(
+            f"agents can write {os.path.abspath(exposed[0])}, from which Python loads code for "
+            "each `gatewayd` command"
+        )
+    if place := writable.holding(sys.executable):
+        if not os.path.realpath(sys.prefix) == sys.prefix != place:
+            raise Failed(f"agents can replace {sys.executable}, through {place}")
+        raise Note(f"{sys.prefix} is in {place}, so it is read-only in sandboxes")
+    return "out of every agent's reach"
+
+
+def _served_workspaces() -> list[str] | None:
+    with suppress(ClientError):
         return [workspace.path for workspace in AdminClient(timeout=SECONDS).status().workspaces]
-    except ClientError:
-        return default_workspaces()
+    return None
 
 
-async def _config(paths: Paths, given: Path | None) -> str:
+async def _config(programs: Programs, paths: Paths, given: Path | None) -> str:
     file = given or paths.config_file
     config = load_config(file, required=given is not None)
-    for workspace in _workspaces() if given else ():
+    for workspace in (_served_workspaces() or default_workspaces()) if given else ():
         refuse_config_inside(file, workspace, paths)
     try:
-        shell = find_shell(None, config.terminal.shell)
-    except GatewayError as error:
+        shell = find_shell(programs, None, config.terminal.shell)
+    except (GatewayError, HostError) as error:
         raise Failed(str(error), f"set `terminal.shell` in {file}, or $SHELL") from None
     return f"{file if file.exists() else 'the defaults'}, with the shell {shell}"
 

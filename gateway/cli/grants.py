@@ -1,10 +1,13 @@
 """Commands that make and end grants."""
 
+import os
+
 from gateway.cli.options import Json, ProfileName, ReadGlobs, Ttl, Workspace, WriteGlobs, seconds
-from gateway.cli.output import counted, print_json, print_table, say
-from gateway.client import AdminClient, ClientError
+from gateway.cli.output import complain, counted, print_json, print_table, say
+from gateway.client import AdminClient, ClientError, NotRunning
 from gateway.core.errors import invalid_params
-from gateway.planes.admin.wire import GrantInfo, Revoked
+from gateway.planes.admin.wire import Amended, GrantInfo, Revoked
+from gateway.system.paths import GRANT_DIR_VARIABLE, Paths
 
 
 def grant(
@@ -56,6 +59,39 @@ def grants(*, json: Json = False) -> None:
     print_json(found) if json else print_grants(found)
 
 
+def amend(
+    name: str,
+    /,
+    *,
+    read: tuple[str, ...] = (),
+    write: tuple[str, ...] = (),
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """Change what a live grant, and so its descendants, may read or write. Its credentials stay.
+
+    Args:
+        name: The grant's name.
+        read: Its new read globs, in place of those that it has. Repeatable.
+        write: Its new write globs, likewise.
+    """
+    if not read and not write:
+        raise invalid_params("give `--read` or `--write`")
+    params = {"name": name, "read": read or None, "write": write or None}
+    amended = AdminClient(workspace).call_here("amend", params, Amended)
+    now = amended.grant
+    if json:
+        print_json(now)
+    else:
+        reads, writes = (" ".join(globs) or "nothing" for globs in (now.read, now.write))
+        say(f"amended {now.name}, generation {now.generation}: reads {reads}, writes {writes}")
+    if amended.has_running and not now.trusted:
+        complain(
+            "what is running keeps the mounts that it was started with; "
+            "the change holds for file calls, and for the panes and execs that start from now on"
+        )
+
+
 def revoke(
     name: str | None = None,
     /,
@@ -70,16 +106,30 @@ def revoke(
     Args:
         name: The grant's name.
         all: Every grant but the owners', in every workspace unless `--workspace` names one.
+            Alone, it works without a daemon too.
         forget: Also withdraw the memories that they wrote. `memory restore` brings them back.
         workspace: A directory in the workspace. By default, the current one.
     """
     if all == (name is not None):
         raise invalid_params("give either a grant's name or `--all`")
-    ended = (
-        [AdminClient(workspace or ".").revoke(name, forget=forget)]
-        if name is not None
-        else _revoke_all(workspace, forget)
-    )
+    if name is not None:
+        ended = [AdminClient(workspace or ".").revoke(name, forget=forget)]
+    else:
+        try:
+            ended = _revoke_all(workspace, forget)
+        except NotRunning:
+            if (
+                workspace
+                or forget
+                or GRANT_DIR_VARIABLE in os.environ
+                or not Paths().state.exists()
+            ):
+                raise
+            ended = _revoke_all_without_daemon()
+            complain("gatewayd is not running; the next one that starts ends the other grants")
+            if not ended and not json:
+                say("no grant had anything running")
+                return
     if json:
         print_json(ended if all else ended[0])
         return
@@ -93,17 +143,31 @@ def revoke(
 
 def _revoke_all(workspace: str | None, forget: bool) -> list[Revoked]:
     """One that fails does not spare the others."""
-    live = AdminClient().status().grants  # The caller's own comes first.
+    status = AdminClient().status()
+    live = [*status.grants, *status.ending]  # The caller's own comes first.
     only = None if workspace is None else AdminClient(workspace).access().workspace
     ended, failures = [], []
     for child in (g for g in live if g.parent == live[0].name and only in (None, g.workspace)):
         try:
             ended.append(AdminClient(child.workspace).revoke(child.name, forget=forget))
         except ClientError as error:
-            failures += [error] * (error.code != "unknown_grant")  # That one has ended by itself.
+            if error.code != "unknown_grant":  # That one has ended by itself.
+                failures.append(error)
     if failures:
-        raise failures[0]
+        first = failures[0]
+        raise type(first)(first.code, "\n".join(dict.fromkeys(map(str, failures))), first.details)
     return ended
+
+
+def _revoke_all_without_daemon() -> list[Revoked]:
+    import trio
+
+    from gateway.services.sandbox.processes import end_all_without_daemon
+
+    return [
+        Revoked(label.name, label.generation, {"grants": 1, "processes": killed})
+        for label, killed in trio.run(end_all_without_daemon, Paths())
+    ]
 
 
 def describe_ended(revoked: Revoked) -> str:

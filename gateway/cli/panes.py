@@ -12,6 +12,9 @@ from gateway.cli.terminals import last_lines, pane_in, rows_for, terminals, typi
 from gateway.client import AdminClient, ClientError
 from gateway.core.errors import invalid_params
 from gateway.services.terminal.views import WaitState
+from gateway.system.paths import Paths
+from gateway.system.programs import Programs
+from gateway.system.writable_places import WritablePlaces
 
 app = App(name="pane", help="Open, drive and read terminals.")
 
@@ -21,7 +24,8 @@ def attach(pane: int | None = None, /, *, workspace: Workspace = ".") -> NoRetur
     if not sys.stdin.isatty():
         raise ClientError("no_terminal", "attaching needs a terminal; try `gatewayd pane read`")
     argv = AdminClient(workspace).call_here("attach", {"pane_id": pane}, list[str])
-    os.execve(argv[0], argv, {k: v for k, v in os.environ.items() if k != "TMUX"})
+    env = Programs(WritablePlaces(Paths().writable_places)).environment()
+    os.execve(argv[0], argv, {k: v for k, v in env.items() if k != "TMUX"})
 
 
 @app.command(name="list")

@@ -2,10 +2,13 @@
 
 import os
 import signal
-import subprocess
 import termios
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from json import loads
+from pathlib import Path
+
+import msgspec
 
 from gateway.cli.options import Json, ProfileName, ReadGlobs, Ttl, Workspace, WriteGlobs, seconds
 from gateway.cli.output import complain, print_json, print_table
@@ -13,9 +16,10 @@ from gateway.client import AdminClient, NotRunning
 from gateway.core.errors import invalid_params
 from gateway.core.text import readable
 from gateway.planes.admin.wire import RunPlan
-from gateway.system import sandbox
-from gateway.system.command import Command
+from gateway.system.errors import HostError
+from gateway.system.launcher import Launcher
 from gateway.system.paths import is_within
+from gateway.system.sandbox import Sandbox, Surroundings
 
 _MEANINGS = {"read": "read", "write": "write", "hide-file": "masked", "hide-folder": "empty"}
 
@@ -54,33 +58,35 @@ def run(
         "environment": {k: v for k, v in os.environ.items() if readable(k + v) == k + v},
     }
     plan = admin.call_here("run.begin", params, RunPlan)
-    status = 0
+    surroundings: Surroundings = msgspec.convert(loads(plan.surroundings), Surroundings)
+    status, failure = 0, None
     try:
+        for notice in surroundings.notices if isinstance(surroundings, Sandbox) else ():
+            complain(notice)
         if dry_run:
-            _describe(plan, json=json)
+            _describe(surroundings, json=json)
         else:
-            status = _launch(plan, command)
+            status = _launch(plan, surroundings, command)
+    except HostError as error:
+        status, failure = 1, error
     finally:
         with suppress(NotRunning):  # The next daemon will see that we have gone.
             if not admin.call("run.end", {"key": plan.key}, bool):
-                complain(f"the grant {plan.name!r} was revoked or has expired")
+                nothing_ran = ", so the command was not started" if failure else ""
+                complain(f"the grant {plan.name!r} was revoked or has expired{nothing_ran}")
+                failure = None
+    if failure:
+        raise failure
     return status
 
 
-def _launch(plan: RunPlan, argv: Sequence[str]) -> int:
+def _launch(plan: RunPlan, surroundings: Surroundings, argv: Sequence[str]) -> int:
     cwd = os.getcwd() if is_within(os.getcwd(), plan.root) else plan.root
-    argv = [*sandbox.RESTORE_SIGNALS, *argv]
     for keyboard_signal in (signal.SIGINT, signal.SIGQUIT):
         signal.signal(keyboard_signal, signal.SIG_IGN)
+    launcher = Launcher(plan.programs.__getitem__)  # Our own PATH may lead into the workspace.
     with _terminal_restored():
-        with ExitStack() as resources:
-            command = Command(argv, plan.environment, cwd)
-            if plan.sandbox:
-                command = sandbox.build(plan.sandbox, argv, cwd, resources)
-            child = subprocess.Popen(
-                command.argv, env=command.env, cwd=command.cwd, pass_fds=command.pass_fds
-            )
-        status = child.wait()
+        status = launcher.start_in_this_terminal(surroundings, argv, cwd, Path(plan.records)).wait()
     return status if status >= 0 else 128 - status
 
 
@@ -105,14 +111,14 @@ def _terminal_restored() -> Iterator[None]:
             termios.tcsetattr(0, termios.TCSADRAIN, settings)
 
 
-def _describe(plan: RunPlan, *, json: bool) -> None:
-    box = plan.sandbox
+def _describe(surroundings: Surroundings, *, json: bool) -> None:
+    box = surroundings if isinstance(surroundings, Sandbox) else None
     mounts = {mount.path: mount for mount in box.mounts if mount.kind in _MEANINGS} if box else {}
     rows = [
-        {"access": _MEANINGS[mount.kind], "path": path, "private": bool(mount.source)}
+        {"access": _MEANINGS[mount.kind], "path": readable(path), "private": bool(mount.source)}
         for path, mount in sorted(mounts.items())
     ]
-    names, network = sorted(box.env if box else plan.environment), not box or box.network
+    names, network = sorted(surroundings.env), not box or box.network
     if json:
         print_json(
             {"sandboxed": bool(box), "mounts": rows, "network": network, "environment": names}

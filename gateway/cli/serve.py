@@ -42,7 +42,7 @@ def serve(
 
 def default_workspaces(directory: str = ".") -> list[str]:
     """The Git top level, else the directory; but never `/` or the home directory unasked."""
-    from gateway.system.repository import top_level
+    from gateway.services.repo.layout import top_level
 
     here = os.path.realpath(directory)
     too_wide = Path.home().resolve()

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import tempfile
 import time
@@ -18,7 +19,6 @@ from gateway.cli.output import counted, print_json, print_table, say
 from gateway.client import AdminClient, ClientError, FilesClient, MemoryClient, TerminalClient
 from gateway.planes.admin.wire import Granted, Revoked, WorkspaceInfo
 from gateway.system.paths import Paths, workspace_hash
-from gateway.system.private_files import remove_folders
 
 GRANT = "smoke"
 GRANT_SECONDS = 600  # Ends the pane even if this process is killed outright.
@@ -242,7 +242,9 @@ def _delete_what_a_workspace_keeps(workspace: str) -> None:
     paths, name = Paths(), workspace_hash(workspace)
     for file in (paths.data / "memory").glob(f"{name}.db*"):
         file.unlink()
-    remove_folders([paths.cache / "homes" / name, paths.runtime / "nebula" / name])
+    (paths.git_pointers / name).unlink(missing_ok=True)
+    for folder in (paths.cache / "homes" / name, paths.runtime / "nebula" / name):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -55,7 +55,11 @@ def _located(admin: AdminClient, given: str) -> str:
 
 def _why_logged(request_id: str, *, json: bool) -> int:
     """Clients choose their ids, so several may match. The last decides the exit status."""
-    events = [event for event in read_events(log_file()) if event.get("request_id") == request_id]
+    events = [
+        event
+        for event in read_events(log_file())
+        if request_id in (event.get("request_id"), event.get("parent_request"))
+    ]
     if not events:
         raise ClientError("unknown_request", f"no logged request has the id {request_id!r}")
     with until_the_reader_leaves():

@@ -88,4 +88,8 @@ class AdminClient:
             raise NotRunning("not_running", message) from None
         if error := reply.get("error"):
             raise ClientError(error["data"]["reason"], error["message"], error["data"]["details"])
-        return msgspec.convert(reply["result"], result)
+        try:
+            return msgspec.convert(reply["result"], result)
+        except msgspec.ValidationError:
+            message = "the daemon is of another version than this command; run `gatewayd restart`"
+            raise ClientError("other_version", message) from None

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from gateway.core.log_file import DENIALS_PREFIX
 from gateway.system import changes
 from gateway.system.private_files import make_private_directory
 
@@ -19,10 +20,34 @@ _events = msgspec.json.Decoder(Event)
 
 
 def read_events(log_file: Path) -> Iterator[Event]:
-    """Every event, oldest first, across the rotated files."""
+    """Every event, oldest first: those in the rotated files, and the denials kept beyond them."""
     with ExitStack() as stack:
-        for file in _open_all(log_file, stack):
-            yield from _complete_lines(file)
+        yield from _KeptDenials(log_file).among(_open_all(log_file, stack))
+
+
+class _KeptDenials:
+    """Fills each hole in the events' numbers with the denials that were kept from it."""
+
+    def __init__(self, log_file: Path) -> None:
+        self._folder = log_file.parent
+        self._last_seq = 0
+
+    def among(self, files: list[BinaryIO]) -> Iterator[Event]:
+        for event in chain.from_iterable(map(_complete_lines, files)):
+            if seq := event.get("seq"):
+                if seq > self._last_seq + 1:
+                    yield from self._before(seq)
+                self._last_seq = seq
+            yield event
+
+    def _before(self, seq: int) -> Iterator[Event]:
+        kept: dict[int, Event] = {}
+        for path in sorted(self._folder.glob(f"{DENIALS_PREFIX}*")):
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                kept |= {
+                    e["seq"]: e for e in _complete_lines(file) if self._last_seq < e["seq"] < seq
+                }
+        return (kept[number] for number in sorted(kept))
 
 
 def _open_all(log_file: Path, stack: ExitStack) -> list[BinaryIO]:
@@ -76,6 +101,7 @@ def follow_batches(log_file: Path) -> Iterator[Iterator[Event]]:
     """What is there, and then what each change brings. Finish a batch before taking the next."""
     make_private_directory(log_file.parent)
     with changes.watching(log_file.parent, changes.WRITTEN) as watch:
+        denials = _KeptDenials(log_file)
         place = None  # The inode of the last file read, and how far.
         while True:
             with ExitStack() as stack:
@@ -84,6 +110,6 @@ def follow_batches(log_file: Path) -> Iterator[Iterator[Event]]:
                 if place and place[0] in inodes:
                     files = files[inodes.index(place[0]) :]
                     files[0].seek(place[1])
-                yield chain.from_iterable(map(_complete_lines, files))
+                yield denials.among(files)
                 place = (inodes[-1], files[-1].tell()) if files else None
                 changes.acknowledge(watch)  # Meanwhile the open files keep their inodes from reuse.

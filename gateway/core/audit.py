@@ -1,27 +1,16 @@
-"""The log: structlog events as JSON lines, in a file that rotates by size."""
+"""The audit log: what its events hold, and how they are written."""
 
 import os
-import time
 import traceback
-from collections import deque
-from contextlib import suppress
-from functools import lru_cache
-from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 import structlog
 
-from gateway.core.config import Log
-from gateway.core.errors import StorageError
-from gateway.system.errors import HostError
-from gateway.system.private_files import make_private_directory
+from gateway.core.errors import InternalError, Rule, explain
+from gateway.core.log_file import NO_GRANT, Entry, LogFile, now
 
-_MAX_WAITING_EVENTS = 10_000
-_ROOM_FOR_A_CHANGE = 64 * 1024
-_LOOK_SECONDS = 1  # Between looks at where the file is, which cost as much as an event.
 _encode = msgspec.json.Encoder().encode
-
 
 Plane = Literal["pi", "nebula", "ee", "asp", "admin"]
 
@@ -47,116 +36,56 @@ class RequestEvent(msgspec.Struct, omit_defaults=True, gc=False):
     detail: str | None = None
     exception: str | None = None  # With `stack`, where a bug struck.
     stack: list[str] | None = None
+    rule: Rule | None = None  # Of a denial.
+    parent_request: str | None = None  # For a step, the id of its workflow's request.
+    seq: int | None = None  # Set as it is written.
 
 
-class LogFile:
-    """Events that the disk refuses wait in memory, and while any wait, changes are refused."""
+class AuditLog:
+    """What services write events with. Requests are logged by the dispatcher."""
 
-    def __init__(self, path: Path, settings: Log) -> None:
-        self.path, self.settings = path, settings
-        self._waiting: deque[bytes] = deque(maxlen=_MAX_WAITING_EVENTS)
-        self._next_look = 0.0
-        self._open()
+    def __init__(self, file: LogFile) -> None:
+        self._logger: structlog.typing.FilteringBoundLogger = structlog.wrap_logger(
+            file, processors=[_render], wrapper_class=structlog.make_filtering_bound_logger("info")
+        ).bind()
+        self.info, self.warning = self._logger.info, self._logger.warning
+        self.error = self._logger.error
 
-    def _open(self) -> None:
-        make_private_directory(self.path.parent)
-        self._fd = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
-        self._size = os.fstat(self._fd).st_size
-        if self._size and os.pread(self._fd, 1, self._size - 1) != b"\n":
-            self._waiting.appendleft(b"\n")  # A crash cut the last line short.
+    def request(self, event: RequestEvent, grant_key: str, *, was_served: bool) -> None:
+        """A request goes as one struct, which costs half of what a dozen keywords do."""
+        self._logger.info("request", request=(event, grant_key, was_served))
 
-    def _reopen(self) -> None:
-        previous = self._fd
-        self._open()
-        os.close(previous)
-
-    def _put_in_place(self) -> bool:
-        """Someone may have deleted the file, or moved it away. False if that cannot be mended."""
-        self._next_look = time.monotonic() + _LOOK_SECONDS
-        with suppress(OSError):
-            if os.path.samestat(os.stat(self.path), os.fstat(self._fd)):
-                return True
-        with suppress(OSError, HostError):
-            self._reopen()
-            return True
-        return False
-
-    def append(self, line: bytes) -> None:
-        self._waiting.append(line)
-        # Where all of our state has been deleted, a mere event does not bring its folder back.
-        if time.monotonic() >= self._next_look and self.path.parent.parent.exists():
-            self._put_in_place()
-        self._flush()
-
-    info = warning = error = append  # The methods that structlog calls.
-
-    def _flush(self) -> None:
-        try:
-            while self._waiting:
-                line = self._waiting[0]
-                if self._size and self._size + len(line) > self.settings.max_bytes:
-                    self._rotate()
-                if os.write(self._fd, line) < len(line):
-                    os.ftruncate(self._fd, self._size)
-                    return
-                self._size += len(line)
-                self._waiting.popleft()
-        except OSError:
-            return
-
-    def _rotate(self) -> None:
-        if self.path.exists():  # Else only the reopening failed, and a retry must not shift again.
-            names = [str(self.path), *(f"{self.path}.{n + 1}" for n in range(self.settings.keep))]
-            for age in reversed(range(self.settings.keep)):
-                with suppress(FileNotFoundError):
-                    os.replace(names[age], names[age + 1])
-        self._reopen()
-
-    def require_room(self) -> None:
-        in_place = self._put_in_place()
-        self._flush()
-        disk = os.fstatvfs(self._fd)
-        full = disk.f_blocks and disk.f_bavail * disk.f_frsize < _ROOM_FOR_A_CHANGE
-        if self._waiting or full or not in_place:
-            raise StorageError(
-                "log_unavailable",
-                f"changes are refused while {self.path} cannot be written; free some space there",
-            )
-
-    def close(self) -> None:
-        self._flush()
-        os.close(self._fd)
+    def report_fault(self, doing: str, error: BaseException) -> None:
+        """Log a failure that no request will hear of."""
+        problem = explain(error)
+        if isinstance(problem, InternalError):
+            self.error("fault", where=doing, **fault(error))
+        else:
+            self.error("fault", where=doing, reason=problem.reason, detail=str(problem))
 
 
-@lru_cache(maxsize=1)
-def _second(epoch: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(epoch))
+def _render(
+    _file: LogFile, level: str, fields: structlog.typing.EventDict
+) -> tuple[tuple[Entry], dict[str, object]]:
+    """The arguments with which structlog calls the file."""
+    if request := fields.get("request"):
+        event, grant_key, was_served = request
+        return (Entry(_json(event), grant_key, event.outcome == "denied", was_served),), {}
+    line = {"event": None, "timestamp": now(), "level": level, **fields}
+    return (Entry(_json(line), NO_GRANT),), {}
 
 
-def now() -> str:
-    seconds, micros = divmod(time.time_ns() // 1000, 1_000_000)
-    return f"{_second(seconds)}.{micros:06}Z"
-
-
-def _render(_file: LogFile, level: str, event: structlog.typing.EventDict) -> bytes:
-    """A request comes as one struct, which costs half of what a dozen keywords do."""
-    line = event.get("request") or {"event": None, "timestamp": now(), "level": level, **event}
+def _json(event: object) -> bytes:
     try:
-        return _encode(line) + b"\n"
+        return _encode(event)
     except UnicodeEncodeError:  # A lone surrogate from a client or a file name.
-        fields = msgspec.to_builtins(line)
-        return _encode({key: _escaped(value) for key, value in fields.items()}) + b"\n"
+        return _encode(_escaped(msgspec.to_builtins(event)))
 
 
 def _escaped(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
-
-
-def make_logger(file: LogFile) -> structlog.typing.FilteringBoundLogger:
-    logger: structlog.typing.FilteringBoundLogger = structlog.wrap_logger(
-        file, processors=[_render], wrapper_class=structlog.make_filtering_bound_logger("info")
-    ).bind()
-    return logger
 
 
 def fault(error: BaseException) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from gateway.core.config import Action, Profile
 from gateway.core.errors import Denied, Rule
@@ -13,12 +14,44 @@ from gateway.system.clock import Clock
 
 
 class Authority:
-    """Made by `Gate.authorize` and nowhere else."""
+    """A live grant, as a request that passed the check may use it.
 
-    __slots__ = ("_clock", "grant", "policy", "root")
+    Only the dispatcher makes one. From one, a service can get those of its descendants, and never
+    that of an ancestor.
+    """
 
-    def __init__(self, grant: Grant, root: Root, policy: PathPolicy, clock: Clock) -> None:
+    __slots__ = ("_checked_rules", "_clock", "grant", "policy", "root")
+    _checked_rules: Rules
+    _clock: Clock
+    grant: Grant
+    policy: PathPolicy
+    root: Root
+
+    def __init__(self, *_: NoReturn) -> None:
+        raise TypeError("an Authority comes from the dispatcher, for a request that it admitted")
+
+    @classmethod
+    def _issue(cls, grant: Grant, root: Root, policy: PathPolicy, clock: Clock) -> "Authority":
+        grant.require_live(clock.now())
+        self = object.__new__(cls)
         self.grant, self.root, self.policy, self._clock = grant, root, policy, clock
+        self._checked_rules = grant.rules
+        return self
+
+    def as_descendant(self, grant: Grant) -> "Authority":
+        """The authority of a grant that this one governs, which is never more than its own."""
+        if not self.grant.governs(grant):
+            raise Denied(
+                "not_a_descendant",
+                f"{self.grant.name!r} cannot act for {grant.name!r} (rule: no way up)",
+                Rule("no_way_up", subject=grant.name),
+            )
+        grant.require_in_place()
+        return self._issue(grant, grant.root, self.policy, self._clock)
+
+    def require_live(self) -> None:
+        """Ask again after a wait, just before an act that cannot be cancelled."""
+        self.grant.require_live(self._clock.now())
 
     @property
     def rules(self) -> Rules:
@@ -72,10 +105,13 @@ class Authority:
             raise against()
 
     @contextmanager
-    def committing(self) -> Iterator[None]:
-        """Hold this, in a worker thread, around the step that makes a change visible."""
+    def committing(self, *paths: str) -> Iterator[None]:
+        """Hold this, in a worker thread, around the step that makes a change to `paths` visible."""
         with self.grant.commit_lock:
-            self.grant.require_live(self._clock.now())
+            self.require_live()
+            if self.grant.rules is not self._checked_rules:  # They were amended meanwhile.
+                for path in paths:
+                    self.require_write(path)
             yield
 
 

@@ -2,10 +2,11 @@
 
 import secrets
 
+from gateway.core.dispatcher import Call
 from gateway.core.errors import Denied, Rule
-from gateway.core.gate import Call
 from gateway.core.grants import Grant, ending_denial
 from gateway.core.state import Credential, State, fingerprint
+from gateway.system.clock import Clock
 from gateway.system.private_files import write_private_file
 
 HANDLE_PREFIX = "gwh_"  # Lets a handle be recognized without looking it up.
@@ -17,8 +18,10 @@ def new_token() -> str:
 
 
 class Credentials:
-    def __init__(self, state: State) -> None:
-        self._state = state
+    """The tokens and handles of the live grants."""
+
+    def __init__(self, state: State, clock: Clock) -> None:
+        self._state, self._clock = state, clock
         self._live: dict[str, Grant] = {}
         self._by_token: dict[bytes, Grant] = {}
         self._hashes: dict[Grant, list[bytes]] = {}
@@ -60,9 +63,9 @@ class Credentials:
 
     async def grant_for_token(self, call: Call, token: str) -> Grant:
         call.secret = token if len(token) >= TOKEN_LENGTH else ""
-        call.admit()
+        call.check_peer()
         if grant := self._by_token.get(fingerprint(token)):
-            return grant
+            return self._if_live(call, grant)
         return self._holder(call, await self._state.find_credential("token", token))
 
     async def mint_handle(self, grant: Grant, terms: bytes) -> str:
@@ -73,7 +76,7 @@ class Credentials:
 
     async def grant_for_handle(self, call: Call, handle: str) -> tuple[Grant, bytes]:
         call.secret = handle
-        call.admit()
+        call.check_peer()
         found = await self._state.find_credential("handle", handle)
         grant = self._holder(call, found)
         assert found
@@ -88,6 +91,11 @@ class Credentials:
                 Rule("credential"),
             )
 
+    def _if_live(self, call: Call, grant: Grant) -> Grant:
+        call.record = grant.record
+        grant.require_live(self._clock.now())
+        return grant
+
     def _holder(self, call: Call, found: Credential | None) -> Grant:
         if found is None:
             raise Denied(
@@ -97,5 +105,5 @@ class Credentials:
             )
         call.record = found.record
         if grant := self._live.get(found.record.key):
-            return grant
+            return self._if_live(call, grant)
         raise ending_denial(found.record, found.ended or "revoked")

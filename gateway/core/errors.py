@@ -52,6 +52,11 @@ class NotFound(GatewayError):
     """What the request names does not exist, or the caller may not know of it."""
 
 
+class Hidden(Denied, NotFound):
+    """It exists, and is another grant's. The log has a denial, and the caller is told no more
+    than if it did not exist."""
+
+
 class Refused(GatewayError):
     """The request is well formed and allowed, but cannot be done as things stand."""
 

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ import trio
 
 from gateway.core.config import Profile
 from gateway.core.errors import Denied, Ended, Rule, invalid_params
+from gateway.core.globs import compiled
 from gateway.core.rules import Rules
 from gateway.core.text import CONTROL_CHARACTER
 from gateway.core.workspaces import Root
@@ -21,7 +22,6 @@ OWNER = "owner"
 MAX_NAME_BYTES = 64
 Amendable = TypeVar("Amendable", Profile, "Amendment")
 Tally = Counter[str]  # What an ending closed, such as {"panes": 2}.
-Closer = Callable[["Grant"], Awaitable[Tally]]
 
 _ENDINGS = {
     "revoked": "was revoked",
@@ -36,6 +36,11 @@ class Amendment(msgspec.Struct, frozen=True, omit_defaults=True):
 
     read: tuple[str, ...] | None = None
     write: tuple[str, ...] | None = None
+
+    def check(self) -> None:
+        """Refuse a bad glob."""
+        for patterns in (self.read, self.write):
+            compiled(patterns or ())
 
     def applied_to(self, earlier: Amendable) -> Amendable:
         changes = {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
@@ -93,6 +98,8 @@ class Grant:
         self.children: dict[Grant, None] = {}
         self.lineage: tuple[Grant, ...] = (self, *(parent.lineage if parent else ()))
         self.owner, self.is_owner = self.lineage[-1], parent is None
+        # The ancestor that the owner made. Its descendants draw on its share of what is limited.
+        self.head = self.lineage[-2] if parent else self
         self.workspace = self.owner.root
         self.expires_at = min(
             (g.record.expires_at for g in self.lineage if g.record.expires_at), default=None
@@ -103,7 +110,7 @@ class Grant:
         self.ended: str | None = None  # Why; a key of _ENDINGS.
         self.closed = trio.Event()
         self.commit_lock = threading.Lock()
-        self._holds: set[trio.CancelScope] = set()
+        self._holds: dict[trio.CancelScope, str] = {}
         self._released = trio.Event()
 
     def derive_rules(self) -> None:
@@ -135,12 +142,25 @@ class Grant:
             and self.record.ceilings == other.record.ceilings
         )
 
+    def knew(self, lineage: Sequence[str], sibling_group: str) -> bool:
+        """Whether it may know of an ended pane or agent, given that one's grant keys and group."""
+        is_sibling = (
+            self.rules.siblings and bool(sibling_group) and sibling_group == self.sibling_group
+        )
+        return is_sibling or self.record.key in lineage
+
     def family(self) -> list["Grant"]:
         """This grant and its descendants, parents first."""
         return [self, *(g for child in self.children for g in child.family())]
 
     def governs(self, other: "Grant") -> bool:
         return self in other.lineage
+
+    def require_in_place(self) -> None:
+        if not self.ended:  # The roots of an ended grant are closed.
+            self.workspace.require_in_place()
+            if self.root is not self.workspace:
+                self.root.require_in_place()
 
     def require_live(self, now: float) -> None:
         if self.ended:
@@ -149,20 +169,24 @@ class Grant:
             raise ending_denial(self.record, "expired")
 
     @contextmanager
-    def hold(self) -> Iterator[None]:
+    def hold(self, what: str) -> Iterator[None]:
         """Run a call or a connection that the grant's end cancels, and then waits for."""
         if not self.ended:
             with trio.CancelScope() as scope:
-                self._holds.add(scope)
+                self._holds[scope] = what
                 try:
                     yield
                     return
                 finally:
-                    self._holds.remove(scope)
+                    del self._holds[scope]
                     if self.ended and not self._holds:
                         self._released.set()
         assert self.ended
         raise ending_denial(self.record, self.ended, Ended)
+
+    @property
+    def holds(self) -> list[str]:
+        return list(self._holds.values())
 
     def cancel_holds(self) -> None:
         for scope in self._holds:
@@ -172,8 +196,12 @@ class Grant:
         """Worker threads are never abandoned, so this also waits for a commit under way."""
         if self._holds:
             await self._released.wait()
+        await self.wait_committed()
+
+    async def wait_committed(self) -> None:
+        """Until any commit that was checked before now has landed. It needs no shared thread."""
         if self.commit_lock.locked():
-            await trio.to_thread.run_sync(self._pass_commit_lock)
+            await trio.to_thread.run_sync(self._pass_commit_lock, limiter=trio.CapacityLimiter(1))
 
     def _pass_commit_lock(self) -> None:
         with self.commit_lock:

@@ -24,12 +24,16 @@ def _beneath(root: str, places: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class PathPolicy:
-    def __init__(self, protected: Protected, own_places: tuple[str, ...]) -> None:
+    """The protected paths. `own_places` are closed to all, and `installation` is read-only."""
+
+    def __init__(
+        self, protected: Protected, own_places: tuple[str, ...], installation: tuple[str, ...] = ()
+    ) -> None:
         # Without regard to case, for file systems on which `.GIT` is `.git`.
         self.secrets = compiled(protected.secrets, ignore_case=True)
         self.key_files = compiled(protected.key_files, ignore_case=True)
         self.read_only = compiled(protected.read_only, ignore_case=True)
-        self.own_places = own_places
+        self.own_places, self._installation = own_places, installation
 
     def against_reading(
         self, rules: Rules, root: Root, path: str, *, directory: bool = False
@@ -59,6 +63,8 @@ class PathPolicy:
                 return lambda: _out_of_scope("write", path, holder, globs)
         if rules.trusted:
             return None
+        if (path + "/").startswith(_beneath(root.path, self._installation)):
+            return lambda: _installed(path)
         if self.read_only.covers(path):
             rule = Rule("protected.read_only", None, "write", path, self.read_only.deciding(path))
             return lambda: _protected("can make other programs run code", rule)
@@ -93,6 +99,15 @@ def _own(operation: str, path: str) -> Denied:
         "gatewayd_directory",
         f"{path} belongs to gatewayd (rule: its own directories are closed); no grant opens it",
         Rule("gatewayd_directory", None, operation, path),
+    )
+
+
+def _installed(path: str) -> Denied:
+    return Denied(
+        "protected_path",
+        f"{path} is part of gatewayd's installation (rule: what runs outside the sandbox is "
+        "read-only); to allow it, install gatewayd outside the workspace",
+        Rule("installation", None, "write", path),
     )
 
 

@@ -3,19 +3,24 @@
 import os
 import secrets
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+import msgspec
 import trio
 
-from gateway.core.config import BUILT_IN_PROFILES, Profile
+from gateway.core.audit import AuditLog
+from gateway.core.authority import Authority
+from gateway.core.config import BUILT_IN_PROFILES, Action, Profile
 from gateway.core.credentials import Credentials, new_token
 from gateway.core.errors import (
     Denied,
     GatewayError,
+    Hidden,
     NotFound,
     Refused,
     Rule,
@@ -23,20 +28,59 @@ from gateway.core.errors import (
     explain,
     invalid_params,
 )
-from gateway.core.gate import Gate
-from gateway.core.grants import OWNER, Closer, Grant, GrantRecord, Tally, check_name
+from gateway.core.grants import OWNER, Amendment, Grant, GrantRecord, Tally, check_name
+from gateway.core.settings import Settings
 from gateway.core.state import State, fingerprint
+from gateway.core.tasks import Tasks, open_tasks
 from gateway.core.text import readable
 from gateway.core.workspaces import Root
-from gateway.system import repository
+from gateway.system import installation
+from gateway.system.clock import Clock
 from gateway.system.errors import HostError
-from gateway.system.paths import Paths, is_within
+from gateway.system.killing import END_SECONDS
+from gateway.system.paths import is_within
 from gateway.system.private_files import make_private_directory
 from gateway.system.sockets import require_unserved
 
 MAX_GRANTS = 4096
 MAX_WORKSPACES = 256
 MAX_DEPTH = 16
+_KILL_RETRY_SECONDS = 1
+
+
+class Follower:
+    """What a part of the daemon does as grants begin and end. By default, nothing."""
+
+    def opened(self, grant: Grant) -> None:
+        """The grant is live. It is called again whenever its sockets may be missing."""
+
+    def cut_off(self, grant: Grant) -> Tally:
+        """The grant has ended. This comes first, and cannot wait for anything."""
+        return Tally()
+
+    async def kill(self, grants: Sequence[Grant]) -> Tally:
+        """Return only when their processes have gone. It is called again if it fails."""
+        return Tally()
+
+    def survivors(self, grant: Grant) -> list[str]:
+        """What `kill` is still waiting for, in words."""
+        return []
+
+    async def release(self, grant: Grant) -> None:
+        """Nothing of the grant runs any more."""
+
+
+class NewGrant(NamedTuple):
+    """What a grant is made from."""
+
+    name: str
+    profile_name: str
+    profile: Profile
+    root: str
+    ttl: float | None = None
+    agent_kind: str | None = None
+    amendment: Amendment = Amendment()
+    ceilings: tuple[Profile, ...] = ()
 
 
 @dataclass
@@ -46,24 +90,39 @@ class _Ending:
 
 
 class Registry:
-    """`openers` run for each grant as it goes live, and `closers` as it ends."""
+    """The grants of every workspace. Making or amending one takes an authority."""
 
-    def __init__(self, gate: Gate, state: State, paths: Paths, nursery: trio.Nursery) -> None:
-        self.credentials = Credentials(state)
-        self.openers: list[Callable[[Grant], None]] = []
-        self.closers: list[Closer] = []
+    def __init__(
+        self, settings: Settings, log: AuditLog, state: State, clock: Clock, tasks: Tasks
+    ) -> None:
+        self.credentials = Credentials(state, clock)
         self.owners: dict[str, Grant] = {}
-        self._gate, self._state, self._paths, self._nursery = gate, state, paths, nursery
+        self._settings, self._log, self._state, self._clock = settings, log, state, clock
+        self._paths, self._tasks = settings.paths, tasks
+        self._followers: list[Follower] = []
         self._by_key: dict[str, Grant] = {}
         self._by_name: dict[tuple[str, str], Grant] = {}
-        self._adding_workspace = trio.Lock()
+        self._adding_workspace, self._amending = trio.Lock(), trio.Lock()
         # One for each name: ending the earlier generation may take long, and holds up no other.
         self._naming: WeakValueDictionary[tuple[str, str], trio.Lock] = WeakValueDictionary()
         self._coming: set[tuple[str, str]] = set()  # Being made, so counted towards the limit.
         self._expiry_timer = trio.CancelScope()
 
+    @contextmanager
+    def followed_by(self, follower: Follower) -> Iterator[None]:
+        """Followers are told in the order in which these blocks were entered."""
+        self._followers.append(follower)
+        try:
+            yield
+        finally:
+            self._followers.remove(follower)
+
     def grants(self) -> list[Grant]:
         return [grant for grant in self._by_key.values() if not grant.ended]
+
+    def ending_grants(self) -> list[Grant]:
+        """Those that have ended, and of which something may still be running."""
+        return [grant for grant in self._by_key.values() if grant.ended]
 
     def by_key(self, key: str) -> Grant | None:
         grant = self._by_key.get(key)
@@ -73,57 +132,75 @@ class Registry:
         """Includes a grant that is still ending, so that a second revoke waits for the first."""
         return self._by_name.get((owner.root.path, name))
 
-    def locate(self, directory: str) -> tuple[Grant, str]:
-        """The owner of the workspace that holds `directory`, and the root that it lies in."""
-        directory = os.path.realpath(directory)
-        top = repository.top_level(directory)
-        while directory not in self.owners:
-            if directory == top and (main := repository.main_checkout(top)) in self.owners:
-                return self.owners[main], top
-            if directory == "/":
-                raise NotFound(
-                    "unknown_workspace",
-                    "this directory is in no workspace; add it with `gatewayd workspace add`",
-                )
-            directory = os.path.dirname(directory)
-        return self.owners[directory], directory
+    def governed_by(self, caller: Authority, name: str) -> Grant:
+        """The caller's own grant or descendant of that name."""
+        grant = self.by_name(caller.grant.owner, name)
+        message = f"no live grant here is called {name!r}"
+        if grant is None:
+            raise NotFound("unknown_grant", message)
+        if not caller.grant.governs(grant):
+            raise Hidden("unknown_grant", message, Rule("no_way_up", subject=name))
+        return grant
 
-    async def restore(self) -> None:
+    def first_unused(self, owner: Grant, names: Iterable[str]) -> str:
+        """Nobody else takes it, if `grant` is called before anything is awaited."""
+        full_names = ((owner.root.path, name) for name in names)
+        return next(n[1] for n in full_names if n not in self._by_name and n not in self._naming)
+
+    async def _restore(self) -> None:
         """Bring back the stored grants. Each then needs `open`."""
         # A daemon with other state may be using this runtime directory, which is swept below.
         require_unserved(self._paths.admin_socket)
         self._make_directories()
+        revokes_all = self._paths.pending_revoke.exists()
         for record, hashes in await self._state.live_grants():
             parent = self._by_key.get(record.parent or "")
-            expired = record.expires_at is not None and record.expires_at <= self._gate.clock.now()
-            if expired or (record.parent and not parent):
-                await self._state.end_grants([record.key], "expired")
+            expired = record.expires_at is not None and record.expires_at <= self._clock.now()
+            if record.parent and (revokes_all or expired or not parent):
+                why = "revoked" if revokes_all else "expired"
+                await self._state.end_grants([record.key], why)
+                self._log.info("grant.ended", **_identify(record), reason=why)
             else:
                 root = _root_for(parent, record.root, record.root_identity)
-                await self._enroll(self._make_live(record, root, parent), hashes, None)
+                grant = self._make_live(record, root, parent)
+                await self._enroll(grant, hashes, None)
+                with suppress(OSError):  # A full disk must not keep the daemon from starting.
+                    self._note_writable(grant)
+        self._paths.pending_revoke.unlink(missing_ok=True)
         for name in set(os.listdir(self._paths.grants)) - set(self._by_key):
             shutil.rmtree(self._paths.grants / name, ignore_errors=True)
-        self._nursery.start_soon(self._end_expired)
+        self._tasks.spawn("ending expired grants", self._end_expired)
 
     def open(self, grant: Grant) -> None:
         """Put the grant's directory and sockets in place, if they are not."""
         self._make_directories(grant.directory.path)
         self.credentials.write_token_file(grant)
-        for opener in self.openers:
-            opener(grant)
+        for follower in self._followers:
+            follower.opened(grant)
 
     def _make_directories(self, *more: Path) -> None:
         """From the top each time: a cleaner of /tmp may have left the name to another user."""
         for directory in (self._paths.runtime, self._paths.grants, *more):
             make_private_directory(directory)
 
-    async def add_workspace(self, directory: str) -> Grant:
-        path = repository.main_checkout(os.path.realpath(directory))
+    def _note_writable(self, grant: Grant) -> None:
+        """From now on nothing is run from the grant's root outside a sandbox."""
+        writable = self._settings.writable
+        try:
+            if grant.is_owner:
+                writable.suspect([grant.root.path])
+            elif not grant.rules.trusted and Action.FILES_WRITE in grant.rules.actions:
+                writable.remember([grant.root.path])
+        finally:
+            installation.forget_exposed_import_paths(writable)
+
+    async def add_workspace(self, path: str) -> Grant:
+        """`path` is canonical, and not a linked worktree."""
         if not os.path.isdir(path):
-            raise NotFound("not_a_directory", f"{directory} is not a directory")
+            raise NotFound("not_a_directory", f"{path} is not a directory")
         if readable(path) != path:
             raise invalid_params("the path of a workspace must be UTF-8")
-        if any(is_within(path, own) for own in self._gate.policy.own_places):
+        if any(is_within(path, own) for own in self._settings.policy.own_places):
             raise Refused("gatewayd_directory", f"{path} belongs to gatewayd itself")
         async with self._adding_workspace:
             if known := self.owners.get(path):
@@ -135,32 +212,27 @@ class Registry:
                 await self.end(known, "replaced")
             if len(self.owners) >= MAX_WORKSPACES:
                 raise Refused("too_many_workspaces", f"at most {MAX_WORKSPACES} workspaces")
-            return await self._create(None, OWNER, "trusted", BUILT_IN_PROFILES["trusted"], path)
+            owner = NewGrant(OWNER, "trusted", BUILT_IN_PROFILES["trusted"], path)
+            return await self._create(None, owner)
 
     async def grant(
-        self,
-        parent: Grant,
-        name: str,
-        profile_name: str,
-        profile: Profile,
-        root: str,
-        ttl: float | None = None,
-        *,
-        agent_kind: str | None = None,
-    ) -> Grant:
-        """Make the next generation of `name`, ending the earlier one if `parent` governs it."""
-        check_name(name)
+        self, maker: Authority, new: NewGrant, vet: Callable[[Grant], None] = lambda earlier: None
+    ) -> Authority:
+        """Make the next generation of a name, as a child of `maker`.
+
+        The earlier generation is ended first, if `maker` governs it and `vet` does not refuse.
+        """
+        parent = maker.grant
+        check_name(new.name)
         if len(parent.lineage) >= MAX_DEPTH:
             raise Refused("too_deep", f"grants nest at most {MAX_DEPTH} deep")
-        full_name = parent.workspace.path, name
+        full_name = parent.workspace.path, new.name
         async with self._naming.setdefault(full_name, trio.Lock()):
-            earlier = self.by_name(parent.owner, name)
-            if earlier and (earlier is parent or not parent.governs(earlier)):
-                raise Denied(
-                    "name_taken",
-                    f"the name {name!r} is taken; choose another",
-                    Rule("no_way_up", subject=name),
-                )
+            if earlier := self.by_name(parent.owner, new.name):
+                vet(earlier)
+                if earlier is parent or not parent.governs(earlier):
+                    message = f"the name {new.name!r} is taken; choose another"
+                    raise Denied("name_taken", message, Rule("no_way_up", subject=new.name))
             only_coming = sum(other not in self._by_name for other in self._coming)
             if not earlier and len(self._by_name) + only_coming >= MAX_GRANTS:
                 raise Refused("too_many_grants", f"at most {MAX_GRANTS} grants; revoke some")
@@ -168,36 +240,32 @@ class Registry:
             try:
                 if earlier:
                     await self.end(earlier, "replaced")
-                return await self._create(
-                    parent, name, profile_name, profile, root, ttl, agent_kind
-                )
+                grant = await self._create(parent, new)
             finally:
                 self._coming.remove(full_name)
+        try:
+            return maker.as_descendant(grant)
+        except Denied:  # Its root has been replaced, or it has expired, in this very moment.
+            self.begin_ending(grant, "revoked")
+            raise
 
-    async def _create(
-        self,
-        parent: Grant | None,
-        name: str,
-        profile_name: str,
-        profile: Profile,
-        path: str,
-        ttl: float | None = None,
-        agent_kind: str | None = None,
-    ) -> Grant:
-        root, token, now = _root_for(parent, path), new_token(), self._gate.clock.now()
+    async def _create(self, parent: Grant | None, new: NewGrant) -> Grant:
+        root, token, now = _root_for(parent, new.root), new_token(), self._clock.now()
         draft = GrantRecord(
             key=secrets.token_hex(6),
-            name=name,
+            name=new.name,
             generation=0,
-            workspace=parent.workspace.path if parent else path,
-            root=path,
+            workspace=parent.workspace.path if parent else new.root,
+            root=new.root,
             root_identity=root.identity,
             parent=parent.record.key if parent else None,
-            profile_name=profile_name,
-            profile=profile,
+            profile_name=new.profile_name,
+            profile=new.profile,
             created_at=now,
-            expires_at=None if ttl is None else now + ttl,
-            agent_kind=agent_kind,
+            expires_at=None if new.ttl is None else now + new.ttl,
+            agent_kind=new.agent_kind,
+            amendment=new.amendment,
+            ceilings=new.ceilings,
         )
         with trio.CancelScope(shield=True):  # What is stored must also go live, or end.
             try:
@@ -211,14 +279,15 @@ class Registry:
                     parent.require_live(now)
                     with suppress(HostError):  # Brings back an ee endpoint that was shut down.
                         self.open(grant.owner)
+                self._note_writable(grant)
                 await self._enroll(grant, [fingerprint(token)], token)
                 self.open(grant)
             except Exception:
                 await self.end(grant, "revoked")
                 raise
-        if ttl is not None:
+        if new.ttl is not None:
             self._expiry_timer.cancel()
-        self._gate.log.info("grant.made", **_identify(grant), profile=profile_name)
+        self._log.info("grant.made", **_identify(record), profile=new.profile_name)
         return grant
 
     def _make_live(self, record: GrantRecord, root: Root, parent: Grant | None) -> Grant:
@@ -234,13 +303,52 @@ class Registry:
         self._make_directories(grant.directory.path)
         await self.credentials.enroll(grant, hashes, token)
 
+    async def amend(self, owner: Authority, name: str, changes: Amendment) -> Grant:
+        """Change a live grant's rules, and so its descendants'.
+
+        When it returns the change is stored, and no write that it forbids can still land.
+        """
+        owner.require_owner("amending a grant")
+        async with self._amending:
+            grant = self.governed_by(owner, name)
+            if grant.is_owner:
+                raise Refused("owner_grant", "the owner's grant cannot be amended")
+            grant.require_live(self._clock.now())
+            changes.check()
+            amendment = changes.applied_to(grant.record.amendment)
+            record = msgspec.structs.replace(grant.record, amendment=amendment)
+            with trio.CancelScope(shield=True):  # What is stored must also take effect.
+                await self._state.update_grant(record)
+                grant.record = record
+                for member in grant.family():
+                    member.derive_rules()
+                self._log.info("grant.amended", **_identify(record), **msgspec.to_builtins(changes))
+        for member in grant.family():
+            await member.wait_committed()
+        return grant
+
     async def end(self, grant: Grant, why: str) -> Tally:
         """End `grant` and its descendants. It goes on to the end even if the caller does not."""
         ending = self.begin_ending(grant, why)
-        await grant.closed.wait()
+        with trio.move_on_after(END_SECONDS):
+            await grant.closed.wait()
+        if not grant.closed.is_set():
+            raise self._still_running(grant)
         if ending.failure:
             raise ending.failure
         return ending.tally
+
+    def _still_running(self, grant: Grant) -> Refused:
+        left = []
+        for member in grant.family():
+            left += [what for follower in self._followers for what in follower.survivors(member)]
+            left += member.holds
+        listed = ", ".join(dict.fromkeys(left)) or "a write to disk"
+        return Refused(
+            "still_running",
+            f"{grant.name!r} can make no more calls, but its end is not confirmed after "
+            f"{END_SECONDS} s. Still running: {listed}. gatewayd keeps trying; revoke it again",
+        )
 
     def begin_ending(self, grant: Grant, why: str) -> _Ending:
         """Not async, so that no call is admitted halfway through."""
@@ -250,37 +358,53 @@ class Registry:
             fresh = [member for member in family if not member.ended]
             for member in fresh:
                 member.ended = why
-            self._nursery.start_soon(self._close, family, fresh, why, ending)
+                member.cancel_holds()
+            self._tasks.spawn("ending a grant", self._close, family, fresh, why, ending)
         return ending
 
     async def _close(
         self, family: list[Grant], fresh: list[Grant], why: str, ending: _Ending
     ) -> None:
-        with trio.CancelScope(shield=True):  # A stopping daemon still finishes a revoke.
-            try:
-                await self._state.end_grants([grant.record.key for grant in fresh], why)
-            except Exception as error:
-                ending.failure = StorageError(
-                    "not_persisted",
-                    f"the grant has ended, but would return after a restart: {explain(error)}",
-                )
+        """Kill, store, and wait for calls: side by side, so that none holds up another."""
+        followers = list(self._followers)
+        async with _outlasting_a_stop():
             for grant in fresh:
-                grant.cancel_holds()
+                for follower in followers:
+                    with self._noting_failure(ending):
+                        ending.tally += follower.cut_off(grant)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._store_ending, fresh, why, ending)
+                for follower in followers:
+                    await self._kill(follower, fresh, ending)
             for grant in reversed(family):
                 if grant in fresh:
-                    await self._close_one(grant, ending)
+                    await self._close_one(grant, followers, ending)
                 await grant.closed.wait()
 
-    async def _close_one(self, grant: Grant, ending: _Ending) -> None:
-        await grant.wait_released()
-        # A sandbox cannot start without this directory, so none can slip past the closers.
-        shutil.rmtree(grant.directory.path, ignore_errors=True)
-        for closer in self.closers:
+    async def _store_ending(self, grants: list[Grant], why: str, ending: _Ending) -> None:
+        try:
+            await self._state.end_grants([grant.record.key for grant in grants], why)
+        except Exception as error:
+            ending.failure = StorageError(
+                "not_persisted",
+                f"the grant has ended, but would return after a restart: {explain(error)}",
+            )
+
+    async def _kill(self, follower: Follower, grants: list[Grant], ending: _Ending) -> None:
+        while True:
             try:
-                ending.tally += await closer(grant)
-            except Exception as error:
-                self._gate.report_fault("closing a grant", error)
-                ending.failure = explain(error)
+                ending.tally += await follower.kill(grants)
+                return
+            except Exception as error:  # Such as having no descriptor left, which no event undoes.
+                self._log.report_fault("killing a grant's processes", error)
+            await trio.sleep(_KILL_RETRY_SECONDS)
+
+    async def _close_one(self, grant: Grant, followers: list[Follower], ending: _Ending) -> None:
+        await grant.wait_released()
+        shutil.rmtree(grant.directory.path, ignore_errors=True)
+        for follower in followers:
+            with self._noting_failure(ending):
+                await follower.release(grant)
         ending.tally["grants"] += 1
         self.credentials.withdraw(grant)
         del self._by_key[grant.record.key]
@@ -290,20 +414,53 @@ class Registry:
         else:
             del self.owners[grant.record.workspace]
         _release(grant.root, grant.parent)
-        self._gate.log.info("grant.ended", **_identify(grant), reason=grant.ended)
+        self._log.info("grant.ended", **_identify(grant.record), reason=grant.ended)
         grant.closed.set()
 
+    @contextmanager
+    def _noting_failure(self, ending: _Ending) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._log.report_fault("closing a grant", error)
+            ending.failure = explain(error)
+
     async def _end_expired(self) -> None:
-        clock = self._gate.clock
         while True:
             with trio.CancelScope() as self._expiry_timer:
                 due = [g.expires_at for g in self.grants() if g.expires_at is not None]
                 if not due:
                     await trio.sleep_forever()
-                await clock.sleep_until(min(due))
+                await self._clock.sleep_until(min(due))
             for grant in self.grants():
-                if grant.expires_at is not None and grant.expires_at <= clock.now():
+                if grant.expires_at is not None and grant.expires_at <= self._clock.now():
                     self.begin_ending(grant, "expired")
+
+
+@asynccontextmanager
+async def open_registry(
+    settings: Settings, log: AuditLog, state: State, clock: Clock
+) -> AsyncIterator[Registry]:
+    """With the stored grants live again. Leaving the block finishes the endings under way."""
+    async with open_tasks(log) as tasks:
+        registry = Registry(settings, log, state, clock, tasks)
+        await registry._restore()
+        yield registry
+
+
+@asynccontextmanager
+async def _outlasting_a_stop() -> AsyncIterator[None]:
+    """A stopping daemon finishes the block, unless a process that will not die holds it up."""
+
+    async def lower_shield() -> None:
+        await trio.sleep(END_SECONDS)
+        nursery.cancel_scope.shield = False
+
+    async with trio.open_nursery() as nursery:
+        nursery.cancel_scope.shield = True
+        nursery.start_soon(lower_shield)
+        yield
+        nursery.cancel_scope.cancel()
 
 
 def _root_for(parent: Grant | None, path: str, expected: str | None = None) -> Root:
@@ -317,9 +474,5 @@ def _release(root: Root, parent: Grant | None) -> None:
         root.close()
 
 
-def _identify(grant: Grant) -> dict[str, object]:
-    return {
-        "workspace": grant.record.workspace,
-        "grant": grant.name,
-        "generation": grant.generation,
-    }
+def _identify(record: GrantRecord) -> dict[str, object]:
+    return {"workspace": record.workspace, "grant": record.name, "generation": record.generation}

@@ -60,6 +60,13 @@ class Rules:
             shared_memory_mb=profile.shared_memory_mb,
         )
 
+    @property
+    def may_commit(self) -> bool:
+        """A commit can hold any file, so it takes the right to read and write the whole root."""
+        whole_root = all("" in (globs.subtrees() or ()) for _, globs in self.read + self.write)
+        files = {Action.FILES_READ, Action.FILES_WRITE}
+        return whole_root and files <= self.actions and not self.git_read_only
+
     def within(self, outer: "Rules") -> "Rules":
         """What both allow. Trusted rules have no sandbox, so they put no bound on one."""
         bound = self if outer.trusted else outer

@@ -1,8 +1,10 @@
 """What the core keeps across restarts. Credentials are stored only as hashes."""
 
 import hashlib
+import shlex
 import sqlite3
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +12,9 @@ import msgspec
 import trio
 
 from gateway.core.endings import SpareEndings
-from gateway.core.errors import Refused
+from gateway.core.errors import Refused, StorageError
 from gateway.core.grants import GrantRecord
-from gateway.system.database import Database, Migration
+from gateway.system.database import Database, Migration, examine, is_damage
 
 
 def _name_agent_kinds(db: sqlite3.Connection) -> None:
@@ -41,7 +43,8 @@ _MIGRATIONS: list[Migration] = [
     """,
     _name_agent_kinds,
 ]
-# Ended grants are kept only so that the log can say whose credential came too late.
+# Ended grants are kept so that the log can say whose credential came too late, and so that an
+# agent can be resumed with the rules that it had.
 _ENDED_GRANTS_KEPT = 10_000
 MAX_HANDLES = 10_000  # Of one grant.
 
@@ -76,8 +79,31 @@ def _decode(record: bytes) -> GrantRecord:
     return msgspec.json.decode(record, type=GrantRecord)
 
 
+def examine_state(path: Path) -> None:
+    """Refuse a store that is damaged or too new, and say what to do. It blocks."""
+    try:
+        if path.exists():
+            examine(path, len(_MIGRATIONS), every_page=True)
+            with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
+                if db.execute("PRAGMA user_version").fetchone()[0]:
+                    for (record,) in db.execute("SELECT record FROM grants WHERE ended IS NULL"):
+                        _decode(record)
+    except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
+        cause = str(error).removeprefix(f"{path}: ")
+        remedy = "make it and its folder readable and writable"
+        if is_damage(error) or isinstance(error, msgspec.DecodeError):
+            remedy = (
+                "put back a copy of it, or run `gatewayd revoke --all` to end every sandbox and "
+                f"then `rm {shlex.quote(str(path))}*`; grants are then lost, and memories are kept"
+            )
+        raise StorageError("storage_error", f"{path} cannot be used ({cause}). {remedy}") from None
+
+
 class State:
+    """The state store: grants, the hashes of their credentials, counters, and services' records."""
+
     def __init__(self, path: Path) -> None:
+        examine_state(path)
         self._db = Database(path, _MIGRATIONS)
         self._spare = SpareEndings(path.with_suffix(".endings"))
         self._spare_turn = trio.Lock()
@@ -125,19 +151,32 @@ class State:
 
         return await self._db.write(write)
 
+    async def find_grant(self, key: str) -> GrantRecord | None:
+        """Live or ended, unless it ended so long ago that it has been forgotten."""
+        query = "SELECT record FROM grants WHERE key = ?"
+        row = await self._db.read(lambda db: db.execute(query, (key,)).fetchone())
+        return _decode(row[0]) if row else None
+
+    async def update_grant(self, record: GrantRecord) -> None:
+        update, stored = "UPDATE grants SET record = ? WHERE key = ?", msgspec.json.encode(record)
+        await self._db.write(lambda db: db.execute(update, (stored, record.key)), urgent=True)
+
     async def end_grants(self, keys: Sequence[str], why: str) -> None:
         """What the database refuses, it is offered again when the next grant begins or ends."""
         self._unwritten_endings |= dict.fromkeys(keys, why)
         try:
             await self._write_endings()
-        except sqlite3.OperationalError:  # Such as a full disk.
+        except sqlite3.DatabaseError as error:
+            if not (isinstance(error, sqlite3.OperationalError) or is_damage(error)):
+                raise  # Neither a full disk nor a damaged file.
             async with self._spare_turn:
-                await trio.to_thread.run_sync(self._spare.write, dict(self._unwritten_endings))
+                endings, own_thread = dict(self._unwritten_endings), trio.CapacityLimiter(1)
+                await trio.to_thread.run_sync(self._spare.write, endings, limiter=own_thread)
 
     async def _write_endings(self) -> None:
         update = "UPDATE grants SET ended = ?2 WHERE key = ?1 AND ended IS NULL"
         if endings := list(self._unwritten_endings.items()):
-            await self._db.write(lambda db: db.executemany(update, endings))
+            await self._db.write(lambda db: db.executemany(update, endings), urgent=True)
             for key, _ in endings:
                 self._unwritten_endings.pop(key, None)
 
@@ -184,6 +223,11 @@ class State:
         """What a service stored with `put_record`, oldest first."""
         query = "SELECT value FROM records WHERE kind = ? ORDER BY rowid"
         return await self._db.read(lambda db: [row[0] for row in db.execute(query, (kind,))])
+
+    async def find_record(self, kind: str, key: str) -> bytes | None:
+        query = "SELECT value FROM records WHERE kind = ? AND key = ?"
+        row = await self._db.read(lambda db: db.execute(query, (kind, key)).fetchone())
+        return row[0] if row else None
 
     async def put_record(self, kind: str, key: str, value: bytes) -> None:
         upsert = "INSERT INTO records VALUES (?, ?, ?3) ON CONFLICT DO UPDATE SET value = ?3"

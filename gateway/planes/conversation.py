@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable
 
 from gateway.core.audit import Plane
+from gateway.core.dispatcher import Call, Dispatcher
 from gateway.core.errors import GatewayError
-from gateway.core.gate import Call, Gate
 from gateway.core.grants import Grant
 from gateway.planes.channel import Channel
 
@@ -12,7 +12,7 @@ IDLE_SECONDS = 3600
 
 
 async def converse(
-    gate: Gate,
+    dispatcher: Dispatcher,
     plane: Plane,
     grant: Grant | None,
     channel: Channel,
@@ -24,7 +24,7 @@ async def converse(
     `refusal` makes the last reply, for input that is no frame.
     """
     while True:
-        call = gate.call(plane, channel.peer)
+        call = dispatcher.call(plane, channel.peer)
         call.record = grant.record if grant else None
         try:
             frame = await channel.receive(IDLE_SECONDS)
@@ -35,5 +35,5 @@ async def converse(
         if frame is None:
             return
         # A stranger gets one refusal.
-        if not await answer(call, frame) or channel.peer.uid != gate.uid:
+        if not await answer(call, frame) or channel.peer.uid != dispatcher.uid:
             return

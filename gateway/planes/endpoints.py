@@ -1,36 +1,59 @@
 """The sockets being served. Each accepts in its own task and contains its clients' failures."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager, closing
 from pathlib import Path
 
 import trio
 
-from gateway.core.errors import Ended
-from gateway.core.gate import Gate
+from gateway.core.audit import AuditLog
+from gateway.core.errors import Ended, Unavailable
 from gateway.core.grants import Grant
+from gateway.core.tasks import Tasks, open_tasks
+from gateway.planes.connections import Connections
 from gateway.system.sockets import Connection, Listener
 
-MAX_CONNECTIONS = 512  # On each socket.
 Handler = Callable[[Connection], Awaitable[None]]
 
 
 class Endpoints:
-    def __init__(self, gate: Gate, nursery: trio.Nursery) -> None:
-        self._gate, self._nursery = gate, nursery
+    """A socket is either shared, and its plane learns each client's grant, or it speaks for one."""
+
+    def __init__(self, log: AuditLog, connections: Connections, tasks: Tasks) -> None:
+        self._log, self._connections, self._tasks = log, connections, tasks
         self._open: dict[Path, tuple[Listener, trio.CancelScope]] = {}
 
-    def open(self, path: Path, handler: Handler, grant: Grant | None = None) -> None:
-        """Serve `path` unless it is being served. The end of `grant` closes its connections."""
+    def open_shared(self, path: Path, handler: Handler, listener: Listener | None = None) -> None:
+        """Serve `path` unless it is being served. With a `listener`, the path is only its name."""
+
+        async def serve(connection: Connection) -> None:
+            with self._connections.stranger(connection):
+                await handler(connection)
+
+        self._listen(path, serve, listener)
+
+    def open_for(self, grant: Grant | None, path: Path, handler: Handler) -> None:
+        """As `open_shared`. The end of `grant` closes its connections; None is the user's."""
+
+        async def serve(connection: Connection) -> None:
+            with ExitStack() as stack:
+                try:
+                    stack.enter_context(self._connections.counted(connection, grant, path.name))
+                except Unavailable:
+                    self._connections.log_refusal(connection, grant)
+                    return
+                if grant:
+                    stack.enter_context(grant.hold("a connection"))
+                await handler(connection)
+
+        self._listen(path, serve, None)
+
+    def _listen(self, path: Path, serve: Handler, listener: Listener | None) -> None:
         if path in self._open and self._open[path][0].is_reachable():
             return
         self.stop_listening(path)
-        self.serve(path, Listener.unix(path), handler, grant)
-
-    def serve(self, key: Path, listener: Listener, handler: Handler, grant: Grant | None) -> None:
-        scope = trio.CancelScope()
-        self._open[key] = listener, scope
-        self._nursery.start_soon(self._accept, listener, scope, handler, grant)
+        self._open[path] = listener or Listener.unix(path), trio.CancelScope()
+        self._tasks.spawn(f"listening on {path}", self._accept, *self._open[path], serve)
 
     def stop_listening(self, path: Path) -> None:
         """Remove the socket. Its connections go on."""
@@ -47,34 +70,28 @@ class Endpoints:
         for path in list(self._open):
             self.stop_listening(path)
 
-    async def _accept(
-        self, listener: Listener, scope: trio.CancelScope, handler: Handler, grant: Grant | None
-    ) -> None:
+    async def _accept(self, listener: Listener, scope: trio.CancelScope, serve: Handler) -> None:
         with scope:
             async with trio.open_nursery() as clients:
-                connected: set[Connection] = set()
                 while connection := await listener.accept():
-                    if len(connected) < MAX_CONNECTIONS:
-                        connected.add(connection)
-                        clients.start_soon(self._serve, connection, connected, handler, grant)
-                    else:
-                        self._gate.log.warning("connection.refused", reason="too_many_connections")
-                        connection.close()
+                    clients.start_soon(self._contain, serve, connection)
 
-    async def _serve(
-        self,
-        connection: Connection,
-        connected: set[Connection],
-        handler: Handler,
-        grant: Grant | None,
-    ) -> None:
+    async def _contain(self, serve: Handler, connection: Connection) -> None:
+        with closing(connection):
+            try:
+                await serve(connection)
+            except* (ConnectionError, Ended):
+                pass
+            except* Exception as failures:
+                self._log.report_fault("serving a connection", failures)
+
+
+@asynccontextmanager
+async def open_endpoints(log: AuditLog, connections: Connections) -> AsyncIterator[Endpoints]:
+    """Leaving the block removes the sockets, and ends their connections."""
+    async with open_tasks(log) as tasks:
+        endpoints = Endpoints(log, connections, tasks)
         try:
-            with grant.hold() if grant else nullcontext():
-                await handler(connection)
-        except* (ConnectionError, Ended):
-            pass
-        except* Exception as failures:
-            self._gate.report_fault("serving a connection", failures)
+            yield endpoints
         finally:
-            connected.remove(connection)
-            connection.close()
+            endpoints.stop_all()

@@ -1,12 +1,12 @@
 """What the codecs share. Nothing here does I/O: bytes go in, frames come out."""
 
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import msgspec
 
 from gateway.core.errors import Invalid
+from gateway.core.methods import decode_json
 
-T = TypeVar("T")
 encode_json = msgspec.json.Encoder().encode
 
 
@@ -24,19 +24,6 @@ class Codec(Protocol):
 
 def encode_line(frame: object) -> bytes:
     return encode_json(frame) + b"\n"
-
-
-def decode_json(
-    decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw, reason: str = "invalid_request"
-) -> T:
-    try:
-        return decoder.decode(data)
-    except msgspec.DecodeError as error:
-        raise Invalid(reason, str(error)[:512]) from None
-    except UnicodeDecodeError:
-        raise Invalid(reason, "the JSON is not UTF-8") from None
-    except RecursionError:
-        raise Invalid(reason, "the JSON is nested too deeply") from None
 
 
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])

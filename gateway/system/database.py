@@ -24,9 +24,10 @@ class Database:
         self.path = path
         self._lock = threading.Lock()
         self._turn = trio.CapacityLimiter(1)  # Waiting here holds no thread.
+        self._urgent_turn = trio.CapacityLimiter(1)
         if not path.exists():
             path.touch(0o600)  # SQLite gives its other files the mode of this one.
-        self._refuse_newer(len(migrations))
+        examine(path, len(migrations))
         self._db = sqlite3.connect(
             path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
@@ -37,19 +38,6 @@ class Database:
         except sqlite3.Error:
             self._db.close()
             raise
-
-    def _refuse_newer(self, known: int) -> None:
-        try:
-            with closing(sqlite3.connect(f"{self.path.as_uri()}?mode=ro", uri=True)) as db:
-                version = _version(db)
-        except sqlite3.DatabaseError as error:  # SQLite does not say which file.
-            raise sqlite3.DatabaseError(f"{self.path}: {error}") from error
-        if version > known:
-            raise HostError(
-                "store_too_new",
-                f"{self.path} has format {version} and this gatewayd knows up to {known}; "
-                "upgrade gatewayd",
-            )
 
     def _migrate(self, migrations: Sequence[Migration]) -> None:
         if _version(self._db) == len(migrations):
@@ -74,13 +62,16 @@ class Database:
             finally:
                 self._db.rollback()
 
-    async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        return await self._run(work, write=True)
+    async def write(self, work: Callable[[sqlite3.Connection], T], *, urgent: bool = False) -> T:
+        """`urgent` work waits for the transaction under way, and not for those queued behind it."""
+        return await self._run(work, self._urgent_turn if urgent else self._turn, write=True)
 
     async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        return await self._run(work, write=False)
+        return await self._run(work, self._turn, write=False)
 
-    async def _run(self, work: Callable[[sqlite3.Connection], T], *, write: bool) -> T:
+    async def _run(
+        self, work: Callable[[sqlite3.Connection], T], turn: trio.CapacityLimiter, *, write: bool
+    ) -> T:
         def run() -> T:
             with self.transaction(write=write) as db:
                 result = work(db)
@@ -90,11 +81,33 @@ class Database:
                     result.close()
                 return result
 
-        return await trio.to_thread.run_sync(run, limiter=self._turn)
+        return await trio.to_thread.run_sync(run, limiter=turn)
 
     def close(self) -> None:
         with self._lock:
             self._db.close()
+
+
+def examine(path: Path, known_version: int, *, every_page: bool = False) -> None:
+    """Refuse a file that is damaged or too new, without changing it. It blocks."""
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
+            version = _version(db)
+            if version > known_version:
+                raise HostError(
+                    "store_too_new",
+                    f"{path} has format {version} and this gatewayd knows up to {known_version}; "
+                    "upgrade gatewayd",
+                )
+            if every_page and db.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
+                raise sqlite3.DatabaseError("database disk image is malformed")
+    except sqlite3.DatabaseError as error:  # SQLite does not say which file.
+        raise type(error)(f"{path}: {error}") from error
+
+
+def is_damage(error: BaseException) -> bool:
+    """Whether SQLite found the file corrupt. For every other failure it raises a subclass."""
+    return type(error) is sqlite3.DatabaseError
 
 
 def _version(db: sqlite3.Connection) -> int:

@@ -30,6 +30,17 @@ def daemon_lock(state: Path) -> Iterator[None]:
         os.close(fd)
 
 
+@contextmanager
+def taking_turns(folder: Path) -> Iterator[None]:
+    """Wait until no other process is in such a block for this folder."""
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(fd)
+
+
 def wait_exited(pid: int, seconds: float | None) -> bool:
     """Block until the holder, which is not our child, has exited."""
     try:

@@ -9,6 +9,9 @@ from pathlib import Path
 MAX_SOCKET_PATH = 100
 # Names the directory of the grant that a pane or `gatewayd run` belongs to.
 GRANT_DIR_VARIABLE = "GATEWAYD_GRANT_DIR"
+# Lets a revoke find the unsandboxed processes of a grant that have left their pane.
+GRANT_KEY_VARIABLE = "GATEWAYD_GRANT_KEY"
+PANE_VARIABLE = "PEBREL_PANE_ID"
 
 
 class GrantDirectory:
@@ -43,6 +46,8 @@ class Paths:
         self.api = self.runtime / "api"
         self.pi_socket = self.api / "pi.sock"
         self.nebula_socket = self.api / "nebula.sock"
+        self.command = self.api / "bin" / "gatewayd"
+        self.hook = self.api / "bin" / "gatewayd-hook"
         self.grants = self.runtime / "g"
 
     def _directory(self, kind: str) -> Path:
@@ -72,6 +77,35 @@ class Paths:
     @property
     def log_file(self) -> Path:
         return self.state / "log" / "gatewayd.jsonl"
+
+    @property
+    def log_position(self) -> Path:
+        return self.state / "log-position"
+
+    @property
+    def state_store(self) -> Path:
+        return self.state / "state.db"
+
+    @property
+    def memory_stores(self) -> Path:
+        return self.data / "memory"
+
+    @property
+    def process_records(self) -> Path:
+        return self.state / "running"
+
+    @property
+    def writable_places(self) -> Path:
+        return self.state / "writable-places"
+
+    @property
+    def git_pointers(self) -> Path:
+        return self.state / "git-pointers"
+
+    @property
+    def pending_revoke(self) -> Path:
+        """Exists from a `revoke --all` without a daemon until the next daemon has stored it."""
+        return self.state / "revoke-all"
 
     @cached_property
     def own(self) -> tuple[str, ...]:

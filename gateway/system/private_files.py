@@ -1,9 +1,7 @@
 """Making and removing gatewayd's own directories and files, which no other user may open."""
 
 import os
-import shutil
 import stat
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,14 +34,3 @@ def write_private_file(path: Path, content: bytes, mode: int = 0o600) -> None:
         staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)
-
-
-def remove_folders(folders: Iterable[Path]) -> None:
-    """It blocks. Package caches leave folders without write permission, hence the walk."""
-    for folder in folders:
-        for parent, children, _ in os.walk(folder):
-            for child in (os.path.join(parent, name) for name in children):
-                with suppress(OSError):
-                    if not os.path.islink(child):
-                        os.chmod(child, 0o700)
-        shutil.rmtree(folder, ignore_errors=True)

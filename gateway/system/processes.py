@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,7 +13,8 @@ import trio
 from trio.lowlevel import FdStream
 
 from gateway.system.command import Command
-from gateway.system.process_trees import end_processes
+from gateway.system.killing import Targets, end_processes
+from gateway.system.process_trees import identify
 
 _CHUNK_BYTES = 65536
 _PIPE_GRACE_SECONDS = 0.5
@@ -79,7 +80,8 @@ async def spawn(command: Command) -> AsyncIterator[Child]:
         finally:
             with trio.CancelScope(shield=True):
                 if command.sandboxed and not child.has_exited():
-                    await end_processes([child.pid])  # Waits for the detached ones too.
+                    # This waits for the detached ones too.
+                    await end_processes(Targets(identify([child.pid])))
                 child.kill_group()
                 if not child.has_exited():
                     await child.wait_exited()
@@ -118,8 +120,15 @@ class Finished:
 
 async def run(command: Command, *, seconds: float, limit: int, stdin: bytes = b"") -> Finished:
     """Run to the end or for `seconds`, keeping `limit` bytes of each output stream."""
+    return await finish(spawn(command), seconds, limit, stdin)
+
+
+async def finish(
+    spawning: AbstractAsyncContextManager[Child], seconds: float, limit: int, stdin: bytes = b""
+) -> Finished:
+    """As `run`, for a child that is started in another way."""
     stdout, stderr = Capture(limit), Capture(limit)
-    async with spawn(command) as child, trio.open_nursery() as pipes:
+    async with spawning as child, trio.open_nursery() as pipes:
         pipes.start_soon(_feed, child.stdin, stdin)
         pipes.start_soon(stdout.drain, child.stdout)
         pipes.start_soon(stderr.drain, child.stderr)

@@ -160,10 +160,12 @@ class Listener:
         self._socket.close()
 
 
-def allow_descriptors(wanted: int) -> None:
-    """Raise this process's limit, as far as the hard one lets it."""
+def allow_descriptors(wanted: int) -> int:
+    """Raise this process's limit, as far as the hard one lets it. Returns the new limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
+    soft = max(soft, min(hard, wanted))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return soft
 
 
 def check_socket_path(path: Path) -> None:

@@ -4,7 +4,6 @@ import os
 import secrets
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import trio
@@ -15,6 +14,7 @@ from gateway.system.processes import Child
 from gateway.system.tmux_protocol import ControlCodec, Notice, Output, Reply, Word
 
 REPLY_SECONDS = 30
+_MAX_UNSENT_BYTES = 16 << 20
 
 
 class TmuxGone(HostError):
@@ -38,30 +38,37 @@ class ControlClient:
         self._child = child
         self._codec = ControlCodec(secrets.token_hex(12))
         self._pending: deque[_Pending] = deque()
-        self._writing = trio.StrictFIFOLock()
+        self._unsent = bytearray()
+        self._has_unsent = trio.Event()
         self.attached = trio.Event()  # Set on failure too.
         self.gone = False
 
     async def pump(self, on_event: Callable[[Output | Notice], None]) -> None:
-        """Read until tmux goes. It never waits for anyone: tmux buffers without bound."""
+        """Read and write until tmux goes. It never waits for anyone: tmux buffers without bound."""
         try:
-            while data := await self._receive():
-                for event in self._codec.feed(data):
-                    if isinstance(event, Reply):
-                        pending = self._pending.popleft()
-                        pending.reply = event
-                        pending.done.set()
-                    elif event == Notice("%exit"):
-                        return
-                    elif event == Notice("%session-changed"):
-                        self.attached.set()
-                    else:
-                        on_event(event)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._write_the_rest)
+                await self._read_all(on_event)
+                nursery.cancel_scope.cancel()
         finally:
             self.gone = True
             self.attached.set()
             for pending in self._pending:
                 pending.done.set()
+
+    async def _read_all(self, on_event: Callable[[Output | Notice], None]) -> None:
+        while data := await self._receive():
+            for event in self._codec.feed(data):
+                if isinstance(event, Reply):
+                    pending = self._pending.popleft()
+                    pending.reply = event
+                    pending.done.set()
+                elif event == Notice("%exit"):
+                    return
+                elif event == Notice("%session-changed"):
+                    self.attached.set()
+                else:
+                    on_event(event)
 
     async def _receive(self) -> bytes:
         """Waiting first takes one turn of the event loop, where `receive_some` takes two."""
@@ -69,31 +76,41 @@ class ControlClient:
         return read_some(self._child.stdout.fileno())
 
     async def run(self, *commands: Sequence[Word]) -> list[list[bytes]]:
-        """The lines that each command printed. They stop at the first that fails."""
+        """The lines that each command printed. They stop at the first that fails.
+
+        The commands take their place in tmux's queue before this waits for anything. So what the
+        caller has just checked still holds, and being cancelled does not take them back.
+        """
         pending, request = _Pending(), self._codec.encode(commands)
         if self.gone:
             raise TmuxGone
-        await trio.lowlevel.checkpoint_if_cancelled()
-        with trio.move_on_after(REPLY_SECONDS):
+        if len(self._unsent) < _MAX_UNSENT_BYTES:
             self._pending.append(pending)
-            await self._send(request)
-            await pending.done.wait()
-            if pending.reply is None:
-                raise TmuxGone
-            if pending.reply.error is not None:
-                raise TmuxRefused(pending.reply.error)
-            return pending.reply.blocks
+            self._unsent += request
+            self._write_some()
+            with trio.move_on_after(REPLY_SECONDS):
+                await pending.done.wait()
+                if pending.reply is None:
+                    raise TmuxGone
+                if pending.reply.error is not None:
+                    raise TmuxRefused(pending.reply.error)
+                return pending.reply.blocks
         raise HostError("runtime_timeout", f"tmux did not answer within {REPLY_SECONDS} s")
 
-    async def _send(self, request: bytes) -> None:
-        """Half a request would garble every later one, so a caller cannot cancel this."""
+    def _write_some(self) -> None:
         try:
-            if not self._writing.locked():  # The pipe usually has room, and then nothing waits.
-                with suppress(BlockingIOError):
-                    request = request[os.write(self._child.stdin.fileno(), request) :]
-            if request:
-                with trio.fail_after(REPLY_SECONDS, shield=True):
-                    async with self._writing:  # It is taken before the first checkpoint.
-                        await self._child.stdin.send_all(request)
-        except (OSError, trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError):
-            raise TmuxGone from None
+            del self._unsent[: os.write(self._child.stdin.fileno(), self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:  # It has gone, which the reader will find.
+            self._unsent.clear()
+        if self._unsent:
+            self._has_unsent.set()
+
+    async def _write_the_rest(self) -> None:
+        while True:
+            await self._has_unsent.wait()
+            while self._unsent:
+                await trio.lowlevel.wait_writable(self._child.stdin)
+                self._write_some()
+            self._has_unsent = trio.Event()

@@ -10,10 +10,11 @@ import msgspec
 from fuzzing.target import pieces, target
 from gateway.core.errors import Invalid
 from gateway.core.lines import FrameTooLarge
+from gateway.core.methods import decode_json
 from gateway.planes.ee import wire as ee_wire
 from gateway.planes.ee.codec import EeCodec
 from gateway.planes.ee.methods import METHODS as EE_METHODS
-from gateway.planes.framing import Codec, decode_json, encode_json, salvage
+from gateway.planes.framing import Codec, encode_json, salvage
 from gateway.planes.nebula import codec as nebula_codec
 from gateway.planes.nebula.plane import METHODS as NEBULA_METHODS
 from gateway.planes.pi import codec as pi_codec

@@ -3,10 +3,12 @@ from contextlib import asynccontextmanager, closing
 import pytest
 import trio
 
-from gateway.core.audit import LogFile
+from gateway.core.audit import AuditLog
 from gateway.core.config import Config, Profile
-from gateway.core.gate import Gate
-from gateway.core.registry import Registry
+from gateway.core.dispatcher import Dispatcher
+from gateway.core.log_file import LogFile
+from gateway.core.registry import NewGrant, open_registry
+from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.system.paths import Paths
 from gateway.system.private_files import make_private_directory
@@ -43,19 +45,24 @@ class Core:
     async def running(self):
         with (
             closing(State(self.paths.state / "state.db")) as self.state,
-            closing(LogFile(self.paths.log_file, Config().log)) as log,
+            closing(LogFile(self.paths.log_file, self.paths.log_position, Config().log)) as file,
         ):
-            self.gate = Gate(Config(), self.paths.own, log, self.clock)
-            async with trio.open_nursery() as self.nursery:
-                self.registry = Registry(self.gate, self.state, self.paths, self.nursery)
-                await self.registry.restore()
+            self.settings, self.log_file = Settings(Config(), self.paths), file
+            self.dispatcher = Dispatcher(self.settings, file, self.clock)
+            async with (
+                open_registry(
+                    self.settings, AuditLog(file), self.state, self.clock
+                ) as self.registry,
+                trio.open_nursery() as self.nursery,
+            ):
                 self.owner = await self.registry.add_workspace(str(self.workspace))
                 yield
                 self.nursery.cancel_scope.cancel()
 
     async def grant(self, name, parent=None, ttl=None, **profile):
-        parent, root = parent or self.owner, str(self.workspace)
-        return await self.registry.grant(parent, name, "test", Profile(**profile), root, ttl)
+        maker = self.dispatcher.authorize(parent or self.owner)
+        new = NewGrant(name, "test", Profile(**profile), str(self.workspace), ttl)
+        return (await self.registry.grant(maker, new)).grant
 
     def live(self):
         return {grant.name: grant.generation for grant in self.registry.grants()}

@@ -8,20 +8,29 @@ import msgspec
 import pytest
 
 from gateway.client.log import follow_batches, read_events
-from gateway.core.audit import LogFile, RequestEvent, fault, make_logger
+from gateway.core.audit import AuditLog, RequestEvent, fault
 from gateway.core.config import Log
 from gateway.core.errors import StorageError
+from gateway.core.log_file import LogFile
 from tests.support.clients import Refusal
+
+
+def open_log(path, settings):
+    return closing(LogFile(path, path.parent.with_name(f"{path.parent.name}-position"), settings))
+
+
+def numbers_in(path):
+    return [event["number"] for event in read_events(path) if event["event"] == "e"]
 
 
 def test_rotation_keeps_the_newest_events_whole_and_in_order(tmp_path):
     path = tmp_path / "log"
-    with closing(LogFile(path, Log(max_bytes=4096, keep=2))) as file:
+    with open_log(path, Log(max_bytes=4096, keep=2)) as file:
         for number in range(500):
-            make_logger(file).info("e", number=number, text="\udcff\n")
+            AuditLog(file).info("e", number=number, text="\udcff\n")
     assert sorted(os.listdir(tmp_path)) == ["log", "log.1", "log.2"]
     assert all(p.stat().st_size <= 4096 for p in tmp_path.iterdir())
-    numbers = [event["number"] for event in read_events(path)]
+    numbers = numbers_in(path)
     assert len(numbers) > 60 and numbers == list(range(numbers[0], 500))
 
 
@@ -30,14 +39,14 @@ def test_a_follower_that_rotations_overtake_loses_nothing(tmp_path, monkeypatch)
 
     def write(events):
         for _ in range(events):
-            make_logger(file).info("e", number=next(numbers), text="x" * 1000)
+            AuditLog(file).info("e", number=next(numbers), text="x" * 1000)
 
     def open_after_rotations(*args):
         monkeypatch.undo()
         write(10)
         return Path.open(*args)
 
-    with closing(LogFile(path, Log(max_bytes=4096))) as file, closing(follow_batches(path)) as news:
+    with open_log(path, Log(max_bytes=4096)) as file, closing(follow_batches(path)) as news:
         write(1)
         seen = list(next(news))
         write(1)
@@ -47,19 +56,20 @@ def test_a_follower_that_rotations_overtake_loses_nothing(tmp_path, monkeypatch)
 
 
 def test_a_file_that_was_moved_or_deleted_is_begun_again(tmp_path, monkeypatch):
-    monkeypatch.setattr("gateway.core.audit._LOOK_SECONDS", 0)
+    monkeypatch.setattr("gateway.core.log_file._LOOK_SECONDS", 0)
     path = tmp_path / "log"
-    with closing(LogFile(path, Log())) as file:
+    with open_log(path, Log()) as file:
+        AuditLog(file).info("before")
         for lose in (path.unlink, lambda: path.rename(tmp_path / "old")):
             lose()
-            make_logger(file).info("after")
-            assert [event["event"] for event in read_events(path)] == ["after"]
+            AuditLog(file).info("after")
+            assert [event["event"] for event in read_events(path)] == ["log.gap", "after"]
 
 
 def test_a_line_cut_by_a_crash_spoils_no_other(tmp_path):
     (tmp_path / "log").write_text('{"event":"cu')
-    with closing(LogFile(tmp_path / "log", Log())) as file:
-        make_logger(file).info("next")
+    with open_log(tmp_path / "log", Log()) as file:
+        AuditLog(file).info("next")
     assert [event["event"] for event in read_events(tmp_path / "log")] == ["next"]
 
 
@@ -68,15 +78,15 @@ def test_a_failing_log_refuses_changes_and_loses_nothing(tmp_path, monkeypatch, 
     def fail(*_):
         raise OSError(code, os.strerror(code))
 
-    with closing(LogFile(tmp_path / "log", Log(max_bytes=4096, keep=3))) as file:
+    with open_log(tmp_path / "log", Log(max_bytes=4096, keep=3)) as file:
         with monkeypatch.context() as patch:
             patch.setattr(os, call, fail)
             for number in range(70):
-                make_logger(file).info("e", number=number)
+                AuditLog(file).info("e", number=number)
             with pytest.raises(StorageError, match="changes are refused"):
-                file.require_room()
-        file.require_room()
-    assert [event["number"] for event in read_events(tmp_path / "log")] == list(range(70))
+                file.require_room_for_change()
+        file.require_room_for_change()
+    assert numbers_in(tmp_path / "log") == list(range(70))
 
 
 def test_a_fault_leaves_out_the_exceptions_text():

@@ -28,7 +28,10 @@ async def test_protected_paths(core):
         "rw": ".env.example ca.pem id_rsa.pub .gitignore .github/ci.yml .env/bin/python gw/run2",
     }
     async with core.running():
-        agent, owner = core.gate.authorize(await core.grant("a")), core.gate.authorize(core.owner)
+        agent, owner = (
+            core.dispatcher.authorize(await core.grant("a")),
+            core.dispatcher.authorize(core.owner),
+        )
         for wanted, paths in expected.items():
             for path in paths.split():
                 assert (rights(agent, path), rights(owner, path)) == (wanted, "rw"), path
@@ -57,5 +60,7 @@ async def test_a_child_has_exactly_the_rights_that_it_shares_with_its_parent(cor
                 await core.grant("c", parent, **rules),
             )
             for path in paths:
-                above, alone, child = (set(rights(core.gate.authorize(g), path)) for g in grants)
+                above, alone, child = (
+                    set(rights(core.dispatcher.authorize(g), path)) for g in grants
+                )
                 assert child == above & alone

@@ -1,7 +1,7 @@
 import shutil
 import sqlite3
 import threading
-from collections import Counter
+from contextlib import asynccontextmanager
 
 import pytest
 import trio
@@ -11,12 +11,26 @@ from trio.testing import wait_all_tasks_blocked
 from gateway.client.log import read_events
 from gateway.core.config import Action
 from gateway.core.errors import Denied, Ended, Invalid, Refused, StorageError
-from gateway.core.registry import MAX_DEPTH
+from gateway.core.methods import Effect, MethodTable, Who
+from gateway.core.registry import MAX_DEPTH, Follower
 from gateway.system.peers import Peer
+
+METHODS = MethodTable()
+
+
+@METHODS.add("nothing", Who.ANY_GRANT, Effect.READS)
+async def nothing(context, params: None) -> None:
+    pass
+
+
+@asynccontextmanager
+async def following(core, follower):
+    with core.registry.followed_by(follower):
+        yield
 
 
 def call(core):
-    return core.gate.call("pi", Peer(core.gate.uid, 1))
+    return core.dispatcher.call("pi", Peer(core.dispatcher.uid, 1))
 
 
 async def test_a_generation_is_never_reused(core):
@@ -25,7 +39,7 @@ async def test_a_generation_is_never_reused(core):
         assert (first.generation, second.generation, first.ended) == (1, 2, "replaced")
         assert not first.directory.path.exists()
         with pytest.raises(Denied, match=r"generation 1 .* replaced"):
-            core.gate.authorize(first)
+            core.dispatcher.authorize(first)
         assert (await core.grant("b")).generation == 1
         await core.registry.end(core.owner, "revoked")
     async with core.running():
@@ -39,7 +53,7 @@ async def test_a_child_passes_every_ancestors_rules_and_ends_with_them(core):
         parent = await core.grant("parent", actions=files, write=("src",))
         child = await core.grant("child", parent, trusted=True, write=("**/*.py",))
         other = await core.grant("other")
-        authority = core.gate.authorize(child)
+        authority = core.dispatcher.authorize(child)
         authority.require_write("src/a.py")
         for path, holder in (("a.py", "parent"), ("src/a.md", "child")):
             with pytest.raises(Denied, match=f"'{holder}' may write"):
@@ -77,10 +91,10 @@ async def test_expiry_follows_the_wall_clock(core):
         child = await core.grant("child", soon, ttl=9999)
         core.clock.advance(59)
         await wait_all_tasks_blocked()
-        authority = core.gate.authorize(child)
+        authority = core.dispatcher.authorize(child)
         core.clock.advance(1)
         with pytest.raises(Denied, match="expired"):  # Even before the timer has run.
-            core.gate.authorize(child)
+            core.dispatcher.authorize(child)
         with pytest.raises(Denied, match="expired"), authority.committing():
             pass
         await soon.closed.wait()
@@ -99,8 +113,9 @@ async def test_revoke_cancels_calls_and_outlasts_a_commit_and_its_own_caller(cor
             release.wait(30)
 
     async def request():
-        with pytest.raises(Ended), grant.hold(), call(core) as current:
-            await trio.to_thread.run_sync(commit, current.authorize(grant))
+        with pytest.raises(Ended), grant.hold("test"), call(core) as current:
+            current.admit(METHODS["nothing"], grant, None)
+            await trio.to_thread.run_sync(commit, core.dispatcher.authorize(grant))
             await trio.sleep_forever()
 
     async with core.running():
@@ -144,22 +159,23 @@ async def test_tokens_and_spent_handles_outlive_a_reboot(core):
             await credentials.spend_handle(handle)
         with pytest.raises(Denied, match="no grant has"):
             await credentials.grant_for_token(call(core), handle)
-        for uid in (None, core.gate.uid + 1):
+        for uid in (None, core.dispatcher.uid + 1):
             with pytest.raises(Denied, match="does not own"):
-                await credentials.grant_for_token(core.gate.call("nebula", Peer(uid, 1)), token)
+                await credentials.grant_for_token(
+                    core.dispatcher.call("nebula", Peer(uid, 1)), token
+                )
 
 
 async def test_a_slow_ending_holds_up_only_its_own_name(core):
     released = trio.Event()
 
-    async def slow_closer(grant):
-        await released.wait()
-        return Counter()
+    class Slow(Follower):
+        async def release(self, grant):
+            await released.wait()
 
     async with core.running():
         first = await core.grant("slow")
-        core.registry.closers.append(slow_closer)
-        async with trio.open_nursery() as nursery:
+        async with following(core, Slow()), trio.open_nursery() as nursery:
             nursery.start_soon(core.grant, "slow")
             nursery.start_soon(core.grant, "slow")
             await wait_all_tasks_blocked()

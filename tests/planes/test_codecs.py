@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from gateway.core.errors import Invalid
 from gateway.core.lines import FrameTooLarge, Lines
+from gateway.core.methods import decode_json
 from gateway.planes.ee.codec import EeCodec
-from gateway.planes.framing import decode_json, salvage
+from gateway.planes.framing import salvage
 from gateway.planes.pi.codec import PiCodec
 
 LIMIT = 12

@@ -1,42 +1,34 @@
 """Hooks, and what the agent and worktree commands need beyond the Nebula API."""
 
+from typing import Any
+
 from gateway.core.config import Action
-from gateway.core.errors import invalid_params
+from gateway.core.methods import Effect, Who
 from gateway.planes.admin import wire
-from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context
-from gateway.planes.framing import encode_json
-from gateway.services.agents.cleaning import Survey, survey
-from gateway.services.agents.hooks import read_report
-from gateway.services.agents.kinds import kind_called
-from gateway.services.memory.briefing import briefing
+from gateway.planes.admin.context import METHODS, Context
+from gateway.services.repo.model import Survey
 
 
-@METHODS.add("hook", Action.TERMINAL)
+# It changes only what gatewayd knows of the agent, which must go on while the log's disk is full.
+@METHODS.add("hook", Action.TERMINAL, Effect.READS)
 async def hook(context: Context, params: wire.HookParams) -> bytes:
     """Returns what the hook prints."""
-    host = context.host
     context.call.target = f"pane {params.pane_id}"
-    pane = host.terminals.world.find_reporter(context.caller, params.pane_id)
-    authority = context.call.authorize(pane.grant)
-    kind = kind_called(host.gate.config, params.kind.decode(errors="replace"))
-    if kind is None:
-        raise invalid_params("the hook names no known kind of agent")
-    report = read_report(params.payload)
-    host.agents.detection.heard(pane, kind, report)
-    if report.effect != "start":
-        return b""
-    text = await briefing(host.memories, authority)
-    if not report.native:
-        return text.encode()
-    output = {"hookEventName": "SessionStart", "additionalContext": text}
-    return encode_json({"hookSpecificOutput": output})
+    kind = params.kind.decode(errors="replace")
+    return await context.host.agents.hook(context.authority, params.pane_id, kind, params.payload)
 
 
-@METHODS.add("agents", Action.TERMINAL)
+@METHODS.add("agent.resume", Action.TERMINAL, Effect.CHANGES)
+async def resume(context: Context, params: wire.ResumeParams) -> dict[str, Any]:
+    """Answers with the `action` of Nebula's `agent.start`."""
+    context.call.target = params.name
+    agent = await context.host.agents.resume(context.authority, params.name, params.profile)
+    return {"window_id": agent.window_id, "pane_id": agent.pane_id, "agent": agent.view()}
+
+
+@METHODS.add("agents", Action.TERMINAL, Effect.READS)
 async def agents(context: Context, params: wire.InWorkspace) -> list[wire.AgentInfo]:
     """The newest agent of each name, ended or not."""
-    roster = context.host.agents.roster
-    newest = {a.name: a for a in roster if a.pane_id and roster.sees(context.authority, a)}
     return [
         wire.AgentInfo(
             name=agent.name,
@@ -50,18 +42,11 @@ async def agents(context: Context, params: wire.InWorkspace) -> list[wire.AgentI
             branch=agent.worktree.branch if agent.worktree else None,
             session_id=agent.session_id,
         )
-        for agent in newest.values()
+        for agent in context.host.agents.newest_of_each_name(context.authority)
     ]
 
 
-@METHODS.add("worktrees", None, OWNER_ONLY, changes=True)
+@METHODS.add("worktrees", Who.OWNER, Effect.CHANGES)
 async def worktrees(context: Context, params: wire.WorktreeParams) -> list[Survey]:
-    host = context.host
     context.call.target = "clean" if params.clean else "list"
-    return await survey(
-        host.agents.worktrees,
-        host.registry,
-        host.terminals.world,
-        context.authority,
-        clean=params.clean,
-    )
+    return await context.host.agents.survey_worktrees(context.authority, clean=params.clean)

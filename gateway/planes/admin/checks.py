@@ -2,14 +2,15 @@
 
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta
 
 from gateway.core.config import Action
+from gateway.core.methods import Effect, always
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, Context
 from gateway.services.checks import asp, reports
 from gateway.services.checks.asp import Json
+from gateway.services.checks.service import Checked
 from gateway.services.checks.verdicts import CallSite, Verdict
 from gateway.services.files.paths import parse_path
 
@@ -67,26 +68,21 @@ class CheckParams(wire.InWorkspace):
     index_file: wire.Directory | None = None
 
 
-class Checked(msgspec.Struct):
-    verdict: Verdict
-    fixed: list[str]
-    not_fixed_because: str | None
-
-
-@METHODS.add("host/status", Action.CHECKS)
+# A check holds its providers while it runs, so each of these is given up when its client leaves.
+@METHODS.add("host/status", Action.CHECKS, Effect.READS, waits_if=always)
 async def status(context: Context, params: wire.InWorkspace) -> Json:
-    checks, budgets = context.host.checks, context.host.gate.config.checks
+    checks, budgets = context.host.checks, context.host.settings.config.checks
     material = await checks.material(context.authority)
     return reports.status(await checks.warm(material), material, budgets)
 
 
-@METHODS.add("host/capabilities", Action.CHECKS)
+@METHODS.add("host/capabilities", Action.CHECKS, Effect.READS, waits_if=always)
 async def capabilities(context: Context, params: wire.InWorkspace) -> Json:
     material = await context.host.checks.material(context.authority)
     return reports.capabilities(await context.host.checks.warm(material), material)
 
 
-@METHODS.add("host/evaluateChangeset", Action.CHECKS)
+@METHODS.add("host/evaluateChangeset", Action.CHECKS, Effect.READS, waits_if=always)
 async def evaluate(context: Context, params: EvaluateParams) -> Verdict:
     checks = context.host.checks
     checks.require_policy(context.authority, params.base_policy_digest)
@@ -100,7 +96,7 @@ async def evaluate(context: Context, params: EvaluateParams) -> Verdict:
     return verdict
 
 
-@METHODS.add("host/queryInspect", Action.CHECKS)
+@METHODS.add("host/queryInspect", Action.CHECKS, Effect.READS, waits_if=always)
 async def inspect(context: Context, params: InspectParams) -> Json:
     checks, request = context.host.checks, params.request
     context.authority.require(Action.FILES_READ)
@@ -109,7 +105,7 @@ async def inspect(context: Context, params: InspectParams) -> Json:
     return await checks.inspect(material, params.call_site, request.method, request.params, seconds)
 
 
-@METHODS.add("host/requestEditPlan", Action.CHECKS)
+@METHODS.add("host/requestEditPlan", Action.CHECKS, Effect.READS, waits_if=always)
 async def request_edit(context: Context, params: EditParams) -> Json:
     checks, authority = context.host.checks, context.authority
     material = await checks.material(authority, params.baseline)
@@ -121,29 +117,27 @@ async def request_edit(context: Context, params: EditParams) -> Json:
     return await checks.plan_edit(material, params.call_site, asked)
 
 
-@METHODS.add("host/applyProposal", Action.CHECKS, changes=True)
+@METHODS.add("host/applyProposal", Action.CHECKS, Effect.CHANGES, waits_if=always)
 async def apply(context: Context, params: ApplyParams) -> Json:
     checks, authority = context.host.checks, context.authority
     checks.require_policy(context.authority, params.base_policy_digest)
-    outcome = await checks.apply(authority, params.call_site, params.proposal_id, params.edit)
+    outcome = await checks.apply(
+        authority, params.call_site, params.proposal_id, params.edit, context.host.writer
+    )
     fate = "applied" if outcome["applied"] else outcome["refusal"]["reason"]
     context.call.target = f"{params.proposal_id}: {fate}"
     return outcome
 
 
-@METHODS.add("check", Action.CHECKS)
+@METHODS.add(
+    "check", Action.CHECKS, Effect.READS, changes_if=lambda params: params.fix, waits_if=always
+)
 async def check(context: Context, params: CheckParams) -> Checked:
-    checks, authority = context.host.checks, context.authority
-    material = await checks.uncommitted(
-        authority, staged=params.staged, index_file=params.index_file
+    checked = await context.host.checks.check(
+        context.authority,
+        staged=params.staged,
+        index_file=params.index_file,
+        fix_with=context.host.writer if params.fix else None,
     )
-    verdict = await checks.judge(material, "gate")
-    fixed, problem = list[str](), None
-    if params.fix and verdict.findings:
-        context.call.require_log()
-        fixed, problem = await checks.fix(authority, verdict)
-        if fixed and not params.staged:
-            material = await checks.uncommitted(authority, staged=False, index_file=None)
-            verdict = await checks.judge(material, "gate")
-    context.call.target = f"gate: {verdict.decision}"
-    return Checked(verdict, fixed, problem)
+    context.call.target = f"gate: {checked.verdict.decision}"
+    return checked

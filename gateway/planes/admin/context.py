@@ -1,44 +1,43 @@
 """What an admin method works with."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-import trio
-
 from gateway.core.authority import Authority
-from gateway.core.gate import Call, Gate
+from gateway.core.dispatcher import Call
 from gateway.core.grants import Grant
+from gateway.core.methods import MethodTable
 from gateway.core.registry import Registry
+from gateway.core.settings import Settings
 from gateway.planes.admin.wire import Launched
-from gateway.planes.methods import MethodTable
 from gateway.services.agents.service import Agents
 from gateway.services.checks.service import Checks
+from gateway.services.files.writing import Writer
+from gateway.services.grants.service import Grants
 from gateway.services.memory.service import Memories
 from gateway.services.terminal.service import Terminals
-from gateway.system.paths import Paths
 from gateway.system.peers import Peer
 
-OWNER_ONLY = "owner only"  # Not offered on a control socket.
 
-
-@dataclass
+@dataclass(frozen=True)
 class Host:
-    """The daemon's parts. The callables stand for planes that this one may not import."""
+    """The daemon's services. The callables stand for planes that this one may not import."""
 
-    gate: Gate
+    settings: Settings
     registry: Registry
-    paths: Paths
+    grants: Grants
     memories: Memories
     terminals: Terminals
     agents: Agents
     checks: Checks
-    describe_pi: Callable[[Grant, str], Awaitable[object]]
+    writer: Writer
+    describe_pi: Callable[[Authority, str], Awaitable[object]]
     is_pi_bound: Callable[[Grant], bool]
+    tcp_port: int | None
     port_file: Callable[[Grant], Path] | None
     launched: Launched
     stop: Callable[[], None]
-    naming: trio.Lock = field(default_factory=trio.Lock)  # Held from choosing a name to taking it.
 
 
 @dataclass
@@ -46,7 +45,6 @@ class Context:
     host: Host
     call: Call
     peer: Peer
-    caller: Grant | None  # The grant of a control socket; None on the admin socket.
     granted: Authority | None
 
     @property
@@ -55,7 +53,7 @@ class Context:
 
     @property
     def authority(self) -> Authority:
-        assert self.granted, "the method's parameters name no workspace"
+        assert self.granted, "the method is declared to need no grant"
         return self.granted
 
 

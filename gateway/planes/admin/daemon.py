@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from gateway import __version__
 from gateway.core.errors import NotFound
 from gateway.core.grants import Grant
+from gateway.core.methods import Effect, Who
 from gateway.planes.admin import wire
-from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
-from gateway.services.terminal.server import SESSION
+from gateway.planes.admin.context import METHODS, Context, Host
 from gateway.system.timestamps import timestamp
 
 
@@ -16,7 +16,7 @@ def _timestamp(epoch: float) -> str:
     return timestamp(datetime.fromtimestamp(epoch, UTC), "seconds")
 
 
-def _describe_grant(host: Host, grant: Grant) -> wire.GrantInfo:
+def describe_grant(host: Host, grant: Grant) -> wire.GrantInfo:
     return wire.GrantInfo(
         name=grant.name,
         generation=grant.generation,
@@ -42,44 +42,45 @@ def _describe_workspace(host: Host, owner: Grant) -> wire.WorkspaceInfo:
 
 def status_of(host: Host, caller: Grant | None) -> wire.Status:
     """A grant is told only of its own workspace, itself and its descendants."""
-    paths, registry = host.paths, host.registry
+    paths, registry = host.settings.paths, host.registry
     owners = [caller.owner] if caller else list(registry.owners.values())
-    grants = caller.family() if caller else registry.grants()
+    grants = caller.family() if caller else [*registry.grants(), *registry.ending_grants()]
     return wire.Status(
         pid=os.getpid(),
         version=__version__,
         sockets=wire.Sockets(*map(str, (paths.pi_socket, paths.nebula_socket, paths.admin_socket))),
         log_file=str(paths.log_file),
         workspaces=[_describe_workspace(host, owner) for owner in owners],
-        grants=[_describe_grant(host, grant) for grant in grants if not grant.ended],
+        grants=[describe_grant(host, grant) for grant in grants if not grant.ended],
+        ending=[describe_grant(host, grant) for grant in grants if grant.ended],
     )
 
 
-@METHODS.add("status", None)
+@METHODS.add("status", Who.USER_OR_GRANT, Effect.READS)
 async def status(context: Context, params: wire.Params) -> wire.Status:
-    return status_of(context.host, context.caller)
+    return status_of(context.host, context.granted.grant if context.granted else None)
 
 
-@METHODS.add("launched", None, OWNER_ONLY)
+@METHODS.add("launched", Who.USER, Effect.READS)
 async def launched(context: Context, params: wire.Params) -> wire.Launched:
     return context.host.launched
 
 
-@METHODS.add("stop", None, OWNER_ONLY)
+@METHODS.add("stop", Who.USER, Effect.ENDS)
 async def stop(context: Context, params: wire.Params) -> wire.Stopping:
     context.host.stop()
     return wire.Stopping(os.getpid())
 
 
-@METHODS.add("workspace.add", None, OWNER_ONLY, changes=True)
+@METHODS.add("workspace.add", Who.USER, Effect.CHANGES)
 async def add_workspace(context: Context, params: wire.WorkspaceParams) -> wire.WorkspaceInfo:
     context.call.target = params.path
-    owner = await context.host.registry.add_workspace(params.path)
+    owner = await context.host.grants.add_workspace(params.path)
     context.call.record = owner.record
     return _describe_workspace(context.host, owner)
 
 
-@METHODS.add("workspace.remove", None, OWNER_ONLY)
+@METHODS.add("workspace.remove", Who.USER, Effect.ENDS)
 async def remove_workspace(context: Context, params: wire.WorkspaceParams) -> wire.Revoked:
     registry = context.host.registry
     context.call.target = params.path
@@ -90,10 +91,8 @@ async def remove_workspace(context: Context, params: wire.WorkspaceParams) -> wi
     return wire.Revoked(owner.name, owner.generation, dict(await registry.end(owner, "revoked")))
 
 
-@METHODS.add("attach", None, OWNER_ONLY)
+# It moves the view, and a person must be able to look while the log's disk is full.
+@METHODS.add("attach", Who.OWNER, Effect.READS)
 async def attach(context: Context, params: wire.AttachParams) -> list[str]:
     """The command that shows the panes in the caller's terminal."""
-    terminals = context.host.terminals
-    pane = terminals.arrangement.default_pane(context.authority, None, params.pane_id)
-    await terminals.arrangement.focus(pane, keep_zoom=params.pane_id is None)
-    return terminals.server.command_line("attach-session", "-E", "-t", f"={SESSION}")
+    return await context.host.terminals.attach_command(context.authority, params.pane_id)

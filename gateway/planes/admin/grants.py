@@ -1,117 +1,136 @@
-"""Making and ending grants."""
+"""Making, amending and ending grants, by name and for `gatewayd run`."""
 
+import json
 from typing import Any
 
 import msgspec
 
-from gateway.core.config import Profile
-from gateway.core.errors import Denied, Invalid, NotFound, Refused, Rule
-from gateway.core.grants import OWNER, Grant, check_name
+from gateway.core.authority import Authority
+from gateway.core.errors import Denied, Invalid, NotFound, Refused, explain
+from gateway.core.grants import Amendment
+from gateway.core.methods import Effect, Who
 from gateway.planes.admin import wire
-from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
-from gateway.services.files.explaining import beneath, explain_access
+from gateway.planes.admin.context import METHODS, Context, Host
+from gateway.planes.admin.daemon import describe_grant
+from gateway.services.grants.service import GrantRequest
 
 
-def _vet(context: Context, name: str, options: wire.GrantOptions) -> Profile:
-    host, authority = context.host, context.authority
-    context.call.target = name
-    check_name(name)
-    if name == OWNER:
-        raise Invalid("name_taken", f"{OWNER!r} is the workspace's own grant; choose another name")
-    profile = host.gate.config.profile(options.profile).narrowed(options.read, options.write)
-    earlier = host.registry.by_name(authority.grant, name)
-    if earlier and not options.replace and host.terminals.has_anything_running(earlier):
-        raise Refused("grant_has_panes", f"{name!r} has live panes; `--replace` ends them")
-    return profile
-
-
-async def make_grant(context: Context, name: str, options: wire.GrantOptions) -> Grant:
-    profile, owner = _vet(context, name, options), context.authority
-    return await context.host.registry.grant(
-        owner.grant, name, options.profile, profile, owner.root.path, options.ttl_seconds
+def _request(options: wire.GrantOptions) -> GrantRequest:
+    return GrantRequest(
+        options.profile, options.read, options.write, options.ttl_seconds, options.replace
     )
 
 
-def access_of(host: Host, grant: Grant, root: str) -> wire.Access:
-    workspace, control = grant.workspace.path, str(grant.control_socket)
-    token, port = host.registry.credentials.token_of(grant), host.terminals.launcher.tcp_port
-    nebula = wire.NebulaAccess(str(host.paths.nebula_socket), token, port)
-    ee = wire.EeAccess(str(grant.ee_socket), workspace)
-    return wire.Access(grant.name, grant.generation, workspace, root, nebula, ee, control)
+def _access(host: Host, authority: Authority) -> wire.Access:
+    grant, workspace = authority.grant, authority.grant.workspace.path
+    token, socket = host.registry.credentials.token_of(grant), host.settings.paths.nebula_socket
+    return wire.Access(
+        name=grant.name,
+        generation=grant.generation,
+        workspace=workspace,
+        root=authority.root.path,
+        nebula=wire.NebulaAccess(str(socket), token, host.tcp_port),
+        ee=wire.EeAccess(str(grant.ee_socket), workspace),
+        control_socket=str(grant.control_socket),
+    )
 
 
-@METHODS.add("grant", None, OWNER_ONLY, changes=True)
+@METHODS.add("grant", Who.OWNER, Effect.CHANGES)
 async def grant(context: Context, params: wire.GrantParams) -> wire.Granted:
-    host = context.host
-    made = await make_grant(context, params.name, params)
+    host, context.call.target = context.host, params.name
+    made = await host.grants.make(context.authority, params.name, _request(params))
     try:
         descriptor = await host.describe_pi(made, params.pi_host)
     except Exception:
-        await host.registry.end(made, "revoked")
+        await host.registry.end(made.grant, "revoked")
         raise
-    access = access_of(host, made, made.root.path)
-    return wire.Granted(**msgspec.structs.asdict(access), pi=descriptor)
+    return wire.Granted(**msgspec.structs.asdict(_access(host, made)), pi=descriptor)
 
 
-@METHODS.add("grant.vet", None, OWNER_ONLY)
+@METHODS.add("grant.vet", Who.OWNER, Effect.READS)
 async def vet(context: Context, params: wire.GrantParams) -> None:
     """Refuses what `grant` would. Nothing is made or ended."""
-    _vet(context, params.name, params)
+    context.call.target = params.name
+    context.host.grants.vet(context.authority, params.name, _request(params))
 
 
-@METHODS.add("access", None)
+@METHODS.add("amend", Who.OWNER, Effect.CHANGES)
+async def amend(context: Context, params: wire.AmendParams) -> wire.Amended:
+    host, context.call.target = context.host, params.name
+    changes = Amendment(params.read, params.write)
+    amended = await host.registry.amend(context.authority, params.name, changes)
+    return wire.Amended(describe_grant(host, amended), host.grants.has_sandboxes_or_panes(amended))
+
+
+@METHODS.add("access", Who.ANY_GRANT, Effect.READS)
 async def access(context: Context, params: wire.InWorkspace) -> wire.Access:
     """The caller's own credentials."""
-    return access_of(context.host, context.authority.grant, context.authority.root.path)
+    return _access(context.host, context.authority)
 
 
-@METHODS.add("descriptor", None, changes=True)
+@METHODS.add("descriptor", Who.ANY_GRANT, Effect.CHANGES)
 async def descriptor(context: Context, params: wire.DescriptorParams) -> Any:
     """A Pi descriptor with a new handle, for the caller's own grant. Null if it has no files."""
-    return await context.host.describe_pi(context.authority.grant, params.pi_host)
+    return await context.host.describe_pi(context.authority, params.pi_host)
 
 
-def _governed(host: Host, caller: Grant, name: str) -> Grant:
-    target = host.registry.by_name(caller.owner, name)
-    if target is None or not caller.governs(target):
-        raise NotFound("unknown_grant", f"no live grant here is called {name!r}")
-    return target
-
-
-@METHODS.add("why", None)
+@METHODS.add("why", Who.ANY_GRANT, Effect.READS)
 async def why(context: Context, params: wire.WhyParams) -> wire.Explanation:
     context.call.target = f"{params.name} {params.operation} {params.path}"
     try:
-        target = _governed(context.host, context.authority.grant, params.name)
-        # A path in the caller's checkout stands for the same path in the grant's worktree.
-        path = beneath(params.path, target.root.path, context.authority.root.path)
-        authority = context.host.gate.authorize(target)
-        return wire.Explanation(True, None, explain_access(authority, params.operation, path))
-    except (Denied, Invalid, NotFound) as error:
-        return wire.Explanation(False, error.reason, str(error))
-
-
-@METHODS.add("revoke", None)
-async def revoke(context: Context, params: wire.RevokeParams) -> wire.Revoked:
-    """Works even when the workspace has been replaced or the log is full: ending is always safe."""
-    registry = context.host.registry
-    caller = context.caller or registry.locate(params.directory or "/")[0]
-    context.call.record, context.call.target = caller.record, params.name
-    target = _governed(context.host, caller, params.name)
-    if target.is_owner:
-        raise Refused("owner_grant", "to end the owner's grant, use `gatewayd workspace remove`")
-    if target is caller:
-        raise Denied(
-            "own_grant",
-            "a grant ends only its descendants; revoke it from outside",
-            Rule("no_way_up", subject=params.name),
+        rule = context.host.grants.explain(
+            context.authority, params.name, params.operation, params.path
         )
-    family = target.family()
-    revoked = wire.Revoked(
-        target.name, target.generation, dict(await registry.end(target, "revoked"))
-    )
-    if params.forget:
-        context.call.require_log()
-        authority = context.call.authorize(caller)
-        revoked.forgotten = await context.memories.withdraw(authority, family)
+    except (Invalid, NotFound) as error:
+        return wire.Explanation(False, error.reason, str(error))
+    except Denied as error:
+        return wire.Explanation(False, error.reason, str(error), error.rule)
+    return wire.Explanation(True, None, rule)
+
+
+@METHODS.add("revoke", Who.ANY_GRANT, Effect.ENDS)
+async def revoke(context: Context, params: wire.RevokeParams) -> wire.Revoked:
+    context.call.target = params.name
+    family, ended = await context.host.grants.revoke(context.authority, params.name)
+    revoked = wire.Revoked(family[0].name, family[0].generation, dict(ended))
+    if params.forget:  # That is a change, which must not stand in the way of the revoke itself.
+        try:
+            context.call.require_log()
+            context.authority.grant.require_in_place()
+            revoked.forgotten = await context.memories.withdraw(context.authority, family)
+        except Exception as error:
+            problem = explain(error)
+            problem.args = (f"{params.name!r} has ended, but its memories are kept: {problem}",)
+            raise problem from error
     return revoked
+
+
+@METHODS.add("run.begin", Who.OWNER, Effect.CHANGES)
+async def begin_run(context: Context, params: wire.RunParams) -> wire.RunPlan:
+    """The command then starts the program itself, in its own terminal."""
+    if context.peer.pid is None:
+        raise Refused("unknown_peer", "run it in the same PID namespace as the daemon")
+    context.call.target = params.name
+    run = await context.host.grants.begin_run(
+        context.authority,
+        params.name,
+        _request(params),
+        context.peer.pid,
+        params.program,
+        params.environment,
+    )
+    made, context.call.target = run.grant, run.grant.name
+    surroundings = json.dumps(msgspec.to_builtins(run.surroundings))
+    return wire.RunPlan(
+        made.name, made.record.key, made.root.path, surroundings, str(run.records), run.programs
+    )
+
+
+@METHODS.add("run.end", Who.USER, Effect.ENDS)
+async def end_run(context: Context, params: wire.RunEndParams) -> bool:
+    """False if the grant had ended already."""
+    ended = context.host.registry.by_key(params.key)
+    if ended:
+        context.call.record, context.call.target = ended.owner.record, ended.name
+        await context.host.registry.end(ended, "finished")
+    return ended is not None

@@ -6,6 +6,7 @@ import msgspec
 
 from gateway.core.authority import Authority
 from gateway.core.config import Action
+from gateway.core.methods import Effect
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS
 from gateway.services.memory import store
@@ -43,14 +44,14 @@ class ImportParams(wire.InWorkspace):
     lines: dict[int, Line]
 
 
-@METHODS.add("memory.list", Action.MEMORY_READ)
+@METHODS.add("memory.list", Action.MEMORY_READ, Effect.READS)
 async def list_memories(context: Curator, params: ListParams) -> list[Memory]:
     return await context.memories.latest(
         context.authority, params.kinds, params.limit, forgotten=params.forgotten
     )
 
 
-@METHODS.add("memory.mark", Action.MEMORY_WRITE, changes=True)
+@METHODS.add("memory.mark", Action.MEMORY_WRITE, Effect.CHANGES)
 async def mark(context: Curator, params: MarkParams) -> int:
     memories, authority, changed = context.memories, context.authority, 0
     if params.author:
@@ -59,11 +60,11 @@ async def mark(context: Curator, params: MarkParams) -> int:
     return changed + await memories.mark(authority, params.ids, forget=params.forget)
 
 
-@METHODS.add("memory.export", Action.MEMORY_READ)
+@METHODS.add("memory.export", Action.MEMORY_READ, Effect.READS)
 async def export(context: Curator, params: ExportParams) -> tuple[list[store.Record], int]:
     return await context.memories.export_page(context.authority, params.after)
 
 
-@METHODS.add("memory.import", Action.MEMORY_WRITE, changes=True)
+@METHODS.add("memory.import", Action.MEMORY_WRITE, Effect.CHANGES)
 async def import_(context: Curator, params: ImportParams) -> int:
     return await context.memories.import_lines(context.authority, params.lines)

@@ -5,19 +5,25 @@ from functools import partial
 
 import msgspec
 
-from gateway.core.config import Action
-from gateway.core.errors import Denied, GatewayError, InternalError, Invalid, Rule, invalid_params
-from gateway.core.gate import Call
+from gateway.core.dispatcher import Call, Dispatcher, User
+from gateway.core.errors import (
+    Denied,
+    GatewayError,
+    InternalError,
+    Invalid,
+    NotFound,
+    invalid_params,
+)
 from gateway.core.grants import Grant
 from gateway.core.lines import Lines
+from gateway.core.methods import decode_json
 from gateway.core.text import encodable
 from gateway.core.workspaces import Root
-from gateway.planes.admin import agents, checks, daemon, grants, memory, running, wire  # noqa: F401  They fill METHODS.
-from gateway.planes.admin.context import METHODS, OWNER_ONLY, Context, Host
+from gateway.planes.admin import agents, checks, daemon, grants, memory, wire  # noqa: F401  They fill METHODS.
+from gateway.planes.admin.context import METHODS, Context, Host
 from gateway.planes.channel import Channel, Inspector
 from gateway.planes.conversation import converse
-from gateway.planes.framing import decode_json, encode_line
-from gateway.planes.waiting import while_wanted
+from gateway.planes.framing import encode_line
 from gateway.system.sockets import Connection
 
 __all__ = ["METHODS", "AdminPlane"]
@@ -37,7 +43,7 @@ def _refusal(error: GatewayError, request_id: wire.RequestId | None = None) -> w
             code = -32602
         case InternalError():
             code = -32603
-        case Denied():
+        case Denied() if not isinstance(error, NotFound):
             code = -32012
         case _:
             code = -32000
@@ -50,13 +56,15 @@ def _decode(call: Call, line: bytes) -> wire.Request:
     try:
         return decode_json(_requests, line)
     except Invalid:
-        call.admit()  # A stranger is refused as one, whatever it sent.
+        call.check_peer()  # A stranger is refused as one, whatever it sent.
         raise
 
 
 class AdminPlane:
-    def __init__(self, host: Host, inspector: Inspector | None) -> None:
-        self._host, self._gate, self._inspector = host, host.gate, inspector
+    """It serves `admin.sock`, for which `caller` is None, and every control socket."""
+
+    def __init__(self, dispatcher: Dispatcher, host: Host, inspector: Inspector | None) -> None:
+        self._dispatcher, self._host, self._inspector = dispatcher, host, inspector
 
     async def serve(self, caller: Grant | None, connection: Connection) -> None:
         channel = Channel(connection, Lines(wire.MAX_LINE_BYTES), encode_line, self._inspector)
@@ -74,36 +82,27 @@ class AdminPlane:
             await channel.send(reply)
             return True
 
-        await converse(self._gate, "admin", caller, channel, answer, _refusal)
+        await converse(self._dispatcher, "admin", caller, channel, answer, _refusal)
 
     async def _dispatch(
         self, call: Call, connection: Connection, caller: Grant | None, request: wire.Request
     ) -> object:
         call.method, call.request_id = request.method, str(request.id)
-        call.admit()
-        method = METHODS.find(request.method)
-        authority = call.authorize(caller, method.action) if caller else None
-        if caller and OWNER_ONLY in method.traits:
-            raise Denied(
-                "owner_only",
-                f"{method.name} is for the owner (rule: no way up); run it outside this grant",
-                Rule("no_way_up"),
-            )
-        params = method.decode(request.params)
-        with ExitStack() as stack:
-            if not caller and isinstance(params, wire.InWorkspace):
-                registry = self._host.registry
-                if params.directory is None and len(registry.owners) != 1:
-                    raise invalid_params("`directory` is needed to find the workspace")
-                owner, top = registry.locate(params.directory or next(iter(registry.owners)))
-                root = None if top == owner.root.path else stack.enter_context(closing(Root(top)))
-                authority = call.authorize(owner, method.action, root)
-            if method.changes:
-                call.require_log()
-            if authority:
-                stack.enter_context(authority.grant.hold())
-            context = Context(self._host, call, connection.peer, caller, authority)
-            work = partial(method.handler, context, params)
-            if method.action is Action.CHECKS:  # A check holds its providers while it runs.
-                return await while_wanted(self._gate, connection, work)
-            return await work()
+        call.check_peer()
+        with ExitStack() as opened:
+            user = User(partial(self._locate, opened))
+            admitted = call.admit(METHODS.find(request.method), caller or user, request.params)
+            context = Context(self._host, call, connection.peer, admitted.granted)
+            return await admitted.run(context, connection.wait_hung_up)
+
+    def _locate(
+        self, opened: ExitStack, params: wire.InWorkspace | wire.HookParams
+    ) -> tuple[Grant, Root | None]:
+        """Which workspace a request on the admin socket is about, and which worktree of it."""
+        host = self._host
+        if isinstance(params, wire.HookParams):
+            return host.terminals.workspace_owner_of(params.pane_id), None
+        if params.directory is None and len(host.registry.owners) != 1:
+            raise invalid_params("`directory` is needed to find the workspace")
+        owner, top = host.grants.locate(params.directory or next(iter(host.registry.owners)))
+        return owner, None if top == owner.root.path else opened.enter_context(closing(Root(top)))

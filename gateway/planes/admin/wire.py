@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, Raw, UnsetType
 
-from gateway.system.sandbox import Sandbox
+from gateway.core.errors import Rule
 
 MAX_LINE_BYTES = 32 << 20
 MAX_TTL_SECONDS = 10 * 366 * 86400
@@ -78,17 +78,28 @@ class RunPlan(msgspec.Struct):
     name: str
     key: str
     root: str
-    sandbox: Sandbox | None
-    environment: dict[str, str]  # Of a trusted grant, which has no sandbox.
+    surroundings: str  # As the standard library's JSON, which carries names that are not UTF-8.
+    records: str
+    programs: dict[str, str]
 
 
 class RunEndParams(Params):
     key: str
 
 
-class RevokeParams(Params):
+class AmendParams(InWorkspace):
     name: str
-    directory: Directory | None = None
+    read: tuple[str, ...] | None = None
+    write: tuple[str, ...] | None = None
+
+
+class ResumeParams(InWorkspace):
+    name: str
+    profile: str | None = None
+
+
+class RevokeParams(InWorkspace):
+    name: str
     forget: bool = False
 
 
@@ -173,6 +184,11 @@ class GrantInfo(msgspec.Struct):
     pi_bound: bool | None = None  # None from a daemon that is too old to say.
 
 
+class Amended(msgspec.Struct):
+    grant: GrantInfo
+    has_running: bool  # Then some sandbox still has the mounts that it was started with.
+
+
 class WorkspaceInfo(msgspec.Struct, omit_defaults=True):
     path: str
     ee_socket: str
@@ -193,6 +209,7 @@ class Status(msgspec.Struct):
     log_file: str
     workspaces: list[WorkspaceInfo]
     grants: list[GrantInfo]
+    ending: list[GrantInfo] = []  # They have ended, and something of them may still be running.
 
 
 class WhyParams(InWorkspace):
@@ -205,6 +222,7 @@ class Explanation(msgspec.Struct):
     allowed: bool
     reason: str | None
     rule: str
+    denied_by: Rule | None = None
 
 
 class Launched(msgspec.Struct):

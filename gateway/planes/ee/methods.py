@@ -10,21 +10,20 @@ from msgspec.structs import asdict
 
 from gateway.core.authority import Authority
 from gateway.core.config import Action
+from gateway.core.dispatcher import Call
 from gateway.core.errors import Denied, Rule, invalid_params
-from gateway.core.gate import Call
+from gateway.core.methods import Effect, MethodTable, Who
 from gateway.planes.ee import wire
 from gateway.planes.ee.codec import MAX_FRAME_BYTES
 from gateway.planes.ee.statistics import Statistics
 from gateway.planes.ee.wire import PREFIX
 from gateway.planes.framing import encode_json
-from gateway.planes.methods import MethodTable
 from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft, Pack
 from gateway.services.memory.ranking import Query
 from gateway.services.memory.service import Memories
 from gateway.system.paths import is_within
 
-UNBOUND = "unbound"  # Needs only the peer's UID.
-CLOSES_ENDPOINT = "closes endpoint"
+SHUTDOWN = PREFIX + "shutdown"
 _ENVELOPE_BYTES = 32 * 1024  # Room for the longest ids, fully escaped.
 
 
@@ -38,7 +37,7 @@ class Context:
 
     @property
     def authority(self) -> Authority:
-        assert self.granted, "an unbound method has no authority"
+        assert self.granted, "the method is declared to need no grant"
         return self.granted
 
 
@@ -63,11 +62,11 @@ def _schema_name(struct: Any) -> str | None:
     return names[0] if names else None
 
 
-@METHODS.add(PREFIX + "capabilities", None, UNBOUND)
+@METHODS.add(PREFIX + "capabilities", Who.PEER, Effect.READS)
 async def capabilities(context: Context, params: wire.Params) -> wire.Capabilities:
     methods = [
         wire.MethodInfo(
-            m.name, UNBOUND not in m.traits, _schema_name(m.params), _schema_name(m.result)
+            m.name, m.who is not Who.PEER, _schema_name(m.params), _schema_name(m.result)
         )
         for m in METHODS.values()
     ]
@@ -81,12 +80,12 @@ async def capabilities(context: Context, params: wire.Params) -> wire.Capabiliti
     return wire.Capabilities(methods, limits, context.memories.embedder.state)
 
 
-@METHODS.add(PREFIX + "echo", None, UNBOUND)
+@METHODS.add(PREFIX + "echo", Who.PEER, Effect.READS)
 async def echo(context: Context, params: dict[str, Any]) -> dict[str, Any]:
     return params
 
 
-@METHODS.add(PREFIX + "write", Action.MEMORY_WRITE, changes=True)
+@METHODS.add(PREFIX + "write", Action.MEMORY_WRITE, Effect.CHANGES)
 async def write(context: Context, params: wire.WriteParams) -> wire.Written:
     draft = Draft(
         *(params.content, params.kind, context.agent_id, params.tags, params.anchors),
@@ -97,7 +96,7 @@ async def write(context: Context, params: wire.WriteParams) -> wire.Written:
     return wire.Written(stored.id, stored.created)
 
 
-@METHODS.add(PREFIX + "write_journal", Action.MEMORY_WRITE, changes=True)
+@METHODS.add(PREFIX + "write_journal", Action.MEMORY_WRITE, Effect.CHANGES)
 async def write_journal(context: Context, params: wire.JournalParams) -> wire.Journaled:
     draft = Draft(
         params.text,
@@ -112,7 +111,7 @@ async def write_journal(context: Context, params: wire.JournalParams) -> wire.Jo
     return wire.Journaled(stored.id, stored.sequence)
 
 
-@METHODS.add(PREFIX + "context", Action.MEMORY_READ)
+@METHODS.add(PREFIX + "context", Action.MEMORY_READ, Effect.READS)
 async def context_pack(context: Context, params: wire.ContextParams) -> wire.Packed:
     memories = context.memories
     mode, pack = await memories.context(
@@ -121,14 +120,14 @@ async def context_pack(context: Context, params: wire.ContextParams) -> wire.Pac
     return wire.Packed(**asdict(pack), mode=mode, embeddings=memories.embedder.state)
 
 
-@METHODS.add(PREFIX + "orient_hook", Action.MEMORY_READ)
+@METHODS.add(PREFIX + "orient_hook", Action.MEMORY_READ, Effect.READS)
 async def orient_hook(context: Context, params: wire.OrientParams) -> wire.MemoryRead:
     return _memory_read(
         context, await context.memories.orientation(context.authority, params.max_tokens)
     )
 
 
-@METHODS.add(PREFIX + "recall", Action.MEMORY_READ)
+@METHODS.add(PREFIX + "recall", Action.MEMORY_READ, Effect.READS)
 async def recall(context: Context, params: wire.RecallParams) -> wire.MemoryRead:
     pack = await context.memories.recall(
         context.authority, params.paths, params.symbols, params.max_tokens
@@ -145,7 +144,7 @@ def _memory_read(context: Context, pack: Pack) -> wire.MemoryRead:
     )
 
 
-@METHODS.add(PREFIX + "search", Action.MEMORY_READ)
+@METHODS.add(PREFIX + "search", Action.MEMORY_READ, Effect.READS)
 async def search(context: Context, params: wire.SearchParams) -> wire.SearchResult:
     authority, started = context.authority, time.perf_counter()
     require_workspace(authority, params.workspace_path, "workspacePath")
@@ -181,7 +180,7 @@ def _refuse_other_store(context: Context, path: str | None, field: str) -> None:
         raise invalid_params(f"`{field}` is not this workspace's store; leave it out")
 
 
-@METHODS.add(PREFIX + "telemetry", Action.MEMORY_READ)
+@METHODS.add(PREFIX + "telemetry", Action.MEMORY_READ, Effect.READS)
 async def telemetry(context: Context, params: wire.Params) -> wire.Telemetry:
     live, pending = await context.memories.counts(context.authority)
     return wire.Telemetry(
@@ -189,6 +188,6 @@ async def telemetry(context: Context, params: wire.Params) -> wire.Telemetry:
     )
 
 
-@METHODS.add(PREFIX + "shutdown", None, CLOSES_ENDPOINT)
+@METHODS.add(SHUTDOWN, Who.ANY_GRANT, Effect.ENDS)
 async def shutdown(context: Context, params: wire.Params) -> wire.Stopping:
     return wire.Stopping(True)

@@ -2,22 +2,24 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import msgspec
 import trio
 from msgspec import UNSET
 
+from gateway.core.dispatcher import Call, Dispatcher
 from gateway.core.errors import Denied, GatewayError, Invalid, NotFound, StorageError
-from gateway.core.gate import Call, Gate
 from gateway.core.grants import Grant
+from gateway.core.methods import decode_json
 from gateway.planes.channel import Channel, Inspector
 from gateway.planes.conversation import converse
 from gateway.planes.ee import wire
 from gateway.planes.ee.codec import EeCodec, encode_frame
-from gateway.planes.ee.methods import CLOSES_ENDPOINT, METHODS, UNBOUND, Context, require_workspace
+from gateway.planes.ee.methods import METHODS, SHUTDOWN, Context, require_workspace
 from gateway.planes.ee.statistics import Statistics
-from gateway.planes.framing import decode_json, salvage
+from gateway.planes.framing import salvage
 from gateway.services.memory.service import Memories
 from gateway.system.sockets import Connection
 
@@ -53,8 +55,12 @@ def _response(error: GatewayError | None = None) -> wire.Response:
 
 
 class EePlane:
-    def __init__(self, gate: Gate, memories: Memories, inspector: Inspector | None) -> None:
-        self._gate, self._memories, self._inspector = gate, memories, inspector
+    """It serves every grant's ee socket."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, memories: Memories, inspector: Inspector | None
+    ) -> None:
+        self._dispatcher, self._memories, self._inspector = dispatcher, memories, inspector
         self._statistics: WeakKeyDictionary[Grant, Statistics] = WeakKeyDictionary()
 
     def track(self, grant: Grant) -> None:
@@ -79,7 +85,7 @@ class EePlane:
             if method := METHODS.get(call.method):
                 seconds = time.perf_counter() - started
                 self._statistics[grant.owner].record(method.name, seconds, failed=failed)
-                if CLOSES_ENDPOINT in method.traits and not failed:
+                if method.name == SHUTDOWN and not failed:
                     close_endpoint()  # This task too is cancelled, so the reply is shielded.
                     with trio.CancelScope(shield=True, relative_deadline=_FAREWELL_SECONDS):
                         await channel.send(reply)
@@ -87,7 +93,7 @@ class EePlane:
             await channel.send(reply)
             return True
 
-        await converse(self._gate, "ee", grant, channel, answer, _response)
+        await converse(self._dispatcher, "ee", grant, channel, answer, _response)
 
     async def _dispatch(
         self, call: Call, grant: Grant, frame: bytes, response: wire.Response
@@ -98,23 +104,19 @@ class EePlane:
             for key, value in salvage(frame, "request_id", "agent_id", "workspace_id").items():
                 if isinstance(value, str) and 0 < len(value) <= 256:
                     setattr(response, key, value)
-            call.admit()
+            call.check_peer()
             raise
         call.method, call.request_id = request.method, request.request_id
         response.request_id, response.agent_id = request.request_id, request.agent_id
         response.workspace_id = request.workspace_id
-        call.admit()
-        method = METHODS.find(request.method)
-        authority = None
-        if UNBOUND not in method.traits:
-            authority = call.authorize(grant)
-            require_workspace(authority, request.workspace_id or "", "workspace_id")
-            if method.action:
-                authority.require(method.action)
-        params = method.decode(request.params)
-        if method.changes:
-            call.require_log()
+        call.check_peer()
+        in_workspace = partial(
+            require_workspace, claimed=request.workspace_id or "", field="workspace_id"
+        )
+        admitted = call.admit(
+            METHODS.find(request.method), grant, request.params, also=in_workspace
+        )
         statistics = self._statistics[grant.owner]
-        context = Context(call, self._memories, statistics, request.agent_id, authority)
-        with grant.hold():
-            return await method.handler(context, params)
+        return await admitted.run(
+            Context(call, self._memories, statistics, request.agent_id, admitted.granted)
+        )

@@ -17,6 +17,7 @@ from gateway.planes.nebula.wire import (
 )
 from gateway.services.agents.roster import ManagedAgent
 from gateway.services.agents.talking import DelegationView
+from gateway.services.repo.model import Worktree
 from gateway.services.terminal import views
 
 Name = Annotated[str, Meta(min_length=1, max_length=64)]
@@ -96,7 +97,7 @@ class AgentList(Closed):
 
 class Started(Place):
     agent: ManagedAgent
-    worktree: views.Worktree | UnsetType = UNSET
+    worktree: Worktree | UnsetType = UNSET
 
 
 class Addressed(Closed):

@@ -6,7 +6,7 @@ import msgspec
 
 from gateway.core.errors import Invalid
 from gateway.core.lines import Lines
-from gateway.planes.framing import decode_json
+from gateway.core.methods import decode_json
 from gateway.planes.nebula import wire
 
 MAX_REQUEST_BYTES = 131072

@@ -1,24 +1,23 @@
 """What a Nebula method works with."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import trio
 
 from gateway.core.authority import Authority
+from gateway.core.dispatcher import Call
 from gateway.core.errors import GatewayError
-from gateway.core.gate import Call
+from gateway.core.methods import MethodTable
 from gateway.core.text import readable
-from gateway.planes.methods import MethodTable
 from gateway.planes.nebula import wire
 from gateway.services.agents.service import Agents
-from gateway.services.terminal.pane import Pane
+from gateway.services.terminal.handles import PaneControl, PaneReader
 from gateway.services.terminal.service import Terminals
 from gateway.services.terminal.views import Snapshot
 
 A = TypeVar("A")
-WAITS = "waits"  # Given up when the client hangs up or the daemon stops.
 _CODES = {
     "frame_too_large": "request_too_large",
     "frame_stalled": "invalid_request",
@@ -37,22 +36,28 @@ class Context:
     until_closed: ExitStack  # Lasts as long as the connection.
     events: trio.MemoryReceiveChannel[Snapshot] | None = None
 
-    def pane(self, params: wire.PaneParams) -> Pane:
+    async def perform(self, step: Call, params: object) -> Any:
+        """Have the dispatcher check and run one step of this request's workflow."""
+        admitted = step.admit(METHODS[step.method], self.authority.grant, params)
+        return await admitted.run(replace(self, call=step, authority=admitted.authority))
+
+    def pane(self, params: wire.PaneParams) -> PaneReader:
         """A pane to look at."""
         self.call.target = f"pane {params.pane_id}"
-        return self.terminals.world.find(self.authority, params.pane_id, params.window_id)
+        return self.terminals.reader(self.authority, params.pane_id, params.window_id)
 
-    def own_pane(self, params: wire.PaneParams) -> Pane:
-        """A pane to drive."""
-        self.call.target = f"pane {params.pane_id}"
-        return self.terminals.world.find_own(self.authority, params.pane_id, params.window_id)
+    def own_pane(self, params: wire.PaneParams | wire.FocusParams) -> PaneControl:
+        """A pane to drive. Where none is named, that is the focused one."""
+        if params.pane_id is not None:
+            self.call.target = f"pane {params.pane_id}"
+        return self.terminals.control(self.authority, params.pane_id, params.window_id)
 
-    def place(self, pane: Pane) -> tuple[int, int]:
+    def place(self, pane: PaneReader) -> tuple[int, int]:
         self.call.target = f"pane {pane.id}"
-        return pane.tab.window, pane.id
+        return pane.window_id, pane.id
 
     def snapshot(self) -> Snapshot:
-        return self.terminals.world.snapshot(self.authority)
+        return self.terminals.snapshot(self.authority)
 
     def acted(self, action: A) -> wire.Acted[A]:
         return wire.Acted(action, self.snapshot())

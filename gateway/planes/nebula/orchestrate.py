@@ -12,16 +12,15 @@ import trio
 from msgspec import UNSET, UnsetType
 
 from gateway.core.config import Action
-from gateway.core.errors import GatewayError, Invalid, Refused, explain, invalid_params
+from gateway.core.dispatcher import Call
+from gateway.core.errors import Ended, GatewayError, InternalError, Invalid, Refused, invalid_params
 from gateway.core.grants import check_name
+from gateway.core.methods import Effect, always
 from gateway.planes.nebula import agent_wire as steps
-from gateway.planes.nebula import agents, panes, windows, wire
-from gateway.planes.nebula.context import METHODS, WAITS, Context, wire_error
-from gateway.services.agents.kinds import launch_command
+from gateway.planes.nebula import wire
+from gateway.planes.nebula.context import METHODS, Context, wire_error
 from gateway.services.agents.roster import Agent
 from gateway.services.terminal.keyboard import check_line
-from gateway.services.terminal.pane import Pane
-from gateway.services.terminal.screen import last_lines
 from gateway.services.terminal.views import Snapshot
 from gateway.system.errors import HostError
 
@@ -29,6 +28,15 @@ MAX_PARAMS_BYTES = 65536
 MAX_TAIL_BYTES = 4096
 _FAILURE_TAIL_LINES = 40
 _workflow_ids = count(1)
+_METHOD_OF_STEP = {
+    steps.NewTabStep: "tab.new",
+    steps.FocusStep: "window.focus",
+    steps.SplitStep: "pane.split",
+    steps.PromptStep: "pane.prompt",
+    steps.RunStep: "pane.run",
+    steps.WaitStep: "pane.wait",
+    steps.LaunchStep: "agent.start",
+}
 Json = dict[str, Any]
 
 
@@ -56,7 +64,7 @@ def _check(context: Context, params: steps.OrchestrateParams) -> None:
             case steps.LaunchStep():
                 check_name(step.name)
                 check_line(step.initial_prompt)
-                launch_command(context.agents.gate.config, step.kind, step.resume_session_id)
+                context.agents.check_kind(step.kind, step.resume_session_id)
 
 
 def _bad_reference(step: str, referenced: str, problem: str) -> Invalid:
@@ -77,6 +85,8 @@ def _action(action: object, snapshot: Snapshot) -> Json:
 
 
 class _Workflow:
+    """Each step is a call of its own: the dispatcher checks it, and it ends in its own event."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self.receipts: dict[str, steps.StepReceipt] = {}
@@ -87,9 +97,9 @@ class _Workflow:
         receipt = self.receipts[step.id] = steps.StepReceipt(
             step.id, str(step.__struct_config__.tag)
         )
-        with _recorded_in(receipt):
-            self._context.call.authorize(self._context.authority.grant, Action.TERMINAL)
-            receipt.action = await self._perform(step)
+        call = self._context.call.step(step.id, _METHOD_OF_STEP[type(step)])
+        with _recorded_in(receipt), call:
+            receipt.action = await self._perform(call, step)
 
     async def finish_launches(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -109,79 +119,83 @@ class _Workflow:
         place = {key: earlier.action[key] for key in ("window_id", "pane_id")}
         return place, earlier.action.get("state_change_seq")
 
-    async def _perform(self, step: steps.Step) -> Json:
-        context = self._context
+    async def _perform(self, call: Call, step: steps.Step) -> Json:
+        params: object
         if isinstance(step, steps.NewTabStep):
-            opened = await windows.new_tab(
-                context, wire.NewTabParams(step.cwd, window_id=step.window_id)
-            )
-            return _action(opened.action, opened.snapshot)
-        place, seq = await self._resolve(step.id, step.target) if step.target else ({}, None)
-        acted: wire.Acted[Any]
-        match step:
-            case steps.FocusStep():
-                acted = await windows.focus_window(context, wire.FocusParams(**place))
-            case steps.SplitStep():
-                where = place or {"window_id": step.window_id}
-                acted = await panes.split(context, wire.SplitParams(step.direction, **where))
-            case steps.PromptStep():
-                acted = await panes.prompt(
-                    context, wire.TextParams(text=step.text, submit=step.submit, **place)
-                )
-            case steps.RunStep():
-                return await self._run_command(step, place)
-            case steps.WaitStep():
-                return await self._wait(step, place, seq)
-            case steps.LaunchStep():
-                return await self._launch(step, place)
+            params = wire.NewTabParams(step.cwd, window_id=step.window_id)
+        else:
+            place, seq = await self._resolve(step.id, step.target) if step.target else ({}, None)
+            match step:
+                case steps.FocusStep():
+                    params = wire.FocusParams(**place)
+                case steps.SplitStep():
+                    where = place or {"window_id": step.window_id}
+                    params = wire.SplitParams(step.direction, **where)
+                case steps.PromptStep():
+                    params = wire.TextParams(text=step.text, submit=step.submit, **place)
+                case steps.RunStep():
+                    return await self._run_command(call, step, place)
+                case steps.WaitStep():
+                    return await self._wait(call, step, place, seq)
+                case steps.LaunchStep():
+                    return await self._launch(call, step, place)
+        acted: wire.Acted[Any] = await self._context.perform(call, params)
         return _action(acted.action, acted.snapshot)
 
-    async def _run_command(self, step: steps.RunStep, place: Json) -> Json:
+    async def _run_command(self, call: Call, step: steps.RunStep, place: Json) -> Json:
         params = wire.RunParams(
             command=step.command, wait=step.wait, timeout_ms=step.timeout_ms, **place
         )
         try:
-            result = await panes.run(self._context, params)
+            result: wire.RunResult = await self._context.perform(call, params)
         except Refused as error:
             error.details = (error.details or {}) | await self._tail(place, step.tail_lines)
             raise
         action = _action(result.run or result.action, result.snapshot)
         return action | await self._tail(place, step.tail_lines)
 
-    async def _wait(self, step: steps.WaitStep, place: Json, seq: int | None) -> Json:
+    async def _wait(self, call: Call, step: steps.WaitStep, place: Json, seq: int | None) -> Json:
+        context, pane_id = self._context, place["pane_id"]
         params = wire.WaitParams(
             state=step.state, timeout_ms=step.timeout_ms, after_seq=seq, **place
         )
-        pane = self._context.terminals.world.find_even_ended(self._context.authority, **place)
         try:
-            snapshot = await panes.wait(self._context, params)
+            snapshot: Snapshot = await context.perform(call, params)
         except Refused as error:
-            states = {"expected_state": step.state, "observed_state": pane.state}
+            ended = context.terminals.ended(context.authority, pane_id)
+            seen = ended.state if ended else _pane_state(context.snapshot(), pane_id)["task_state"]
+            states = {"expected_state": step.state, "observed_state": seen}
             tail = await self._tail(place, max(step.tail_lines or 0, _FAILURE_TAIL_LINES))
             error.details = msgspec.to_builtins(error.details) | states | tail
             raise
-        assert isinstance(pane, Pane), "a wait for an ended pane fails"
-        tail = await self._tail(place, step.tail_lines)
-        return pane.place | _pane_state(snapshot, pane.id) | tail
+        window = next(
+            w for w in snapshot.windows for t in w.tabs for p in t.panes if p.id == pane_id
+        )
+        found = {"window_id": window.id, "pane_id": pane_id} | _pane_state(snapshot, pane_id)
+        return found | await self._tail(place, step.tail_lines)
 
-    async def _launch(self, step: steps.LaunchStep, place: Json) -> Json:
+    async def _launch(self, call: Call, step: steps.LaunchStep, place: Json) -> Json:
         params = steps.StartParams(
             name=step.name, kind=step.kind, resume_session_id=step.resume_session_id, **place
         )
-        started = (await agents.start(self._context, params)).action.agent
-        agent = self._context.agents.roster.select(self._context.authority, started.agent_id, None)
+        started: steps.Started = (await self._context.perform(call, params)).action
+        agent = self._context.agents.select(self._context.authority, started.agent.agent_id, None)
         self._unready[step.id] = step, agent, trio.current_time() + step.ready_timeout_ms / 1000
         keys = "window_id", "pane_id", "agent_id", "generation", "name", "kind", "session_id"
         return {key: getattr(agent, key) for key in keys}
 
     async def _finish_launch(self, step_id: str) -> None:
         (step, agent, deadline), receipt = self._unready.pop(step_id), self.receipts[step_id]
-        talking = self._context.agents.talking
-        with _recorded_in(receipt):
+        context = self._context
+        with _recorded_in(receipt), context.call.step(step_id, "agent.prompt") as call:
             assert receipt.action
+            call.target = agent.name
+            params = steps.AgentTextParams(
+                agent=agent.agent_id, generation=agent.generation, text=step.initial_prompt
+            )
             try:
-                await talking.wait_ready(agent, deadline)
-                snapshot = await talking.type(self._context.authority, agent, step.initial_prompt)
+                await context.agents.wait_ready(context.authority, agent, deadline)
+                snapshot = (await context.perform(call, params)).snapshot
             except Refused as error:
                 tail = await self._tail({"pane_id": agent.pane_id}, _FAILURE_TAIL_LINES)
                 error.details = msgspec.to_builtins(error.details or {}) | tail
@@ -194,8 +208,8 @@ class _Workflow:
         terminals = self._context.terminals
         with suppress(GatewayError, HostError):  # The pane may be gone.
             if lines:
-                pane = terminals.world.find(self._context.authority, place["pane_id"])
-                rows, scanned = await last_lines(terminals.server, pane, lines)
+                pane = terminals.reader(self._context.authority, place["pane_id"])
+                rows, scanned = await pane.last_lines(lines)
                 counts = {
                     "returned_lines": len(rows),
                     "requested_lines": lines,
@@ -211,8 +225,10 @@ def _recorded_in(receipt: steps.StepReceipt) -> Iterator[None]:
     started = time.monotonic()
     try:
         yield
-    except (GatewayError, HostError, OSError) as error:
-        receipt.ok, receipt.error = False, wire_error(explain(error))
+    except (InternalError, Ended):  # These end the whole workflow.
+        raise
+    except GatewayError as error:
+        receipt.ok, receipt.error = False, wire_error(error)
     receipt.duration_ms += round((time.monotonic() - started) * 1000)
 
 
@@ -227,7 +243,7 @@ def _share_budget(tails: list[Json]) -> None:
                 tail.update(sizes, text=kept, truncated=True)
 
 
-@METHODS.add("runtime.orchestrate", Action.TERMINAL, WAITS, changes=True)
+@METHODS.add("runtime.orchestrate", Action.TERMINAL, Effect.CHANGES, waits_if=always)
 async def orchestrate(context: Context, params: steps.OrchestrateParams) -> steps.Receipt:
     _check(context, params)
     workflow, started = _Workflow(context), time.monotonic()

@@ -3,110 +3,104 @@
 import codecs
 
 import msgspec
-import trio
 
 from gateway.core.config import Action
+from gateway.core.methods import Effect, always
 from gateway.planes.nebula import wire
-from gateway.planes.nebula.context import METHODS, WAITS, Context
+from gateway.planes.nebula.context import METHODS, Context
 from gateway.planes.nebula.wire import Acted
-from gateway.services.terminal.execution import execute, execution_of
-from gateway.services.terminal.screen import read_pane
+from gateway.services.terminal.keyboard import Key, Typing
 from gateway.services.terminal.views import PaneRead, Snapshot
+from gateway.services.terminal.waits import has_ended
 from gateway.system.processes import Capture
 
 
-@METHODS.add("pane.split", Action.TERMINAL, changes=True)
+@METHODS.add("pane.split", Action.TERMINAL, Effect.CHANGES)
 async def split(context: Context, params: wire.SplitParams) -> Acted[wire.PaneSplit]:
-    terminals, authority = context.terminals, context.authority
-    source = terminals.arrangement.default_pane(authority, params.window_id, params.pane_id)
-    pane = await terminals.lifecycle.split(
-        authority, source, across=params.direction == "left_right"
-    )
+    source = context.own_pane(params)
+    pane = await source.split(across=params.direction == "left_right")
     return context.acted(wire.PaneSplit(*context.place(pane), source.id))
 
 
-@METHODS.add("pane.close", Action.TERMINAL, changes=True)
+@METHODS.add("pane.close", Action.TERMINAL, Effect.CHANGES)
 async def close(context: Context, params: wire.PaneParams) -> Acted[wire.PaneClosed]:
     pane = context.own_pane(params)
-    await context.terminals.arrangement.close_panes([pane], {"target": "pane", **pane.place})
+    await pane.close()
     return context.acted(wire.PaneClosed(*context.place(pane), True))
 
 
-@METHODS.add("pane.zoom", Action.TERMINAL, changes=True)
+@METHODS.add("pane.zoom", Action.TERMINAL, Effect.CHANGES)
 async def zoom(context: Context, params: wire.ZoomParams) -> Acted[wire.PaneZoomed]:
     pane = context.own_pane(params)
-    await context.terminals.arrangement.zoom(pane, params.zoomed)
+    await pane.zoom(params.zoomed)
     return context.acted(wire.PaneZoomed(*context.place(pane), params.zoomed))
 
 
-@METHODS.add("pane.resize", Action.TERMINAL, changes=True)
+@METHODS.add("pane.resize", Action.TERMINAL, Effect.CHANGES)
 async def resize(context: Context, params: wire.ResizeParams) -> Acted[wire.PaneResized]:
     pane = context.own_pane(params)
-    await context.terminals.arrangement.resize(pane, params.ratio)
+    await pane.resize(params.ratio)
     return context.acted(wire.PaneResized(*context.place(pane), params.ratio))
 
 
-@METHODS.add("pane.prompt", Action.TERMINAL, changes=True)
+@METHODS.add("pane.prompt", Action.TERMINAL, Effect.CHANGES)
 async def prompt(context: Context, params: wire.TextParams) -> Acted[wire.Typed]:
-    pane, keyboard = context.own_pane(params), context.terminals.keyboard
-    snapshot = await keyboard.prompt(context.authority, pane, params.text, submit=params.submit)
+    pane = context.own_pane(params)
+    snapshot = await pane.prompt(params.text, Typing(params.submit))
     return Acted(wire.Typed(*context.place(pane), params.submit), snapshot)
 
 
-@METHODS.add("pane.paste", Action.TERMINAL, changes=True)
+@METHODS.add("pane.paste", Action.TERMINAL, Effect.CHANGES)
 async def paste(context: Context, params: wire.TextParams) -> Acted[wire.Typed]:
-    pane, keyboard = context.own_pane(params), context.terminals.keyboard
-    snapshot = await keyboard.paste(context.authority, pane, params.text, submit=params.submit)
+    pane = context.own_pane(params)
+    snapshot = await pane.paste(params.text, Typing(params.submit))
     return Acted(wire.Typed(*context.place(pane), params.submit, "paste"), snapshot)
 
 
-@METHODS.add("pane.send_key", Action.TERMINAL, changes=True)
+@METHODS.add("pane.send_key", Action.TERMINAL, Effect.CHANGES)
 async def send_key(context: Context, params: wire.KeyParams) -> Acted[wire.KeySent]:
     pane, modifiers = context.own_pane(params), msgspec.structs.asdict(params.modifiers)
-    sent = await context.terminals.keyboard.press(pane, params.key, params.repeat, **modifiers)
+    sent = await pane.press(Key(params.key, **modifiers), params.repeat)
     return context.acted(wire.KeySent(*context.place(pane), params.key, params.repeat, sent))
 
 
-@METHODS.add("pane.read", Action.TERMINAL)
+@METHODS.add("pane.read", Action.TERMINAL, Effect.READS)
 async def read(context: Context, params: wire.ReadParams) -> PaneRead:
-    return await read_pane(context.terminals.server, context.pane(params), params.lines)
+    return await context.pane(params).read(params.lines)
 
 
-@METHODS.add("pane.procs", Action.TERMINAL)
+@METHODS.add("pane.procs", Action.TERMINAL, Effect.READS)
 async def procs(context: Context, params: wire.PaneParams) -> wire.Processes:
     pane = context.pane(params)
     rows = await context.agents.processes_in(pane)
     return wire.Processes(*context.place(pane), rows[0].pid, rows)
 
 
-@METHODS.add("pane.run", Action.TERMINAL, WAITS, changes=True)
+@METHODS.add("pane.run", Action.TERMINAL, Effect.CHANGES, waits_if=lambda params: params.wait)
 async def run(context: Context, params: wire.RunParams) -> wire.RunResult:
-    pane, waits = context.own_pane(params), context.terminals.waits
-    begun, snapshot = await waits.start_run(context.authority, pane, params.command)
+    pane = context.own_pane(params)
+    begun, snapshot = await pane.start_run(params.command)
     if not params.wait:
         return wire.RunResult(snapshot, action=wire.RunBegun(*context.place(pane), begun.id))
-    outcome = await waits.finish_run(pane, begun, trio.current_time() + params.timeout_ms / 1000)
+    outcome = await pane.finish_run(begun, params.timeout_ms / 1000)
     ended = wire.RunEnded(
-        **msgspec.structs.asdict(outcome), window_id=pane.tab.window, pane_id=pane.id
+        **msgspec.structs.asdict(outcome), window_id=pane.window_id, pane_id=pane.id
     )
     return wire.RunResult(context.snapshot(), run=ended)
 
 
-@METHODS.add("pane.wait", Action.TERMINAL, WAITS)
+@METHODS.add("pane.wait", Action.TERMINAL, Effect.READS, waits_if=always)
 async def wait(context: Context, params: wire.WaitParams) -> Snapshot:
-    terminals, authority = context.terminals, context.authority
     context.call.target = f"pane {params.pane_id}"
-    pane = terminals.world.find_even_ended(authority, params.pane_id, params.window_id)
-    seconds = params.timeout_ms / 1000
-    return await terminals.waits.for_state(authority, pane, params.state, params.after_seq, seconds)
+    if ended := context.terminals.ended(context.authority, params.pane_id):
+        raise has_ended(ended.end)
+    return await context.pane(params).wait(params.state, params.after_seq, params.timeout_ms / 1000)
 
 
-@METHODS.add("pane.exec", Action.TERMINAL, changes=True)
+@METHODS.add("pane.exec", Action.TERMINAL, Effect.CHANGES)
 async def exec_(context: Context, params: wire.ExecParams) -> wire.ExecResult:
-    pane, launcher = context.own_pane(params), context.terminals.launcher
-    execution = execution_of(pane)
-    done, seconds = await execute(
-        launcher, pane, params.argv, params.timeout_ms / 1000, params.max_output_bytes
+    done, seconds, execution = await context.own_pane(params).execute(
+        params.argv, params.timeout_ms / 1000, params.max_output_bytes
     )
     (stdout, out), (stderr, err) = _decode(done.stdout), _decode(done.stderr)
     return wire.ExecResult(

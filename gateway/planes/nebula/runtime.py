@@ -4,6 +4,7 @@ from itertools import count
 
 from gateway import __version__
 from gateway.core.config import Action
+from gateway.core.methods import Effect, Who
 from gateway.planes.nebula import wire
 from gateway.planes.nebula.context import METHODS, Context
 from gateway.services.terminal.views import Snapshot
@@ -28,7 +29,7 @@ _COMMANDS = {
 _subscription_ids = count(1)
 
 
-@METHODS.add("runtime.describe", None)
+@METHODS.add("runtime.describe", Who.ANY_GRANT, Effect.READS)
 async def describe(context: Context, params: wire.Ignored | None) -> wire.Description:
     return wire.Description(
         app_version=__version__,
@@ -50,15 +51,14 @@ async def describe(context: Context, params: wire.Ignored | None) -> wire.Descri
     )
 
 
-@METHODS.add("runtime.snapshot", Action.TERMINAL)
+@METHODS.add("runtime.snapshot", Action.TERMINAL, Effect.READS)
 async def snapshot(context: Context, params: wire.Ignored | None) -> Snapshot:
-    await context.terminals.mirror.refresh()
-    return context.snapshot()
+    return await context.terminals.fresh_snapshot(context.authority)
 
 
-@METHODS.add("events.subscribe", Action.TERMINAL)
+@METHODS.add("events.subscribe", Action.TERMINAL, Effect.READS)
 async def subscribe(context: Context, params: wire.SubscribeParams) -> wire.Subscribed:
     terminals = context.terminals
-    subscription = terminals.waits.subscribe(context.authority, params.since_revision)
+    subscription = terminals.snapshots(context.authority, params.since_revision)
     context.events = context.until_closed.enter_context(subscription)
-    return wire.Subscribed(next(_subscription_ids), terminals.world.revision)
+    return wire.Subscribed(next(_subscription_ids), terminals.revision)

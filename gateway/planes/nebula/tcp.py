@@ -7,7 +7,8 @@ from pathlib import Path
 import trio
 
 from gateway.core.credentials import Credentials
-from gateway.core.grants import Grant, Tally
+from gateway.core.grants import Grant
+from gateway.core.registry import Follower
 from gateway.core.state import State
 from gateway.system.paths import Paths, workspace_hash
 from gateway.system.private_files import make_private_directory, write_private_file
@@ -26,7 +27,9 @@ def stock_port_file(paths: Paths) -> Path | None:
     return None if paths.home else platformdirs.user_config_path("pebrel").resolve() / _FILE
 
 
-class TcpEndpoint:
+class TcpEndpoint(Follower):
+    """The port, and a file with it and the owner's token for each workspace."""
+
     def __init__(self, paths: Paths, credentials: Credentials) -> None:
         self._paths, self._credentials = paths, credentials
         self._stock = stock_port_file(paths)
@@ -46,7 +49,7 @@ class TcpEndpoint:
     def port_file(self, owner: Grant) -> Path:
         return self._paths.runtime / "nebula" / workspace_hash(owner.root.path) / _FILE
 
-    def publish(self, grant: Grant) -> None:
+    def opened(self, grant: Grant) -> None:
         """Each workspace gets a file, and the first one also gets the stock place."""
         if not grant.is_owner:
             return
@@ -61,9 +64,8 @@ class TcpEndpoint:
             write_private_file(file, content)
             self._written[file] = grant, content
 
-    async def close_with(self, grant: Grant) -> Tally:
+    async def release(self, grant: Grant) -> None:
         self.withdraw(grant)
-        return Tally()
 
     def withdraw(self, only: Grant | None = None) -> None:
         for file, (grant, content) in list(self._written.items()):

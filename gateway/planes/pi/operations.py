@@ -10,14 +10,14 @@ from msgspec import UNSET
 from gateway.core.authority import Authority
 from gateway.core.config import Action
 from gateway.core.errors import Refused
-from gateway.planes.methods import MethodTable
+from gateway.core.methods import Effect, MethodTable
 from gateway.planes.pi import wire
 from gateway.services.files import reading
 from gateway.services.files.paths import parse_path
 from gateway.services.files.search import Searcher
 from gateway.services.files.writing import Writer
 
-SLOW = "slow"  # Always gets a task of its own.
+SLOW = frozenset({"fs.search", "fs.write", "fs.edit"})  # Each always gets a task of its own.
 _YEAR_10000 = 253_402_300_800
 _MAX_SAFE_INTEGER = 2**53 - 1  # A sparse file can be longer than JavaScript can count.
 
@@ -34,7 +34,7 @@ class Context:
 OPERATIONS: MethodTable[Context] = MethodTable()
 
 
-@OPERATIONS.add("fs.list", Action.FILES_READ)
+@OPERATIONS.add("fs.list", Action.FILES_READ, Effect.READS)
 async def fs_list(context: Context, params: wire.ListRequest) -> wire.ListResult:
     path = parse_path(params.path)
     listing = await reading.list_directory(
@@ -45,7 +45,7 @@ async def fs_list(context: Context, params: wire.ListRequest) -> wire.ListResult
     return wire.ListResult(entries, listing.truncated)
 
 
-@OPERATIONS.add("fs.stat", Action.FILES_READ)
+@OPERATIONS.add("fs.stat", Action.FILES_READ, Effect.READS)
 async def fs_stat(context: Context, params: wire.StatRequest) -> wire.StatResult:
     found = reading.stat_path(context.authority, parse_path(params.path))
     size = min(found.st_size, _MAX_SAFE_INTEGER)
@@ -56,7 +56,7 @@ async def fs_stat(context: Context, params: wire.StatRequest) -> wire.StatResult
     return result
 
 
-@OPERATIONS.add("fs.read", Action.FILES_READ)
+@OPERATIONS.add("fs.read", Action.FILES_READ, Effect.READS)
 async def fs_read(context: Context, params: wire.ReadRequest) -> wire.ReadResult:
     limit = min(params.max_bytes, context.max_response_bytes)
     page = await reading.read_page(
@@ -65,7 +65,7 @@ async def fs_read(context: Context, params: wire.ReadRequest) -> wire.ReadResult
     return wire.ReadResult(*page)
 
 
-@OPERATIONS.add("fs.search", Action.FILES_READ, SLOW)
+@OPERATIONS.add("fs.search", Action.FILES_READ, Effect.READS)
 async def fs_search(context: Context, params: wire.SearchRequest) -> wire.SearchResult:
     found = await context.searcher.search(
         context.authority, parse_path(params.path), params.query, params.max_results
@@ -73,7 +73,7 @@ async def fs_search(context: Context, params: wire.SearchRequest) -> wire.Search
     return wire.SearchResult([wire.Match(*match) for match in found.matches], found.truncated)
 
 
-@OPERATIONS.add("fs.write", Action.FILES_WRITE, SLOW, changes=True)
+@OPERATIONS.add("fs.write", Action.FILES_WRITE, Effect.CHANGES)
 async def fs_write(context: Context, params: wire.WriteRequest) -> wire.WriteResult:
     written = await context.writer.write(
         context.authority,
@@ -86,7 +86,7 @@ async def fs_write(context: Context, params: wire.WriteRequest) -> wire.WriteRes
     return wire.WriteResult(*written)
 
 
-@OPERATIONS.add("fs.edit", Action.FILES_WRITE, SLOW, changes=True)
+@OPERATIONS.add("fs.edit", Action.FILES_WRITE, Effect.CHANGES)
 async def fs_edit(context: Context, params: wire.EditRequest) -> wire.EditResult:
     written = await context.writer.edit(
         context.authority,

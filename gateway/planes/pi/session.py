@@ -1,17 +1,18 @@
 """One bound connection. Pi drops it for good on any reply that it does not expect."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import trio
 
+from gateway.core.authority import Authority
+from gateway.core.dispatcher import Admitted, Call, Dispatcher
 from gateway.core.errors import Cancelled, Denied, GatewayError, Invalid, Refused, Rule, Unavailable
-from gateway.core.gate import Call, Gate
 from gateway.core.grants import Grant
+from gateway.core.methods import Effect, MethodTable, Who
 from gateway.core.text import encodable
 from gateway.planes.channel import Channel
-from gateway.planes.methods import Method
 from gateway.planes.pi import wire
 from gateway.planes.pi.codec import decode_request, has_lone_surrogate
 from gateway.planes.pi.operations import OPERATIONS, SLOW, Context, shorten
@@ -32,53 +33,73 @@ class _Running:
     aborts: list[wire.Abort] = field(default_factory=list)
 
 
+# Taking work back, and giving a binding up, need no authority.
+WINDING_DOWN: MethodTable[dict[str, _Running]] = MethodTable()
+
+
+@WINDING_DOWN.add("abort", Who.PEER, Effect.ENDS)
+async def abort_call(running: dict[str, _Running], params: wire.Abort) -> bool:
+    """Whether the call was still running. Its own task then answers."""
+    if target := running.get(params.target_request_id):
+        target.aborts.append(params)
+        target.scope.cancel()
+    return target is not None
+
+
+@WINDING_DOWN.add("revoke", Who.PEER, Effect.ENDS)
+async def revoke_binding(running: dict[str, _Running], params: wire.Revoke) -> wire.Revoked:
+    return wire.Revoked(*params.identity())
+
+
 class Session:
     """Small reads are answered in the loop that receives them. The rest get a task each."""
 
     def __init__(
         self,
-        gate: Gate,
+        dispatcher: Dispatcher,
         grant: Grant,
         channel: Channel,
         bind: wire.Bind,
         searcher: Searcher,
         writer: Writer,
     ) -> None:
-        self._gate, self._grant, self._channel, self._bind = gate, grant, channel, bind
+        self._dispatcher, self._grant, self._channel, self._bind = dispatcher, grant, channel, bind
         self._searcher, self._writer = searcher, writer
         self._identity, self._limits = bind.identity(), bind.limits
         self._handle = bind.capability_handle.encode()
         self._slots = trio.CapacityLimiter(bind.limits.max_concurrent_requests)
         self._running: dict[str, _Running] = {}
+        self._unbound = OPERATIONS.keys() - bind.operations
         self._replays = Replays(
             bind.limits.max_idempotency_keys, bind.limits.idempotency_ttl_ms / 1000
         )
 
     async def serve(self) -> None:
-        async with trio.open_nursery() as tasks:
-            revoked = await self._dispatch(tasks)
-            tasks.cancel_scope.cancel()
-        if revoked:
-            with self._call("revoke"):  # Giving a binding up needs no authority.
-                reply = self._channel.encode(wire.Revoked(*self._identity))
-            await self._channel.send(reply)
+        with suppress(GatewayError):  # A revoke has no frame that refuses it.
+            if revoke := await self._serve_calls():
+                with self._call("revoke") as call:
+                    admitted = call.admit(WINDING_DOWN["revoke"], self._grant, revoke)
+                    reply = self._channel.encode(await admitted.run(self._running))
+                await self._channel.send(reply)
 
-    async def _dispatch(self, tasks: trio.Nursery) -> bool:
-        """Returns when the binding is over, with whether Pi revoked it."""
-        while frame := await self._next_frame():
-            if isinstance(frame, wire.Revoke):
-                return True
-            if isinstance(frame, wire.Abort):
-                await self._abort(frame)
-            elif reply := await self._answer_at_once(frame):
-                self._channel.send_soon(reply)
-            else:
-                deadline = trio.current_time() + self._limits.request_timeout_ms / 1000
-                running = _Running(trio.CancelScope(deadline=deadline))
-                self._running[frame.request_id] = running
-                tasks.start_soon(self._answer_in_task, frame, running)
-        await self._channel.flush()
-        return False
+    async def _serve_calls(self) -> wire.Revoke | None:
+        """Returns when the binding is over, with the frame if Pi revoked it."""
+        async with trio.open_nursery() as tasks:
+            while (frame := await self._next_frame()) and not isinstance(frame, wire.Revoke):
+                if isinstance(frame, wire.Abort):
+                    if not await self._abort(frame):
+                        break
+                elif reply := await self._answer_at_once(frame):
+                    self._channel.send_soon(reply)
+                else:
+                    deadline = trio.current_time() + self._limits.request_timeout_ms / 1000
+                    running = _Running(trio.CancelScope(deadline=deadline))
+                    self._running[frame.request_id] = running
+                    tasks.start_soon(self._answer_in_task, frame, running)
+            if frame is None:
+                await self._channel.flush()
+            tasks.cancel_scope.cancel()
+        return frame if isinstance(frame, wire.Revoke) else None
 
     async def _next_frame(self) -> wire.Invoke | wire.Abort | wire.Revoke | None:
         """No frame can refuse a broken one, so that ends the binding."""
@@ -105,7 +126,7 @@ class Session:
             return None
 
     def _call(self, method: str, request_id: str | None = None) -> Call:
-        call = self._gate.call("pi", self._channel.peer, method)
+        call = self._dispatcher.call("pi", self._channel.peer, method)
         call.request_id, call.record = request_id, self._grant.record
         call.secret = self._bind.capability_handle
         return call
@@ -120,17 +141,16 @@ class Session:
 
     async def _answer_at_once(self, invoke: wire.Invoke) -> bytes | None:
         """The reply, or None when the call has to wait for something."""
-        method = OPERATIONS[invoke.operation]
         full = self._is_full()
-        if not full and (SLOW in method.traits or not self._slots.available_tokens):
+        if not full and (invoke.operation in SLOW or not self._slots.available_tokens):
             return None
         try:
             with self._call(invoke.operation, invoke.request_id) as call:
-                context, params = self._admit(call, method, invoke, may_wait=False)
+                admitted, context = self._admit(call, invoke, may_wait=False)
                 if full:
                     raise Unavailable("overloaded", "too many calls are running and queued")
                 try:
-                    return self._success(invoke, await method.handler(context, params))
+                    return self._success(invoke, await admitted.run_at_once(context))
                 except WouldBlock:
                     call.postpone()
                     return None
@@ -138,15 +158,15 @@ class Session:
             return self._failure(invoke, error)
 
     async def _answer_in_task(self, invoke: wire.Invoke, running: _Running) -> None:
-        method = OPERATIONS[invoke.operation]
         stopped = False
         try:
             with self._call(invoke.operation, invoke.request_id) as call:
-                context, params = self._admit(call, method, invoke, may_wait=True)
-                with self._grant.hold(), running.scope:
-                    work = partial(self._run, method, context, params)
-                    if method.changes:
-                        data = await self._replays.once(invoke.idempotency_key, params, work)
+                admitted, context = self._admit(call, invoke, may_wait=True)
+                with running.scope:
+                    work = partial(self._run, admitted, context)
+                    if OPERATIONS[invoke.operation].effect is Effect.CHANGES:
+                        key = invoke.idempotency_key
+                        data = await self._replays.once(key, admitted.params, work)
                     else:
                         data = await work()
                 if running.scope.cancelled_caught:
@@ -169,42 +189,37 @@ class Session:
         for abort in running.aborts:
             await self._channel.send(self._acknowledge(abort, stopped=False))
 
-    async def _run(self, method: Method[Context], context: Context, params: object) -> object:
+    async def _run(self, admitted: Admitted[Context], context: Context) -> object:
         async with promptly(self._slots):
-            return await method.handler(context, params)
+            return await admitted.run(context)
 
     def _admit(
-        self, call: Call, method: Method[Context], invoke: wire.Invoke, *, may_wait: bool
-    ) -> tuple[Context, Any]:
-        authority = call.authorize(self._grant, method.action)
-        if invoke.operation not in self._bind.operations:
-            raise Denied(
-                "action_not_allowed",
-                f"{invoke.operation} was not bound",
-                Rule("credential", operation=invoke.operation),
-            )
+        self, call: Call, invoke: wire.Invoke, *, may_wait: bool
+    ) -> tuple[Admitted[Context], Context]:
+        operation = invoke.operation
+        also = partial(_refuse_unbound, operation) if operation in self._unbound else None
         try:
-            params = method.decode(invoke.payload)
+            admitted = call.admit(OPERATIONS[operation], self._grant, invoke.payload, also=also)
         except Invalid:
             if has_lone_surrogate(invoke.payload):
                 raise Invalid("lone_surrogate", "a string holds half of a character") from None
             raise
-        call.target = params.path
-        if method.changes:
-            call.require_log()
+        call.target = admitted.params.path
         size = self._limits.max_response_bytes
-        return Context(authority, self._searcher, self._writer, size, may_wait), params
+        return admitted, Context(admitted.authority, self._searcher, self._writer, size, may_wait)
 
-    async def _abort(self, abort: wire.Abort) -> None:
-        call = self._call("abort", abort.request_id)
-        call.target = abort.target_request_id
-        with call:  # Taking work back needs no authority, even while the daemon is stopping.
-            running = self._running.get(abort.target_request_id)
-        if running:
-            running.aborts.append(abort)
-            running.scope.cancel()
-        else:
+    async def _abort(self, abort: wire.Abort) -> bool:
+        """False if it was refused. No frame can say so, but ending the binding stops every call."""
+        try:
+            with self._call("abort", abort.request_id) as call:
+                call.target = abort.target_request_id
+                admitted = call.admit(WINDING_DOWN["abort"], self._grant, abort)
+                was_running = await admitted.run(self._running)
+        except GatewayError:
+            return False
+        if not was_running:
             await self._channel.send(self._acknowledge(abort, stopped=False))
+        return True
 
     def _acknowledge(self, abort: wire.Abort, *, stopped: bool) -> bytes:
         frame = wire.Aborted(*self._identity, abort.request_id, abort.target_request_id, stopped)
@@ -233,3 +248,10 @@ class Session:
             if len(line) <= self._limits.max_response_bytes and self._handle not in line:
                 return line
         raise ConnectionAbortedError("the call's own ids cannot be sent back")
+
+
+def _refuse_unbound(operation: str, authority: Authority) -> None:
+    if action := OPERATIONS[operation].action:  # That refusal comes first, and says more.
+        authority.require(action)
+    rule = Rule("credential", operation=operation)
+    raise Denied("action_not_allowed", f"{operation} was not bound", rule)

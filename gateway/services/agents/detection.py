@@ -1,176 +1,220 @@
 """Following which agent is in which pane, and what it is doing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
+from gateway.core.audit import AuditLog
 from gateway.core.errors import NotFound
-from gateway.core.gate import Gate
-from gateway.core.grants import Grant
 from gateway.core.registry import Registry
+from gateway.core.settings import Settings
+from gateway.core.tasks import Tasks
 from gateway.services.agents import screen_rules
 from gateway.services.agents.hooks import Report
 from gateway.services.agents.kinds import identify
 from gateway.services.agents.presence import Presence
 from gateway.services.agents.roster import Agent, Roster
-from gateway.services.terminal.pane import Pane
-from gateway.services.terminal.screen import MAX_LINES, read_pane
-from gateway.services.terminal.service import Terminals
+from gateway.services.terminal import events
+from gateway.services.terminal.pane import Shell
+from gateway.services.terminal.service import Observation
 from gateway.services.terminal.shells import is_bare_shell
-from gateway.services.terminal.world import Observer
 from gateway.system import process_trees
+from gateway.system.errors import HostError
 
 
-class Detection(Observer):
-    """It looks at a pane only after output, so idle agents cost nothing."""
+@dataclass(frozen=True)
+class StateChanged:
+    shell: Shell
+    presence: Presence
+
+
+@dataclass(frozen=True)
+class TurnEnded:
+    agent: Agent
+    report: Report
+
+
+@dataclass(frozen=True)
+class AgentClosed:
+    agent: Agent
+
+
+AgentEvent = StateChanged | TurnEnded | AgentClosed
+
+
+class Detection:
+    """It turns hooks and terminal events into agents' states. Idle agents cost nothing."""
 
     def __init__(
-        self, gate: Gate, registry: Registry, terminals: Terminals, roster: Roster
+        self,
+        settings: Settings,
+        log: AuditLog,
+        registry: Registry,
+        terminals: Observation,
+        roster: Roster,
+        tasks: Tasks,
     ) -> None:
-        self._gate, self._registry, self._terminals = gate, registry, terminals
-        self._world, self._roster = terminals.world, roster
-        self.present: dict[Pane, Presence] = {}
-        self.launching: set[Pane] = set()  # The agent's command was typed, and has not ended.
-        self.on_turn_end: Callable[[Agent, Report], None] = lambda agent, report: None
-        self.on_closed: Callable[[Agent], None] = lambda agent: None
-        self.on_state: Callable[[Pane, Presence], None] = lambda pane, presence: None
-        self._leaving: set[Pane] = set()  # Its agent has said goodbye, and not exited yet.
+        self._settings, self._log, self._registry = settings, log, registry
+        self._terminals, self._roster, self._tasks = terminals, roster, tasks
+        self.present: dict[Shell, Presence] = {}
+        self.launching: set[Shell] = set()  # The agent's command was typed, and has not ended.
+        self._leaving: set[Shell] = set()  # Its agent has said goodbye, and not exited yet.
+        self._subscribers: list[Callable[[AgentEvent], None]] = []
+
+    @contextmanager
+    def subscribed(self, subscriber: Callable[[AgentEvent], None]) -> Iterator[None]:
+        self._subscribers.append(subscriber)
+        try:
+            yield
+        finally:
+            self._subscribers.remove(subscriber)
+
+    def _announce(self, event: AgentEvent) -> None:
+        for subscriber in self._subscribers:
+            subscriber(event)
 
     def restore(self) -> None:
         for live in self._registry.grants():
             if live.record.agent_kind and not self._roster.of_grant(live):  # A crash came between.
                 self._registry.begin_ending(live, "finished")
+        shells = self._terminals.shells()
         for agent in self._roster:
-            pane, grant = (
-                self._world.panes.get(agent.pane_id),
-                self._registry.by_key(agent.grant_key),
-            )
-            if not pane or not grant or not grant.governs(pane.grant):
+            shell, grant = shells.get(agent.pane_id), self._registry.by_key(agent.grant_key)
+            if not shell or not grant or not grant.governs(shell.grant):
                 self.close(agent, "pane_exited")
                 if grant:
                     self._registry.begin_ending(grant, "finished")
-            elif not pane.busy and agent.observed:
+            elif not shell.state.busy and agent.observed:
                 self.close(agent, "agent_exited")
-            elif pane.busy and not agent.closed_reason:
-                presence = self._arrive(pane, agent.kind)
+            elif shell.state.busy and not agent.closed_reason:
+                presence = self._arrive(shell, agent.kind)
                 presence.state, presence.session_id = agent.state, agent.session_id
                 presence.starting, presence.had_turn = False, agent.state != "idle"
-                pane.agent_state = agent.state  # It is no news.
-                self._show(pane)
+                self._terminals.show_agent(shell, presence.view(), presence.state)
 
-    def _agent_in(self, pane: Pane) -> Agent | None:
-        agent = self._roster.of_grant(pane.grant)
-        return agent if agent and agent.pane_id == pane.id and not agent.closed_reason else None
+    def agent_in(self, shell: Shell) -> Agent | None:
+        """The agent that was started in the shell, ended or not."""
+        agent = self._roster.of_grant(shell.grant)
+        return agent if agent and agent.pane_id == shell.pane.id else None
+
+    def _active_in(self, shell: Shell) -> Agent | None:
+        agent = self.agent_in(shell)
+        return agent if agent and not agent.closed_reason else None
 
     def close(self, agent: Agent | None, reason: str) -> None:
         if agent and not agent.closed_reason:
             agent.closed_reason = reason
             self._roster.save_soon(agent)
-            self.on_closed(agent)
-            self._gate.log.info(
+            self._announce(AgentClosed(agent))
+            self._log.info(
                 "agent.ended", workspace=agent.workspace, grant=agent.name, reason=reason
             )
 
-    def _arrive(self, pane: Pane, kind: str) -> Presence:
-        agent = self._agent_in(pane)
+    def _arrive(self, shell: Shell, kind: str) -> Presence:
+        agent = self._active_in(shell)
         if agent and agent.kind != kind:
             self.close(agent, "agent_replaced")
             agent = None
         if agent:
             agent.observed = True
             self._roster.save_soon(agent)
-        known = self._gate.config.kinds.get(kind)
-        self.present[pane] = Presence(kind, known.display_name if known else kind, agent)
-        return self.present[pane]
+        known = self._settings.config.kinds.get(kind)
+        self.present[shell] = Presence(kind, known.display_name if known else kind, agent)
+        return self.present[shell]
 
-    def _leave(self, pane: Pane) -> None:
-        if presence := self.present.pop(pane, None):
+    def _leave(self, shell: Shell) -> None:
+        if presence := self.present.pop(shell, None):
             self.close(presence.agent, "agent_exited")
-        pane.agent = None
+            self._terminals.show_agent(shell, None)
 
-    def _show(self, pane: Pane) -> None:
-        presence = self.present[pane]
+    def _show(self, shell: Shell) -> None:
+        presence = self.present[shell]
         if (agent := presence.agent) is not None:
-            now = presence.state, presence.session_id or agent.session_id, pane.tab.window
+            now = presence.state, presence.session_id or agent.session_id, shell.pane.tab.window
             if now != (agent.state, agent.session_id, agent.window_id):
                 agent.state, agent.session_id, agent.window_id = now
                 self._roster.save_soon(agent)
-        changed = pane.agent_state != presence.state
-        pane.agent, pane.agent_state = presence.view(), presence.state
-        self._world.update(pane)
+        changed = shell.agent_state != presence.state
+        self._terminals.show_agent(shell, presence.view(), presence.state)
         if changed:
-            self.on_state(pane, presence)
+            self._announce(StateChanged(shell, presence))
 
-    def heard(self, pane: Pane, kind: str, report: Report) -> None:
-        """Take in a hook. One from another program or session than the pane's is ignored."""
-        presence = self.present.get(pane)
+    def heard(self, shell: Shell, kind: str, report: Report) -> None:
+        """Take in a hook. One from another program or session than the shell's is ignored."""
+        presence = self.present.get(shell)
         if presence is None:
-            if not pane.busy or report.effect in ("end", "none"):
+            if not shell.state.busy or report.effect in ("end", "none"):
                 return
-            self._leaving.discard(pane)
-            presence = self._arrive(pane, kind)
+            self._leaving.discard(shell)
+            presence = self._arrive(shell, kind)
         if presence.kind != kind:
             return
         if presence.session_id and report.session_id not in (None, presence.session_id):
             if report.effect != "start":
                 return
             self.close(presence.agent, "agent_replaced")
-            presence = self._arrive(pane, kind)
+            presence = self._arrive(shell, kind)
         if report.effect == "end":
-            self._leaving.add(pane)
-            self._leave(pane)
-            self._world.update(pane)
+            self._leaving.add(shell)
+            self._leave(shell)
             return
         presence.heard(report)
-        self._show(pane)
+        self._show(shell)
         if presence.agent and report.effect in ("done", "failed", "interrupted"):
-            self.on_turn_end(presence.agent, report)
+            self._announce(TurnEnded(presence.agent, report))
 
-    def are_siblings(self, viewer: Grant, grant_key: str) -> bool:
-        return self._roster.are_siblings(viewer, self._roster.of_key(grant_key))
+    def on_terminal_event(self, event: events.TerminalEvent) -> None:
+        shell = event.shell
+        match event:
+            case events.Submitted() if presence := self.present.get(shell):
+                presence.submitted()
+                self._show(shell)
+            case events.CommandEnded():
+                self._command_ended(shell)
+            case events.ShellEnded():
+                if end := shell.pane.end:
+                    self._pane_ended(shell, f"pane_{end.event}")
+                self._command_ended(shell)
+            case events.Inspected():
+                self._inspected(shell)
 
-    def on_submit(self, pane: Pane) -> None:
-        if presence := self.present.get(pane):
-            presence.submitted()
-            self._show(pane)
+    def _command_ended(self, shell: Shell) -> None:
+        self.launching.discard(shell)
+        self._leaving.discard(shell)
+        self._leave(shell)
 
-    def on_command_end(self, pane: Pane) -> None:
-        self.launching.discard(pane)
-        self._leaving.discard(pane)
-        self._leave(pane)
-
-    def on_gone(self, pane: Pane) -> None:
-        assert pane.end
-        self.close(self._agent_in(pane), f"pane_{pane.end.event}")
-        self.on_command_end(pane)
-        for grant in pane.grant.lineage:  # An agent's grant lasts as long as its pane.
-            if (agent := self._roster.of_grant(grant)) and agent.pane_id == pane.id:
+    def _pane_ended(self, shell: Shell, reason: str) -> None:
+        self.close(self._active_in(shell), reason)
+        for grant in shell.grant.lineage:  # An agent's grant lasts as long as its pane.
+            if (agent := self._roster.of_grant(grant)) and agent.pane_id == shell.pane.id:
                 self._registry.begin_ending(grant, "finished")
 
-    async def on_activity(self, pane: Pane) -> None:
-        if pane not in self.present:
-            if not (kind := self._kind_in_front(pane)):
+    def _inspected(self, shell: Shell) -> None:
+        if shell not in self.present:
+            if not (kind := self._kind_in_front(shell)):
                 return
-            self._arrive(pane, kind)
-            self._show(pane)
-        presence, config = self.present[pane], self._gate.config
-        if presence.fully_hooked or presence.kind not in config.kinds:
-            return
-        seq = pane.seq
-        try:
-            # No scrollback: a question that was cleared away is still in there.
-            screen = await read_pane(self._terminals.server, pane, min(pane.height, MAX_LINES))
-        except NotFound:
-            return
-        if self.present.get(pane) is presence:
-            rows = screen.text.splitlines()
-            sighting = screen_rules.classify(config.agents, config.kinds[presence.kind], rows)
-            if pane.seq != seq or presence.saw(sighting):  # What we read may be from before.
-                self._terminals.mirror.activity.inspect_soon(pane)
-            self._show(pane)
+            self._arrive(shell, kind)
+            self._show(shell)
+        presence = self.present[shell]
+        if not presence.fully_hooked and presence.kind in self._settings.config.kinds:
+            self._tasks.spawn("reading an agent's screen", self._read_screen, shell, presence)
 
-    def _kind_in_front(self, pane: Pane) -> str | None:
-        front = process_trees.foreground(pane.pid) if pane.busy else None
-        if not front or pane in self._leaving or is_bare_shell(front.argv):
+    async def _read_screen(self, shell: Shell, presence: Presence) -> None:
+        config, seq = self._settings.config, shell.pane.seq
+        try:
+            rows = await self._terminals.screen(shell)
+        except (NotFound, HostError):  # The pane or tmux has gone.
+            return
+        if self.present.get(shell) is presence and (kind := config.kinds.get(presence.kind)):
+            sighting = screen_rules.classify(config.agents, kind, rows)
+            if shell.pane.seq != seq or presence.saw(sighting):  # What we read may be from before.
+                self._terminals.inspect_soon(shell)
+            self._show(shell)
+
+    def _kind_in_front(self, shell: Shell) -> str | None:
+        front = process_trees.foreground(shell.pane.pid) if shell.state.busy else None
+        if not front or shell in self._leaving or is_bare_shell(front.argv):
             return None
-        if pane in self.launching and (agent := self._agent_in(pane)):
+        if shell in self.launching and (agent := self._active_in(shell)):
             return agent.kind  # Its configured command may have any name.
-        return identify(self._gate.config, front.argv)
+        return identify(self._settings.config, front.argv)

@@ -3,6 +3,8 @@
 import json
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
 from gateway.core.errors import invalid_params
 from gateway.core.text import encodable
 from gateway.services.agents.kinds import SESSION_ID
@@ -77,3 +79,11 @@ def _native_effect(name: str, fields: dict[str, Any]) -> Effect:
     if name == "SessionEnd" and fields.get("reason") in ("clear", "resume"):
         return "none"  # The program stays, and its next SessionStart replaces the session.
     return _NATIVE.get(name, "none")
+
+
+def reply_with(report: Report, context: str) -> bytes:
+    """What a hook prints to give its agent some text, in the dialect that the report came in."""
+    if not report.native:
+        return context.encode()
+    output = {"hookEventName": "SessionStart", "additionalContext": context}
+    return msgspec.json.encode({"hookSpecificOutput": output})

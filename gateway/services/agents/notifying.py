@@ -1,15 +1,12 @@
 """Telling the user that an agent needs them, or has finished."""
 
-import os
-import shutil
-
-import trio
-
-from gateway.core.gate import Gate
-from gateway.services.agents.presence import Presence
-from gateway.services.terminal.pane import Pane
+from gateway.core.audit import AuditLog
+from gateway.core.settings import Settings
+from gateway.core.tasks import Tasks
+from gateway.services.agents.detection import AgentEvent, StateChanged
 from gateway.system import processes
 from gateway.system.command import Command
+from gateway.system.errors import HostError
 
 MAX_AT_ONCE = 8  # An agent that flickers must not fill the machine with processes.
 SECONDS = 10
@@ -17,37 +14,38 @@ _NEWS = {"attention": "needs your attention", "finished": "has finished"}
 
 
 class Notifier:
-    def __init__(self, gate: Gate, nursery: trio.Nursery) -> None:
-        self._gate, self._nursery, self._running = gate, nursery, 0
+    """It logs each change of an agent's state, and runs the user's command for some."""
 
-    def state_changed(self, pane: Pane, presence: Presence) -> None:
-        grant, settings = pane.grant, self._gate.config.notify
-        name, workspace = (
-            presence.agent.name if presence.agent else presence.kind,
-            grant.workspace.path,
-        )
-        self._gate.log.info(
-            "agent.state", workspace=workspace, grant=grant.name, target=name, state=presence.state
-        )
-        if presence.state in settings.states and settings.command and self._running < MAX_AT_ONCE:
-            facts = {
-                "AGENT": name,
-                "STATE": presence.state,
-                "PANE": str(pane.id),
-                "WORKSPACE": workspace,
-            }
-            env = os.environ | {f"GATEWAYD_{key}": value for key, value in facts.items()}
-            text = f"Agent {name} {_NEWS[presence.state]}", f"gatewayd attach {pane.id}"
-            if shutil.which(settings.command[0]):  # Without a desktop there is no notify-send.
-                self._running += 1
-                self._nursery.start_soon(self._run, Command([*settings.command, *text], env, "/"))
+    def __init__(self, settings: Settings, log: AuditLog, tasks: Tasks) -> None:
+        self._settings, self._log, self._tasks, self._running = settings, log, tasks, 0
 
-    async def _run(self, command: Command) -> None:
+    def on_agent_event(self, event: AgentEvent) -> None:
+        if not isinstance(event, StateChanged):
+            return
+        grant, pane_id, presence = event.shell.grant, event.shell.pane.id, event.presence
+        name, state = presence.agent.name if presence.agent else presence.kind, presence.state
+        workspace, notify = grant.workspace.path, self._settings.config.notify
+        self._log.info(
+            "agent.state", workspace=workspace, grant=grant.name, target=name, state=state
+        )
+        if state in notify.states and notify.command and self._running < MAX_AT_ONCE:
+            facts = {"AGENT": name, "STATE": state, "PANE": str(pane_id), "WORKSPACE": workspace}
+            words = [*notify.command, f"Agent {name} {_NEWS[state]}", f"gatewayd attach {pane_id}"]
+            self._running += 1
+            self._tasks.spawn("notifying", self._run, words, facts)
+
+    async def _run(self, words: list[str], facts: dict[str, str]) -> None:
+        programs = self._settings.programs
         try:
+            if not (program := programs.find(words[0])):
+                programs.refuse_planted(words[0])
+                return  # Without a desktop there is no notify-send.
+            env = programs.environment() | {f"GATEWAYD_{k}": value for k, value in facts.items()}
+            command = Command([program, *words[1:]], env, "/")
             done = await processes.run(command, seconds=SECONDS, limit=256)
             if done.status:
-                self._gate.log.warning("notify.failed", detail=done.stderr.text.strip())
-        except Exception as error:
-            self._gate.report_fault("notifying", error)
+                self._log.warning("notify.failed", detail=done.stderr.text.strip())
+        except HostError as error:
+            self._log.warning("notify.failed", detail=str(error))
         finally:
             self._running -= 1

@@ -7,11 +7,13 @@ import trio
 from msgspec import UNSET, UnsetType
 
 from gateway.core.authority import Authority
-from gateway.core.errors import Refused, invalid_params
-from gateway.core.gate import Gate
+from gateway.core.errors import Hidden, Refused, Rule, invalid_params
 from gateway.core.grants import Grant
+from gateway.core.registry import Registry
 from gateway.core.state import State
-from gateway.services.terminal.views import Serial, TaskState, View, Worktree
+from gateway.core.tasks import Tasks
+from gateway.services.repo.model import Worktree
+from gateway.services.terminal.views import Serial, TaskState, View
 
 MAX_CLOSED_AGENTS = 1024
 _RECORD_KIND = "agent"
@@ -43,7 +45,7 @@ class Agent(msgspec.Struct, kw_only=True, eq=False):
     cwd: str
     profile: str
     lineage: list[str]  # The keys of its grant and of that grant's ancestors.
-    kin: str  # The same for siblings; empty if it has none.
+    kin: str  # Its grant's sibling group.
     worktree: Worktree | None = None
     window_id: int = 0
     pane_id: int = 0
@@ -78,8 +80,10 @@ class Agent(msgspec.Struct, kw_only=True, eq=False):
 
 
 class Roster:
-    def __init__(self, gate: Gate, state: State, nursery: trio.Nursery) -> None:
-        self._gate, self._state, self._nursery = gate, state, nursery
+    """The records of agents, in memory and in the state store."""
+
+    def __init__(self, registry: Registry, state: State, tasks: Tasks) -> None:
+        self._registry, self._state, self._tasks = registry, state, tasks
         self._by_grant: dict[str, Agent] = {}
         self._unsaved: set[Agent] = set()
         self._saving = trio.StrictFIFOLock()
@@ -110,8 +114,8 @@ class Roster:
         self._by_grant.pop(agent.grant_key, None)
         await self.save(agent)
 
-    async def prune(self, live_grants: set[str]) -> None:
-        ended = [agent for agent in self if agent.grant_key not in live_grants]
+    async def prune(self) -> None:
+        ended = [agent for agent in self if not self._registry.by_key(agent.grant_key)]
         for agent in ended[:-MAX_CLOSED_AGENTS]:
             await self.forget(agent)
 
@@ -129,24 +133,19 @@ class Roster:
         """A hook or a wait never waits for the disk."""
         if agent not in self._unsaved:
             self._unsaved.add(agent)
-            self._nursery.start_soon(self._save_in_background, agent)
+            self._tasks.spawn("saving an agent", self._save_in_background, agent)
 
     async def _save_in_background(self, agent: Agent) -> None:
-        try:
-            with trio.CancelScope(shield=True):
-                await self.save(agent)
-        except Exception as error:
-            self._gate.report_fault("saving an agent", error)
-
-    def are_siblings(self, viewer: Grant, agent: Agent | None) -> bool:
-        own = self.of_grant(viewer)
-        return bool(own and agent and own.kin and own.kin == agent.kin)
+        with trio.CancelScope(shield=True):  # A stopping daemon still stores it.
+            await self.save(agent)
 
     def sees(self, viewer: Authority, agent: Agent) -> bool:
         grant = viewer.grant
         if grant.is_owner:
             return agent.workspace == grant.workspace.path
-        return grant.record.key in agent.lineage or self.are_siblings(grant, agent)
+        if holder := self._registry.by_key(agent.grant_key):
+            return grant.governs(holder) or grant.is_sibling_of(holder)
+        return grant.knew(agent.lineage, agent.kin)
 
     def select(
         self, viewer: Authority, selector: str, generation: int | None, *, closed_too: bool = False
@@ -154,15 +153,18 @@ class Roster:
         """By id, else by name and generation, else the name's newest."""
         if not selector.strip() or len(selector.encode()) > 128:
             raise invalid_params("`agent` is not blank, and at most 128 bytes")
-        found = [a for a in self if selector in (a.agent_id, a.name) and a.pane_id]
-        found = [agent for agent in found if self.sees(viewer, agent)]
+        named = [a for a in self if selector in (a.agent_id, a.name) and a.pane_id]
+        found = [agent for agent in named if self.sees(viewer, agent)]
         chosen = (
             [agent for agent in found if agent.agent_id == selector]
             or [agent for agent in found if agent.generation == generation]
             or [agent for agent in found if closed_too or not agent.closed_reason]
         )
         if not chosen:
-            raise Refused("agent_not_found", f"there is no agent {selector!r}")
+            message = f"there is no agent {selector!r}"
+            if any(not other.closed_reason for other in named if other not in found):
+                raise Hidden("agent_not_found", message, Rule("own_panes", subject=selector))
+            raise Refused("agent_not_found", message)
         agent = chosen[-1]
         if generation not in (None, agent.generation):
             details = {

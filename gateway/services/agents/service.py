@@ -1,76 +1,188 @@
-"""The parts of the agents service, put together."""
+"""The agents service: starting, forking and resuming agents, and talking to them."""
 
 import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
-import trio
 from msgspec import UNSET
 
-from gateway.core.errors import Refused
-from gateway.core.gate import Gate
-from gateway.core.grants import Grant
+from gateway.core.audit import AuditLog
+from gateway.core.authority import Authority
+from gateway.core.errors import Refused, invalid_params
 from gateway.core.registry import Registry
+from gateway.core.settings import Settings
 from gateway.core.state import State
+from gateway.core.tasks import Tasks, open_tasks
 from gateway.core.text import readable
 from gateway.services.agents.detection import Detection
-from gateway.services.agents.forks import Forks
-from gateway.services.agents.kinds import identify, kind_called
+from gateway.services.agents.hooks import read_report, reply_with
+from gateway.services.agents.kinds import identify, kind_called, launch_command
 from gateway.services.agents.notifying import Notifier
-from gateway.services.agents.roster import Roster
-from gateway.services.agents.starting import Starter
-from gateway.services.agents.talking import Talking
-from gateway.services.agents.wiring import Wiring
-from gateway.services.agents.worktrees import Worktrees
-from gateway.services.terminal.launcher import Needs
-from gateway.services.terminal.pane import Pane
+from gateway.services.agents.resuming import as_it_was, has_same_rights
+from gateway.services.agents.roster import Agent, Roster
+from gateway.services.agents.starting import Starter, StartRequest, root_for
+from gateway.services.agents.talking import DelegationView, Talking
+from gateway.services.memory.briefing import briefing
+from gateway.services.memory.service import Memories
+from gateway.services.repo.model import ForkRequest, Survey, Worktree
+from gateway.services.repo.service import Repositories
+from gateway.services.sandbox.service import start_directory
+from gateway.services.terminal.handles import PaneControl, PaneReader
 from gateway.services.terminal.service import Terminals
-from gateway.services.terminal.views import ProcessView
-from gateway.system import process_trees
-from gateway.system.paths import Paths
+from gateway.services.terminal.views import PaneRead, ProcessView, Snapshot, WaitState
 
 
 class Agents:
+    """Every method acts for the authority that it is given, and sees only what that may."""
+
     def __init__(
         self,
-        gate: Gate,
+        settings: Settings,
+        log: AuditLog,
         registry: Registry,
         state: State,
-        paths: Paths,
         terminals: Terminals,
-        nursery: trio.Nursery,
+        repositories: Repositories,
+        memories: Memories,
+        tasks: Tasks,
     ) -> None:
-        self.gate = gate
-        self.wiring = Wiring(paths)
-        self.roster = Roster(gate, state, nursery)
-        self.detection = Detection(gate, registry, terminals, self.roster)
-        self.starter = Starter(
-            gate, registry, state, terminals, self.roster, self.detection, self.wiring
+        self._settings, self._registry, self._state = settings, registry, state
+        self._terminals, self._repositories, self._memories = terminals, repositories, memories
+        self._observation = terminals.observation()
+        self._roster = Roster(registry, state, tasks)
+        self._detection = Detection(settings, log, registry, self._observation, self._roster, tasks)
+        self._starter = Starter(settings, registry, state, terminals, self._roster, self._detection)
+        self._talking = Talking(settings, log, terminals, self._detection, tasks)
+        self._notifier = Notifier(settings, log, tasks)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self._roster.restore()
+        with (
+            self._observation.subscribed(self._detection.on_terminal_event),
+            self._detection.subscribed(self._talking.on_agent_event),
+            self._detection.subscribed(self._notifier.on_agent_event),
+        ):
+            self._detection.restore()
+            in_use = {a.worktree.path for a in self._roster if a.worktree and a.pane_id}
+            await self._repositories.undo_interrupted_forks(in_use)
+            yield
+
+    def check_kind(self, kind: str, session_id: str | None) -> None:
+        """Refuse a kind that nobody could start, or resume."""
+        launch_command(self._settings.config, kind, session_id)
+
+    def vet(
+        self, caller: Authority, name: str, kind: str, session_id: str | None, profile: str | None
+    ) -> StartRequest:
+        """What `start` and `fork` take. Nothing is made or ended yet."""
+        child = self._starter.child_of(caller, name, profile)
+        return self._starter.vet(caller, child, kind, session_id)
+
+    async def start(self, request: StartRequest, cwd: str | None, window_id: int | None) -> Agent:
+        cwd = start_directory(request.parent, cwd)
+        root = root_for(request.parent, cwd)
+        return await self._starter.start_in_new_tab(request, root, cwd, window_id)
+
+    async def start_in_pane(self, request: StartRequest, pane: PaneControl) -> Agent:
+        return await self._starter.start_in_pane(request, pane)
+
+    async def fork(
+        self,
+        request: StartRequest,
+        source: PaneControl | str,
+        how: ForkRequest,
+        window_id: int | None,
+    ) -> tuple[Agent, Worktree]:
+        """Start an agent on a new branch of the checkout at `source`, in a new worktree."""
+        if isinstance(source, PaneControl):
+            if not os.path.isdir(source.shell.cwd):
+                raise Refused(
+                    "cwd_unavailable", "the source pane's directory is gone", source.place
+                )
+            source = source.shell.cwd
+        if not source.startswith("/"):
+            raise invalid_params("`source_cwd` must be absolute")
+        caller, name = request.parent, request.grant.name
+        source = start_directory(caller, source)
+        async with self._repositories.forking(caller, name, source, how) as worktree:
+            path = worktree.path
+            agent = await self._starter.start_in_new_tab(request, path, path, window_id, worktree)
+        return agent, worktree
+
+    async def resume(self, caller: Authority, name: str, profile: str | None) -> Agent:
+        """Start an ended agent in its directory and session: as it was, or else with `profile`."""
+        agent = self._roster.select(caller, name, None, closed_too=True)
+        if agent.session_id is None:
+            raise Refused("agent_resume_unsupported", f"{name!r} never reported a session id")
+        record = await self._state.find_grant(agent.grant_key)
+        if profile or (record and has_same_rights(caller.grant, record)):
+            request = self.vet(caller, agent.name, agent.kind, agent.session_id, profile)
+            return await self.start(request, agent.cwd, None)
+        parent, grant = as_it_was(self._settings, self._registry, caller, agent, record)
+        request = self._starter.vet(parent, grant, agent.kind, agent.session_id)
+        return await self._starter.start_in_new_tab(request, grant.root, agent.cwd, None)
+
+    def select(
+        self, viewer: Authority, selector: str, generation: int | None, *, closed_too: bool = False
+    ) -> Agent:
+        return self._roster.select(viewer, selector, generation, closed_too=closed_too)
+
+    def newest_of_each_name(self, viewer: Authority) -> list[Agent]:
+        """Ended or not."""
+        seen = (
+            agent for agent in self._roster if agent.pane_id and self._roster.sees(viewer, agent)
         )
-        self.talking = Talking(gate, terminals, self.detection, nursery)
-        self.worktrees = Worktrees(terminals.planner)
-        self.forks = Forks(gate, state, self.worktrees)
-        self.detection.on_state = Notifier(gate, nursery).state_changed
-        terminals.world.observer = self.detection
-        terminals.launcher.needs_of = self.needs_of
+        return list({agent.name: agent for agent in seen}.values())
 
-    async def restore(self) -> None:
-        """After the terminals have been restored."""
-        await self.roster.restore()
-        self.detection.restore()
-        in_use = {agent.worktree.path for agent in self.roster if agent.worktree and agent.pane_id}
-        await self.forks.undo_interrupted(in_use)
+    async def read(self, viewer: Authority, agent: Agent, lines: int) -> PaneRead:
+        return await self._talking.reader(viewer, agent).read(lines)
 
-    def needs_of(self, grant: Grant, program: str = "") -> Needs:
-        """For an agent's grant or, under `gatewayd run`, for a program that is a known agent."""
-        agent, config = self.roster.of_grant(grant), self.gate.config
-        kind = agent.kind if agent else kind_called(config, program)
-        return self.wiring.needs(grant, config.kinds.get(kind or ""))
+    async def type(
+        self,
+        typist: Authority,
+        agent: Agent,
+        text: str,
+        *,
+        submit: bool = True,
+        paste: bool = False,
+    ) -> Snapshot:
+        return await self._talking.type(typist, agent, text, submit=submit, paste=paste)
 
-    async def processes_in(self, pane: Pane) -> list[ProcessView]:
+    async def delegate(
+        self, caller: Authority, origin: PaneControl, target: Agent, text: str
+    ) -> tuple[DelegationView, Snapshot]:
+        return await self._talking.delegate(caller, origin, target, text)
+
+    async def wait(
+        self,
+        viewer: Authority,
+        agent: Agent,
+        state: WaitState,
+        after_seq: int | None,
+        seconds: float,
+    ) -> Snapshot:
+        return await self._talking.wait(viewer, agent, state, after_seq, seconds)
+
+    async def wait_ready(self, viewer: Authority, agent: Agent, deadline: float) -> None:
+        await self._talking.wait_ready(viewer, agent, deadline)
+
+    async def hook(
+        self, reporter: Authority, pane_id: int, kind_name: str, payload: bytes
+    ) -> bytes:
+        """Take in what an agent reports of itself. Returns what its hook prints."""
+        pane = self._terminals.very_own(reporter, pane_id)
+        kind = kind_called(self._settings.config, kind_name)
+        if kind is None:
+            raise invalid_params("the hook names no known kind of agent")
+        report = read_report(payload)
+        self._detection.heard(pane.shell, kind, report)
+        if report.effect != "start":
+            return b""
+        return reply_with(report, await briefing(self._memories, reporter))
+
+    async def processes_in(self, pane: PaneReader) -> list[ProcessView]:
         """The pane's shell and its descendants, with those that are agents marked."""
-        found = await trio.to_thread.run_sync(process_trees.tree, pane.pid)
-        if not found:
-            details = {"root_pid": pane.pid, "reason": "the shell has gone"}
-            raise Refused("process_query_failed", "the pane's processes cannot be read", details)
         return [
             ProcessView(
                 pid=process.pid,
@@ -78,7 +190,33 @@ class Agents:
                 executable=readable(process.executable),
                 display_name=readable(os.path.basename(process.name)),
                 depth=process.depth,
-                agent_kind=identify(self.gate.config, process.argv) or UNSET,
+                agent_kind=identify(self._settings.config, process.argv) or UNSET,
             )
-            for process in found
+            for process in await pane.processes()
         ]
+
+    async def survey_worktrees(self, owner: Authority, *, clean: bool) -> list[Survey]:
+        """The worktrees of forks. With `clean`, those that hold no work are removed."""
+
+        def in_use() -> list[str]:
+            roots = [grant.root.path for grant in self._registry.grants()]
+            return roots + [shell.cwd for shell in self._observation.shells().values()]
+
+        return await self._repositories.survey_worktrees(owner, in_use, clean=clean)
+
+
+@asynccontextmanager
+async def open_agents(
+    settings: Settings,
+    log: AuditLog,
+    registry: Registry,
+    state: State,
+    terminals: Terminals,
+    repositories: Repositories,
+    memories: Memories,
+) -> AsyncIterator[Agents]:
+    """With the agents in the adopted panes known again, and half-made forks undone."""
+    async with open_tasks(log) as tasks:
+        agents = Agents(settings, log, registry, state, terminals, repositories, memories, tasks)
+        async with agents.running():
+            yield agents

@@ -2,214 +2,207 @@
 
 import os
 import shlex
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 import trio
 
 from gateway.core.authority import Authority
-from gateway.core.config import Profile
 from gateway.core.errors import Denied, Refused, Rule
-from gateway.core.gate import Gate
 from gateway.core.grants import Grant, check_name
-from gateway.core.registry import Registry
+from gateway.core.registry import NewGrant, Registry
+from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.text import readable
 from gateway.services.agents.detection import Detection
 from gateway.services.agents.kinds import launch_command
 from gateway.services.agents.roster import Agent, Roster
 from gateway.services.agents.wiring import Wiring
-from gateway.services.terminal.launcher import checkout_at
-from gateway.services.terminal.pane import Pane
+from gateway.services.repo import layout
+from gateway.services.repo.model import Worktree
+from gateway.services.sandbox.service import start_directory
+from gateway.services.terminal.handles import PaneControl
+from gateway.services.terminal.keyboard import Typing
 from gateway.services.terminal.service import Terminals
-from gateway.services.terminal.views import Worktree
 
 
 @dataclass(frozen=True)
-class Order:
-    """A request to start an agent, found sound."""
+class StartRequest:
+    """A request to start an agent, found sound. The grant's root is chosen later."""
 
-    caller: Authority
-    name: str
+    parent: Authority
+    grant: NewGrant
     kind: str
     command: list[str]
     session_id: str | None
-    profile_name: str
-    profile: Profile
 
 
 class Starter:
+    """It vets a request, and then carries it out or leaves nothing of it."""
+
     def __init__(
         self,
-        gate: Gate,
+        settings: Settings,
         registry: Registry,
         state: State,
         terminals: Terminals,
         roster: Roster,
         detection: Detection,
-        wiring: Wiring,
     ) -> None:
-        self._gate, self._registry, self._state, self._terminals = gate, registry, state, terminals
-        self._roster, self._detection, self._wiring = roster, detection, wiring
+        self._settings, self._registry, self._state = settings, registry, state
+        self._terminals, self._roster, self._detection = terminals, roster, detection
+        self._wiring = Wiring(settings.paths)
         self._numbers = count(1)
-        self._naming = trio.Lock()
-        self._claimed: set[Pane] = set()  # An agent is being started in each.
+        self._claimed: set[int] = set()  # An agent is being started in each of these panes.
 
-    def order(
-        self, caller: Authority, name: str, kind: str, session_id: str | None, profile: str | None
-    ) -> Order:
-        check_name(name)
-        config, grant = self._gate.config, caller.grant
-        kind, command = launch_command(config, kind, session_id)
-        caller.require_kind(kind)
-        self._require_free(grant, name)
+    def child_of(self, parent: Authority, name: str, profile_name: str | None) -> NewGrant:
+        """The grant that an agent gets: any profile from the owner, and from others their own."""
+        grant, config = parent.grant, self._settings.config
         if grant.is_owner:
-            profile = profile or config.agents.profile
-            return Order(caller, name, kind, command, session_id, profile, config.profile(profile))
-        if profile not in (None, grant.record.profile_name):
+            profile_name = profile_name or config.agents.profile
+            return NewGrant(name, profile_name, config.profile(profile_name), parent.root.path)
+        if profile_name not in (None, grant.record.profile_name):
             raise Denied(
                 "owner_only",
                 "a grant passes on its own profile (rule: no way up); ask the owner",
-                Rule("no_way_up", subject=profile),
+                Rule("no_way_up", subject=profile_name),
             )
-        return Order(
-            caller, name, kind, command, session_id, grant.record.profile_name, grant.record.profile
-        )
+        return NewGrant(name, grant.record.profile_name, grant.record.profile, grant.root.path)
 
-    def _require_free(self, caller: Grant, name: str) -> None:
+    def vet(
+        self, parent: Authority, grant: NewGrant, kind: str, session_id: str | None
+    ) -> StartRequest:
+        check_name(grant.name)
+        kind, command = launch_command(self._settings.config, kind, session_id)
+        parent.require_kind(kind)
+        if earlier := self._registry.by_name(parent.grant.owner, grant.name):
+            self._require_replaceable(parent.grant, earlier)
+        if grant.profile.trusted and parent.rules.trusted:
+            command[0] = self._unplanted(command[0])
+        return StartRequest(parent, grant._replace(agent_kind=kind), kind, command, session_id)
+
+    def _unplanted(self, program: str) -> str:
+        """For a shell without a sandbox, whose PATH may lead into what agents can write."""
+        programs = self._settings.programs
+        if "/" not in program and programs.environment()["PATH"] == os.environ.get("PATH"):
+            return program
+        if found := programs.find(program):
+            return found
+        programs.refuse_planted(program)
+        return program  # The shell's start-up files may know of it.
+
+    def _require_replaceable(self, parent: Grant, earlier: Grant) -> None:
         """Starting ends the name's earlier grant, which may only be that of an ended agent."""
-        earlier = self._registry.by_name(caller.owner, name)
-        if earlier:
-            agent = self._roster.of_grant(earlier)
-            if (
-                earlier is caller
-                or not caller.governs(earlier)
-                or not (earlier.ended or (agent and agent.closed_reason))
-            ):
-                raise Refused(
-                    "agent_name_conflict", f"an agent or grant is called {name!r} already"
-                )
+        agent = self._roster.of_grant(earlier)
+        has_ended = earlier.ended or (agent and agent.closed_reason)
+        if earlier is parent or not parent.governs(earlier) or not has_ended:
+            message = f"an agent or grant is called {earlier.name!r} already"
+            raise Refused("agent_name_conflict", message)
 
-    async def start(
+    async def start_in_new_tab(
         self,
-        order: Order,
-        *,
-        cwd: str | None = None,
-        window_id: int | None = None,
-        pane: Pane | None = None,
+        request: StartRequest,
+        root: str,
+        cwd: str,
+        window_id: int | None,
         worktree: Worktree | None = None,
     ) -> Agent:
-        """In `pane`, whose shell is replaced, or else in a new tab."""
+        parent = request.parent
+        window = self._terminals.window_for(parent, window_id)
         with ExitStack() as claims:
-            if pane:
-                self._claim(pane, claims)
-            return await self._start(order, cwd, window_id, pane, worktree, claims)
 
-    def _claim(self, pane: Pane, claims: ExitStack) -> None:
-        if pane in self._claimed or pane in self._detection.launching:
-            raise Refused("run_in_progress", f"pane {pane.id} is running something", pane.place)
-        self._claimed.add(pane)
-        claims.callback(self._claimed.remove, pane)
+            async def open_pane(grant: Grant) -> PaneControl:
+                pane = await self._terminals.new_tab_in(window, parent.as_descendant(grant), cwd)
+                self._claim(pane, claims)
+                await pane.name_tab(grant.name)
+                return pane
+
+            return await self._start(request, root, cwd, worktree, open_pane)
+
+    async def start_in_pane(self, request: StartRequest, pane: PaneControl) -> Agent:
+        """The pane's shell is replaced by one of the agent's grant."""
+        with ExitStack() as claims:
+            self._claim(pane, claims)
+            if await pane.is_busy():
+                raise _occupied(pane)
+            cwd, last_holder = pane.directory(), pane.grant
+            cwd = start_directory(request.parent, cwd)
+            earlier = self._detection.agent_in(pane.shell)
+            self._detection.close(earlier, "agent_replaced")
+            if not earlier or last_holder is request.parent.grant:
+                return await self._take_over(request, pane, cwd)
+            pane = await pane.park()  # An agent's grant would take its pane with it.
+            try:
+                await self._registry.end(last_holder, "finished")
+                return await self._take_over(request, pane, cwd)
+            except BaseException:
+                pane.abandon()
+                raise
+
+    async def _take_over(self, request: StartRequest, pane: PaneControl, cwd: str) -> Agent:
+        root = root_for(request.parent, cwd)
+        return await self._start(request, root, cwd, None, partial(pane.hand_over, cwd=cwd))
+
+    def _claim(self, pane: PaneControl, claims: ExitStack) -> None:
+        if pane.id in self._claimed or pane.shell in self._detection.launching:
+            raise _occupied(pane)
+        self._claimed.add(pane.id)
+        claims.callback(self._claimed.remove, pane.id)
 
     async def _start(
         self,
-        order: Order,
-        cwd: str | None,
-        window_id: int | None,
-        pane: Pane | None,
+        request: StartRequest,
+        root: str,
+        cwd: str,
         worktree: Worktree | None,
-        claims: ExitStack,
+        get_pane: Callable[[Grant], Awaitable[PaneControl]],
     ) -> Agent:
-        caller, terminals = order.caller, self._terminals
-        if pane:
-            await self._vacate(order, pane)
-            cwd = terminals.lifecycle.inherited_cwd(caller, pane)
-        cwd = worktree.path if worktree else terminals.launcher.directory_for(caller, cwd)
-        window_id = terminals.arrangement.window_for(caller, window_id)
-        async with self._naming:
-            self._require_free(caller.grant, order.name)
-            root = cwd if worktree else checkout_at(caller.grant, cwd) or caller.grant.root.path
-            grant = await self._registry.grant(
-                caller.grant,
-                order.name,
-                order.profile_name,
-                order.profile,
-                root,
-                agent_kind=order.kind,
-            )
+        vet = partial(self._require_replaceable, request.parent.grant)
+        made = await self._registry.grant(request.parent, request.grant._replace(root=root), vet)
+        grant = made.grant
         try:
-            with grant.hold():
-                agent = await self._enlist(order, grant, cwd, worktree)
-                await self._launch(order, grant, agent, window_id, pane, claims)
+            with grant.hold("agent.start"):
+                agent = await self._record(request, grant, cwd, worktree)
+                pane = await get_pane(grant)
+                agent.window_id, agent.pane_id = pane.window_id, pane.id
+                await self._roster.save(agent)
+                kind = self._settings.config.kinds[request.kind]
+                words = [*request.command, *self._wiring.arguments(request.kind, kind, grant)]
+                launching = partial(self._detection.launching.add, pane.shell)
+                await pane.prompt(shlex.join(words), Typing(on_submit=launching))
         except BaseException:
             with trio.CancelScope(shield=True):
                 await self._abandon(grant)
             raise
         return agent
 
-    async def _vacate(self, order: Order, pane: Pane) -> None:
-        lifecycle = self._terminals.lifecycle
-        if pane.agent or await lifecycle.busy_with([pane]):
-            raise Refused("run_in_progress", f"pane {pane.id} is running something", pane.place)
-        earlier = self._roster.of_grant(pane.grant)
-        if earlier and earlier.pane_id == pane.id:
-            self._detection.close(earlier, "agent_replaced")
-            if (grant := pane.grant) is not order.caller.grant:
-                await lifecycle.hand_over(order.caller, pane)
-                await self._registry.end(grant, "finished")
-
-    async def _enlist(
-        self, order: Order, grant: Grant, cwd: str, worktree: Worktree | None
+    async def _record(
+        self, request: StartRequest, grant: Grant, cwd: str, worktree: Worktree | None
     ) -> Agent:
         workspace = grant.workspace.path
-        earlier = self._roster.latest(workspace, order.name)
+        earlier = self._roster.latest(workspace, grant.name)
         if earlier and earlier.worktree and earlier.worktree.path == grant.root.path:
             worktree = worktree or earlier.worktree
         agent = Agent(
             agent_id=f"agent-{os.getpid()}-{next(self._numbers)}",
-            name=order.name,
-            generation=await self._state.next_number(f"agent\n{order.name}\n{workspace}"),
-            kind=order.kind,
+            name=grant.name,
+            generation=await self._state.next_number(f"agent\n{grant.name}\n{workspace}"),
+            kind=request.kind,
             workspace=workspace,
             cwd=readable(cwd),
-            profile=order.profile_name,
+            profile=grant.record.profile_name,
             lineage=[holder.record.key for holder in grant.lineage],
             kin=grant.sibling_group,
             worktree=worktree,
-            session_id=order.session_id,
+            session_id=request.session_id,
         )
         self._roster.add(agent)
         await self._roster.save(agent)
-        await self._roster.prune({live.record.key for live in self._registry.grants()})
+        await self._roster.prune()
         return agent
-
-    async def _launch(
-        self,
-        order: Order,
-        grant: Grant,
-        agent: Agent,
-        window_id: int | None,
-        pane: Pane | None,
-        claims: ExitStack,
-    ) -> None:
-        terminals, authority = self._terminals, self._gate.authorize(grant)
-        if pane:
-            await terminals.lifecycle.hand_over(authority, pane)
-        else:
-            pane = await terminals.lifecycle.open_tab(authority, window_id, agent.cwd)
-            self._claim(pane, claims)
-            await terminals.arrangement.rename(authority, pane.tab, agent.name)
-            terminals.world.activate(pane.tab)
-        agent.window_id, agent.pane_id = pane.tab.window, pane.id
-        await self._roster.save(agent)
-        wiring = self._wiring.arguments(order.kind, self._gate.config.kinds[order.kind], grant)
-        await terminals.keyboard.prompt(
-            authority,
-            pane,
-            shlex.join([*order.command, *wiring]),
-            on_submit=lambda: self._detection.launching.add(pane),
-        )
 
     async def _abandon(self, grant: Grant) -> None:
         agent = self._roster.of_grant(grant)
@@ -217,3 +210,13 @@ class Starter:
         await self._registry.end(grant, "finished")
         if agent and not agent.pane_id:
             await self._roster.forget(agent)
+
+
+def root_for(parent: Authority, cwd: str) -> str:
+    """The root of an agent that starts in `cwd`. Only a trusted grant may change checkout."""
+    roamed = parent.rules.trusted and layout.checkout_within(parent.grant.workspace.path, cwd)
+    return roamed or parent.grant.root.path
+
+
+def _occupied(pane: PaneControl) -> Refused:
+    return Refused("run_in_progress", f"pane {pane.id} is running something", pane.place)

@@ -3,7 +3,7 @@
 import re
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 import trio
@@ -11,17 +11,17 @@ from msgspec import UNSET
 
 from gateway.core.authority import Authority
 from gateway.core.config import Action
+from gateway.core.dispatcher import Call, Dispatcher
 from gateway.core.errors import Denied, GatewayError, Invalid, Rule, Unavailable, invalid_params
-from gateway.core.gate import Call, Gate
 from gateway.core.globs import Globs, compiled
 from gateway.core.grants import Grant
+from gateway.core.methods import Effect, MethodTable
 from gateway.services.checks import asp
 from gateway.services.checks.containment import Failure, contain, contain_diagnostic
 from gateway.services.checks.material import Material
 from gateway.services.checks.trees import MAX_BLOB_BYTES
 from gateway.system.peers import Peer
 
-T = TypeVar("T")
 MAX_BYTES_PER_REQUEST = 256 << 20
 MAX_BYTES_PER_CALLBACK = 16 << 20
 _KEPT_MESSAGES, _KEPT_FILES, _KEPT_DIAGNOSTICS = 20, 100, 100
@@ -48,8 +48,10 @@ class Job:
 
 
 class Callbacks:
-    def __init__(self, gate: Gate, name: str, grant: Grant, peer: Peer) -> None:
-        self._gate, self._name, self._grant, self._peer = gate, name, grant, peer
+    """The host's side of one provider's pipe."""
+
+    def __init__(self, dispatcher: Dispatcher, name: str, grant: Grant, peer: Peer) -> None:
+        self._dispatcher, self._name, self._grant, self._peer = dispatcher, name, grant, peer
         self.job: Job | None = None
         self.asked = compiled(())  # The globs that it requested. Policy is the grant's.
         self.may_push = False
@@ -58,8 +60,9 @@ class Callbacks:
 
     async def answer(self, frame: asp.Frame) -> asp.Json:
         """The `result` or `error` of the reply."""
-        call, job = self._gate.call("asp", self._peer, str(frame.method)), self.job
+        call, job = self._dispatcher.call("asp", self._peer, str(frame.method)), self.job
         call.request_id = None if frame.id is UNSET else str(frame.id)
+        call.record = self._grant.record
         try:
             with call:
                 return {"result": await self._dispatch(call, frame, job)}
@@ -72,27 +75,20 @@ class Callbacks:
             }
 
     async def _dispatch(self, call: Call, frame: asp.Frame, job: Job | None) -> object:
-        authority = call.authorize(
-            self._grant, Action.FILES_READ, job.material.caller.root if job else None
-        )
-        match frame.method:
-            case "window/logMessage":
-                logged = _params(frame, asp.LogMessage)
-                call.target = logged.level  # The text may quote a file, so it stays out of the log.
-                self.messages.append({"level": logged.level, "message": contain(logged.message)})
-            case "judge/publishDiagnostics":
-                self._publish(_params(frame, asp.Published))
-            case "$/progress":
-                pass  # The final reply replaces it.
-            case "workspace/listTree":
-                return await self._list(authority, _busy(job), _params(frame, asp.ListTree))
-            case "workspace/readBlob":
-                return await self._read(call, authority, _busy(job), _params(frame, asp.ReadBlob))
-            case "workspace/putBlob":
-                return self._put(_busy(job), _params(frame, asp.PutBlob))
-            case _:
-                raise Invalid("method_not_found", "a provider has no such method")
-        return None
+        method = METHODS.get(str(frame.method))
+        if method is None:
+            raise Invalid("method_not_found", "a provider has no such method")
+        params = msgspec.Raw(msgspec.json.encode({} if frame.params is UNSET else frame.params))
+        root = job.material.caller.root if job else None
+        try:
+            admitted = call.admit(method, self._grant, params, root=root)
+        except Invalid as error:  # It may quote the provider.
+            raise invalid_params(contain(str(error))) from None
+        return await admitted.run(_Context(self, call, admitted.authority, job))
+
+    def authority_for(self, job: Job) -> Authority:
+        """The provider's own, in the root of the caller whose job it is."""
+        return self._dispatcher.authorize(self._grant, job.material.caller.root)
 
     def may_read(self, authority: Authority, job: Job, path: str) -> bool:
         return (
@@ -101,7 +97,7 @@ class Callbacks:
             and job.material.caller.can_read(path)
         )
 
-    async def _list(self, authority: Authority, job: Job, params: asp.ListTree) -> object:
+    async def list_tree(self, authority: Authority, job: Job, params: asp.ListTree) -> object:
         material, tree = job.material, job.material.tree
         if params.baseline and params.baseline != tree.baseline:
             raise Unavailable("stale_baseline", "that is not the baseline of this request")
@@ -123,7 +119,7 @@ class Callbacks:
             "truncated": False,
         }
 
-    async def _read(
+    async def read_blobs(
         self, call: Call, authority: Authority, job: Job, params: asp.ReadBlob
     ) -> object:
         paths: dict[str, str] = {}
@@ -139,8 +135,9 @@ class Callbacks:
                     Rule("providers.read", self._name, "read", call.target),
                 )
         blobs, size = [], 0
+        from_git = await job.material.read_committed(paths, MAX_BYTES_PER_CALLBACK)
         for blob in params.blobs:
-            content = await job.material.read(blob)
+            content = from_git[blob] if blob in from_git else await job.material.read(blob)
             if content is None:
                 raise Unavailable(
                     "blob_unavailable",
@@ -154,7 +151,7 @@ class Callbacks:
         job.served.update(params.blobs)
         return {"blobs": blobs}
 
-    def _put(self, job: Job, params: asp.PutBlob) -> object:
+    def put_blobs(self, job: Job, params: asp.PutBlob) -> object:
         if not job.may_upload:
             raise Denied(
                 "action_not_allowed",
@@ -168,7 +165,7 @@ class Callbacks:
             job.uploads[ids[-1]] = content
         return {"ids": ids}
 
-    def _publish(self, params: asp.Published) -> None:
+    def publish(self, params: asp.Published) -> None:
         if not self.may_push:
             raise Denied(
                 "action_not_allowed",
@@ -188,11 +185,47 @@ class Callbacks:
             self.published.popitem(last=False)
 
 
-def _params(frame: asp.Frame, kind: type[T]) -> T:
-    try:
-        return msgspec.convert({} if frame.params is UNSET else frame.params, kind)
-    except msgspec.ValidationError as error:
-        raise invalid_params(contain(str(error))) from None
+class _Context(NamedTuple):
+    callbacks: Callbacks
+    call: Call
+    authority: Authority
+    job: Job | None
+
+
+# All that these change is what the host holds for the provider, in memory.
+METHODS: MethodTable[_Context] = MethodTable()
+
+
+@METHODS.add("window/logMessage", Action.FILES_READ, Effect.READS)
+async def log_message(context: _Context, params: asp.LogMessage) -> None:
+    context.call.target = params.level  # The text may quote a file, so it stays out of the log.
+    context.callbacks.messages.append({"level": params.level, "message": contain(params.message)})
+
+
+@METHODS.add("judge/publishDiagnostics", Action.FILES_READ, Effect.READS)
+async def publish_diagnostics(context: _Context, params: asp.Published) -> None:
+    context.callbacks.publish(params)
+
+
+@METHODS.add("$/progress", Action.FILES_READ, Effect.READS)
+async def progress(context: _Context, params: Any) -> None:
+    """The final reply replaces it."""
+
+
+@METHODS.add("workspace/listTree", Action.FILES_READ, Effect.READS)
+async def list_tree(context: _Context, params: asp.ListTree) -> object:
+    return await context.callbacks.list_tree(context.authority, _busy(context.job), params)
+
+
+@METHODS.add("workspace/readBlob", Action.FILES_READ, Effect.READS)
+async def read_blob(context: _Context, params: asp.ReadBlob) -> object:
+    job = _busy(context.job)
+    return await context.callbacks.read_blobs(context.call, context.authority, job, params)
+
+
+@METHODS.add("workspace/putBlob", Action.FILES_READ, Effect.READS)
+async def put_blob(context: _Context, params: asp.PutBlob) -> object:
+    return context.callbacks.put_blobs(_busy(context.job), params)
 
 
 def _busy(job: Job | None) -> Job:

@@ -5,7 +5,6 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
@@ -14,12 +13,9 @@ import trio
 from gateway.core.config import Config, ProviderSettings
 from gateway.services.checks.asp import Limit
 from gateway.services.checks.containment import Failure
-from gateway.services.sandbox import toolchains
-from gateway.services.sandbox.planner import own_installation
-from gateway.system import process_trees, sandbox
-from gateway.system.command import Command
+from gateway.system import installation, process_trees, toolchains
 from gateway.system.paths import is_within
-from gateway.system.sandbox import Mount, Sandbox
+from gateway.system.sandbox import Limits, Mount, Sandbox
 
 SAMPLE_SECONDS = 0.25
 _MIB = 1 << 20
@@ -45,15 +41,10 @@ def _shipped(module: str, *args: str) -> list[str]:
     return [sys.executable, "-P", "-m", f"gateway.providers.{module}", *args]
 
 
-def command_for(
-    name: str,
-    settings: ProviderSettings,
-    config: Config,
-    closed: Sequence[str],
-    proxy: Path | None,
-    resources: ExitStack,
-) -> Command:
-    """`closed` are the workspaces and gatewayd's own directories."""
+def launch_of(
+    name: str, settings: ProviderSettings, config: Config, closed: Sequence[str], proxy: Path | None
+) -> tuple[Sandbox, list[str]]:
+    """Its sandbox and its command line. `closed` are the workspaces and gatewayd's directories."""
     words = settings.command or settings.sarif or (settings.ruff,)
     program, home = _program(words[0]), str(Path.home())
     if settings.command and any(is_within(os.path.realpath(program), place) for place in closed):
@@ -70,49 +61,34 @@ def command_for(
         argv = _shipped("ruff", name, program, *settings.settings_files)
     if proxy:
         argv = _shipped("relay", str(proxy), *argv)
-    if shutil.which("prlimit"):
-        limits = (
-            f"--data={settings.memory_mb * _MIB}",
-            f"--nofile={settings.descriptors}",
-            "--core=0",
-        )
-        argv = ["prlimit", *limits, "--", *argv]
 
     env = {key: os.environ[key] for key in _TOOLCHAIN_VARIABLES if key in os.environ}
     tools = toolchains.for_path(f"{os.path.dirname(program)}:{env.get('PATH', '')}", home, closed)
     tools += map(os.path.expanduser, (*config.sandbox.toolchains, *settings.mounts))
     tools = [path for path in tools if not any(is_within(path, place) for place in closed)]
-    tools = toolchains.outermost([*tools, *own_installation(), program], home)
-    mounts = [*sandbox.system_mounts(), *(Mount("read", path) for path in tools)]
-    shown = [mount.path for mount in mounts if mount.kind == "read"]
-    mounts += [
-        sandbox.hidden(p)
-        for p in closed
-        if os.path.exists(p) and any(is_within(p, s) for s in shown)
-    ]
-    mounts += [
-        Mount("scratch", path, size=settings.memory_mb * _MIB) for path in ("/tmp", "/dev/shm")
-    ]
-    mounts += [Mount("read", str(proxy.parent))] if proxy else []
+    mounts = toolchains.base_mounts([*tools, *installation.needed_paths(), program], home, closed)
+    memory = settings.memory_mb * _MIB
+    mounts.append(Mount("scratch", "/tmp", size=memory))
+    if proxy:
+        mounts.append(Mount("read", str(proxy.parent)))
     env |= {"HOME": home, "XDG_CACHE_HOME": "/tmp/cache", "LANG": "C.UTF-8"} | settings.env
-    return sandbox.build(Sandbox(mounts, env), argv, "/tmp", resources)
+    limits = Limits(shared_memory_bytes=memory, data_bytes=memory, descriptors=settings.descriptors)
+    return Sandbox(mounts, env, limits=limits), argv
 
 
 def claimed_limits(settings: ProviderSettings) -> dict[Limit, int]:
     """Only what is enforced as ASP means it."""
-    limits: dict[Limit, int] = {"wallclockMs": round(settings.wallclock_seconds * 1000)}
-    if shutil.which("prlimit"):
-        limits |= {"memoryMb": settings.memory_mb, "fd": settings.descriptors}
-    return limits
+    wallclock = round(settings.wallclock_seconds * 1000)
+    return {"wallclockMs": wallclock, "memoryMb": settings.memory_mb, "fd": settings.descriptors}
 
 
 def enforced_limits(settings: ProviderSettings) -> dict[str, str]:
-    """How each limit is kept on this machine, in words for `host/status`."""
-    kernel, budget = bool(shutil.which("prlimit")), _cpu_budget(settings)
+    """How each limit is kept, in words for `host/status`."""
+    budget = _cpu_budget(settings)
     return {
         "wallclockMs": "enforced",
-        "fd": "enforced for each process" if kernel else "not enforced: prlimit is missing",
-        "memoryMb": "enforced for each process, and sampled in total" if kernel else "only sampled",
+        "fd": "enforced for each process",
+        "memoryMb": "enforced for each process, and sampled in total",
         "cpuPct": f"not enforced as a rate (no cgroup); sampled as {budget:g} s a request",
     }
 

@@ -1,20 +1,19 @@
-"""The ids of content, on disk and in Git. A file is hashed again only if it changed."""
+"""The ids of content, on disk. A file is hashed again only if it changed."""
 
 import errno
 import hashlib
 import os
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import NamedTuple
 
 import trio
 
-from gateway.core.errors import Refused
 from gateway.core.workspaces import Root
 from gateway.services.checks.asp import blob_id
 from gateway.services.files.paths import STAGING_PREFIX, is_clean
-from gateway.system import directories, git, processes
+from gateway.services.repo.contents import object_header
+from gateway.system import directories
 
 _OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _SALT = os.urandom(16)
@@ -68,7 +67,7 @@ def hash_all(
             if isinstance(error, PermissionError) and _is_content(path):
                 hashed[path] = _unreadable(path, found)
             continue  # Otherwise deleted, or not a regular file.
-        ours, gits = hashlib.sha256(), hashlib.new(algorithm, b"blob %d\0" % found.st_size)
+        ours, gits = hashlib.sha256(), hashlib.new(algorithm, object_header(found.st_size))
         with open(fd, "rb", buffering=0) as file:
             while chunk := file.read(1 << 16):
                 trio.from_thread.check_cancelled()
@@ -77,39 +76,3 @@ def hash_all(
         signature = directories.signature(found) if found.st_ctime_ns < settled else None
         hashed[path] = Hashed(signature, f"blob:sha256:{ours.hexdigest()}", gits.hexdigest())
     return hashed
-
-
-async def hash_objects(root: str, objects: list[str], into: dict[str, str]) -> None:
-    """Streamed, so that large objects cost no memory."""
-    async with (
-        processes.spawn(git.command(root, "cat-file", "--batch")) as child,
-        trio.open_nursery() as nursery,
-    ):
-
-        async def ask() -> None:
-            with suppress(trio.BrokenResourceError):  # The reader finds that it has exited.
-                await child.stdin.send_all("".join(f"{name}\n" for name in objects).encode())
-
-        nursery.start_soon(ask)
-        buffer = bytearray()
-
-        async def fill() -> None:
-            if not (data := await child.stdout.receive_some(1 << 16)):
-                raise Refused("git_query_failed", "git could not read the baseline's objects")
-            buffer.extend(data)
-
-        for name in objects:
-            while (end := buffer.find(b"\n")) < 0:
-                await fill()
-            if not (size := buffer[:end].split()[-1]).isdigit():
-                raise Refused("git_query_failed", f"the object {name} is missing")
-            del buffer[: end + 1]
-            left, digest = int(size), hashlib.sha256()
-            while len(buffer) <= left:
-                digest.update(buffer)
-                left -= len(buffer)
-                buffer.clear()
-                await fill()
-            digest.update(buffer[:left])
-            del buffer[: left + 1]
-            into[name] = f"blob:sha256:{digest.hexdigest()}"

@@ -1,7 +1,7 @@
 """Questions about code, put to each provider that offers them."""
 
 from gateway.core.errors import Denied, Rule
-from gateway.core.gate import Gate
+from gateway.core.settings import Settings
 from gateway.services.checks import asp
 from gateway.services.checks.callbacks import Job
 from gateway.services.checks.containment import Failure, contain_all, read_reply
@@ -12,7 +12,7 @@ from gateway.services.checks.verdicts import Account, CallSite
 
 
 async def inspect(
-    gate: Gate,
+    settings: Settings,
     providers: list[Provider],
     material: Material,
     call_site: CallSite,
@@ -28,7 +28,7 @@ async def inspect(
         )
     baseline, results = material.tree.baseline, []
     account = Account([method, params], providers, call_site)
-    deadline = deadline_for(gate, call_site, seconds)
+    deadline = deadline_for(settings, call_site, seconds)
     for provider in account.providers:
         try:
             result = await _ask(provider, material, method, params, deadline)

@@ -2,7 +2,8 @@
 
 import trio
 
-from gateway.core.gate import Gate
+from gateway.core.audit import AuditLog
+from gateway.core.settings import Settings
 from gateway.services.checks import asp
 from gateway.services.checks.callbacks import Job
 from gateway.services.checks.containment import (
@@ -22,17 +23,17 @@ NO_PROVIDER = (
 )
 
 
-def deadline_for(gate: Gate, call_site: CallSite, seconds: float | None = None) -> float:
+def deadline_for(settings: Settings, call_site: CallSite, seconds: float | None = None) -> float:
     """A caller may shorten the call site's budget, but not lengthen it."""
-    budget: float = getattr(gate.config.checks, f"{call_site}_seconds")
+    budget: float = getattr(settings.config.checks, f"{call_site}_seconds")
     return trio.current_time() + min(seconds or budget, budget)
 
 
 def require_fresh(
-    gate: Gate, running: Running, job: Job, valid: asp.ValidAsOf, changeset_digest: str | None
+    running: Running, job: Job, valid: asp.ValidAsOf, changeset_digest: str | None
 ) -> None:
     """A warm provider may name blobs that it cached, but only ones that it could read now."""
-    material, authority = job.material, gate.authorize(running.grant, root=job.material.caller.root)
+    material, authority = job.material, running.callbacks.authority_for(job)
     if (
         valid.baseline != material.tree.baseline
         or (valid.changeset_digest or None) != changeset_digest
@@ -47,9 +48,9 @@ def require_fresh(
         raise Failure("stale", "contract", "its answer names other blobs than it was given")
 
 
-def _visible(gate: Gate, running: Running, job: Job) -> asp.ChangeSet:
+def _visible(running: Running, job: Job) -> asp.ChangeSet:
     """A provider is not told of paths that it may not read."""
-    authority, material = gate.authorize(running.grant, root=job.material.caller.root), job.material
+    authority, material = running.callbacks.authority_for(job), job.material
     changes = []
     for change in material.changes:
         if running.callbacks.may_read(authority, job, change.path):
@@ -60,7 +61,7 @@ def _visible(gate: Gate, running: Running, job: Job) -> asp.ChangeSet:
 
 
 async def _assess(
-    gate: Gate, provider: Provider, material: Material, comparison: asp.Comparison, deadline: float
+    provider: Provider, material: Material, comparison: asp.Comparison, deadline: float
 ) -> asp.Assessment | None:
     """None from a provider that does not check."""
     job, settings = Job(material), provider.settings
@@ -69,13 +70,13 @@ async def _assess(
         capability = running.hello.capabilities.check
         assessment = None
         if capability and comparison in capability.comparisons and "changeset" in capability.scopes:
-            changeset = _visible(gate, running, job)
+            changeset = _visible(running, job)
             params = {"changeset": changeset, "scope": "changeset", "comparison": comparison}
             if settings.configuration:
                 params["configuration"] = settings.configuration
             reply = await running.link.request("check/evaluate", params)
             assessment = read_reply(reply, asp.Assessment)
-            require_fresh(gate, running, job, assessment.valid_as_of, asp.digest(changeset))
+            require_fresh(running, job, assessment.valid_as_of, asp.digest(changeset))
             _require_consistent(assessment, changeset, comparison, settings.config_digest)
             sources = capability.diagnostic_sources
             assessment.diagnostics = [
@@ -130,20 +131,21 @@ def _finding(provider: Provider, evidence: asp.Json, diagnostic: asp.Diagnostic)
 
 
 async def judge(
-    gate: Gate,
+    settings: Settings,
+    log: AuditLog,
     providers: list[Provider],
     material: Material,
     call_site: CallSite,
     comparison: asp.Comparison = "introduced",
     seconds: float | None = None,
 ) -> Verdict:
-    deadline = deadline_for(gate, call_site, seconds)
+    deadline = deadline_for(settings, call_site, seconds)
     account = Account([call_site, comparison, material.changeset], providers, call_site)
     outcomes: dict[str, asp.Assessment | Failure | None] = {}
 
     async def ask(provider: Provider) -> None:
         try:
-            outcomes[provider.name] = await _assess(gate, provider, material, comparison, deadline)
+            outcomes[provider.name] = await _assess(provider, material, comparison, deadline)
         except Failure as failure:
             outcomes[provider.name] = failure
 
@@ -159,7 +161,7 @@ async def judge(
             findings += [_finding(provider, evidence, d) for d in outcome.diagnostics]
             blobs.update(outcome.valid_as_of.blobs)
     gaps = _cover(account, outcomes)
-    decision = _decide(gate, account, findings, gaps)
+    decision = _decide(log, account, findings, gaps)
     changeset_digest, baseline = asp.digest(material.changeset), material.tree.baseline
     receipt = account.receipt("evaluate", "check", baseline, changesetDigest=changeset_digest)
     return Verdict(
@@ -214,7 +216,7 @@ def _shortfall(assessment: asp.Assessment) -> Failure | None:
 
 
 def _decide(
-    gate: Gate, account: Account, findings: list[Finding], gaps: list[tuple[str, Failure]]
+    log: AuditLog, account: Account, findings: list[Finding], gaps: list[tuple[str, Failure]]
 ) -> Decision:
     blockers = dict.fromkeys(f.diagnostic.source for f in findings if f.disposition == "gating")
     for source in blockers:
@@ -229,7 +231,7 @@ def _decide(
         account.degrade(
             name, "fail-open", "allowed without this check, because the call is interactive"
         )
-        gate.log.warning(
+        log.warning(
             "check.fail_open", provider=name, fail_class=failure.fail_class, call_site="interactive"
         )
     return "allow"

@@ -36,6 +36,7 @@ class Material:
         self.caller, self.trees, self.tree = caller, trees, tree
         self.changes: list[Change] = []
         self._new: dict[str, Loader] = {}
+        self._later: Tree | None = None  # What the changes were found in, if they were found.
         self._paths: defaultdict[str, list[str]] = defaultdict(list)
 
     @property
@@ -99,7 +100,7 @@ class Material:
         paths = [path for path in differing if self.caller.can_read(path)]
         await self.trees.identify(self.tree, (path for path in paths if path in old))
         await self.trees.identify(later, (path for path in paths if path in new))
-        before, after = self.tree.blobs, later.blobs
+        before, after, self._later = self.tree.blobs, later.blobs, later
         sources = _renames(
             [p for p in paths if p not in new], [p for p in paths if p not in old], old, new
         )
@@ -118,6 +119,17 @@ class Material:
     def paths_of(self, blob: str) -> list[str]:
         """Where the changes or the baseline have this content."""
         return self._paths.get(blob, []) + self.tree.paths_of(blob)
+
+    async def read_committed(self, blobs: Iterable[str], limit: int) -> dict[str, bytes]:
+        """Those of `blobs` that are in Git's store. Each run of Git costs a sandbox."""
+        found: dict[str, bytes] = {}
+        for tree in (self.tree, self._later):
+            if tree and not tree.on_disk:
+                places = (tree.paths_of(blob) for blob in blobs if blob not in found)
+                if paths := [paths[0] for paths in places if paths]:
+                    contents = await self.trees.read_committed(tree, paths, limit)
+                    found |= {tree.blobs[path]: content for path, content in contents.items()}
+        return found
 
     async def read(self, blob: str) -> bytes | None:
         if blob in self._new:

@@ -11,19 +11,21 @@ import trio
 from msgspec import UNSET
 
 from gateway import __version__
+from gateway.core.audit import AuditLog
 from gateway.core.config import Action, Profile, ProviderSettings
+from gateway.core.dispatcher import Dispatcher
 from gateway.core.errors import Invalid, explain
-from gateway.core.gate import Gate
 from gateway.core.grants import Grant
-from gateway.core.registry import Registry
+from gateway.core.registry import NewGrant, Registry
+from gateway.core.settings import Settings
+from gateway.core.tasks import Tasks
 from gateway.services.checks import asp, confinement, proxy
 from gateway.services.checks.callbacks import Callbacks, provider_globs
 from gateway.services.checks.containment import Failure, malformed, read_reply, screen
 from gateway.services.checks.link import Link
 from gateway.services.checks.material import View
-from gateway.system import processes
+from gateway.system.launcher import Launcher
 from gateway.system.peers import Peer
-from gateway.system.sandbox_probe import Probe
 from gateway.system.sockets import Listener
 
 PROFILE_NAME = "asp-provider"
@@ -32,12 +34,14 @@ _DRAFT_VERSION = re.compile(rb'"(asp|check|edit)/0\.1"')
 
 @dataclass
 class Services:
-    """What a provider's process needs of the daemon."""
+    """What a provider's process needs of the daemon. Its pipe is a plane, hence the dispatcher."""
 
-    gate: Gate
+    settings: Settings
+    log: AuditLog
+    dispatcher: Dispatcher
     registry: Registry
-    probe: Probe
-    nursery: trio.Nursery
+    launcher: Launcher
+    tasks: Tasks
 
 
 @dataclass
@@ -63,8 +67,10 @@ async def launch(
 ) -> Running:
     """It runs until its scope is cancelled or its grant ends, and needs `initialize` first."""
     try:
-        await services.probe.require_sandbox()
-        running = await services.nursery.start(_run, name, settings, owner, services)
+        await services.launcher.require_sandbox()
+        running = await services.tasks.start(
+            f"running asp:{name}", _run, name, settings, owner, services
+        )
     except Failure:
         raise
     except Exception as error:
@@ -99,29 +105,28 @@ async def _run(
     settings: ProviderSettings,
     owner: Grant,
     services: Services,
-    task_status: trio.TaskStatus[Running],
+    started: Callable[[Running], None],
 ) -> None:
     """The life of one process, under a generation of its own."""
     registry = services.registry
     profile = Profile(actions=(Action.FILES_READ,), read=settings.read, write=(), network=False)
-    grant = await registry.grant(owner, f"asp:{name}", PROFILE_NAME, profile, owner.root.path)
-    started = False
+    new = NewGrant(f"asp:{name}", PROFILE_NAME, profile, owner.root.path)
+    grant = (await registry.grant(services.dispatcher.authorize(owner), new)).grant
+    has_started = False
 
     def announce(running: Running) -> None:
-        nonlocal started
-        started = True
-        task_status.started(running)
+        nonlocal has_started
+        has_started = True
+        started(running)
 
     try:
-        with grant.hold(), trio.CancelScope() as scope:
+        with grant.hold("the provider's process"), trio.CancelScope() as scope:
             await _serve(name, settings, grant, services, scope, announce)
-    except Exception as error:
-        if not started:
+    except Exception:
+        if not (has_started and grant.ended):  # That is how a provider is stopped.
             raise
-        if not grant.ended:
-            services.gate.report_fault(f"running {grant.name}", error)
     finally:
-        if not services.gate.stopping.is_set():  # Else the next daemon ends it.
+        if not services.dispatcher.stopping.is_set():  # Else the next daemon ends it.
             registry.begin_ending(grant, "finished")
 
 
@@ -133,21 +138,26 @@ async def _serve(
     scope: trio.CancelScope,
     announce: Callable[[Running], None],
 ) -> None:
-    gate, registry = services.gate, services.registry
+    dispatcher, registry = services.dispatcher, services.registry
     socket = grant.directory.path / "net" / "proxy" if settings.network else None
-    closed = [*registry.owners, *gate.policy.own_places]
+    closed = [*registry.owners, *services.settings.policy.own_places]
     with ExitStack() as resources:
         listener = resources.enter_context(closing(Listener.unix(socket))) if socket else None
-        command = confinement.command_for(name, settings, gate.config, closed, socket, resources)
-        async with processes.spawn(command) as child, trio.open_nursery() as tasks:
-            callbacks = Callbacks(gate, name, grant, Peer(os.geteuid(), child.pid))
+        sandbox, argv = confinement.launch_of(
+            name, settings, services.settings.config, closed, socket
+        )
+        async with (
+            services.launcher.spawn(sandbox, argv, "/tmp") as child,
+            trio.open_nursery() as tasks,
+        ):
+            callbacks = Callbacks(dispatcher, name, grant, Peer(os.geteuid(), child.pid))
             link = Link(child, callbacks.answer)
             running = Running(grant, child.pid, link, callbacks, scope, tasks)
             if listener:
                 tasks.start_soon(
                     proxy.serve_proxy,
                     listener,
-                    gate,
+                    dispatcher,
                     grant,
                     lambda: running.granted.network_allowlist or [],
                 )

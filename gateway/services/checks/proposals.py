@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import msgspec
 import trio
 
+from gateway.core.audit import AuditLog
 from gateway.core.authority import Authority
 from gateway.core.errors import GatewayError, Invalid, NotFound, Refused
-from gateway.core.gate import Gate
 from gateway.core.grants import Grant
+from gateway.core.settings import Settings
 from gateway.services.checks import asp
 from gateway.services.checks.callbacks import Job
 from gateway.services.checks.containment import Failure, contain_all, malformed, read_reply
@@ -20,7 +21,7 @@ from gateway.services.checks.material import Material
 from gateway.services.checks.provider import Provider
 from gateway.services.checks.trees import Trees
 from gateway.services.checks.verdicts import APPLYING, Account, CallSite
-from gateway.services.files.writing import Writer
+from gateway.services.files.writing import FileChange, Writer
 
 MAX_HELD = 32
 MAX_HELD_BYTES = 256 << 20
@@ -41,10 +42,10 @@ class _Proposal:
 
 
 class Proposals:
-    """Those of one workspace."""
+    """The edit plans that are waiting to be applied in one workspace."""
 
-    def __init__(self, gate: Gate, trees: Trees, writer: Writer) -> None:
-        self._gate, self._trees, self._writer = gate, trees, writer
+    def __init__(self, settings: Settings, log: AuditLog, trees: Trees) -> None:
+        self._settings, self._log, self._trees = settings, log, trees
         self._held: OrderedDict[tuple[Grant, str], _Proposal] = OrderedDict()
         self._applying = trio.StrictFIFOLock()
 
@@ -58,7 +59,7 @@ class Proposals:
         key = material.caller.grant, params["proposalId"]
         if key in self._held:
             raise Invalid("proposal_exists", "that proposal id is in use")
-        deadline = deadline_for(self._gate, call_site)
+        deadline = deadline_for(self._settings, call_site)
         for provider in (provider for provider in providers if provider.settings.edit):
             job = Job(material)
             try:
@@ -91,7 +92,7 @@ class Proposals:
                 plan = read_reply(
                     await running.link.request("edit/propose", params), asp.EditPlan, is_edit=True
                 )
-                require_fresh(self._gate, running, job, plan.valid_as_of, None)
+                require_fresh(running, job, plan.valid_as_of, None)
                 edit = plan.workspace_edit
                 if (plan.proposal_id, plan.baseline) != (params["proposalId"], params["baseline"]):
                     raise malformed("its plan is for another proposal or baseline")
@@ -119,6 +120,7 @@ class Proposals:
         call_site: CallSite,
         proposal_id: str,
         edit: asp.WorkspaceEdit | None,
+        writer: Writer,
     ) -> asp.Json:
         proposal = self._held.get((caller.grant, proposal_id))
         if proposal is None or proposal.root != caller.root.path:
@@ -127,15 +129,16 @@ class Proposals:
             if proposal.applied:
                 return proposal.applied
             account = Account([call_site, proposal_id], providers, call_site)
-            tree = await self._trees.working(caller.root)
+            tree = await self._trees.working(caller)
             material = Material(caller, self._trees, tree)
             outcome: asp.Json = {"applied": False, "proposalId": proposal_id, "assurance": APPLYING}
             outcome |= {"baselineBefore": tree.baseline, "baselineAfter": None}
             try:
-                await self._write(proposal, edit, providers, material, call_site, outcome)
+                writes = await self._judged(proposal, edit, providers, material, call_site, outcome)
+                await writer.apply(caller, writes)
                 outcome |= {
                     "applied": True,
-                    "baselineAfter": (await self._trees.working(caller.root)).baseline,
+                    "baselineAfter": (await self._trees.working(caller)).baseline,
                 }
                 proposal.applied, proposal.uploads = outcome, {}
             except Unfit as unfit:
@@ -151,7 +154,7 @@ class Proposals:
             )
             return outcome
 
-    async def _write(
+    async def _judged(
         self,
         proposal: _Proposal,
         edit: asp.WorkspaceEdit | None,
@@ -159,7 +162,8 @@ class Proposals:
         material: Material,
         call_site: CallSite,
         outcome: asp.Json,
-    ) -> None:
+    ) -> list[FileChange]:
+        """The writes that the plan means, if the checks allow them."""
         plan = proposal.plan
         if plan.status != "complete" or not plan.workspace_edit:
             raise Unfit("unsupported", f"the plan is `{plan.status}`")
@@ -171,13 +175,15 @@ class Proposals:
         await material.lay_over(changes)
         # A grant whose writes are gated cannot fail open by calling itself interactive.
         site = "gate" if material.caller.rules.gate_writes else call_site
-        verdict = outcome["decision"] = await judge(self._gate, providers, material, site)
+        verdict = outcome["decision"] = await judge(
+            self._settings, self._log, providers, material, site
+        )
         if not verdict.passed:
             reason = (
                 "validation-denied" if verdict.decision == "deny" else "validation-indeterminate"
             )
             raise Unfit(reason, "the checks did not allow the change")
-        await self._writer.apply(material.caller, writes)
+        return writes
 
 
 def _shown(plan: asp.EditPlan) -> asp.Json:

@@ -125,7 +125,7 @@ class Provider:
             if failure.reason != "timed-out":  # That one is first asked to give up.
                 self._stop()
         fields = {"provider": self.name, "workspace": self._owner.root.path, "state": self.state}
-        self._services.gate.log.warning(
+        self._services.log.warning(
             "provider.failed", **fields, reason=failure.reason, fail_class=failure.fail_class
         )
 

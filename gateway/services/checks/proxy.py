@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import trio
 
+from gateway.core.dispatcher import Dispatcher
 from gateway.core.errors import Denied, GatewayError, Rule, Unavailable, invalid_params
-from gateway.core.gate import Gate
 from gateway.core.grants import Grant
+from gateway.core.methods import Effect, MethodTable, Who
 from gateway.services.checks.asp import Destination
 from gateway.system.sockets import Connection, Listener
 
 MAX_CONNECTIONS = 32
 _MAX_HEAD_BYTES = 16384
 _SECONDS = 10
+_CONNECT = "network/connect"
 _USUAL_PORTS = {"http": 80, "https": 443}
 
 
@@ -31,14 +34,40 @@ def destinations(allowed: Sequence[str], asked: Sequence[Destination] | None) ->
     return [e for e in entries if asked is None or any(is_wanted(e, wish) for wish in asked)]
 
 
+class _Context(NamedTuple):
+    grant: Grant
+    allowed: Sequence[Destination]
+
+
+METHODS: MethodTable[_Context] = MethodTable()
+
+
+@METHODS.add(_CONNECT, Who.ANY_GRANT, Effect.READS)
+async def connect(context: _Context, params: Destination) -> trio.SocketStream:
+    if params not in context.allowed:
+        raise Denied(
+            "out_of_scope",
+            "it is not in the provider's `network` list; add it there",
+            Rule(
+                "providers.network", context.grant.name, "connect", f"{params.host}:{params.port}"
+            ),
+        )
+    with trio.move_on_after(_SECONDS), suppress(OSError):
+        return await trio.open_tcp_stream(params.host, params.port or 0)
+    raise Unavailable("unreachable", "the destination does not answer")
+
+
 async def serve_proxy(
-    listener: Listener, gate: Gate, grant: Grant, allowed: Callable[[], Sequence[Destination]]
+    listener: Listener,
+    dispatcher: Dispatcher,
+    grant: Grant,
+    allowed: Callable[[], Sequence[Destination]],
 ) -> None:
     slots = trio.Semaphore(MAX_CONNECTIONS)
 
     async def serve(client: Connection) -> None:
         try:
-            await _tunnel(client, gate, grant, allowed())
+            await _tunnel(client, dispatcher, grant, allowed())
         except* (OSError, trio.BrokenResourceError):
             pass
         finally:
@@ -52,20 +81,15 @@ async def serve_proxy(
 
 
 async def _tunnel(
-    client: Connection, gate: Gate, grant: Grant, allowed: Sequence[Destination]
+    client: Connection, dispatcher: Dispatcher, grant: Grant, allowed: Sequence[Destination]
 ) -> None:
     try:
-        with gate.call("asp", client.peer, "network/connect") as call:
-            call.authorize(grant)
+        with dispatcher.call("asp", client.peer, _CONNECT) as call:
+            call.record = grant.record
             target, first_bytes, is_connect = await _read_request(client)
             call.target = f"{target.host}:{target.port}"
-            if target not in allowed:
-                raise Denied(
-                    "out_of_scope",
-                    "it is not in the provider's `network` list; add it there",
-                    Rule("providers.network", grant.name, "connect", call.target),
-                )
-            upstream = await _connect(target)
+            admitted = call.admit(METHODS[_CONNECT], grant, target)
+            upstream: trio.SocketStream = await admitted.run(_Context(grant, allowed))
     except GatewayError as error:
         status = b"403 Forbidden" if isinstance(error, Denied) else b"502 Bad Gateway"
         await client.send(b"HTTP/1.1 %s\r\nContent-Length: 0\r\n\r\n" % status, _SECONDS)
@@ -84,12 +108,6 @@ async def _tunnel(
         while data := await upstream.receive_some():
             await client.send(bytes(data))
         nursery.cancel_scope.cancel()
-
-
-async def _connect(target: Destination) -> trio.SocketStream:
-    with trio.move_on_after(_SECONDS), suppress(OSError):
-        return await trio.open_tcp_stream(target.host, target.port or 0)
-    raise Unavailable("unreachable", "the destination does not answer")
 
 
 async def _read_request(client: Connection) -> tuple[Destination, bytes, bool]:

@@ -1,5 +1,7 @@
 """Each workspace's providers, and the questions that can be put to them."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import msgspec
@@ -8,7 +10,8 @@ import trio
 from gateway.core.authority import Authority
 from gateway.core.config import Action
 from gateway.core.errors import Denied, Refused, Rule
-from gateway.core.grants import Grant, Tally
+from gateway.core.grants import Grant
+from gateway.core.registry import Follower
 from gateway.services.checks import asp, confinement
 from gateway.services.checks.callbacks import Job
 from gateway.services.checks.containment import Failure
@@ -21,6 +24,7 @@ from gateway.services.checks.provider import Provider
 from gateway.services.checks.trees import Trees
 from gateway.services.checks.verdicts import Account, CallSite, Verdict, policy_digest
 from gateway.services.files.writing import Writer
+from gateway.services.repo.service import Repositories
 
 
 @dataclass
@@ -30,32 +34,38 @@ class _Desk:
     providers: dict[str, Provider]
 
 
-class Checks:
-    def __init__(self, services: Services, writer: Writer) -> None:
-        self._services, self._gate, self._writer = services, services.gate, writer
+class Checked(msgspec.Struct):
+    """The outcome of `gatewayd check`."""
+
+    verdict: Verdict
+    fixed: list[str]
+    not_fixed_because: str | None
+
+
+class Checks(Follower):
+    """The checks service. What changes files is given the writer, which in turn asks this."""
+
+    def __init__(self, services: Services, repositories: Repositories) -> None:
+        self._services, self._repositories = services, repositories
+        self._settings, self._log = services.settings, services.log
         self._desks: dict[Grant, _Desk] = {}
 
-    async def restore(self) -> None:
-        """Providers do not outlive the daemon, so neither do their grants."""
-        registry = self._services.registry
-        for grant in registry.grants():
-            if grant.record.profile_name == PROFILE_NAME:
-                await registry.end(grant, "finished")
-
-    async def close_with(self, grant: Grant) -> Tally:
+    async def release(self, grant: Grant) -> None:
         self._desks.pop(grant, None)
-        return Tally()
 
     def _desk(self, authority: Authority) -> _Desk:
         owner = authority.grant.owner
         if owner not in self._desks:
-            trees = Trees()
-            self._desks[owner] = _Desk(trees, Proposals(self._gate, trees, self._writer), {})
+            trees = Trees(self._repositories, self._services.launcher, self._settings.programs)
+            self._desks[owner] = _Desk(trees, Proposals(self._settings, self._log, trees), {})
         return self._desks[owner]
 
     def providers(self, authority: Authority) -> list[Provider]:
         """As the config has them now. One whose settings changed starts afresh."""
-        known, enrolled = self._desk(authority).providers, confinement.enrolled(self._gate.config)
+        known, enrolled = (
+            self._desk(authority).providers,
+            confinement.enrolled(self._settings.config),
+        )
         for name in [name for name in known if known[name].settings != enrolled.get(name)]:
             known.pop(name).retire()
         for name in enrolled.keys() - known.keys():
@@ -71,17 +81,17 @@ class Checks:
     ) -> Material:
         """Over a baseline that was issued, or else over the working tree as it is now."""
         trees, root = self._desk(authority).trees, authority.root
-        tree = trees.issued(root, baseline) if baseline else await trees.working(root)
+        tree = trees.issued(root, baseline) if baseline else await trees.working(authority)
         return Material(authority, trees, tree)
 
-    async def uncommitted(
+    async def _uncommitted(
         self, authority: Authority, *, staged: bool, index_file: str | None
     ) -> Material:
         authority.require(Action.FILES_READ)
-        trees, root = self._desk(authority).trees, authority.root
-        material = Material(authority, trees, await trees.head(root))
+        trees = self._desk(authority).trees
+        material = Material(authority, trees, await trees.head(authority))
         await material.compare_with(
-            await (trees.index(root, index_file) if staged else trees.working(root))
+            await (trees.index(authority, index_file) if staged else trees.working(authority))
         )
         return material
 
@@ -93,7 +103,13 @@ class Checks:
         seconds: float | None = None,
     ) -> Verdict:
         return await judge(
-            self._gate, self.providers(material.caller), material, call_site, comparison, seconds
+            self._settings,
+            self._log,
+            self.providers(material.caller),
+            material,
+            call_site,
+            comparison,
+            seconds,
         )
 
     async def inspect(
@@ -105,7 +121,9 @@ class Checks:
         seconds: float | None,
     ) -> asp.Json:
         providers = self.providers(material.caller)
-        return await inspect(self._gate, providers, material, call_site, method, params, seconds)
+        return await inspect(
+            self._settings, providers, material, call_site, method, params, seconds
+        )
 
     async def plan_edit(self, material: Material, call_site: CallSite, asked: asp.Json) -> asp.Json:
         proposals = self._desk(material.caller).proposals
@@ -117,11 +135,28 @@ class Checks:
         call_site: CallSite,
         proposal_id: str,
         edit: asp.WorkspaceEdit | None,
+        writer: Writer,
     ) -> asp.Json:
         proposals, providers = self._desk(authority).proposals, self.providers(authority)
-        return await proposals.apply(providers, authority, call_site, proposal_id, edit)
+        return await proposals.apply(providers, authority, call_site, proposal_id, edit, writer)
 
-    async def fix(self, authority: Authority, verdict: Verdict) -> tuple[list[str], str | None]:
+    async def check(
+        self, authority: Authority, *, staged: bool, index_file: str | None, fix_with: Writer | None
+    ) -> Checked:
+        """Judge the uncommitted changes. Given a writer, first apply the providers' fixes."""
+        material = await self._uncommitted(authority, staged=staged, index_file=index_file)
+        verdict = await self.judge(material, "gate")
+        if not (fix_with and verdict.findings):
+            return Checked(verdict, [], None)
+        fixed, problem = await self._fix(authority, verdict, fix_with)
+        if fixed and not staged:
+            material = await self._uncommitted(authority, staged=False, index_file=None)
+            verdict = await self.judge(material, "gate")
+        return Checked(verdict, fixed, problem)
+
+    async def _fix(
+        self, authority: Authority, verdict: Verdict, writer: Writer
+    ) -> tuple[list[str], str | None]:
         """Apply the fixes for the files with findings. Returns those changed, or else why none."""
         paths = sorted({finding.diagnostic.location.path for finding in verdict.findings})
         asked = {"operation": "text-edit", "scope": {"paths": paths}}
@@ -129,7 +164,7 @@ class Checks:
             plan = (await self.plan_edit(await self.material(authority), "gate", asked))["proposal"]
         except Refused as error:
             return [], str(error)
-        outcome = await self.apply(authority, "gate", plan["proposalId"], None)
+        outcome = await self.apply(authority, "gate", plan["proposalId"], None, writer)
         if not outcome["applied"]:
             return [], outcome["refusal"]["detail"]
         return [touched["path"] for touched in plan["touchedResources"]], None
@@ -138,7 +173,7 @@ class Checks:
         """Refuses unless the checks allow `path` to hold `content`."""
         authority.require_read(path)  # Or the providers would not be shown it.
         trees = self._desk(authority).trees
-        material = Material(authority, trees, await trees.working(authority.root, also=[path]))
+        material = Material(authority, trees, await trees.working(authority, also=[path]))
         before, after = material.tree.blobs.get(path), material.supply(content)
         material.adopt(
             [asp.Change(path, "modify" if before else "create", before or msgspec.UNSET, after)]
@@ -168,7 +203,7 @@ class Checks:
     async def warm(self, material: Material) -> Account:
         """Start every provider, so that what is said of them is known and not assumed."""
         account = Account("status", self.providers(material.caller))
-        deadline = trio.current_time() + self._gate.config.checks.interactive_seconds
+        deadline = trio.current_time() + self._settings.config.checks.interactive_seconds
 
         async def start(provider: Provider) -> None:
             try:
@@ -186,3 +221,13 @@ class Checks:
         account.coverage.required = [p.name for p in account.providers if p.settings.required]
         account.coverage.enrolled = account.coverage.required
         return account
+
+
+@asynccontextmanager
+async def open_checks(services: Services, repositories: Repositories) -> AsyncIterator[Checks]:
+    registry, checks = services.registry, Checks(services, repositories)
+    with registry.followed_by(checks):
+        for grant in registry.grants():  # Providers do not outlive the daemon, nor their grants.
+            if grant.record.profile_name == PROFILE_NAME:
+                await registry.end(grant, "finished")
+        yield checks

@@ -1,8 +1,6 @@
-"""Baselines: the working tree, the index or HEAD.
+"""Baselines: the working tree, the index or HEAD."""
 
-Git is asked only for lists and objects. `status` and `diff` would run the repository's filters.
-"""
-
+import hashlib
 import hmac
 import os
 from collections import OrderedDict
@@ -12,20 +10,26 @@ from dataclasses import dataclass
 
 import trio
 
-from gateway.core.errors import Refused, invalid_params
+from gateway.core.authority import Authority
+from gateway.core.errors import Refused
 from gateway.core.workspaces import Root
 from gateway.services.checks.asp import Baseline, blob_id
-from gateway.services.checks.hashing import Hashed, hash_all, hash_objects
+from gateway.services.checks.hashing import Hashed, hash_all
 from gateway.services.files.paths import is_clean
-from gateway.system import directories, git, processes, repository
+from gateway.services.repo.contents import Contents, Receiver, parse_rows
+from gateway.services.repo.service import Repositories
+from gateway.system import directories, processes
 from gateway.system.command import Command
-from gateway.system.paths import is_within
-from gateway.system.programs import require_program
+from gateway.system.errors import HostError
+from gateway.system.launcher import Launcher
+from gateway.system.programs import Programs
 from gateway.system.timestamps import timestamp
 
 MAX_FILES = 200_000
 MAX_BLOB_BYTES = 4 << 20
 _KEPT_BASELINES = 8
+_LISTING_SECONDS = 120
+_MAX_LISTING_BYTES = 256 << 20
 
 
 @dataclass(eq=False)
@@ -34,7 +38,7 @@ class Tree:
     root: str
     objects: dict[str, str]  # Git's id of each path's content.
     blobs: dict[str, str]  # Complete for a working tree; for Git's, filled in on demand.
-    on_disk: bool
+    source: Contents | None  # Where Git's objects are read from. None for a working tree.
 
     def __post_init__(self) -> None:
         # No message can carry these paths, so no provider can judge a change to them.
@@ -44,6 +48,10 @@ class Tree:
             self.blobs.pop(path, None)
         self._paths: dict[str, list[str]] = {}
         self.learn(dict(self.blobs))
+
+    @property
+    def on_disk(self) -> bool:
+        return self.source is None
 
     def learn(self, blobs: dict[str, str]) -> None:
         self.blobs.update(blobs)
@@ -58,57 +66,21 @@ def _stamp(rev: str) -> Baseline:
     return Baseline(rev, stamped_at=timestamp())
 
 
-async def _output(command: Command, stdin: bytes = b"") -> bytes:
-    done = await processes.run(
-        command, seconds=git.SECONDS, limit=git.MAX_OUTPUT_BYTES, stdin=stdin
-    )
-    if done.status != 0 or done.stdout.truncated:
-        raise Refused("git_query_failed", f"git failed: {done.stderr.text[:500].strip()}")
-    return bytes(done.stdout.head)
-
-
 def _rows(listing: bytes) -> list[str]:
     if listing.count(b"\0") > MAX_FILES:
         raise Refused("too_many_files", f"checks take at most {MAX_FILES} files; ignore some")
     return os.fsdecode(listing).split("\0")[:-1]
 
 
-def _git_tree(root: Root, rev: str, listing: bytes, id_column: int) -> Tree:
-    objects = {}
-    for row in _rows(listing):
-        head, _, path = row.partition("\t")
-        if head.startswith("100"):  # Neither a symlink nor a submodule.
-            objects[path] = head.split()[id_column]
-    return Tree(_stamp(rev), root.path, objects, {}, False)
-
-
-async def _require_own_index(root: Root, file: str) -> None:
-    """Git would take a missing file for an empty index, in which there is nothing to deny."""
-    found = await _output(git.command(root.path, "rev-parse", "--absolute-git-dir"))
-    git_dir = os.fsdecode(found).removesuffix("\n")
-    if not (is_within(os.path.realpath(file), git_dir) and os.path.isfile(file)):
-        raise invalid_params("GIT_INDEX_FILE names no file in this checkout's Git directory")
-
-
-async def _list_working(root: Root) -> tuple[bytes, str]:
-    """The paths, and the hash by which Git names content here."""
-    if repository.top_level(root.path):
-        listing = await _output(git.command(root.path, "ls-files", "-coz", "--exclude-standard"))
-        found = await git.plumbing(root.path, "rev-parse", "--show-object-format")
-        return listing, "sha256" if "sha256" in found.stdout.text else "sha1"
-    argv = [require_program("rg"), "--no-config", "--files", "-0", "--hidden", "--no-require-git"]
-    found = await processes.run(
-        Command(argv, cwd=root.path), seconds=git.SECONDS, limit=git.MAX_OUTPUT_BYTES
-    )
-    if found.timed_out or found.stdout.truncated:
-        raise Refused("too_many_files", "the files could not all be listed; ignore some")
-    return bytes(found.stdout.head), "sha1"
+def _git_tree(root: Root, source: Contents, rev: str, listing: bytes, id_column: int) -> Tree:
+    return Tree(_stamp(rev), root.path, parse_rows(_rows(listing), id_column), {}, source)
 
 
 class Trees:
-    """Those of one workspace."""
+    """The baselines that have been issued in one workspace, and the hashes behind them."""
 
-    def __init__(self) -> None:
+    def __init__(self, repositories: Repositories, launcher: Launcher, programs: Programs) -> None:
+        self._repositories, self._launcher, self._programs = repositories, launcher, programs
         self._hashed: dict[str, dict[str, Hashed]] = {}
         self._blob_of_object: dict[str, str] = {}
         self._key = os.urandom(32)  # So that a `rev` confirms no guess at a secret's content.
@@ -131,32 +103,52 @@ class Trees:
                 self._hashed.pop(root, None)
         return tree
 
-    async def head(self, root: Root) -> Tree:
-        top = repository.top_level(root.path)
-        if top is None or os.path.lexists(f"{top}/.git/commondir"):
-            raise Refused("not_a_git_worktree", f"{root.path} is not an ordinary Git checkout")
-        found = await git.plumbing(root.path, "rev-parse", "--verify", "--quiet", "HEAD:./")
-        tree_id = found.stdout.text.strip()  # Empty before the first commit.
-        if known := self._issued.get((root.path, f"git:tree:{tree_id}")):
-            return self._issue(known)
-        listing = (
-            await _output(git.command(root.path, "ls-tree", "--full-tree", "-rz", tree_id))
-            if tree_id
-            else b""
-        )
+    def _repository(self, caller: Authority) -> Contents:
+        if contents := self._repositories.contents(caller):
+            return contents
+        raise Refused("not_a_git_worktree", f"{caller.root.path} is not an ordinary Git checkout")
+
+    async def head(self, caller: Authority) -> Tree:
+        root, contents = caller.root, self._repository(caller)
+        tree_id = await contents.head_tree_id()
         rev = f"git:tree:{tree_id}"
-        return self._issue(await trio.to_thread.run_sync(_git_tree, root, rev, listing, 2))
+        if known := self._issued.get((root.path, rev)):
+            return self._issue(known)
+        listing = await contents.list_tree(tree_id) if tree_id else b""
+        return self._issue(
+            await trio.to_thread.run_sync(_git_tree, root, contents, rev, listing, 2)
+        )
 
-    async def index(self, root: Root, file: str | None) -> Tree:
-        command = git.command(root.path, "ls-files", "--stage", "-z")
-        if file:
-            await _require_own_index(root, file)
-            command = command._replace(env={**(command.env or {}), "GIT_INDEX_FILE": file})
-        return await trio.to_thread.run_sync(_git_tree, root, "index", await _output(command), 1)
+    async def index(self, caller: Authority, file: str | None) -> Tree:
+        contents = self._repository(caller)
+        listing = await contents.list_index(file)
+        return await trio.to_thread.run_sync(_git_tree, caller.root, contents, "index", listing, 1)
 
-    async def working(self, root: Root, also: Iterable[str] = ()) -> Tree:
+    async def _list_working(self, caller: Authority) -> tuple[bytes, str]:
+        """The paths, and the hash by which Git names content here."""
+        contents = self._repositories.contents(caller)
+        if contents and await self._has_sandbox():
+            return await contents.list_working(), await contents.hash_algorithm()
+        options = "--no-config", "--files", "-0", "--hidden", "--no-require-git", "--glob=!.git"
+        argv, env = [self._programs.require("rg"), *options], self._programs.environment()
+        found = await processes.run(
+            Command(argv, env, caller.root.path), seconds=_LISTING_SECONDS, limit=_MAX_LISTING_BYTES
+        )
+        if found.timed_out or found.stdout.truncated:
+            raise Refused("too_many_files", "the files could not all be listed; ignore some")
+        return bytes(found.stdout.head), "sha1"
+
+    async def _has_sandbox(self) -> bool:
+        """Without one neither Git nor any provider runs, but `host/status` can still say so."""
+        try:
+            await self._launcher.require_sandbox()
+        except HostError:
+            return False
+        return True
+
+    async def working(self, caller: Authority, also: Iterable[str] = ()) -> Tree:
         """The files that Git tracks or would add, and those of `also` even if it ignores them."""
-        listing, algorithm = await _list_working(root)
+        root, (listing, algorithm) = caller.root, await self._list_working(caller)
         known = self._hashed.get(root.path, {})
 
         def scan() -> Tree:
@@ -166,7 +158,7 @@ class Trees:
             contents = os.fsencode("\0".join(f"{path}\0{blob}" for path, blob in blobs.items()))
             rev = hmac.digest(self._key, contents, "sha256").hex()
             objects = {path: entry.git_object for path, entry in hashed.items()}
-            return Tree(_stamp(f"sha256:{rev}"), root.path, objects, blobs, True)
+            return Tree(_stamp(f"sha256:{rev}"), root.path, objects, blobs, None)
 
         return self._issue(await trio.to_thread.run_sync(scan))
 
@@ -177,19 +169,35 @@ class Trees:
             self._blob_of_object = {}
         known = self._blob_of_object
         if unknown := list({tree.objects[path] for path in missing} - known.keys()):
-            await hash_objects(tree.root, unknown, known)
+            assert tree.source, "a working tree has all of its blobs"
+            digests = {name: hashlib.sha256() for name in unknown}
+            await tree.source.stream_objects(unknown, lambda name, _size: digests[name].update)
+            known |= {name: f"blob:sha256:{found.hexdigest()}" for name, found in digests.items()}
         tree.learn({path: known[tree.objects[path]] for path in missing})
 
     async def read(self, root: Root, tree: Tree, path: str) -> bytes | None:
         """None if it is too large or unreadable, or is no longer what the baseline says."""
-        content = None
-        if tree.on_disk:
-            with suppress(OSError):
-                content = await trio.to_thread.run_sync(
-                    directories.read_file, root.fd, path, MAX_BLOB_BYTES
-                )
-        else:
-            command = git.command(root.path, "cat-file", "blob", tree.objects[path])
-            done = await processes.run(command, seconds=git.SECONDS, limit=MAX_BLOB_BYTES)
-            content = bytes(done.stdout.head)
-        return content if content is not None and blob_id(content) == tree.blobs[path] else None
+        if not tree.on_disk:
+            return (await self.read_committed(tree, [path], MAX_BLOB_BYTES)).get(path)
+        with suppress(OSError):
+            content = await trio.to_thread.run_sync(
+                directories.read_file, root.fd, path, MAX_BLOB_BYTES
+            )
+            return content if blob_id(content) == tree.blobs[path] else None
+        return None
+
+    async def read_committed(self, tree: Tree, paths: list[str], limit: int) -> dict[str, bytes]:
+        """The content of as many of the paths as fit in `limit` bytes, from one run of Git."""
+        assert tree.source
+        contents: dict[str, bytearray] = {}
+
+        def begin(name: str, size: int) -> Receiver:
+            nonlocal limit
+            if size > min(limit, MAX_BLOB_BYTES):
+                return len  # It is passed over.
+            limit -= size
+            return contents.setdefault(name, bytearray()).extend
+
+        await tree.source.stream_objects(list({tree.objects[path] for path in paths}), begin)
+        found = {p: bytes(contents[tree.objects[p]]) for p in paths if tree.objects[p] in contents}
+        return {path: data for path, data in found.items() if blob_id(data) == tree.blobs[path]}

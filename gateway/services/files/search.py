@@ -17,7 +17,7 @@ from gateway.services.files.reading import stat_path
 from gateway.system import processes
 from gateway.system.command import Command
 from gateway.system.directories import read_file
-from gateway.system.programs import require_program
+from gateway.system.programs import Programs
 
 MAX_FILE_BYTES = 64 << 20
 MAX_NOMINATED_BYTES = 32 << 20
@@ -46,7 +46,10 @@ class Matches(NamedTuple):
 
 
 class Searcher:
-    def __init__(self) -> None:
+    """It bounds the searches under way, in each root and in all."""
+
+    def __init__(self, programs: Programs) -> None:
+        self._programs = programs
         self._slots = trio.CapacityLimiter(_SEARCHES_AT_ONCE)
         self._by_root: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
 
@@ -56,7 +59,7 @@ class Searcher:
         share = self._by_root.setdefault(authority.root.path, trio.Semaphore(_SEARCHES_IN_A_ROOT))
         async with share, self._slots:
             if is_directory:
-                names = await _nominate(authority, path, needle)
+                names = await _nominate(self._programs, authority, path, needle)
                 listed, cut = bytes(names.head), names.truncated
             else:
                 listed, cut = os.fsencode(path) + b"\0", False
@@ -64,12 +67,13 @@ class Searcher:
         return Matches(found.matches, found.truncated or cut)
 
 
-async def _nominate(authority: Authority, path: str, needle: bytes) -> processes.Capture:
+async def _nominate(
+    programs: Programs, authority: Authority, path: str, needle: bytes
+) -> processes.Capture:
     # ripgrep matches within lines, and a file that holds the query holds its longest line.
     longest = max(needle.replace(b"\0", b"\n").splitlines(), key=len)
-    command = Command(
-        [require_program("rg"), *_RIPGREP_OPTIONS, "--", f"./{path}"], cwd=authority.root.path
-    )
+    argv = [programs.require("rg"), *_RIPGREP_OPTIONS, "--", f"./{path}"]
+    command = Command(argv, programs.environment(), authority.root.path)
     done = await processes.run(
         command, seconds=math.inf, limit=MAX_NOMINATED_BYTES, stdin=longest + b"\n"
     )

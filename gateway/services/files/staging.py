@@ -98,7 +98,7 @@ def stage(
     """
 
     def make_directory(parent: int, name: str) -> None:
-        with authority.committing(), suppress(FileExistsError):
+        with authority.committing(path), suppress(FileExistsError):
             os.mkdir(name, dir_fd=parent)
         os.fsync(parent)
 

@@ -38,15 +38,17 @@ class FileChange(NamedTuple):
     like: str | None = None  # The file whose mode a new one gets.
 
 
-async def _refuse_all(authority: Authority, path: str, content: bytes) -> None:
-    raise Refused("check_indeterminate", "this grant's writes are gated, and nothing judges them")
+# Refuses unless the checks allow a path to hold some content.
+Judge = Callable[[Authority, str, bytes], Awaitable[None]]
 
 
 class Writer:
-    def __init__(self, leftovers: Path) -> None:
+    """All changes to files go through here. `judge` is asked for the grants with `gate_writes`."""
+
+    def __init__(self, leftovers: Path, judge: Judge) -> None:
+        self._judge = judge
         self._leftovers = Leftovers(leftovers)
         self._leftovers.sweep()
-        self.gate: Callable[[Authority, str, bytes], Awaitable[None]] = _refuse_all
         self._locks: WeakValueDictionary[str, trio.StrictFIFOLock] = WeakValueDictionary()
 
     async def write(
@@ -101,7 +103,7 @@ class Writer:
             with about(path):
                 if authority.rules.gate_writes:
                     judged = (await trio.to_thread.run_sync(plan))._replace(guarded=True)
-                    await self.gate(authority, path, judged.content)
+                    await self._judge(authority, path, judged.content)
                     return await trio.to_thread.run_sync(self._commit, authority, path, judged)
                 return await trio.to_thread.run_sync(lambda: self._commit(authority, path, plan()))
 
@@ -117,7 +119,7 @@ class Writer:
         with ExitStack() as staged:
             steps = [self._stage_both_ways(authority, change, staged) for change in changes]
             trio.from_thread.check_cancelled()
-            with authority.committing(), ExitStack() as rollback:
+            with authority.committing(*(c.path for c in changes)), ExitStack() as rollback:
                 for file, _, _ in steps:
                     file.require_unchanged()
                 for _, do, undo in steps:
@@ -156,7 +158,7 @@ class Writer:
     def _commit(self, authority: Authority, path: str, plan: _Plan) -> Written:
         with stage(authority, self._leftovers, path, plan.content, plan.before) as staged:
             trio.from_thread.check_cancelled()
-            with authority.committing():
+            with authority.committing(path):
                 if plan.guarded:
                     staged.require_unchanged()
                 staged.publish()

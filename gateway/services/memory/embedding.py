@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from gateway.core.audit import AuditLog
 from gateway.core.config import MemorySettings
-from gateway.core.gate import Gate
+from gateway.core.settings import Settings
+from gateway.core.tasks import Tasks
 from gateway.services.memory.model import Embeddings
 from gateway.system.database import Database
 from gateway.system.exiting import NATIVE_THREAD
@@ -34,11 +36,14 @@ class Shelf:
 
 
 class Embedder:
-    def __init__(self, gate: Gate, nursery: trio.Nursery, *, in_background: bool = True) -> None:
+    def __init__(
+        self, settings: Settings, log: AuditLog, tasks: Tasks, *, in_background: bool = True
+    ) -> None:
         """Without `in_background` it works only when asked to, and downloads nothing."""
-        self._gate, self._nursery, self.in_background = gate, nursery, in_background
+        self._settings, self._log, self._tasks = settings, log, tasks
+        self.in_background = in_background
         self._installed = find_spec("onnxruntime") is not None
-        self._settings = gate.config.memory
+        self._in_use = settings.config.memory
         self._encoder: Encoder | None = None
         self._loading: trio.Event | None = None
         self._retry_at = 0.0
@@ -46,12 +51,9 @@ class Embedder:
 
     @property
     def state(self) -> Embeddings:
-        if self._settings != self._gate.config.memory and self._loading is None:
-            self._settings, self._encoder, self._retry_at = self._gate.config.memory, None, 0.0
-        if (
-            not (self._installed and self._settings.semantic)
-            or trio.current_time() < self._retry_at
-        ):
+        if self._in_use != self._settings.config.memory and self._loading is None:
+            self._in_use, self._encoder, self._retry_at = self._settings.config.memory, None, 0.0
+        if not (self._installed and self._in_use.semantic) or trio.current_time() < self._retry_at:
             return "off"
         return "ready" if self._encoder else "cold" if self._loading is None else "warming"
 
@@ -63,15 +65,15 @@ class Embedder:
         if (shelf.behind or not current) and shelf.catching_up is None and not shelf.closed:
             if not self._encoder and self._loading is None:
                 self._loading = trio.Event()
-                self._nursery.start_soon(self._load, self._settings, self._loading)
+                self._tasks.spawn("loading the model", self._load, self._in_use, self._loading)
             shelf.catching_up = trio.Event()
-            self._nursery.start_soon(self._catch_up, shelf, shelf.catching_up)
+            self._tasks.spawn("embedding memories", self._catch_up, shelf, shelf.catching_up)
         return shelf.vectors if current else None
 
     async def _load(self, settings: MemorySettings, loaded: trio.Event) -> None:
         def announce() -> None:
             trio.from_thread.run_sync(
-                lambda: self._gate.log.info("model.download", model=settings.model)
+                lambda: self._log.info("model.download", model=settings.model)
             )
             print(
                 f"gatewayd: downloading {settings.model} from Hugging Face for memory search "
@@ -90,12 +92,10 @@ class Embedder:
             self._encoder = await trio.to_thread.run_sync(
                 load, thread_name=NATIVE_THREAD, abandon_on_cancel=True
             )
-            self._gate.log.info("model.ready", model=settings.model)
+            self._log.info("model.ready", model=settings.model)
         except Exception as error:  # Its libraries raise all kinds, and none is fatal.
             self._retry_at = trio.current_time() + RETRY_SECONDS
-            self._gate.log.warning(
-                "model.unavailable", model=settings.model, detail=str(error)[:512]
-            )
+            self._log.warning("model.unavailable", model=settings.model, detail=str(error)[:512])
         finally:
             self._loading = None
             loaded.set()
@@ -109,7 +109,7 @@ class Embedder:
         except Exception as error:
             shelf.behind = True
             if not shelf.closed:
-                self._gate.report_fault("embedding memories", error)
+                self._log.report_fault("embedding memories", error)
         finally:
             shelf.catching_up = None
             done.set()

@@ -1,6 +1,7 @@
 """Writing and finding memories."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing
 from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path, PurePosixPath
@@ -10,10 +11,14 @@ from typing import TypeVar
 import msgspec
 import trio
 
+from gateway.core.audit import AuditLog
 from gateway.core.authority import Authority
 from gateway.core.config import Action
 from gateway.core.errors import invalid_params
-from gateway.core.grants import Grant, Tally
+from gateway.core.grants import Grant
+from gateway.core.registry import Follower
+from gateway.core.settings import Settings
+from gateway.core.tasks import open_tasks
 from gateway.services.memory import anchors, curation, packs, store
 from gateway.services.memory.embedding import Embedder, Shelf
 from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft, Hit, Memory, Mode, Pack, Stored
@@ -29,7 +34,7 @@ MAX_PACK_CANDIDATES = 200
 _RECENT_OF_EACH_KIND = 20
 
 
-class Memories:
+class Memories(Follower):
     """The memory service: a store for each workspace, opened on first use."""
 
     def __init__(
@@ -53,11 +58,10 @@ class Memories:
                     self._shelves[workspace] = Shelf(database)
         return self._shelves[workspace]
 
-    async def close_with(self, grant: Grant) -> Tally:
+    async def release(self, grant: Grant) -> None:
         if grant.is_owner and (shelf := self._shelves.pop(grant.workspace.path, None)):
             shelf.closed = True
-            await trio.to_thread.run_sync(shelf.database.close)
-        return Tally()
+            await trio.to_thread.run_sync(shelf.database.close, limiter=trio.CapacityLimiter(1))
 
     def close(self) -> None:
         for shelf in self._shelves.values():
@@ -221,6 +225,23 @@ class Memories:
         self.embedder.vectors_of(shelf)
         if shelf.catching_up is not None:
             await shelf.catching_up.wait()
+
+
+@asynccontextmanager
+async def open_memories(
+    settings: Settings,
+    log: AuditLog,
+    is_token: Callable[[str], bool],
+    *,
+    in_background: bool = True,
+) -> AsyncIterator[Memories]:
+    """`is_token` tells a live credential, which no memory may hold."""
+    with ExitStack() as stores:
+        async with open_tasks(log) as tasks:
+            embedder = Embedder(settings, log, tasks, in_background=in_background)
+            yield stores.enter_context(
+                closing(Memories(settings.paths.memory_stores, embedder, is_token))
+            )
 
 
 def _by_turns(*rankings: list[int]) -> list[int]:

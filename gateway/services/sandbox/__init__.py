@@ -1,1 +1,1 @@
-"""Deciding what a grant's programs may see. `system.sandbox` then builds it."""
+"""What a grant's programs may see, and the ending of their processes."""

@@ -1,22 +1,29 @@
-"""Protected paths in a shell. Mounts cover only what exists at launch, so this is best effort."""
+"""Finding the protected paths of a root. Mounts cover only what exists at launch."""
 
-import hashlib
 import os
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import msgspec
 import trio
 
-from gateway.core.errors import Refused
+from gateway.core.authority import Authority
+from gateway.core.errors import GatewayError, Refused
 from gateway.core.globs import quick_test
 from gateway.core.policy import PathPolicy
 from gateway.core.state import State
 from gateway.core.workspaces import Root
-from gateway.system import git
+from gateway.services.repo.contents import is_object, parse_rows
+from gateway.services.repo.service import Repositories
 from gateway.system.directories import read_file
 from gateway.system.errors import HostError
+from gateway.system.paths import is_within
 
-MAX_PROTECTED_PATHS = 256  # Each is a mount, and their cost grows with the square.
+# A deeper or longer folder is not searched: a mount's path must fit the kernel's limit.
+MAX_DEPTH = 64
+MAX_FOLDER_BYTES = 2048
 _NOT_SEARCHED = frozenset({".git", "node_modules", "site-packages", "__pycache__"})
 _RECORD_KIND = "masked-secrets"
 _MAX_COMPARED_BYTES = 1 << 20
@@ -35,49 +42,115 @@ class _Masked(msgspec.Struct):
     paths: list[str]
 
 
-async def find_protected(policy: PathPolicy, root: Root, state: State) -> Protection:
-    found = await trio.to_thread.run_sync(_walk, policy, root)
-    if sum(map(len, found)) > MAX_PROTECTED_PATHS:
-        example = max(found, key=len)[-1]
-        raise Refused(
-            "too_many_protected_paths",
-            f"{root.path} has over {MAX_PROTECTED_PATHS} protected paths, such as {example}; "
-            "exclude some under [protected] in the config",
+@dataclass
+class _Searches:
+    """Those of one root, for as long as some launch is waiting for one."""
+
+    turn: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
+    own_thread: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(1))
+    begun: int = 0
+    latest: dict[object, tuple[int, Protection]] = field(default_factory=dict)
+
+
+class ProtectedPaths:
+    """Launches that come together share one search, in a thread of their root's own."""
+
+    def __init__(self, state: State, repositories: Repositories) -> None:
+        self._state, self._repositories = state, repositories
+        self._by_root: WeakValueDictionary[str, _Searches] = WeakValueDictionary()
+
+    async def find(self, authority: Authority, readable: list[str]) -> Protection:
+        """Those within the `readable` folders, by a search that began after this call."""
+        searches = self._by_root.setdefault(authority.root.path, _Searches())
+        begun_before, key = searches.begun, (authority.policy, *readable)
+        async with searches.turn:
+            if key not in searches.latest or searches.latest[key][0] <= begun_before:
+                searches.begun += 1
+                found = await self._search(authority, readable, searches.own_thread)
+                searches.latest[key] = searches.begun, found
+            return searches.latest[key][1]
+
+    async def _search(
+        self, authority: Authority, readable: list[str], thread: trio.CapacityLimiter
+    ) -> Protection:
+        root = authority.root
+        found = await trio.to_thread.run_sync(
+            _walk, authority.policy, root, readable, limiter=thread
         )
-    if not found.secrets:
-        return found
-    # A mask on a tracked file would get committed as an empty file. But a sandbox can make any
-    # path tracked, so one that was masked before is unmasked only when Git has its content anyway.
-    records = (msgspec.json.decode(raw, type=_Masked) for raw in await state.records(_RECORD_KIND))
-    before = next((record.paths for record in records if record.root == root.path), [])
-    tracked = await _tracked(root, found.secrets)
-    secrets = [
+        if not found.secrets:
+            return found
+        index = b""
+        with suppress(GatewayError, HostError):  # Then nothing counts as tracked.
+            if contents := self._repositories.contents(authority):
+                index = await contents.list_tracked(found.secrets)
+        stored = await self._state.find_record(_RECORD_KIND, root.path)
+        secrets, record = await trio.to_thread.run_sync(
+            _choose_masks, root, readable, found.secrets, index, stored, limiter=thread
+        )
+        if record != stored:
+            await self._state.put_record(_RECORD_KIND, root.path, record)
+        return found._replace(secrets=secrets)
+
+
+def _choose_masks(
+    root: Root, readable: list[str], secrets: list[str], index: bytes, stored: bytes | None
+) -> tuple[list[str], bytes]:
+    """The secrets to mask, and the record of that for the next launch.
+
+    A mask on a tracked file would get committed as an empty file. But a sandbox can make any path
+    tracked, so one that was masked before is unmasked only when Git has its content anyway.
+    """
+    before = set(msgspec.json.decode(stored, type=_Masked).paths if stored else ())
+    tracked = parse_rows(os.fsdecode(index).split("\0")[:-1], 1)
+    masked = [
         path
-        for path in found.secrets
+        for path in secrets
         if path not in tracked
-        or (ascii(path) in before and not _is_blob(root, path, tracked[path]))
+        or (ascii(path) in before and not _is_in_git(root, path, tracked[path]))
     ]
-    if (now := [ascii(path) for path in secrets]) != before:
-        await state.put_record(
-            _RECORD_KIND, root.path, msgspec.json.encode(_Masked(root.path, now))
-        )
-    return found._replace(secrets=secrets)
+    # A search of only some folders says nothing of the others.
+    kept = set() if root.path in readable else before - set(map(ascii, secrets))
+    return masked, msgspec.json.encode(_Masked(root.path, sorted({*kept, *map(ascii, masked)})))
 
 
-def _walk(policy: PathPolicy, root: Root) -> Protection:
+def _is_in_git(root: Root, path: str, object_id: str) -> bool:
+    try:
+        return is_object(read_file(root.fd, path, _MAX_COMPARED_BYTES), object_id)
+    except OSError:
+        return False
+
+
+def is_too_deep(folder: str) -> bool:
+    return folder.count("/") > MAX_DEPTH or len(os.fsencode(folder)) > MAX_FOLDER_BYTES
+
+
+def _walk(policy: PathPolicy, root: Root, readable: list[str]) -> Protection:
     is_candidate = quick_test(policy.secrets, policy.key_files, policy.read_only)
+
+    def is_readable(path: str) -> bool:
+        return any(is_within(f"{root.path}/{path}", folder) for folder in readable)
+
+    def leads_to_readable(path: str) -> bool:
+        return any(is_within(folder, f"{root.path}/{path}") for folder in readable)
+
     found, folders = Protection([], [], []), [""]
     while folders:
         trio.from_thread.check_cancelled()
         folder = folders.pop()
         try:
+            if is_too_deep(folder):
+                raise PermissionError
             entries = os.scandir(f"{root.path}/{folder}")
         except (FileNotFoundError, NotADirectoryError):
             continue
         except PermissionError:
             if not folder:
                 raise Refused("sandbox_unavailable", f"{root.path} cannot be listed") from None
-            found.unlisted.append(folder.removesuffix("/"))
+            # What can be read beneath it would be mounted all the same, unsearched.
+            beneath = [f for f in readable if is_within(f, f"{root.path}/{folder}".rstrip("/"))]
+            found.unlisted.extend(os.path.relpath(path, root.path) for path in beneath)
+            if is_readable(folder):
+                found.unlisted.append(folder.removesuffix("/"))
             continue
         with entries:
             for entry in entries:
@@ -85,9 +158,11 @@ def _walk(policy: PathPolicy, root: Root) -> Protection:
                 if entry.is_dir(follow_symlinks=False):
                     if entry.name in _NOT_SEARCHED or f"{root.path}/{path}" in policy.own_places:
                         continue
+                    if not (is_readable(path) or leads_to_readable(path)):
+                        continue
                     folders.append(path + "/")
                     is_protected = policy.read_only.covers(path + "/")
-                elif not is_candidate(path):
+                elif not is_candidate(path) or not is_readable(path):
                     continue
                 elif entry.is_file(follow_symlinks=False) and entry.name != ".git":
                     if policy.is_secret(root, path):
@@ -98,23 +173,4 @@ def _walk(policy: PathPolicy, root: Root) -> Protection:
                     continue
                 if is_protected and not (folder and policy.read_only.covers(folder)):
                     found.read_only.append(path)
-    return Protection(*map(sorted, found))
-
-
-async def _tracked(root: Root, paths: list[str]) -> dict[str, str]:
-    """The blob id of each path that is in the index."""
-    try:
-        done = await git.plumbing(root.path, "ls-files", "--stage", "-z", "--", *paths)
-    except HostError:
-        return {}
-    rows = [os.fsdecode(bytes(row)).split("\t", 1) for row in done.stdout.head.split(b"\0")[:-1]]
-    return {path: entry.split()[1] for entry, path in rows}
-
-
-def _is_blob(root: Root, path: str, blob_id: str) -> bool:
-    try:
-        content = read_file(root.fd, path, _MAX_COMPARED_BYTES)
-    except OSError:
-        return False
-    algorithm = "sha1" if len(blob_id) == 40 else "sha256"
-    return hashlib.new(algorithm, b"blob %d\0%s" % (len(content), content)).hexdigest() == blob_id
+    return Protection(*(sorted(set(paths)) for paths in found))

@@ -1,36 +1,48 @@
-"""How a grant's root and its Git directories are mounted."""
+"""How a grant's root is mounted: the folders that it may use, and the protected paths in them."""
 
 import os
-from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 from gateway.core.config import Action
 from gateway.core.errors import Denied, Rule
-from gateway.core.grants import Grant
-from gateway.core.rules import Scope
-from gateway.system import repository
+from gateway.core.rules import Rules, Scope
+from gateway.services.sandbox.crowding import fit
+from gateway.services.sandbox.protection import Protection, is_too_deep
 from gateway.system.paths import is_within
-from gateway.system.sandbox import Mount
-
-# What tells Git to run programs, or where to find that.
-_GIT_SETTINGS = ("config", "config.worktree", "hooks", "modules", "worktrees")
-_WORKTREE_SETTINGS = ("commondir", "gitdir", "config.worktree")
-_SHARED_BY_WORKTREES = ("objects", "refs", "logs", "lfs", "reftable")
+from gateway.system.sandbox import Mount, guarded
 
 
-def guarded(path: str, *, write: bool = False) -> list[Mount]:
-    """Nothing for what is absent, since mounting there would create it, nor for a symlink."""
-    if os.path.realpath(path) != path or not (os.path.isdir(path) or os.path.isfile(path)):
-        return []
-    return [Mount("write" if write else "read", path, guarded=True)]
+class Reach(NamedTuple):
+    """The folders that a grant may read, and those of them that it may write."""
+
+    root: str
+    readable: list[str]
+    writable: list[str]
+
+    @classmethod
+    def of(cls, root: str, rules: Rules) -> "Reach":
+        whole = [root] if Action.FILES_READ in rules.actions else []
+        readable = _subtrees(root, whole, "read", rules.read)
+        may_write = readable if Action.FILES_WRITE in rules.actions else []
+        return cls(root, readable, _subtrees(root, may_write, "write", rules.write))
+
+    def can_read(self, path: str) -> bool:
+        return any(is_within(path, folder) for folder in self.readable)
+
+    def can_write(self, path: str) -> bool:
+        return any(is_within(path, folder) for folder in self.writable)
 
 
-def _intersect(ours: list[str], theirs: list[str]) -> list[str]:
-    inner = [a for a in ours for b in theirs if is_within(a, b)]
-    return inner + [b for b in theirs for a in ours if is_within(b, a)]
+class Tree(NamedTuple):
+    mounts: list[Mount]
+    pinned: list[str]
+    masked: list[str]  # The secrets among the mounts, relative to the root.
+    notices: list[str]
 
 
-def _subtrees(root: str, trees: list[str], operation: str, limits: tuple[Scope, ...]) -> list[str]:
-    for holder, globs in limits:
+def _subtrees(root: str, trees: list[str], operation: str, scopes: tuple[Scope, ...]) -> list[str]:
+    for holder, globs in scopes:
         allowed = globs.subtrees()
         if allowed is None:
             raise Denied(
@@ -39,49 +51,45 @@ def _subtrees(root: str, trees: list[str], operation: str, limits: tuple[Scope, 
                 f"folders); grant {holder!r} again with globs such as `src/**`",
                 Rule(operation, holder, Action.TERMINAL),
             )
-        trees = _intersect(trees, [f"{root}/{tree}".rstrip("/") for tree in allowed])
+        theirs = [f"{root}/{tree}".rstrip("/") for tree in allowed]
+        inner = [a for a in trees for b in theirs if is_within(a, b)]
+        trees = list(dict.fromkeys(inner + [b for b in theirs for a in trees if is_within(b, a)]))
     return trees
 
 
-def scope(grant: Grant) -> tuple[list[str], list[str]]:
-    """The folders that the grant may read, and those of them that it may write."""
-    root = grant.root.path
-    readable = _subtrees(
-        root, [root] * (Action.FILES_READ in grant.rules.actions), "read", grant.rules.read
-    )
-    writable = readable * (Action.FILES_WRITE in grant.rules.actions)
-    return readable, _subtrees(root, writable, "write", grant.rules.write)
-
-
-def may_commit(grant: Grant) -> bool:
-    return grant.root.path in scope(grant)[1] and not grant.rules.git_read_only
-
-
-def root_mounts(grant: Grant) -> list[Mount]:
-    root, (readable, writable) = grant.root.path, scope(grant)
+def mount_tree(reach: Reach, found: Protection, git: list[Mount]) -> Tree:
+    """It blocks. `found` has only readable paths, and `git` are the Git directories' mounts."""
+    root = reach.root
+    read_only = [path for path in found.read_only if reach.can_write(f"{root}/{path}")]
+    protected, crowded = fit(root, found._replace(read_only=read_only))
     mounts = [Mount("hide-folder", root)]
-    mounts += [mount for path in readable for mount in guarded(path)]
-    mounts += [mount for path in writable for mount in guarded(path, write=True)]
-    if root in readable:
-        mounts += git_mounts(root, grant.workspace.path, write=may_commit(grant))
-    return mounts
+    mounts += [mount for path in reach.readable for mount in guarded(path)]
+    mounts += [mount for path in reach.writable for mount in guarded(path, write=True)]
+    for folder in crowded:
+        mounts = [mount for mount in mounts if not folder.leaves_out(mount.path)]
+        mounts.append(Mount("hide-folder", folder.path))
+        mounts += [m for name in folder.kept for m in _as_it_is(f"{folder.path}/{name}", reach)]
+    mounts += git
+    mounts += [mount for path in protected.read_only for mount in guarded(f"{root}/{path}")]
+    mounts += [Mount("hide-file", f"{root}/{path}") for path in protected.secrets]
+    mounts += [Mount("hide-folder", f"{root}/{path}") for path in protected.unlisted]
+    fixed = [f"{root}/{path}" for paths in protected for path in paths]
+    pinned = folders_above([*fixed, *(folder.path for folder in crowded)], reach.writable)
+    notices = [folder.notice for folder in crowded]
+    if deep := next((path for path in protected.unlisted if is_too_deep(f"{path}/")), None):
+        notices.append(f"{deep[:60]!a}... is too deep to search for secrets, so it appears empty")
+    return Tree(mounts, pinned, protected.secrets, notices)
 
 
-def git_mounts(root: str, workspace: str, *, write: bool) -> list[Mount]:
-    """`.git` is a mount point even when writable, so that it cannot be renamed away."""
-    dot_git = f"{root}/.git"
-    if os.path.isdir(dot_git):
-        if write and not os.path.islink(dot_git):
-            with suppress(OSError):
-                os.mkdir(f"{dot_git}/hooks")  # Or the sandbox could make it.
-        settings = [mount for name in _GIT_SETTINGS for mount in guarded(f"{dot_git}/{name}")]
-        return guarded(dot_git, write=write) + settings * write
-    linked = repository.linked_worktree(root)
-    if linked is None or (linked.main_checkout or root) != workspace:
-        return guarded(dot_git)
-    mounts = guarded(dot_git) + guarded(linked.common_dir)
-    if write:
-        writable = [linked.git_dir, *(f"{linked.common_dir}/{n}" for n in _SHARED_BY_WORKTREES)]
-        mounts += [mount for path in writable for mount in guarded(path, write=True)]
-        mounts += [m for name in _WORKTREE_SETTINGS for m in guarded(f"{linked.git_dir}/{name}")]
-    return mounts
+def _as_it_is(path: str, reach: Reach) -> list[Mount]:
+    if not reach.can_read(path):
+        return []
+    if os.path.islink(path):
+        return [Mount("link", path, os.readlink(path))]
+    return guarded(path, write=reach.can_write(path))
+
+
+def folders_above(paths: list[str], writable: list[str]) -> list[str]:
+    """Renaming one would carry a protected path to where the next launch does not look."""
+    above = {str(up) for path in paths for up in Path(path).parents}
+    return sorted(f for f in above if any(f != w and is_within(f, w) for w in writable))

@@ -1,4 +1,4 @@
-"""Following what runs in each pane, from its output. A silent pane costs nothing."""
+"""Feeding each shell's state machine from its output and processes. A silent pane costs nothing."""
 
 import os
 from collections.abc import Callable
@@ -7,152 +7,141 @@ from contextlib import suppress
 import msgspec
 import trio
 
-from gateway.core.gate import Gate
+from gateway.core.tasks import Tasks
 from gateway.core.text import readable
+from gateway.services.repo.service import Repositories
 from gateway.services.terminal import escapes
-from gateway.services.terminal.pane import Pane
+from gateway.services.terminal.events import CommandEnded, Inspected
+from gateway.services.terminal.pane import Pane, PaneRecord, Shell
 from gateway.services.terminal.server import Server
+from gateway.services.terminal.shell_state import SETTLE_SECONDS, Front, Next
 from gateway.services.terminal.shells import MARK_VARIABLE, is_bare_shell
 from gateway.services.terminal.world import World
-from gateway.system import process_trees, repository
+from gateway.system import process_trees
 from gateway.system.errors import HostError
-from gateway.system.paths import is_within
 from gateway.system.tmux_protocol import Output
-
-INSPECTION_SECONDS = 0.2  # A pane is looked at this long after output, and no more often.
 
 
 class Activity:
+    """It looks at a pane a moment after output, and no more often. `resync` fetches titles."""
+
     def __init__(
         self,
-        gate: Gate,
         world: World,
         server: Server,
-        nursery: trio.Nursery,
+        repositories: Repositories,
+        tasks: Tasks,
         resync: Callable[[], None],
     ) -> None:
-        self._gate, self._world, self._server, self._nursery = gate, world, server, nursery
-        self._resync = resync
-        self._retitled: set[Pane] = set()
-        self._just_started: set[Pane] = set()
+        self._world, self._server, self._repositories = world, server, repositories
+        self._tasks, self._resync = tasks, resync
+        self._due: set[Shell] = set()
+        self._retitled: set[Shell] = set()
+        self._just_started: set[Shell] = set()
 
-    def on_output(self, pane: Pane, output: Output) -> None:
-        if pane.scanner.in_sequence or b"\\033" in output.escaped:
-            for sequence in pane.scanner.feed(output.data()):
-                self._apply(pane, sequence)
-        pane.printed.set()
-        self.inspect_soon(pane)
+    def on_output(self, shell: Shell, output: Output) -> None:
+        if shell.scanner.in_sequence or b"\\033" in output.escaped:
+            for sequence in shell.scanner.feed(output.data()):
+                self._apply(shell, sequence)
+        shell.printed.set()
+        self.inspect_soon(shell)
 
-    def _apply(self, pane: Pane, sequence: escapes.Sequence) -> None:
+    def _apply(self, shell: Shell, sequence: escapes.Sequence) -> None:
         match sequence:
             case escapes.BracketedPaste(on):
-                pane.bracketed_paste = on
+                shell.state.paste_mode_set(on=on)
             case escapes.TitleSet():
-                self._retitled.add(pane)
-            case escapes.CommandStarted(pane.stored.mark):
-                pane.command_started()
-                self._just_started.add(pane)
-                self._world.update(pane)
-            case escapes.PromptShown(pane.stored.mark, status):
-                was_ready, had_started = pane.ready, pane.started
-                pane.prompt_shown(status)
-                if front := process_trees.foreground(pane.pid):
-                    self.move_to(pane, front.cwd)
-                if had_started:
-                    self._world.observer.on_command_end(pane)
-                self._world.update(pane)
-                if not was_ready:
-                    self._world.notify()
+                self._retitled.add(shell)
+            case escapes.CommandStarted(shell.stored.mark):
+                shell.state.command_started()
+                self._just_started.add(shell)
+                self._world.update(shell.pane)
+            case escapes.PromptShown(shell.stored.mark, status):
+                was_ready = shell.state.ready
+                next_step = shell.state.prompt_shown(trio.current_time(), status)
+                if front := process_trees.foreground(shell.pane.pid):
+                    self.move_to(shell, front.cwd)
+                self._follow(shell, next_step)
+                self._world.update(shell.pane)
+                self._has_started(shell, is_news=not was_ready)
 
-    def move_to(self, pane: Pane, cwd: str) -> None:
-        pane.cwd = cwd or pane.cwd
-        # A sandbox can make any path its own, and must learn nothing of the real one.
-        known = pane.grant.rules.trusted or is_within(pane.cwd, pane.grant.root.path)
-        pane.branch = repository.branch(pane.cwd) if known else ""
+    def _has_started(self, shell: Shell, *, is_news: bool) -> None:
+        shell.launch_resources.close()
+        if is_news:
+            self._world.notify()
+
+    def _follow(self, shell: Shell, next_step: Next) -> None:
+        if next_step is Next.ANNOUNCE_END:
+            self._world.announce(CommandEnded(shell))
+        elif next_step is Next.LOOK_AGAIN:
+            self.inspect_soon(shell)
+
+    def move_to(self, shell: Shell, cwd: str) -> None:
+        shell.cwd = cwd or shell.cwd
+        shell.branch = self._repositories.branch_at(shell.grant, shell.cwd)
 
     def adopt(self, pane: Pane) -> None:
         """Work out the state of a pane whose output we have missed."""
-        front = process_trees.foreground(pane.pid)
-        pane.ready = True
-        if front and is_bare_shell(front.argv):
-            pane.nested = _is_nested(pane, front)
-            pane.bracketed_paste |= pane.stored.integrated and not pane.nested
-            self.move_to(pane, front.cwd)
-        else:
-            pane.command_started()
+        found = process_trees.foreground(pane.pid)
+        pane.shell.state.adopted(_front(pane.shell, found) if found and found.argv else None)
+        if found and not pane.shell.state.busy:
+            self.move_to(pane.shell, found.cwd)
         pane.seq += 1  # It may have changed meanwhile.
-        self.inspect_soon(pane)
+        self.inspect_soon(pane.shell)
 
-    def inspect_soon(self, pane: Pane) -> None:
-        if not pane.inspection_due:
-            pane.inspection_due = True
-            self._nursery.start_soon(self._inspect_later, pane)
+    def inspect_soon(self, shell: Shell) -> None:
+        if shell not in self._due:
+            self._due.add(shell)
+            self._tasks.spawn("inspecting a pane", self._inspect_later, shell)
 
-    async def _inspect_later(self, pane: Pane) -> None:
-        await trio.sleep(INSPECTION_SECONDS)
-        pane.inspection_due = False
-        if pane in self._retitled:
-            self._retitled.remove(pane)
+    async def _inspect_later(self, shell: Shell) -> None:
+        await trio.sleep(SETTLE_SECONDS)
+        self._due.remove(shell)
+        if shell in self._retitled:
+            self._retitled.remove(shell)
             self._resync()
-        if pane in self._just_started:  # This look may come before the shell has run the program.
-            self._just_started.remove(pane)
-            self.inspect_soon(pane)
-        try:
+        if shell in self._just_started:  # This look may come before the shell has run the program.
+            self._just_started.remove(shell)
+            self.inspect_soon(shell)
+        if shell.has_ended:
+            return
+        found, now = process_trees.foreground(shell.pane.pid), trio.current_time()
+        next_step = shell.state.looked(now, _front(shell, found) if found else None)
+        if found and next_step is Next.COUNT_CHILDREN:
+            await self._look_closely(shell, found, now)
+        self._follow(shell, next_step)
+        if not shell.has_ended:
+            self._world.announce(Inspected(shell))
+            self._world.update(shell.pane)
+            await self._store_if_changed(shell)
+
+    async def _look_closely(self, shell: Shell, found: process_trees.Foreground, at: float) -> None:
+        childless = len(await trio.to_thread.run_sync(process_trees.tree, found.pid)) == 1
+        if shell.has_ended:
+            return
+        now_in_front, was_ready = process_trees.foreground(shell.pane.pid), shell.state.ready
+        is_nested = now_in_front is not None and _front(shell, now_in_front).is_nested
+        next_step = shell.state.looked_closely(at, childless=childless, is_nested=is_nested)
+        if not shell.state.busy and not shell.state.reports:
+            self.move_to(shell, found.cwd)
+            self._has_started(shell, is_news=not was_ready)
+        self._follow(shell, next_step)
+
+    async def _store_if_changed(self, shell: Shell) -> None:
+        if (record := shell.record()) != shell.stored:
+            shell.stored = record
             with suppress(HostError):  # The pane or tmux has gone, which the next sync will see.
-                if not pane.end:
-                    await self._inspect(pane)
-        except Exception as error:
-            self._gate.report_fault("inspecting a pane", error)
-
-    async def _inspect(self, pane: Pane) -> None:
-        front = process_trees.foreground(pane.pid)
-        if pane.prompted_at is not None:
-            if trio.current_time() - pane.prompted_at < INSPECTION_SECONDS:
-                self.inspect_soon(pane)
-            else:
-                pane.command_ended(None, "command_start_not_observed")
-                self._world.observer.on_command_end(pane)
-        elif front and front.argv and not is_bare_shell(front.argv):
-            pane.busy |= not pane.stored.integrated or pane.nested
-            pane.program = readable(os.path.basename(front.argv[0])) if pane.busy else None
-        elif front and (not pane.stored.integrated or _is_nested(pane, front)):
-            await self._inspect_silent_shell(pane, front)
-        await self._world.observer.on_activity(pane)
-        self._world.update(pane)
-        if not pane.end and (record := pane.record()) != pane.stored:
-            pane.stored = record
-            await store_record(self._server, pane)
-
-    async def _inspect_silent_shell(self, pane: Pane, front: process_trees.Foreground) -> None:
-        """A shell that reports nothing is idle when it is in front, asleep and childless."""
-        looked_at = trio.current_time()
-        childless = len(await trio.to_thread.run_sync(process_trees.tree, front.pid)) == 1
-        # Just after a submit it looks the same, because it has not read the line yet.
-        if not front.asleep or looked_at - pane.submitted_at < INSPECTION_SECONDS:
-            self.inspect_soon(pane)
-        elif childless:
-            if pane.stored.integrated and not _is_nested(pane, process_trees.foreground(pane.pid)):
-                return  # It has exited meanwhile.
-            was_busy = pane.busy
-            pane.command_ended(None, "exit_code_not_reported")
-            pane.nested = pane.stored.integrated
-            self.move_to(pane, front.cwd)
-            if was_busy:
-                self._world.observer.on_command_end(pane)
-            if not pane.ready:  # The start-up files ran another shell: no first prompt will come.
-                pane.ready = True
-                pane.launch_resources.close()
-                self._world.notify()
+                await self._server.run(storing(shell.pane.tmux_id, record))
 
 
-def _is_nested(pane: Pane, front: process_trees.Foreground | None) -> bool:
-    """Whether the shell in front was started by the one that reports, or has replaced it."""
-    if not front or not pane.stored.integrated:
-        return False
-    return process_trees.started_without(front.pid, MARK_VARIABLE)
+def _front(shell: Shell, found: process_trees.Foreground) -> Front:
+    if found.argv and not is_bare_shell(found.argv):
+        return Front(readable(os.path.basename(found.argv[0])))
+    # The integration unsets the mark, so a shell that it started, or became, begins without it.
+    is_nested = shell.state.integrated and process_trees.started_without(found.pid, MARK_VARIABLE)
+    return Front(None, is_nested, found.asleep)
 
 
-async def store_record(server: Server, pane: Pane) -> None:
-    # In hex, because tmux versions differ in how they escape the text of a format.
-    record = msgspec.json.encode(pane.stored).hex()
-    await server.run(["set-option", "-p", "-t", pane.tmux_id, "@gatewayd_pane", record])
+def storing(tmux_id: str, record: PaneRecord) -> list[str]:
+    """The tmux command that stores a record. It is in hex: versions differ in what they escape."""
+    return ["set-option", "-p", "-t", tmux_id, "@gatewayd_pane", msgspec.json.encode(record).hex()]

@@ -4,26 +4,19 @@ from gateway.core.authority import Authority
 from gateway.core.errors import NotFound, Refused, invalid_params
 from gateway.core.text import CONTROL_CHARACTER
 from gateway.services.terminal import layout
-from gateway.services.terminal.lifecycle import Lifecycle, fit_terminals, require_open
+from gateway.services.terminal.lifecycle import fit_terminals
 from gateway.services.terminal.mirror import Mirror
-from gateway.services.terminal.pane import Pane, Tab
+from gateway.services.terminal.pane import Pane, Shell, Tab
 from gateway.services.terminal.world import last_used, require_own
 
 MAX_LABEL_BYTES = 256
 
 
 class Arrangement:
-    def __init__(self, mirror: Mirror, lifecycle: Lifecycle) -> None:
-        self._mirror, self._lifecycle = mirror, lifecycle
-        self._world, self._server = mirror.world, mirror.server
+    """Finding tabs by their place, and moving, naming, zooming and resizing."""
 
-    async def new_tab(
-        self, authority: Authority, window_id: int | None, cwd: str | None, shell: str | None = None
-    ) -> Pane:
-        window_id = self.window_for(authority, window_id)
-        pane = await self._lifecycle.open_tab(authority, window_id, cwd, shell)
-        self._world.activate(pane.tab)
-        return pane
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror, self._world, self._server = mirror, mirror.world, mirror.server
 
     def window_for(self, authority: Authority, window_id: int | None) -> int | None:
         """Where a new tab goes: the given window, else the one last used, else a new one."""
@@ -34,14 +27,10 @@ class Arrangement:
                 raise
             return None
 
-    def default_pane(
-        self, authority: Authority, window_id: int | None, pane_id: int | None
-    ) -> Pane:
-        """The pane that is named, else the focused one of the window's active tab."""
-        if pane_id is not None:
-            return self._world.find_own(authority, pane_id, window_id)
+    def focused_pane(self, authority: Authority, window_id: int | None) -> Pane:
+        """That of the window's active tab."""
         tab = last_used(self._world.tabs_of(authority, window_id))
-        return require_own(authority, self._world.focused_pane(authority, tab))
+        return self._world.focused_pane(authority, tab)
 
     def tab_at(self, authority: Authority, window_id: int | None, index: int) -> Tab:
         tabs = self._world.tabs_of(authority, window_id)
@@ -49,39 +38,32 @@ class Arrangement:
             raise NotFound("target_not_found", f"window {tabs[0].window} has no tab {index}")
         return tabs[index]
 
-    def _own_panes(self, authority: Authority, tabs: list[Tab]) -> list[Pane]:
-        return [
-            require_own(authority, p)
-            for tab in tabs
-            for p in self._world.visible_panes(authority, tab)
-        ]
-
-    async def close_tabs(self, authority: Authority, tabs: list[Tab], details: object) -> None:
-        """Panes that the grant cannot see stay."""
-        await self.close_panes(self._own_panes(authority, tabs), details)
-
-    async def close_panes(self, panes: list[Pane], details: object) -> None:
-        if busy := await self._lifecycle.busy_with(panes):
-            message = f"pane {busy[0].id} is running {busy[1]}; end that first"
-            raise Refused("confirmation_required", message, details)
-        await self._lifecycle.close(panes)
+    def own_shells(self, authority: Authority, tabs: list[Tab]) -> list[Shell]:
+        """Those that the grant sees in the tabs. Refused if it cannot drive one of them."""
+        visible = (pane for tab in tabs for pane in self._world.visible_panes(authority, tab))
+        return [require_own(authority, pane).shell for pane in visible]
 
     async def rename(self, authority: Authority, tab: Tab, name: str) -> str | None:
         if len(name.encode()) > MAX_LABEL_BYTES or CONTROL_CHARACTER.search(name):
             raise invalid_params(f"a name is at most {MAX_LABEL_BYTES} bytes, without controls")
-        self._own_panes(authority, [tab])
-        async with self._mirror.changing():
-            if tab not in self._world.tabs:  # A new tmux server may have given its id to another.
+        self.own_shells(authority, [tab])
+
+        async def set_name() -> None:
+            # A new tmux server may have given its id to another.
+            if tab not in self._world.tabs or not self.own_shells(authority, [tab]):
                 raise NotFound("target_not_found", "the tab has closed")
             await self._server.run(
                 ["set-option", "-w", "-t", tab.tmux_id, "@gatewayd_name", name.strip()],
                 ["set-option", "-wu", "-t", tab.tmux_id, "automatic-rename"],
             )
+
+        await self._mirror.change(set_name)
         return name.strip() or None
 
     async def move(self, authority: Authority, tab: Tab, onto: Tab) -> None:
-        self._own_panes(authority, [tab])
-        async with self._mirror.changing():
+        self.own_shells(authority, [tab])
+
+        async def move_window() -> None:
             order = self._world.tabs
             if tab is not onto and tab in order and onto in order:
                 side = "-a" if order.index(tab) < order.index(onto) else "-b"
@@ -90,35 +72,49 @@ class Arrangement:
                 )
                 self._mirror.ignore_next_selection()
 
-    async def focus(self, pane: Pane, *, keep_zoom: bool = False) -> None:
+        await self._mirror.change(move_window)
+
+    async def focus(self, shell: Shell, *, keep_zoom: bool) -> None:
         """The one call that moves the view of a person who is attached."""
+        pane = shell.pane
         await self._select(
-            pane, pane.tab.zoomed and keep_zoom, ["select-window", "-t", pane.tmux_id]
+            shell, pane.tab.zoomed and keep_zoom, ["select-window", "-t", pane.tmux_id]
         )
 
-    async def zoom(self, pane: Pane, zoomed: bool) -> None:
-        if zoomed and len(pane.tab.panes) == 1:
+    async def zoom(self, shell: Shell, zoomed: bool) -> None:
+        if zoomed and len(shell.pane.tab.panes) == 1:
             raise Refused("invalid_state", "a pane that is alone in its tab cannot be zoomed")
-        await self._select(pane, zoomed)
+        await self._select(shell, zoomed)
 
-    async def _select(self, pane: Pane, zoomed: bool, *also: list[str]) -> None:
-        async with self._mirror.changing():
+    async def _select(self, shell: Shell, zoomed: bool, *also: list[str]) -> None:
+        pane = shell.pane
+
+        async def select() -> None:
             await self._mirror.sync()
-            require_open(pane)
+            shell.require_open()
             toggle = ["resize-pane", "-Z", "-t", pane.tmux_id]
-            select = ["select-pane", "-t", pane.tmux_id]
-            await self._server.run(*[toggle] * pane.tab.zoomed, select, *[toggle] * zoomed, *also)
+            commands = [toggle] if pane.tab.zoomed else []
+            commands.append(["select-pane", "-t", pane.tmux_id])
+            if zoomed:
+                commands.append(toggle)
+            await self._server.run(*commands, *also)
+
+        await self._mirror.change(select)
         if not pane.end:
             fit_terminals(pane)
             self._world.activate(pane.tab)
 
-    async def resize(self, pane: Pane, share: float) -> None:
-        async with self._mirror.changing():
+    async def resize(self, shell: Shell, share: float) -> None:
+        pane = shell.pane
+
+        async def lay_out() -> None:
             await self._mirror.sync()
-            require_open(pane)
+            shell.require_open()
             if isinstance(pane.tab.layout, layout.Leaf):
                 raise Refused("invalid_state", "a pane that is not split cannot be resized")
             tree = layout.with_share(pane.tab.layout, pane.tmux_id, share)
             await self._server.run(["select-layout", "-t", pane.tmux_id, layout.render(tree)])
+
+        await self._mirror.change(lay_out)
         if not pane.end:
             fit_terminals(pane)

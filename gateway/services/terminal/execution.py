@@ -3,54 +3,82 @@
 import os
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import trio
+
+from gateway.core.authority import Authority
 from gateway.core.errors import Refused, invalid_params
 from gateway.core.text import CONTROL_CHARACTER, readable
-from gateway.services.terminal.launcher import Launcher
-from gateway.services.terminal.pane import Pane
-from gateway.system import processes
+from gateway.services.sandbox.service import Sandboxes, host_environment
+from gateway.services.terminal.pane import Planned, Shell
+from gateway.system.launcher import Launcher, start_failure
+from gateway.system.processes import Finished
+from gateway.system.sandbox import Sandbox, Surroundings
 
 MAX_ARGV_BYTES = 32768
 
 
-def execution_of(pane: Pane) -> dict[str, str]:
-    return {"environment": "host", "cwd": readable(pane.cwd)}
+class Executed(NamedTuple):
+    done: Finished
+    seconds: float
+    execution: dict[str, str]  # Where it ran, in the protocol's words.
 
 
-async def execute(
-    launcher: Launcher, pane: Pane, argv: Sequence[str], seconds: float, limit: int
-) -> tuple[processes.Finished, float]:
-    """Returns the outcome, and how many seconds it took."""
-    if sum(len(word.encode()) + 1 for word in argv) > MAX_ARGV_BYTES or "\0" in "".join(argv):
-        raise invalid_params(f"argv is at most {MAX_ARGV_BYTES} bytes, without NUL")
-    if not argv[0].strip() or CONTROL_CHARACTER.search(argv[0]):
-        raise invalid_params("argv[0] is blank or has a control character")
-    if pane.grant.rules.trusted and not os.path.isdir(pane.cwd):
-        raise _no_directory(pane)
-    # The program has the pane's rights, so it ends with the pane's grant as well as ours.
-    with pane.grant.hold():
-        launch = await launcher.for_exec(pane, argv)
-        started = time.monotonic()
-        try:
-            with launch.resources:
-                done = await processes.run(launch.command, seconds=seconds, limit=limit)
-        except OSError as error:
-            raise _not_started(pane, argv, error.strerror) from None
-    if launch.sandbox and done.status == 1 and done.stderr.head.startswith(b"bwrap: "):
-        said = done.stderr.text.strip()
-        raise (
-            _no_directory(pane)
-            if "chdir" in said
-            else _not_started(pane, argv, said.rpartition(": ")[2])
+class Executor:
+    """It serves `pane.exec`."""
+
+    def __init__(self, launcher: Launcher, sandboxes: Sandboxes) -> None:
+        self._launcher, self._sandboxes = launcher, sandboxes
+
+    async def execute(
+        self, caller: Authority, shell: Shell, argv: Sequence[str], seconds: float, limit: int
+    ) -> Executed:
+        if sum(len(word.encode()) + 1 for word in argv) > MAX_ARGV_BYTES or "\0" in "".join(argv):
+            raise invalid_params(f"argv is at most {MAX_ARGV_BYTES} bytes, without NUL")
+        if not argv[0].strip() or CONTROL_CHARACTER.search(argv[0]):
+            raise invalid_params("argv[0] is blank or has a control character")
+        shell.require_open()
+        cwd, execution = shell.cwd, {"environment": "host", "cwd": readable(shell.cwd)}
+        if shell.grant.rules.trusted and not os.path.isdir(cwd):
+            raise _no_directory(cwd)
+        # The program has the pane's rights, so it ends with the pane's grant as well as ours.
+        with shell.grant.hold("pane.exec"):
+            surroundings = await self._surroundings(caller.as_descendant(shell.grant), shell)
+            await trio.lowlevel.checkpoint_if_cancelled()
+            started = time.monotonic()
+            try:
+                done = await self._launcher.run(
+                    surroundings, argv, cwd, seconds=seconds, limit=limit
+                )
+            except OSError as error:
+                raise _not_started(argv, execution, error.strerror) from None
+        if isinstance(surroundings, Sandbox) and (failure := start_failure(done, argv)):
+            raise (
+                _no_directory(cwd)
+                if failure.in_chdir
+                else _not_started(argv, execution, failure.cause)
+            )
+        return Executed(done, time.monotonic() - started, execution)
+
+    async def _surroundings(self, holder: Authority, shell: Shell) -> Surroundings:
+        """The shell's own plan while that holds: the same files, and no new search for secrets."""
+        planned, rules = shell.planned, holder.rules
+        if planned and planned.rules is rules and self._sandboxes.make_ready_again(planned.sandbox):
+            return planned.sandbox
+        found = await self._sandboxes.surroundings(
+            holder, host_environment(), pane_id=shell.pane.id
         )
-    return done, time.monotonic() - started
+        if isinstance(found, Sandbox):
+            shell.planned = Planned(found, rules)
+        return found
 
 
-def _no_directory(pane: Pane) -> Refused:
-    cwd = readable(pane.cwd)
-    return Refused("exec_cwd_unavailable", f"{cwd} is not a directory", {"cwd": cwd})
+def _no_directory(cwd: str) -> Refused:
+    shown = readable(cwd)
+    return Refused("exec_cwd_unavailable", f"{shown} is not a directory", {"cwd": shown})
 
 
-def _not_started(pane: Pane, argv: Sequence[str], cause: str | None) -> Refused:
-    details = {"argv": argv, "execution": execution_of(pane)}
+def _not_started(argv: Sequence[str], execution: dict[str, str], cause: str | None) -> Refused:
+    details = {"argv": argv, "execution": execution}
     return Refused("exec_spawn_failed", f"the program cannot start: {cause}", details)

@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 import trio
 
 from gateway.core.authority import Authority
 from gateway.core.errors import Refused, invalid_params
 from gateway.core.text import CONTROL_CHARACTER
+from gateway.services.terminal.events import Submitted
 from gateway.services.terminal.keys import encode_key
-from gateway.services.terminal.lifecycle import require_open
 from gateway.services.terminal.mirror import Mirror
-from gateway.services.terminal.pane import Pane
+from gateway.services.terminal.pane import Shell
+from gateway.services.terminal.shell_state import Run
 from gateway.services.terminal.views import Snapshot
-from gateway.services.terminal.world import World
 from gateway.system import ttys
 
 MAX_TEXT_BYTES = 32768
@@ -25,6 +26,21 @@ _QUIET_SECONDS = 0.15
 _NOT_PASTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
+class Typing(NamedTuple):
+    """How text is typed."""
+
+    submit: bool = True
+    guard: Callable[[], None] = lambda: None  # May refuse before the text, and again before Enter.
+    on_submit: Callable[[], Run | None] = lambda: None  # A run that it returns gets the exit code.
+
+
+class Key(NamedTuple):
+    name: str
+    shift: bool = False
+    alt: bool = False
+    control: bool = False
+
+
 def check_line(text: str, *, blank_ok: bool = True) -> None:
     if not 1 <= len(text.encode()) <= MAX_TEXT_BYTES or CONTROL_CHARACTER.search(text):
         raise invalid_params(
@@ -34,14 +50,6 @@ def check_line(text: str, *, blank_ok: bool = True) -> None:
         raise invalid_params("the text is blank")
 
 
-async def first_prompt(world: World, pane: Pane) -> None:
-    """Start-up files can swallow what is typed ahead, so input waits for the shell."""
-    with trio.move_on_after(FIRST_PROMPT_SECONDS):
-        await world.until(lambda: True if pane.ready or pane.end else None)
-    require_open(pane)
-    pane.ready = True
-
-
 class Keyboard:
     """A submit returns the snapshot in which the pane began running. Any later one might already
     show the end, and a wait after its `state_change_seq` would hang."""
@@ -49,123 +57,114 @@ class Keyboard:
     def __init__(self, mirror: Mirror) -> None:
         self._world, self._server, self._activity = mirror.world, mirror.server, mirror.activity
 
-    async def prompt(
-        self,
-        viewer: Authority,
-        pane: Pane,
-        text: str,
-        *,
-        submit: bool = True,
-        guard: Callable[[], None] = lambda: None,
-        on_submit: Callable[[], None] = lambda: None,
-    ) -> Snapshot:
-        """`guard` may refuse just before the text is written, and again before Enter."""
+    async def prompt(self, typist: Authority, shell: Shell, text: str, how: Typing) -> Snapshot:
         check_line(text)
-        async with pane.typing:
-            await first_prompt(self._world, pane)
-            await _line_editor(pane)
-            await self._require_room(pane, len(text.encode()))
-            return await self._type(viewer, pane, text.encode(), submit, guard, on_submit)
+        async with shell.typing:
+            await self._first_prompt(shell)
+            await _line_editor(shell)
+            await _require_room(shell, len(text.encode()))
+            return await self._type(typist, shell, text.encode(), how)
 
-    async def paste(
-        self,
-        viewer: Authority,
-        pane: Pane,
-        text: str,
-        *,
-        submit: bool,
-        guard: Callable[[], None] = lambda: None,
-    ) -> Snapshot:
+    async def paste(self, typist: Authority, shell: Shell, text: str, how: Typing) -> Snapshot:
         if len(text.encode()) > MAX_TEXT_BYTES or not text.strip() or _NOT_PASTABLE.search(text):
             raise invalid_params(
                 f"a paste is not blank, at most {MAX_TEXT_BYTES} bytes, "
                 "and has no control characters but line ends and tabs"
             )
         body = text.replace("\r\n", "\r").replace("\n", "\r").encode()
-        async with pane.typing:
-            await first_prompt(self._world, pane)
-            if not pane.busy:  # The line editor turns the mode on just after the prompt's mark.
-                await _printed_until(pane, lambda: pane.bracketed_paste)
-            if not pane.bracketed_paste:
+        async with shell.typing:
+            await self._first_prompt(shell)
+            if not shell.state.busy:  # The line editor turns it on just after the prompt's mark.
+                await _printed_until(shell, lambda: shell.state.bracketed_paste)
+            if not shell.state.bracketed_paste:
                 raise Refused("unsafe_input_mode", "the program has not turned bracketed paste on")
             data = b"\x1b[200~" + body + b"\x1b[201~"
-            await self._require_room(pane, max(map(len, data.split(b"\r"))))
-            return await self._type(viewer, pane, data, submit, guard, lambda: None)
+            await _require_room(shell, max(map(len, data.split(b"\r"))))
+            return await self._type(typist, shell, data, how)
 
-    async def press(
-        self, pane: Pane, key: str, repeat: int, *, shift: bool, alt: bool, control: bool
-    ) -> int:
+    async def press(self, typist: Authority, shell: Shell, key: Key, repeat: int) -> int:
         """Returns the number of bytes sent."""
-        async with pane.typing:
-            await first_prompt(self._world, pane)
-            query = ["display-message", "-p", "-t", pane.tmux_id, "#{keypad_cursor_flag}"]
+        async with shell.typing:
+            await self._first_prompt(shell)
+            query = ["display-message", "-p", "-t", shell.pane.tmux_id, "#{keypad_cursor_flag}"]
             application = await self._server.run(query) == [[b"1"]]
-            data = encode_key(key, shift=shift, alt=alt, control=control, application=application)
-            await self._server.write(pane.tmux_id, data * repeat)
-        return len(data) * repeat
+            data = repeat * encode_key(
+                key.name, shift=key.shift, alt=key.alt, control=key.control, application=application
+            )
+            _require_way_in(typist, shell)
+            await self._server.write(shell.pane.tmux_id, data)
+        return len(data)
 
-    async def _require_room(self, pane: Pane, line_bytes: int) -> None:
-        if line_bytes >= ttys.MAX_CANONICAL_LINE:
-            await _printed_until(pane, lambda: not ttys.reads_by_line(pane.tty))
-            if ttys.reads_by_line(pane.tty):
-                raise Refused(
-                    "unsafe_input_mode",
-                    f"the program reads whole lines, and its terminal would cut this one at "
-                    f"{ttys.MAX_CANONICAL_LINE} bytes",
-                )
+    async def _first_prompt(self, shell: Shell) -> None:
+        """Start-up files can swallow what is typed ahead, so input waits for the shell."""
+        with trio.move_on_after(FIRST_PROMPT_SECONDS):
+            await self._world.until(lambda: True if shell.state.ready or shell.has_ended else None)
+        shell.require_open()
+        shell.state.gave_up_on_first_prompt()
 
-    async def _type(
-        self,
-        viewer: Authority,
-        pane: Pane,
-        data: bytes,
-        submit: bool,
-        guard: Callable[[], None],
-        on_submit: Callable[[], None],
-    ) -> Snapshot:
-        require_open(pane)
-        guard()
-        if not submit:
-            await self._server.write(pane.tmux_id, data)
-            return self._world.snapshot(viewer)
-        if pane.busy or pane.agent:
-            pane.printed = trio.Event()
-            await self._server.write(pane.tmux_id, data)
-            await _echo_settled(pane)
-            require_open(pane)
-            guard()
+    async def _type(self, typist: Authority, shell: Shell, data: bytes, how: Typing) -> Snapshot:
+        tmux_id = shell.pane.tmux_id
+        _require_way_in(typist, shell)
+        how.guard()
+        if not how.submit:
+            await self._server.write(tmux_id, data)
+            return self._world.snapshot(typist)
+        if shell.state.busy or shell.agent:
+            shell.printed = trio.Event()
+            await self._server.write(tmux_id, data)
+            await _echo_settled(shell)
+            _require_way_in(typist, shell)
+            how.guard()
             data = b""
-        pane.busy, pane.prompted_at, pane.submitted_at = True, None, trio.current_time()
-        on_submit()
-        self._world.observer.on_submit(pane)
-        self._world.update(pane)
-        snapshot = self._world.snapshot(viewer)
-        with trio.CancelScope(shield=True):  # The pane is marked as running, so it must be.
-            await self._server.write(pane.tmux_id, data + b"\r")
-        pane.submitted_at = trio.current_time()  # Writing may have taken a while.
-        self._activity.inspect_soon(pane)
+        shell.state.submitted(trio.current_time(), how.on_submit())
+        self._world.announce(Submitted(shell))
+        self._world.update(shell.pane)
+        snapshot = self._world.snapshot(typist)
+        try:
+            await self._server.write(tmux_id, data + b"\r")
+        finally:  # It is sent even if we are cancelled.
+            shell.state.enter_arrived(trio.current_time())
+            self._activity.inspect_soon(shell)
         return snapshot
 
 
-async def _line_editor(pane: Pane) -> None:
+def _require_way_in(typist: Authority, shell: Shell) -> None:
+    """Nothing is awaited between this and the write, so the input reaches this shell or none."""
+    typist.require_live()
+    shell.require_open()
+
+
+async def _require_room(shell: Shell, line_bytes: int) -> None:
+    if line_bytes >= ttys.MAX_CANONICAL_LINE:
+        await _printed_until(shell, lambda: not ttys.reads_by_line(shell.pane.tty))
+        if ttys.reads_by_line(shell.pane.tty):
+            raise Refused(
+                "unsafe_input_mode",
+                f"the program reads whole lines, and its terminal would cut this one at "
+                f"{ttys.MAX_CANONICAL_LINE} bytes",
+            )
+
+
+async def _line_editor(shell: Shell) -> None:
     """It takes the terminal after the prompt's mark. What is typed before is echoed twice."""
-    if pane.stored.integrated and not (pane.busy or pane.nested or pane.agent):
-        if pane.edits_lines:
-            await _printed_until(pane, lambda: pane.busy or not ttys.reads_by_line(pane.tty))
-        pane.edits_lines = not ttys.reads_by_line(pane.tty)
+    state, tty = shell.state, shell.pane.tty
+    if state.reports and not (state.busy or shell.agent):
+        if state.edits_lines:
+            await _printed_until(shell, lambda: state.busy or not ttys.reads_by_line(tty))
+        state.line_editor_seen(on=not ttys.reads_by_line(tty))
 
 
-async def _printed_until(pane: Pane, condition: Callable[[], bool]) -> None:
+async def _printed_until(shell: Shell, condition: Callable[[], bool]) -> None:
     with trio.move_on_after(_LINE_EDITOR_SECONDS):
         while not condition():
-            pane.printed = trio.Event()
-            await pane.printed.wait()
+            shell.printed = trio.Event()
+            await shell.printed.wait()
 
 
-async def _echo_settled(pane: Pane) -> None:
+async def _echo_settled(shell: Shell) -> None:
     """Bounded, so that a program which echoes nothing, or never rests, still gets its Enter."""
     with trio.move_on_after(_ECHO_SECONDS):
-        await pane.printed.wait()
-        while pane.printed.is_set():
-            pane.printed = trio.Event()
+        await shell.printed.wait()
+        while shell.printed.is_set():
+            shell.printed = trio.Event()
             await trio.sleep(_QUIET_SECONDS)

@@ -1,188 +1,262 @@
-"""Opening and closing panes."""
+"""Opening panes, giving them to another grant, and closing them."""
 
 import os
 import secrets
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import NamedTuple
 
+import msgspec
 import trio
 
 from gateway.core.authority import Authority
-from gateway.core.config import Action
-from gateway.core.errors import GatewayError, NotFound, Refused
-from gateway.core.gate import Gate
-from gateway.core.grants import Grant, Tally
+from gateway.core.errors import GatewayError, Refused
+from gateway.core.grants import Grant
+from gateway.core.settings import Settings
 from gateway.core.state import State
+from gateway.core.tasks import Tasks
 from gateway.core.text import readable
+from gateway.services.sandbox.processes import GrantProcesses
+from gateway.services.sandbox.service import Sandboxes, host_environment, start_directory
 from gateway.services.terminal import layout
-from gateway.services.terminal.activity import store_record
-from gateway.services.terminal.launcher import KEY_VARIABLE, Launch, Launcher
+from gateway.services.terminal.activity import storing
 from gateway.services.terminal.listing import list_panes
 from gateway.services.terminal.mirror import Mirror
-from gateway.services.terminal.pane import Pane, PaneRecord
+from gateway.services.terminal.pane import NewShell, Pane, PaneRecord, Planned, Shell
 from gateway.services.terminal.server import SESSION
-from gateway.services.terminal.shells import SHELLS, find_shell, integrate
+from gateway.services.terminal.shells import SHELLS, ShellCommand, find_shell, integrate
 from gateway.system import process_trees, ttys
+from gateway.system.errors import HostError
+from gateway.system.killing import Targets, end_in_time
+from gateway.system.launcher import Launcher
+from gateway.system.paths import PANE_VARIABLE
+from gateway.system.sandbox import Sandbox, Surroundings
 from gateway.system.tmux import TmuxGone, TmuxRefused
 
 MAX_PANES = 512
-MAX_PANES_PER_GRANT = 256
+MAX_PANES_PER_GRANT = 256  # With those of its descendants, unless it is the owner.
 MAX_PANES_PER_TAB = 64
 _NOT_BUSY = SHELLS | {"git"}
 _START_ATTEMPTS = 3
 
 
+class _Prepared(NamedTuple):
+    """A shell that is ready for tmux to start."""
+
+    authority: Authority
+    record: PaneRecord
+    command: ShellCommand
+    cwd: str
+    surroundings: Surroundings
+    planned: Planned | None
+
+
 class Lifecycle:
-    def __init__(self, gate: Gate, state: State, mirror: Mirror, launcher: Launcher) -> None:
-        self._gate, self._state, self._mirror, self._launcher = gate, state, mirror, launcher
-        self._world, self._server = mirror.world, mirror.server
+    """The slow part of a launch, planning its sandbox, comes before tmux's turn is taken."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        state: State,
+        mirror: Mirror,
+        launcher: Launcher,
+        sandboxes: Sandboxes,
+        processes: GrantProcesses,
+        tasks: Tasks,
+    ) -> None:
+        self._settings, self._state, self._mirror = settings, state, mirror
+        self._launcher, self._sandboxes, self._processes = launcher, sandboxes, processes
+        self._world, self._server, self._tasks = mirror.world, mirror.server, tasks
 
     async def _prepare(
         self, authority: Authority, cwd: str | None, shell: str | None, pane_id: int | None = None
-    ) -> tuple[PaneRecord, Launch]:
-        authority.require(Action.TERMINAL)
-        grant = authority.grant
-        cwd, mark = self._launcher.directory_for(authority, cwd), secrets.token_hex(6)
-        started = integrate(find_shell(shell, self._gate.config.terminal.shell), mark, os.environ)
+    ) -> _Prepared:
+        cwd, mark, rules = start_directory(authority, cwd), secrets.token_hex(6), authority.rules
+        program = find_shell(self._settings.programs, shell, self._settings.config.terminal.shell)
+        command = integrate(program, mark, os.environ if rules.trusted else {})
         pane_id = pane_id or await self._state.next_number("pane")
-        launch = await self._launcher.for_pane(grant, pane_id, started.argv, started.env, cwd)
-        return PaneRecord(
-            pane_id, grant.record.key, mark, started.integrated, readable(cwd)
-        ), launch
+        found = await self._sandboxes.surroundings(authority, host_environment(), pane_id=pane_id)
+        key, planned = authority.grant.record.key, None
+        if isinstance(found, Sandbox):
+            planned = Planned(found, rules)
+        record = PaneRecord(pane_id, key, mark, command.integrated, readable(cwd))
+        return _Prepared(authority, record, command, cwd, found, planned)
+
+    async def _start(self, prepared: _Prepared, before: list[str], *after: list[str]) -> str:
+        """Start the shell with the tmux command that begins `before`. Returns the pane's id."""
+        authority, record, shell, cwd, surroundings, planned = prepared
+        marked = f"{PANE_VARIABLE}={record.id}"  # Tells our panes from a person's after a crash.
+        with ExitStack() as resources:
+            command = self._launcher.for_tmux(
+                msgspec.structs.replace(surroundings, env=surroundings.env | shell.env),
+                [marked, *shell.argv],
+                cwd,
+                self._processes.records_for(authority),
+                resources,
+            )
+            # Values of `-e` are inert, and with several words tmux starts no shell to read them.
+            variables = (command.env or {}).items()
+            options = [word for name, value in variables for word in ("-e", f"{name}={value}")]
+            *_, (tmux_id,) = await self._server.run(
+                [*before, *options, "--", *command.argv], *after
+            )
+            new = NewShell(record, authority.grant, planned, resources.pop_all())
+        self._mirror.expect(tmux_id.decode(), new)
+        return tmux_id.decode()
 
     def _require_room(self, grant: Grant) -> None:
         """Asked while changing tmux, or calls made at once would all find room."""
         panes = self._world.panes.values()
-        if len(panes) >= MAX_PANES or sum(p.grant is grant for p in panes) >= MAX_PANES_PER_GRANT:
+        its_own = sum(pane.shell.grant.head is grant.head for pane in panes)
+        if len(panes) >= MAX_PANES or its_own >= MAX_PANES_PER_GRANT:
             message = f"at most {MAX_PANES} panes, and {MAX_PANES_PER_GRANT} for one grant"
             raise Refused("too_many_panes", message)
 
-    def _started(self, record: PaneRecord, launch: Launch) -> Pane:
-        if record.id not in self._world.panes:
+    def _started(self, record: PaneRecord) -> Shell:
+        pane = self._world.panes.get(record.id)
+        if pane is None or pane.shell.stored.mark != record.mark:
             raise Refused("action_failed", "the shell exited as soon as it started")
-        pane = self._world.panes[record.id]
-        pane.sandbox = launch.sandbox
-        pane.launch_resources.push(launch.resources.pop_all())
-        return pane
+        return pane.shell
 
     async def open_tab(
-        self,
-        authority: Authority,
-        window_id: int | None,
-        cwd: str | None = None,
-        shell: str | None = None,
-    ) -> Pane:
+        self, authority: Authority, window_id: int | None, cwd: str | None, shell: str | None
+    ) -> Shell:
         """Without `window_id`, in a new window."""
-        record, launch = await self._prepare(authority, cwd, shell)
-        with launch.resources:
-            window = str(window_id or await self._state.next_number("window"))
-            for attempts_left in reversed(range(_START_ATTEMPTS)):
-                try:
-                    async with self._mirror.changing():
-                        self._require_room(authority.grant)
-                        tmux_id = await self._new_window(launch, window)
-                        self._mirror.expect(tmux_id, record, authority.grant)
-                    break
-                except TmuxGone:  # The server was leaving with its last pane.
-                    if not attempts_left:
-                        raise
-            return self._started(record, launch)
+        prepared = await self._prepare(authority, cwd, shell)
+        window = str(window_id or await self._state.next_number("window"))
 
-    async def _new_window(self, launch: Launch, window: str) -> str:
-        server, is_first = self._server, not self._world.panes
-        await server.connect(create=True)
-        create = ["new-window", "-d", "-a", "-t", f"={SESSION}:{{end}}", "-P", "-F", "#{pane_id}"]
-        ((tmux_id,),) = await server.run([*create, *_launch_words(launch)])
-        with suppress(TmuxRefused):
-            await server.run(["set-option", "-w", "-t", tmux_id, "@gatewayd_window", window])
-        for row in await list_panes(server) if is_first else ():
-            if row.is_placeholder:
-                await server.run(["kill-pane", "-t", row.pane])
-        return tmux_id.decode()
+        async def create() -> None:
+            self._require_room(authority.grant)
+            server, is_first = self._server, not self._world.panes
+            await server.connect(create=True)
+            words = [
+                "new-window",
+                "-d",
+                "-a",
+                "-t",
+                f"={SESSION}:{{end}}",
+                "-P",
+                "-F",
+                "#{pane_id}",
+            ]
+            tmux_id = await self._start(prepared, words)
+            with suppress(TmuxRefused):
+                await server.run(["set-option", "-w", "-t", tmux_id, "@gatewayd_window", window])
+            for row in await list_panes(server) if is_first else ():
+                if row.is_placeholder:
+                    await server.run(["kill-pane", "-t", row.pane])
 
-    async def split(self, authority: Authority, source: Pane, *, across: bool) -> Pane:
-        record, launch = await self._prepare(authority, self.inherited_cwd(authority, source), None)
-        with launch.resources:
-            async with self._mirror.changing():
-                await self._mirror.sync()
-                require_open(source)
-                self._require_room(authority.grant)
-                if len(source.tab.panes) >= MAX_PANES_PER_TAB:
-                    raise Refused("too_many_panes", f"at most {MAX_PANES_PER_TAB} panes in a tab")
-                before, way = source.tab.layout, "-h" if across else "-v"
-                create = ["split-window", way, "-t", source.tmux_id, "-P", "-F", "#{pane_id}"]
-                ((tmux_id,),) = await self._server.run([*create, *_launch_words(launch)])
-                self._mirror.expect(tmux_id.decode(), record, authority.grant)
-                tree = layout.with_split(before, source.tmux_id, tmux_id.decode(), across=across)
-                with suppress(TmuxRefused):  # A pane has exited meanwhile.
-                    await self._server.run(["select-layout", "-t", tmux_id, layout.render(tree)])
-            pane = self._started(record, launch)
-        fit_terminals(pane)
-        self._world.activate(pane.tab)
-        return pane
+        for attempts_left in reversed(range(_START_ATTEMPTS)):
+            try:
+                await self._mirror.change(create)
+                break
+            except TmuxGone:  # The server was leaving with its last pane.
+                if not attempts_left:
+                    raise
+        return self._started(prepared.record)
 
-    def inherited_cwd(self, authority: Authority, source: Pane) -> str | None:
-        """The source's directory, where the grant may start there."""
+    async def split(self, authority: Authority, source: Shell, *, across: bool) -> Shell:
+        prepared = await self._prepare(authority, inherited_directory(authority, source), None)
+        beside = source.pane
+
+        async def create() -> None:
+            await self._mirror.sync()
+            source.require_open()
+            self._require_room(authority.grant)
+            if len(beside.tab.panes) >= MAX_PANES_PER_TAB:
+                raise Refused("too_many_panes", f"at most {MAX_PANES_PER_TAB} panes in a tab")
+            before, way = beside.tab.layout, "-h" if across else "-v"
+            words = ["split-window", way, "-t", beside.tmux_id, "-P", "-F", "#{pane_id}"]
+            tmux_id = await self._start(prepared, words)
+            tree = layout.with_split(before, beside.tmux_id, tmux_id, across=across)
+            with suppress(TmuxRefused):  # A pane has exited meanwhile.
+                await self._server.run(["select-layout", "-t", tmux_id, layout.render(tree)])
+
+        await self._mirror.change(create)
+        shell = self._started(prepared.record)
+        fit_terminals(shell.pane)
+        self._world.activate(shell.pane.tab)
+        return shell
+
+    async def hand_over(self, old: Shell, receiver: Authority, cwd: str | None) -> Shell:
+        """End the pane's shell, and start one of the receiver's. The pane keeps its id."""
+        pane = old.pane
+        prepared = await self._prepare(receiver, cwd, None, pane.id)
+
+        async def respawn() -> None:
+            async with self._replacing(old):
+                await self._start(prepared, _respawning(pane), *_wiping(pane, prepared.record))
+
+        await self._mirror.change(respawn)
+        return self._started(prepared.record)
+
+    async def park(self, old: Shell, holder: Authority) -> Shell:
+        """End the pane's shell, and keep the pane for `holder` with nothing in it that reads."""
+        pane, cwd = old.pane, readable(holder.root.path)
+        record = PaneRecord(pane.id, holder.grant.record.key, secrets.token_hex(6), False, cwd)
+
+        async def respawn() -> None:
+            async with self._replacing(old):
+                placeholder = [*_respawning(pane), "--", *self._server.placeholder()]
+                await self._server.run(placeholder, *_wiping(pane, record))
+                self._mirror.expect(pane.tmux_id, NewShell(record, holder.grant))
+
+        await self._mirror.change(respawn)
+        return self._started(record)
+
+    @asynccontextmanager
+    async def _replacing(self, old: Shell) -> AsyncIterator[None]:
+        """The shell ends before tmux is told, so all of its input is ahead in the queue."""
+        old.require_open()
+        self._mirror.end_shell(old)
         try:
-            return self._launcher.directory_for(authority, source.cwd)
-        except GatewayError:
-            return None
+            yield
+        except Exception:  # A pane is never left with a shell that has ended.
+            old.pane.closing = True
+            with suppress(HostError):
+                await self._server.run(["kill-pane", "-t", old.pane.tmux_id])
+            raise
 
-    async def hand_over(self, authority: Authority, pane: Pane) -> None:
-        """Replace the pane's shell with one of this grant. The pane keeps its id."""
-        cwd = self.inherited_cwd(authority, pane)
-        record, launch = await self._prepare(authority, cwd, None, pane.id)
-        with launch.resources:
-            async with self._mirror.changing():
-                require_open(pane)
-                self._mirror.detach(pane)
-                await self._server.run(
-                    ["respawn-pane", "-k", "-t", pane.tmux_id, *_launch_words(launch)],
-                    # What the last owner's shell showed is not this grant's to read.
-                    ["clear-history", "-t", pane.tmux_id],
-                    ["select-pane", "-t", pane.tmux_id, "-T", ""],
-                )
-                self._mirror.expect(pane.tmux_id, record, authority.grant)
-                pane.stored = record
-                await store_record(self._server, pane)
-            self._started(record, launch)
+    def close_soon(self, shell: Shell) -> None:
+        if not shell.has_ended:
+            self._tasks.spawn("closing a pane", self.close, [shell], None)
 
-    async def busy_with(self, panes: Sequence[Pane]) -> tuple[Pane, str] | None:
-        """A pane that runs something other than shells and Git, and that program's name."""
-        for pane in panes:
-            if pane.ready:  # Before that it runs only its start-up files.
-                for process in (await trio.to_thread.run_sync(process_trees.tree, pane.pid))[1:]:
-                    if process.name not in _NOT_BUSY:
-                        return pane, readable(process.name)
-        return None
+    async def close(self, shells: Sequence[Shell], details: object) -> None:
+        """Refused if one of them is running something."""
+        for shell in shells:
+            if program := await busy_with(shell):
+                message = f"pane {shell.pane.id} is running {program}; end that first"
+                raise Refused("confirmation_required", message, details)
 
-    async def close(self, panes: Sequence[Pane], *, marker: tuple[str, str] | None = None) -> int:
-        """Returns how many processes had to be killed."""
-        killed = 0
-        async with self._mirror.changing():
-            panes = [pane for pane in panes if not pane.end]
+        async def kill() -> None:
+            panes = [shell.pane for shell in shells if not shell.has_ended]
             for pane in panes:
                 pane.closing = True
             # An unsandboxed shell that is merely closed gets its hang-up, and saves its history.
-            roots = [pane.pid for pane in panes if marker or not pane.grant.rules.trusted]
-            if roots or marker:
-                killed = await process_trees.end_processes(roots, marker=marker)
+            sandboxed = [pane.pid for pane in panes if not pane.shell.grant.rules.trusted]
+            await end_in_time(Targets(process_trees.identify(sandboxed)))
             for pane in panes:
                 with suppress(TmuxRefused, TmuxGone):  # It went with its shell.
                     await self._server.run(["kill-pane", "-t", pane.tmux_id])
-        return killed
 
-    async def close_with(self, grant: Grant) -> Tally:
-        panes = [pane for pane in self._world.panes.values() if pane.grant is grant]
-        marker = (KEY_VARIABLE, grant.record.key) if grant.rules.trusted else None
-        if not panes and not marker:
-            return Tally()
-        return Tally(processes=await self.close(panes, marker=marker), panes=len(panes))
+        await self._mirror.change(kill)
 
 
-def require_open(pane: Pane) -> None:
-    if pane.end:
-        raise NotFound("target_not_found", f"pane {pane.id} has {pane.end.event}")
+def inherited_directory(authority: Authority, source: Shell) -> str | None:
+    """The source's directory, where the grant may start there."""
+    try:
+        return start_directory(authority, source.cwd)
+    except GatewayError:
+        return None
+
+
+async def busy_with(shell: Shell) -> str | None:
+    """The name of something that runs in the pane, other than shells and Git."""
+    if shell.state.ready:  # Before that it runs only its start-up files.
+        for process in (await trio.to_thread.run_sync(process_trees.tree, shell.pane.pid))[1:]:
+            if process.name not in _NOT_BUSY:
+                return readable(process.name)
+    return None
 
 
 def fit_terminals(pane: Pane) -> None:
@@ -194,8 +268,15 @@ def fit_terminals(pane: Pane) -> None:
         ttys.set_size(member.tty, size.width, size.height)
 
 
-def _launch_words(launch: Launch) -> list[str]:
-    """Values of `-e` are inert, and with several words tmux starts no shell to read them."""
-    variables = (launch.command.env or {}).items()
-    options = [word for name, value in variables for word in ("-e", f"{name}={value}")]
-    return [*options, "--", *launch.command.argv]
+def _respawning(pane: Pane) -> list[str]:
+    return ["respawn-pane", "-k", "-t", pane.tmux_id]
+
+
+def _wiping(pane: Pane, record: PaneRecord) -> list[list[str]]:
+    """What the last shell showed is not the next grant's to read. It ends by printing the id."""
+    return [
+        ["clear-history", "-t", pane.tmux_id],
+        ["select-pane", "-t", pane.tmux_id, "-T", ""],
+        storing(pane.tmux_id, record),
+        ["display-message", "-p", "-t", pane.tmux_id, "#{pane_id}"],
+    ]

@@ -4,8 +4,8 @@ import secrets
 
 import msgspec
 
-from gateway.services.terminal.launcher import PANE_VARIABLE
-from gateway.services.terminal.server import PLACEHOLDER, SESSION, Server
+from gateway.services.terminal.server import PLACEHOLDER_SECONDS, SESSION, Server
+from gateway.system.paths import PANE_VARIABLE
 
 
 class Row(msgspec.Struct):
@@ -31,7 +31,7 @@ _FORMATS = (
     *("#{pane_id}", "#{pane_pid}", "#{pane_tty}", "#{pane_height}", "#{pane_active}"),
     "#{@gatewayd_pane}",
     f"#{{m:*{PANE_VARIABLE}=*,#{{pane_start_command}}}}",
-    f"#{{==:#{{pane_start_command}},{' '.join(PLACEHOLDER)}}}",
+    f"#{{m:*sleep* {PLACEHOLDER_SECONDS},#{{pane_start_command}}}}",
     "#{?#{==:#{pane_title},#{host}},,#{pane_title}}",
     *("#{window_id}", "#{@gatewayd_window}", "#{window_layout}", "#{window_active}"),
     *("#{window_zoomed_flag}", "#{window_bell_flag}"),

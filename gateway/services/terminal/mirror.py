@@ -1,46 +1,62 @@
 """Keeps the world the same as tmux, which a person may change at any time."""
 
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 import trio
 
-from gateway.core.gate import Gate
-from gateway.core.grants import Grant
-from gateway.core.registry import Registry
+from gateway.core.grants import Grant, Tally
+from gateway.core.registry import Follower, Registry
+from gateway.core.settings import Settings
 from gateway.core.state import State
+from gateway.core.tasks import Tasks
+from gateway.services.repo.service import Repositories
+from gateway.services.sandbox.processes import GrantProcesses
 from gateway.services.terminal import layout
-from gateway.services.terminal.activity import Activity, store_record
+from gateway.services.terminal.activity import Activity, storing
+from gateway.services.terminal.events import ShellEnded
 from gateway.services.terminal.listing import Row, list_panes
-from gateway.services.terminal.pane import Pane, PaneRecord, Tab
+from gateway.services.terminal.pane import NewShell, Pane, PaneRecord, Shell, Tab
 from gateway.services.terminal.server import PERSON_MARK, Server
 from gateway.services.terminal.world import World, last_used
-from gateway.system import process_trees
-from gateway.system.paths import Paths
+from gateway.system.killing import Targets, end_processes
+from gateway.system.process_trees import identify
 from gateway.system.tmux import TmuxGone, TmuxRefused
 from gateway.system.tmux_protocol import Notice, Output
 
+T = TypeVar("T")
 _EARLY_OUTPUTS = 64
+_STRAY_SECONDS = 1
 _IRRELEVANT = ("%begin", "%end", "%paste-buffer", "%pane-mode", "%client")
 
 
-class Mirror:
+class Mirror(Follower):
+    """It makes one change to tmux at a time, and takes in whatever tmux then shows."""
+
     def __init__(
-        self, gate: Gate, registry: Registry, state: State, paths: Paths, nursery: trio.Nursery
+        self,
+        settings: Settings,
+        registry: Registry,
+        state: State,
+        repositories: Repositories,
+        processes: GrantProcesses,
+        tasks: Tasks,
     ) -> None:
-        self._gate, self._registry, self._state, self._nursery = gate, registry, state, nursery
+        self._registry, self._state, self._processes = registry, state, processes
+        self._tasks = tasks
         self.world = World()
-        self.server = Server(gate, paths, nursery, self._on_event)
-        self.activity = Activity(gate, self.world, self.server, nursery, self._sync_soon)
+        self.server = Server(settings, tasks, self._on_event)
+        self.activity = Activity(self.world, self.server, repositories, tasks, self._sync_soon)
         self._by_tmux_id: dict[str, Pane] = {}
-        self._expected: dict[str, tuple[PaneRecord, Grant]] = {}
-        # What a pane printed before we knew of it.
+        self._expected: dict[str, NewShell] = {}
+        # What a shell printed before we knew of it.
         self._early: defaultdict[str, deque[Output]] = defaultdict(
             lambda: deque(maxlen=_EARLY_OUTPUTS)
         )
-        self._lock = trio.StrictFIFOLock()
+        self._turn = trio.Semaphore(1)  # Unlike a lock, it can pass to another task.
         self._sync_due = False
         self._current_tab = ""
         self._shape: object = []
@@ -49,60 +65,84 @@ class Mirror:
         if isinstance(event, Notice):
             if not event.name.startswith(_IRRELEVANT):
                 self._sync_soon()
-        elif pane := self._by_tmux_id.get(event.pane):
-            self.activity.on_output(pane, event)
+        elif (pane := self._by_tmux_id.get(event.pane)) and not pane.shell.has_ended:
+            self.activity.on_output(pane.shell, event)
         else:
             self._early[event.pane].append(event)
 
     def _sync_soon(self) -> None:
         if not self._sync_due:
             self._sync_due = True
-            self._nursery.start_soon(self._sync_in_background)
+            self._tasks.spawn("following tmux", self._sync_in_background)
 
     async def _sync_in_background(self) -> None:
-        try:
-            async with self._lock:
-                self._sync_due = False
-                await self.sync()
-        except Exception as error:
-            self._gate.report_fault("following tmux", error)
-
-    async def refresh(self) -> None:
-        async with self._lock:
+        async with self._turn:
+            self._sync_due = False
             await self.sync()
 
-    @asynccontextmanager
-    async def changing(self) -> AsyncIterator[None]:
-        """Change tmux, then take in the result. Not cancellable: no pane is left half made."""
-        async with self._lock:
-            with trio.CancelScope(shield=True):
-                if not self.server.connected:
-                    await self.sync()
-                try:
-                    yield
-                finally:
-                    await self.sync()
+    async def refresh(self) -> None:
+        await self._in_turn(self.sync)
 
-    def expect(self, tmux_id: str, record: PaneRecord, grant: Grant) -> None:
+    async def change(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Change tmux, then take in the result.
+
+        Once begun it goes on without a caller that is cancelled. So no pane is left half made, and
+        a tmux that does not answer holds up no revoke.
+        """
+
+        async def change_and_sync() -> T:
+            if not self.server.connected:
+                await self.sync()
+            try:
+                return await work()
+            finally:
+                await self.sync()
+
+        return await self._in_turn(change_and_sync)
+
+    async def _in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
+        async def run() -> T:
+            try:
+                return await work()
+            finally:
+                self._turn.release()
+
+        await self._turn.acquire()
+        return await self._tasks.see_through("changing tmux", run)
+
+    def expect(self, tmux_id: str, shell: NewShell) -> None:
         """Announce a shell that was just started, for the next sync to take in."""
-        self._expected[tmux_id] = record, grant
+        self._expected[tmux_id] = shell
 
-    def detach(self, pane: Pane) -> None:
-        """Hold back the output of a pane whose shell is being replaced."""
-        self._by_tmux_id.pop(pane.tmux_id, None)
+    def end_shell(self, shell: Shell) -> None:
+        """From now on no handle of it works. Its pane is about to get another."""
+        shell.end()
+        self.world.announce(ShellEnded(shell))
+        self.world.notify()
+
+    def cut_off(self, grant: Grant) -> Tally:
+        """Its panes are gone from now on. tmux will find that they are, once they are killed."""
+        panes = [pane for pane in self.world.panes.values() if pane.shell.grant is grant]
+        for pane in panes:
+            self.world.remove(pane)
+        if panes:
+            self.world.publish()
+            self._sync_soon()
+        return Tally(panes=len(panes))
 
     def ignore_next_selection(self) -> None:
         """For a command that makes tmux change its current tab as a side effect."""
         self._current_tab = "moved"
 
     async def sync(self) -> None:
-        """The lock must be held."""
+        """Only within `change`, or with the turn held."""
         rows = await self._rows()
         known = {pane.tmux_id: pane for pane in self.world.panes.values()}
         tabs = {tab.tmux_id: tab for tab in self.world.tabs}
         fresh: dict[str, Pane] = {}
         for row in rows:
-            if row.pane not in known and not row.is_placeholder:
+            # A pane that is parked has a record, and a session's first window has none.
+            if row.pane not in known and (row.record or not row.is_placeholder):
                 with suppress(TmuxGone, TmuxRefused):  # It has gone again.
                     if pane := await self._take_in(row, tabs):
                         fresh[row.pane] = pane
@@ -122,32 +162,35 @@ class Mirror:
     async def _take_in(self, row: Row, tabs: dict[str, Tab]) -> Pane | None:
         neighbours = tabs[row.tab].panes if row.tab in tabs else []
         last = last_used(self.world.tabs) if self.world.tabs else None
-        grant: Grant | None
-        if row.pane in self._expected:
-            record, grant = self._expected[row.pane]
-        elif row.record:
+        new = self._expected.get(row.pane)
+        if new is None and row.record:
             record = msgspec.json.decode(bytes.fromhex(row.record), type=PaneRecord)
             grant = self._registry.by_key(record.grant)
-        elif row.is_ours:
-            grant = None  # The daemon died while making it.
-        else:
+            new = NewShell(record, grant) if grant else None
+        elif new is None and not row.is_ours:  # Or else the daemon died while making it.
             # A person's shell is not sandboxed, so it is never given to anyone but an owner.
-            near = [pane.grant.owner for pane in neighbours or (last.panes if last else [])]
-            grant = next(iter(near or self._registry.owners.values()), None)
-            if grant is None:
+            near = [pane.shell.grant.owner for pane in neighbours or (last.panes if last else [])]
+            owner = next(iter(near or self._registry.owners.values()), None)
+            if owner is None:
                 return None
-            record = await self._record_for_person(grant)
-        if grant is None:
-            await process_trees.end_processes([row.pid])
+            new = NewShell(await self._record_for_person(owner), owner)
+        # A pane can also have ended for us in the middle of a hand-over.
+        if (
+            not new
+            or new.grant.ended
+            or any(p.end.pane_id == new.record.id for p in self.world.ended)
+        ):
+            with trio.move_on_after(_STRAY_SECONDS):  # Everyone's turn at tmux is waiting.
+                await end_processes(Targets(identify([row.pid])))
             await self.server.run(["kill-pane", "-t", row.pane])
             return None
         if row.tab not in tabs:
             window = int(row.window) if row.window.isdigit() else last.window if last else 0
             await self._make_tab(row, window or await self._state.next_number("window"), tabs)
-        pane = Pane(record, grant, row.pane, tabs[row.tab])
+        pane = Pane(new, row.pane, tabs[row.tab])
         pane.pid = row.pid
         if not row.record:
-            await store_record(self.server, pane)
+            await self.server.run(storing(row.pane, new.record))
         elif row.pane not in self._expected:
             self.activity.adopt(pane)
         return pane
@@ -168,23 +211,33 @@ class Mirror:
     def _apply(self, rows: list[Row], panes: dict[str, Pane], tabs: dict[str, Tab]) -> None:
         """Not async, so that nobody sees the world half changed."""
         world = self.world
-        rows = [row for row in rows if row.pane in panes]
+        for tmux_id in self._expected.keys() & panes.keys():
+            pane, new = panes[tmux_id], self._expected[tmux_id]
+            if pane.shell.has_ended and not pane.end:
+                pane.shell = Shell(pane, new)
+        # A grant may have ended while tmux was being asked.
+        alive = {key for key, pane in panes.items() if not (pane.end or pane.shell.grant.ended)}
+        if len(alive) < len(panes):
+            self._sync_soon()
+        rows = [row for row in rows if row.pane in alive]
         shape = [(r.pane, r.tab, r.layout, r.focused, r.zoomed, r.bell, r.name) for r in rows]
         changed, self._shape = shape != self._shape, shape
         if changed:
             self._arrange(rows, panes, tabs)
         self._by_tmux_id = {row.pane: panes[row.pane] for row in rows}
         for row in rows:
-            pane = world.panes[panes[row.pane].id] = panes[row.pane]
-            if expected := self._expected.get(row.pane):
-                pane.begin(*expected)
-                self.activity.move_to(pane, pane.cwd)
+            pane = panes[row.pane]
+            if (expected := self._expected.pop(row.pane, None)) or pane.id not in world.panes:
+                world.panes[pane.id] = pane
+                self._processes.add(pane.shell.grant, row.pid)
+                self.activity.move_to(pane.shell, pane.shell.cwd)
             if expected or not pane.view or pane.title != row.title:
                 pane.title = row.title
                 changed |= pane.refresh_view()
             pane.pid, pane.tty, pane.height = row.pid, row.tty, row.height
         for pane in [p for p in world.panes.values() if p.tmux_id not in self._by_tmux_id]:
             world.remove(pane)
+            self._processes.forget_exited(pane.shell.grant)
         if changed:
             world.publish()
         current = next((row.tab for row in rows if row.current), "")
@@ -193,10 +246,12 @@ class Mirror:
             if current and (not self._current_tab or any(r.tab == self._current_tab for r in rows)):
                 world.activate(tabs[current])
             self._current_tab = current
-        self._expected.clear()
+        while self._expected:  # It ended before we knew it.
+            if resources := self._expected.popitem()[1].launch_resources:
+                resources.close()
         for tmux_id in [key for key in self._early if key in self._by_tmux_id]:
             for output in self._early.pop(tmux_id):
-                self.activity.on_output(self._by_tmux_id[tmux_id], output)
+                self.activity.on_output(self._by_tmux_id[tmux_id].shell, output)
         newest = max((int(row.pane[1:]) for row in rows), default=None)
         for tmux_id in [key for key in self._early if newest is None or int(key[1:]) < newest]:
             del self._early[tmux_id]  # It ended before we knew it.

@@ -1,18 +1,21 @@
-"""One pane, and the state that its shell's reports put it in."""
+"""Tabs, panes, and the shell that runs in a pane under one grant."""
 
-import math
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Final, NamedTuple
 
 import msgspec
 import trio
 from msgspec import UNSET
 
+from gateway.core.errors import Hidden, NotFound, Rule
 from gateway.core.grants import Grant
+from gateway.core.rules import Rules
 from gateway.core.text import readable
 from gateway.services.terminal import views
 from gateway.services.terminal.escapes import Scanner
 from gateway.services.terminal.layout import Node
+from gateway.services.terminal.shell_state import ShellState
 from gateway.system.sandbox import Sandbox
 
 
@@ -42,96 +45,96 @@ class Tab:
     panes: list["Pane"] = field(default_factory=list)
 
 
-@dataclass(eq=False)
-class Run:
-    id: int
-    started: bool = False
-    outcome: views.RunOutcome | None = None
+class Planned(NamedTuple):
+    """A sandbox, with the rules that it was planned from."""
 
-    def end(self, status: int | None, unknown_because: str) -> None:
-        """An exit code that is not known is never passed off as 0."""
-        if status is None:
-            outcome = views.RunOutcome(self.id, "unavailable", None, "unavailable", unknown_because)
-        else:
-            outcome = views.RunOutcome(
-                self.id, "failed" if status else "finished", status, "supported"
-            )
-        self.outcome = outcome
+    sandbox: Sandbox
+    rules: Rules
 
 
-class Pane:
-    def __init__(self, record: PaneRecord, grant: Grant, tmux_id: str, tab: Tab) -> None:
-        self.id, self.tmux_id, self.tab = record.id, tmux_id, tab
-        self.pid, self.tty, self.height, self.title = 0, "", 0, ""
-        self.state: views.TaskState = "idle"
-        self.seq = record.seq
-        self.typing = trio.StrictFIFOLock()
+class NewShell(NamedTuple):
+    """What a `Shell` is made from."""
+
+    record: PaneRecord
+    grant: Grant
+    planned: Planned | None = None
+    launch_resources: ExitStack | None = None  # What its launch needs until the shell has started.
+
+
+class Shell:
+    """One process in a pane, under one grant. A hand-over ends it, and makes another.
+
+    Handles hold the shell and not the pane, so input that waits its turn here can never reach the
+    pane's next shell.
+    """
+
+    def __init__(self, pane: "Pane", new: NewShell) -> None:
+        self.pane: Final = pane
+        self.grant: Final = new.grant
+        self.state: Final = ShellState(
+            integrated=new.record.integrated, bracketed_paste=new.record.bracketed_paste
+        )
+        self.scanner: Final = Scanner()
+        self.typing: Final = trio.StrictFIFOLock()
+        self.launch_resources: Final = new.launch_resources or ExitStack()
+        self.stored, self.planned = new.record, new.planned
+        self.cwd, self.branch = new.record.cwd, ""
         self.printed = trio.Event()
-        self.end: views.Lifecycle | None = None
-        self.closing = False
-        self.inspection_due = False
-        self.launch_resources = ExitStack()  # Released when the shell has started.
-        self.view: views.PaneView | None = None
-        self.begin(record, grant)
-
-    def begin(self, record: PaneRecord, grant: Grant) -> None:
-        """A new shell starts here."""
-        self.stored, self.grant = record, grant
-        self.cwd, self.branch = record.cwd, ""
-        self.bracketed_paste = record.bracketed_paste
-        self.sandbox: Sandbox | None = None
-        self.scanner = Scanner()
-        self.ready = not record.integrated  # Whether the first prompt has been shown.
-        self.edits_lines = True  # Until a prompt shows that the shell's line editor is off.
-        self.busy = False  # From a submit or a command's start until its end.
-        self.started = False  # Whether the shell said that this command started.
-        self.submitted_at = -math.inf
-        self.prompted_at: float | None = None  # When a prompt followed a submit with no start.
-        self.nested = False  # A shell without integration is in front.
-        self.program: str | None = None
-        self.run: Run | None = None
         self.agent: views.AgentView | None = None
         self.agent_state: views.TaskState = "idle"
+        self.has_ended = False
 
-    @property
-    def place(self) -> dict[str, int]:
-        return {"window_id": self.tab.window, "pane_id": self.id}
+    def end(self) -> None:
+        self.has_ended = True
+        self.state.gone()
+        self.launch_resources.close()
+
+    def require_open(self) -> None:
+        """Ask just before each command to tmux, where the pane's id may mean another shell."""
+        pane = self.pane
+        if pane.end:
+            raise NotFound("target_not_found", f"pane {pane.id} has {pane.end.event}")
+        if self.has_ended:
+            message = f"pane {pane.id} was given a new shell meanwhile"
+            raise Hidden("target_not_found", message, Rule("own_panes", subject=f"pane {pane.id}"))
 
     def record(self) -> PaneRecord:
         return msgspec.structs.replace(
             self.stored,
             cwd=readable(self.cwd),
-            seq=self.seq,
-            bracketed_paste=self.bracketed_paste,
+            seq=self.pane.seq,
+            bracketed_paste=self.state.bracketed_paste,
         )
 
-    def command_started(self) -> None:
-        self.busy = self.started = True
-        self.prompted_at = None
-        if self.run and not self.run.outcome:
-            self.run.started = True
 
-    def prompt_shown(self, status: int | None) -> None:
-        self.ready = True
-        self.launch_resources.close()
-        if self.busy and not self.started and not self.nested:
-            # Either the line never ran, or this prompt answers earlier input. Time will tell.
-            self.prompted_at = trio.current_time()
-        else:
-            self.command_ended(status, "exit_code_not_reported")
+class Pane:
+    """A place in a tab. Its id, and its count of state changes, outlast any one shell."""
 
-    def command_ended(self, status: int | None, unknown_because: str) -> None:
-        self.busy = self.started = self.nested = False
-        self.prompted_at = self.program = None
-        if self.run and not self.run.outcome:
-            self.run.end(status, unknown_because)
+    def __init__(self, first: NewShell, tmux_id: str, tab: Tab) -> None:
+        self.id: Final = first.record.id
+        self.tmux_id: Final = tmux_id
+        self.tab = tab
+        self.shell = Shell(self, first)
+        self.pid, self.tty, self.height, self.title = 0, "", 0, ""
+        self.task_state: views.TaskState = "idle"
+        self.seq = first.record.seq
+        self.end: views.Lifecycle | None = None
+        self.closing = False
+        self.view: views.PaneView | None = None
+
+    @property
+    def place(self) -> dict[str, int]:
+        return {"window_id": self.tab.window, "pane_id": self.id}
 
     def refresh_view(self) -> bool:
         """Returns whether anything that callers see has changed."""
-        state = self.agent_state if self.agent else "running" if self.busy else "idle"
-        if state != self.state:
-            self.state, self.seq = state, self.seq + 1
-        run, before = self.run, self.view
+        shell = self.shell
+        task_state: views.TaskState = "running" if shell.state.busy else "idle"
+        if shell.agent:
+            task_state = shell.agent_state
+        if task_state != self.task_state:
+            self.task_state, self.seq = task_state, self.seq + 1
+        run, before = shell.state.run, self.view
         active: views.ActiveRun | msgspec.UnsetType = UNSET
         if run and not run.outcome:
             active = views.ActiveRun(run.id, "started" if run.started else "submitted")
@@ -139,18 +142,18 @@ class Pane:
             id=self.id,
             active=True,
             title=self.title,
-            cwd=readable(self.cwd),
-            branch=self.branch,
+            cwd=readable(shell.cwd),
+            branch=shell.branch,
             ssh_destination=None,
-            running_program=self.program,
-            task_state=self.state,
+            running_program=shell.state.program,
+            task_state=self.task_state,
             state_change_seq=self.seq,
-            agent=self.agent or UNSET,
+            agent=shell.agent or UNSET,
             active_run=active,
             last_run=(run and run.outcome) or UNSET,
         )
         return self.view != before
 
     def is_in(self, state: views.WaitState, after_seq: int | None) -> bool:
-        fits = self.state != "running" if state == "settled" else self.state == state
+        fits = self.task_state != "running" if state == "settled" else self.task_state == state
         return fits and (after_seq is None or self.seq > after_seq)

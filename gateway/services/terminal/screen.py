@@ -1,8 +1,7 @@
 """Reading what a pane shows."""
 
 from gateway.core.errors import NotFound
-from gateway.services.terminal.lifecycle import require_open
-from gateway.services.terminal.pane import Pane
+from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.server import Server
 from gateway.services.terminal.views import PaneRead
 from gateway.system.tmux import TmuxGone, TmuxRefused
@@ -12,11 +11,11 @@ MAX_TEXT_BYTES = 1 << 20
 _BLANK_ROWS_SCANNED = 200
 
 
-async def read_pane(server: Server, pane: Pane, lines: int) -> PaneRead:
+async def read_pane(server: Server, shell: Shell, lines: int) -> PaneRead:
     """The last `lines` rows, counted from the bottom of the screen, with wrapped ones joined."""
-    height = 0
+    pane, height = shell.pane, 0
     while height != pane.height:  # Again, if it was resized under us.
-        require_open(pane)  # A new tmux server may have given its id to another.
+        shell.require_open()
         height = pane.height
         try:
             rows, (sizes,) = await server.run(
@@ -41,12 +40,12 @@ async def read_pane(server: Server, pane: Pane, lines: int) -> PaneRead:
         returned_lines=returned,
         history_available=history,
         truncated=cut or history + height > lines,
-        task_state=pane.state,
+        task_state=pane.task_state,
         exited=False,
     )
 
 
-async def last_lines(server: Server, pane: Pane, lines: int) -> tuple[list[str], int]:
+async def last_lines(server: Server, shell: Shell, lines: int) -> tuple[list[str], int]:
     """The last `lines` lines above the blank rows at the bottom, and how many rows were read."""
-    read = await read_pane(server, pane, min(lines + _BLANK_ROWS_SCANNED, MAX_LINES))
+    read = await read_pane(server, shell, min(lines + _BLANK_ROWS_SCANNED, MAX_LINES))
     return read.text.rstrip().splitlines()[-lines:], read.returned_lines

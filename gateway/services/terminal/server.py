@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 import trio
 
 from gateway.core.errors import Refused
-from gateway.core.gate import Gate
-from gateway.services.terminal.launcher import TERMINAL_TYPE, host_environment
+from gateway.core.settings import Settings
+from gateway.core.tasks import Tasks
+from gateway.services.sandbox.service import TERMINAL_TYPE, host_environment
 from gateway.services.terminal.shells import find_shell, integrate
 from gateway.system import processes
 from gateway.system.command import Command
-from gateway.system.paths import Paths
+from gateway.system.errors import HostError
 from gateway.system.private_files import make_private_directory
-from gateway.system.programs import require_program
 from gateway.system.sockets import is_served
 from gateway.system.tmux import REPLY_SECONDS, ControlClient, TmuxGone
 from gateway.system.tmux_protocol import Notice, Output, Word
@@ -23,7 +23,7 @@ from gateway.system.tmux_protocol import Notice, Output, Word
 SESSION = "gatewayd"
 PERSON_MARK = "person"  # Of the shells that a person starts while attached.
 # A session needs a window, and a pane's first output is lost unless we are attached already.
-PLACEHOLDER = ("sleep", "59")
+PLACEHOLDER_SECONDS = "59.017"  # It is known by this number.
 _OPTIONS = {
     "default-terminal": TERMINAL_TYPE,
     "renumber-windows": "on",
@@ -43,14 +43,12 @@ _OPTIONS = {
 
 
 class Server:
+    """Our control connection to it. tmux itself gets no search path that an agent can write."""
+
     def __init__(
-        self,
-        gate: Gate,
-        paths: Paths,
-        nursery: trio.Nursery,
-        on_event: Callable[[Output | Notice], None],
+        self, settings: Settings, tasks: Tasks, on_event: Callable[[Output | Notice], None]
     ) -> None:
-        self._gate, self._socket, self._nursery = gate, paths.tmux_socket, nursery
+        self._settings, self._socket, self._tasks = settings, settings.paths.tmux_socket, tasks
         self._on_event = on_event
         self._client: ControlClient | None = None
         self._paste_options = ["-d", "-r"]
@@ -62,7 +60,19 @@ class Server:
 
     def command_line(self, *words: str) -> list[str]:
         """Its own socket and no config file: the user's tmux is never touched."""
-        return [require_program("tmux"), "-u", "-S", str(self._socket), "-f", os.devnull, *words]
+        return [
+            self._settings.programs.require("tmux"),
+            "-u",
+            "-S",
+            str(self._socket),
+            "-f",
+            os.devnull,
+            *words,
+        ]
+
+    def placeholder(self) -> list[str]:
+        """A command that holds a pane open, and does nothing with its input."""
+        return [self._settings.programs.require("sleep"), PLACEHOLDER_SECONDS]
 
     async def run(self, *commands: Sequence[Word]) -> list[list[bytes]]:
         if self._client is None:
@@ -82,7 +92,7 @@ class Server:
             await self._attach("attach-session", "-E", "-t", f"={SESSION}")
         if not self.connected and create:
             make_private_directory(self._socket.parent)
-            await self._attach("new-session", "-s", SESSION, "--", *PLACEHOLDER)
+            await self._attach("new-session", "-s", SESSION, "--", *self.placeholder())
             if not self.connected:
                 raise TmuxGone("tmux would not start; `gatewayd doctor` may say why")
         return self.connected
@@ -95,41 +105,43 @@ class Server:
 
     async def _attach(self, *words: str) -> None:
         # An orphaned client can wait for ever to deliver its output, and keeps the server alive.
-        command = Command(
-            self.command_line("-C", *words), host_environment(), "/", dies_with_us=True
-        )
-        client = await self._nursery.start(self._serve, command)
+        env = self._settings.programs.environment(host_environment())
+        command = Command(self.command_line("-C", *words), env, "/", dies_with_us=True)
+        client = await self._tasks.start("reading from tmux", self._serve, command)
         assert isinstance(client, ControlClient)
         with trio.move_on_after(REPLY_SECONDS):
             await client.attached.wait()
         self._client = client
         if self.connected:
-            usage, *_ = await self.run(["list-commands", "paste-buffer"], *self._settings())
+            usage, *_ = await self.run(["list-commands", "paste-buffer"], *self._options())
             # Newer versions would show control characters as text.
             escapes = b"S" in b"".join(usage).partition(b"]")[0]
             self._paste_options = ["-d", "-r", *["-S"] * escapes]
 
-    async def _serve(self, command: Command, task_status: trio.TaskStatus[ControlClient]) -> None:
+    async def _serve(self, command: Command, started: Callable[[ControlClient], None]) -> None:
         async with processes.spawn(command) as child:
             client = ControlClient(child)
-            task_status.started(client)
+            started(client)
             try:
                 await client.pump(self._on_event)
-            except Exception as error:
-                self._gate.report_fault("reading from tmux", error)
-        self._on_event(Notice("%exit"))
+            finally:
+                self._on_event(Notice("%exit"))
 
-    def _settings(self) -> list[list[str]]:
-        terminal = self._gate.config.terminal
+    def _options(self) -> list[list[str]]:
+        terminal = self._settings.config.terminal
         options = _OPTIONS | {
             "history-limit": str(terminal.history_lines),
             "default-size": f"{terminal.columns}x{terminal.rows}",
         }
+        programs, host = self._settings.programs, host_environment()
         try:
-            shell = integrate(find_shell(None, terminal.shell), PERSON_MARK, os.environ)
+            shell = integrate(find_shell(programs, None, terminal.shell), PERSON_MARK, os.environ)
             self.default_shell_is_integrated = shell.integrated
-            assignments = [f"{name}={value}" for name, value in shell.env.items()]
-            options["default-command"] = shlex.join(["exec", "env", *assignments, *shell.argv])
-        except Refused:
+            # A person's own shell gets the search paths whole.
+            env = dict(host.items() - programs.environment(host).items()) | shell.env
+            assignments = [f"{name}={value}" for name, value in env.items()]
+            words = [programs.require("env"), *assignments, *shell.argv]
+            options["default-command"] = shlex.join(["exec", *words])
+        except (Refused, HostError):
             pass  # A client that names another shell can still work.
         return [["set-option", "-gq", name, value] for name, value in options.items()]

@@ -1,50 +1,225 @@
-"""The parts of the terminal service, put together."""
+"""The terminal service: finding and opening panes for a grant, and following all of them."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager
+from typing import NamedTuple, TypeVar
 
 import trio
 
-from gateway.core.gate import Gate
+from gateway.core.audit import AuditLog
+from gateway.core.authority import Authority
+from gateway.core.errors import Hidden, NotFound, Rule
 from gateway.core.grants import Grant
 from gateway.core.registry import Registry
+from gateway.core.settings import Settings
 from gateway.core.state import State
-from gateway.services.sandbox.planner import Planner
+from gateway.core.tasks import open_tasks
+from gateway.services.repo.service import Repositories
+from gateway.services.sandbox.processes import GrantProcesses
+from gateway.services.sandbox.service import Sandboxes
 from gateway.services.terminal.arrangement import Arrangement
+from gateway.services.terminal.events import TerminalEvent
+from gateway.services.terminal.execution import Executor
+from gateway.services.terminal.handles import PaneControl, PanePrompter, PaneReader, Parts
 from gateway.services.terminal.keyboard import Keyboard
-from gateway.services.terminal.launcher import Launcher
 from gateway.services.terminal.lifecycle import Lifecycle
 from gateway.services.terminal.mirror import Mirror
-from gateway.services.terminal.tethers import Tethers
+from gateway.services.terminal.pane import Shell
+from gateway.services.terminal.screen import MAX_LINES, read_pane
+from gateway.services.terminal.server import SESSION
+from gateway.services.terminal.views import AgentView, Snapshot, TaskState
 from gateway.services.terminal.waits import Waits
-from gateway.system.paths import Paths
+from gateway.services.terminal.world import EndedPane, require_own
+from gateway.system.launcher import Launcher
+
+T = TypeVar("T")
+
+
+class Window(NamedTuple):
+    """Where a grant may put a new tab. Without an id, that is a new window."""
+
+    id: int | None
+
+
+class Observation:
+    """What a subscriber may do with any grant's shells: look at them, and label them."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror, self._world = mirror, mirror.world
+
+    def subscribed(
+        self, subscriber: Callable[[TerminalEvent], None]
+    ) -> AbstractContextManager[None]:
+        return self._world.subscribed(subscriber)
+
+    def shells(self) -> dict[int, Shell]:
+        """By the id of their pane."""
+        return {pane_id: pane.shell for pane_id, pane in self._world.panes.items()}
+
+    async def screen(self, shell: Shell) -> list[str]:
+        """The rows that are on view, without scrollback."""
+        lines = min(shell.pane.height, MAX_LINES)
+        return (await read_pane(self._mirror.server, shell, lines)).text.splitlines()
+
+    def inspect_soon(self, shell: Shell) -> None:
+        self._mirror.activity.inspect_soon(shell)
+
+    def show_agent(self, shell: Shell, agent: AgentView | None, state: TaskState = "idle") -> None:
+        """While a shell has an agent, the agent's state is the pane's."""
+        shell.agent, shell.agent_state = agent, state
+        if not shell.has_ended:
+            self._world.update(shell.pane)
 
 
 class Terminals:
-    """A `Pane` is had only from the `find` methods of `world`, which ask whose it is."""
+    """Each method that takes an authority sees only what that grant may."""
 
-    def __init__(
-        self, gate: Gate, registry: Registry, state: State, paths: Paths, nursery: trio.Nursery
-    ) -> None:
-        self.mirror = Mirror(gate, registry, state, paths, nursery)
-        self.world, self.server = self.mirror.world, self.mirror.server
-        self.planner = Planner(gate, registry, state, paths)
-        self.launcher = Launcher(gate, registry, paths, self.planner)
-        self.tethers = Tethers(registry, state, nursery)
-        self.lifecycle = Lifecycle(gate, state, self.mirror, self.launcher)
-        self.arrangement = Arrangement(self.mirror, self.lifecycle)
-        self.keyboard = Keyboard(self.mirror)
-        self.waits = Waits(self.mirror, self.keyboard)
-        registry.closers += [
-            self.lifecycle.close_with,
-            self.tethers.close_with,
-            self.planner.close_with,
-        ]
+    def __init__(self, mirror: Mirror, parts: Parts) -> None:
+        self._mirror, self._world, self._parts = mirror, mirror.world, parts
+        self._arrangement = parts.arrangement
 
-    async def restore(self) -> None:
-        """Adopt what outlived the last daemon, and end what belongs to ended grants."""
-        await self.mirror.refresh()
-        await self.tethers.restore()
-        await self.planner.sweep()
+    def reader(self, viewer: Authority, pane_id: int, window_id: int | None = None) -> PaneReader:
+        return PaneReader(viewer, self._world.find(viewer, pane_id, window_id).shell, self._parts)
 
-    def has_anything_running(self, grant: Grant) -> bool:
-        return grant in self.tethers or any(
-            grant.governs(p.grant) for p in self.world.panes.values()
+    def prompter(self, delegator: Authority, pane_id: int) -> PanePrompter:
+        """Only for a delegation, which is the one thing that a sibling may type."""
+        return PanePrompter(delegator, self._world.find(delegator, pane_id).shell, self._parts)
+
+    def control(
+        self, driver: Authority, pane_id: int | None, window_id: int | None = None
+    ) -> PaneControl:
+        """The pane that is named, else the focused one of the window's active tab."""
+        if pane_id is None:
+            pane = self._arrangement.focused_pane(driver, window_id)
+        else:
+            pane = self._world.find(driver, pane_id, window_id)
+        return PaneControl(driver, require_own(driver, pane).shell, self._parts)
+
+    def ended(self, viewer: Authority, pane_id: int) -> EndedPane | None:
+        return next((p for p in self._world.ended_panes(viewer) if p.end.pane_id == pane_id), None)
+
+    def workspace_owner_of(self, pane_id: int) -> Grant:
+        """For the admin socket, where a pane's id is all that names the workspace."""
+        if pane := self._world.panes.get(pane_id):
+            return pane.shell.grant.owner
+        raise NotFound("target_not_found", f"there is no pane {pane_id}")
+
+    def very_own(self, authority: Authority, pane_id: int) -> PaneReader:
+        """A pane of the grant itself, and not of a descendant."""
+        pane = self.reader(authority, pane_id)
+        if pane.grant is not authority.grant:
+            rule = Rule("own_panes", subject=f"pane {pane_id}")
+            raise Hidden("target_not_found", f"there is no pane {pane_id}", rule)
+        return pane
+
+    def has_panes(self, grant: Grant) -> bool:
+        return any(grant.governs(pane.shell.grant) for pane in self._world.panes.values())
+
+    async def new_window(
+        self, opener: Authority, cwd: str | None, shell: str | None
+    ) -> PaneControl:
+        started = await self._parts.lifecycle.open_tab(opener, None, cwd, shell)
+        return PaneControl(opener, started, self._parts)
+
+    def window_for(self, viewer: Authority, window_id: int | None) -> Window:
+        """The given window, else the one last used, else a new one."""
+        return Window(self._arrangement.window_for(viewer, window_id))
+
+    async def new_tab(
+        self, opener: Authority, window_id: int | None, cwd: str | None, shell: str | None
+    ) -> PaneControl:
+        return await self.new_tab_in(self.window_for(opener, window_id), opener, cwd, shell)
+
+    async def new_tab_in(
+        self, window: Window, holder: Authority, cwd: str | None, shell: str | None = None
+    ) -> PaneControl:
+        """The window may have been found for an ancestor, and may have closed since."""
+        started = await self._parts.lifecycle.open_tab(holder, window.id, cwd, shell)
+        self._world.activate(started.pane.tab)
+        return PaneControl(holder, started, self._parts)
+
+    def find_window(self, viewer: Authority, window_id: int | None) -> int:
+        """The id of the given window, or of the one last used."""
+        return self._world.tabs_of(viewer, window_id)[0].window
+
+    async def close_window(self, driver: Authority, window_id: int) -> int:
+        """Returns how many tabs it had. Panes that the grant cannot see stay."""
+        tabs = self._world.tabs_of(driver, window_id)
+        details = {"target": "window", "window_id": window_id}
+        await self._parts.lifecycle.close(self._arrangement.own_shells(driver, tabs), details)
+        return len(tabs)
+
+    async def close_tab(self, driver: Authority, window_id: int, index: int) -> None:
+        tab = self._arrangement.tab_at(driver, window_id, index)
+        details = {"target": "tab", "window_id": window_id, "tab_index": index}
+        await self._parts.lifecycle.close(self._arrangement.own_shells(driver, [tab]), details)
+
+    async def rename_tab(
+        self, driver: Authority, window_id: int, index: int, name: str
+    ) -> str | None:
+        tab = self._arrangement.tab_at(driver, window_id, index)
+        return await self._arrangement.rename(driver, tab, name)
+
+    async def move_tab(self, driver: Authority, window_id: int, index: int, to_index: int) -> None:
+        tab, onto = (self._arrangement.tab_at(driver, window_id, i) for i in (index, to_index))
+        await self._arrangement.move(driver, tab, onto)
+
+    async def attach_command(self, owner: Authority, pane_id: int | None) -> list[str]:
+        """The command that shows all panes in a person's terminal, beginning with this one."""
+        owner.require_owner("attach")
+        await self.control(owner, pane_id).focus(keep_zoom=pane_id is None)
+        return self._parts.server.command_line("attach-session", "-E", "-t", f"={SESSION}")
+
+    @property
+    def revision(self) -> int:
+        return self._world.revision
+
+    def snapshot(self, viewer: Authority) -> Snapshot:
+        return self._world.snapshot(viewer)
+
+    async def fresh_snapshot(self, viewer: Authority) -> Snapshot:
+        await self._mirror.refresh()
+        return self._world.snapshot(viewer)
+
+    def snapshots(
+        self, viewer: Authority, since_revision: int | None
+    ) -> AbstractContextManager[trio.MemoryReceiveChannel[Snapshot]]:
+        return self._parts.waits.subscribe(viewer, since_revision)
+
+    async def until(self, check: Callable[[], T | None]) -> T:
+        """The first value that `check` gives, now or when any pane changes."""
+        return await self._world.until(check)
+
+    def observation(self) -> Observation:
+        return Observation(self._mirror)
+
+    async def restore_socket(self) -> None:
+        await self._parts.server.restore_socket()
+
+
+@asynccontextmanager
+async def open_terminals(
+    settings: Settings,
+    log: AuditLog,
+    registry: Registry,
+    state: State,
+    launcher: Launcher,
+    repositories: Repositories,
+    sandboxes: Sandboxes,
+    processes: GrantProcesses,
+) -> AsyncIterator[Terminals]:
+    """It adopts the panes that outlived the last daemon, and at the end leaves them running."""
+    async with open_tasks(log) as tasks:
+        mirror = Mirror(settings, registry, state, repositories, processes, tasks)
+        keyboard = Keyboard(mirror)
+        parts = Parts(
+            server=mirror.server,
+            lifecycle=Lifecycle(settings, state, mirror, launcher, sandboxes, processes, tasks),
+            arrangement=Arrangement(mirror),
+            keyboard=keyboard,
+            waits=Waits(mirror, keyboard),
+            executor=Executor(launcher, sandboxes),
         )
+        with registry.followed_by(mirror):
+            await mirror.refresh()
+            yield Terminals(mirror, parts)

@@ -1,47 +1,49 @@
 """Starting a shell so that it reports its commands. The scripts are in `integration/`."""
 
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from gateway.core.errors import Refused
+from gateway.system.programs import Programs
 
 SHELLS = frozenset({"bash", "zsh", "fish", "sh", "dash", "nu", "pwsh"})
 MARK_VARIABLE = "GATEWAYD_MARK"  # The scripts unset it, so no later program inherits it.
 INTEGRATION = Path(__file__).resolve().parent / "integration"
 
 
-class Shell(NamedTuple):
+class ShellCommand(NamedTuple):
     argv: list[str]
     env: dict[str, str]
     integrated: bool
 
 
-def find_shell(wanted: str | None, default: str) -> str:
+def find_shell(programs: Programs, wanted: str | None, default: str) -> str:
     """A client may name a shell, never a path or a command line."""
     default = default or os.environ.get("SHELL") or "bash"
     name = default if wanted in (None, os.path.basename(default)) else wanted
-    if name and (name == default or name in SHELLS) and (found := shutil.which(name)):
+    if name and (name == default or name in SHELLS) and (found := programs.find(name)):
         return found
-    known = ", ".join(sorted(filter(shutil.which, SHELLS)))
+    if name == default:
+        programs.refuse_planted(default)
+    known = ", ".join(sorted(filter(programs.find, SHELLS)))
     raise Refused("invalid_shell", f"there is no shell {name!r}; installed are: {known}")
 
 
-def integrate(program: str, mark: str, environ: Mapping[str, str]) -> Shell:
+def integrate(program: str, mark: str, environ: Mapping[str, str]) -> ShellCommand:
     """The shell repeats `mark` in its reports, so that no program's output passes for one."""
     env = {MARK_VARIABLE: mark}
     match os.path.basename(program):
         case "bash":
-            return Shell([program, "--rcfile", str(INTEGRATION / "bashrc")], env, True)
+            return ShellCommand([program, "--rcfile", str(INTEGRATION / "bashrc")], env, True)
         case "zsh":
             env |= {"ZDOTDIR": str(INTEGRATION), "GATEWAYD_ZDOTDIR": environ.get("ZDOTDIR", "")}
-            return Shell([program], env, True)
+            return ShellCommand([program], env, True)
         case "fish":
             env["GATEWAYD_FISH"] = str(INTEGRATION / "config.fish")
-            return Shell([program, "--init-command", "source $GATEWAYD_FISH"], env, True)
-    return Shell([program], {}, False)
+            return ShellCommand([program, "--init-command", "source $GATEWAYD_FISH"], env, True)
+    return ShellCommand([program], {}, False)
 
 
 def is_bare_shell(argv: list[str]) -> bool:

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
+from gateway.services.repo.model import Worktree
+
 TaskState = Literal["idle", "running", "waiting_input", "attention", "finished", "failed"]
 WaitState = Literal[TaskState, "settled"]
 Direction = Literal["left_right", "top_bottom"]
@@ -13,15 +15,6 @@ Serial = Annotated[int, Meta(ge=1)]
 
 class View(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
-
-
-class Worktree(View, frozen=True):
-    repo_root: str
-    source_root: str
-    path: str
-    branch: str
-    base_commit: str
-    created: bool = True
 
 
 class AgentView(View, frozen=True):

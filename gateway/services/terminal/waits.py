@@ -9,12 +9,12 @@ import trio
 
 from gateway.core.authority import Authority
 from gateway.core.errors import Refused
-from gateway.services.terminal.keyboard import Keyboard, check_line
+from gateway.services.terminal.keyboard import Keyboard, Typing, check_line
 from gateway.services.terminal.mirror import Mirror
-from gateway.services.terminal.pane import Pane, Run
+from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.screen import last_lines
+from gateway.services.terminal.shell_state import Run
 from gateway.services.terminal.views import Lifecycle, RunOutcome, Snapshot, WaitState
-from gateway.services.terminal.world import EndedPane
 
 SUBSCRIBER_QUEUE = 16
 START_SECONDS = 3
@@ -26,11 +26,13 @@ _UNKNOWN_OUTCOMES = {
 }
 
 
-def _has_ended(end: Lifecycle) -> Refused:
+def has_ended(end: Lifecycle) -> Refused:
     return Refused(f"pane_{end.event}", f"pane {end.pane_id} has {end.event}", end)
 
 
 class Waits:
+    """Everything that waits on the world."""
+
     def __init__(self, mirror: Mirror, keyboard: Keyboard) -> None:
         self._world, self._server, self._keyboard = mirror.world, mirror.server, keyboard
         self._run_ids = count(1)
@@ -38,53 +40,56 @@ class Waits:
     async def for_state(
         self,
         viewer: Authority,
-        pane: Pane | EndedPane,
+        shell: Shell,
         state: WaitState,
         after_seq: int | None,
         seconds: float,
     ) -> Snapshot:
-        if isinstance(pane, EndedPane):
-            raise _has_ended(pane.end)
+        """It goes on across a hand-over only if the viewer may see the new shell too."""
+        pane = shell.pane
 
         def check() -> Snapshot | None:
             if pane.end:
-                raise _has_ended(pane.end)
+                raise has_ended(pane.end)
+            self._world.find(viewer, pane.id)
             return self._world.snapshot(viewer) if pane.is_in(state, after_seq) else None
 
         with trio.move_on_after(seconds):
             return await self._world.until(check)
         details = {**pane.place, "after_seq": after_seq, "observed_state_change_seq": pane.seq}
-        raise Refused("timeout", f"pane {pane.id} is {pane.state}, not {state}", details)
+        raise Refused("timeout", f"pane {pane.id} is {pane.task_state}, not {state}", details)
 
-    async def start_run(self, viewer: Authority, pane: Pane, command: str) -> tuple[Run, Snapshot]:
+    async def start_run(
+        self, typist: Authority, shell: Shell, command: str
+    ) -> tuple[Run, Snapshot]:
         check_line(command, blank_ok=False)
-        run = Run(0)
+        run, pane = Run(0), shell.pane
 
         def require_idle_shell() -> None:
-            if pane.busy or pane.agent:
+            if shell.state.busy or shell.agent:
                 raise Refused("run_in_progress", f"pane {pane.id} is running something", pane.place)
-            if pane.nested or not pane.stored.integrated:
+            if not shell.state.reports:
                 raise Refused(
                     "shell_integration_unavailable",
                     "this shell reports no exit codes, so nothing was typed; use a prompt",
                     pane.place,
                 )
 
-        def begin() -> None:
-            run.id, pane.run = next(self._run_ids), run
+        def begin() -> Run:
+            run.id = next(self._run_ids)
+            return run
 
-        snapshot = await self._keyboard.prompt(
-            viewer, pane, command, guard=require_idle_shell, on_submit=begin
-        )
-        return run, snapshot
+        how = Typing(guard=require_idle_shell, on_submit=begin)
+        return run, await self._keyboard.prompt(typist, shell, command, how)
 
-    async def finish_run(self, pane: Pane, run: Run, deadline: float) -> RunOutcome:
+    async def finish_run(self, shell: Shell, run: Run, deadline: float) -> RunOutcome:
         """No error here cancels the command."""
+        pane = shell.pane
         with trio.move_on_at(deadline):
             with trio.move_on_after(START_SECONDS):
                 await self._world.until(lambda: True if run.started or run.outcome else None)
             if not (run.started or run.outcome):
-                await self._require_movement(pane, run, deadline)
+                await self._require_movement(shell, run, deadline)
             await self._world.until(lambda: run.outcome)
         if run.outcome is None:
             reason, phase = (
@@ -97,13 +102,13 @@ class Waits:
             raise Refused(reason, message, pane.place | msgspec.to_builtins(run.outcome))
         return run.outcome
 
-    async def _require_movement(self, pane: Pane, run: Run, deadline: float) -> None:
-        before, _ = await last_lines(self._server, pane, 8)
+    async def _require_movement(self, shell: Shell, run: Run, deadline: float) -> None:
+        before, _ = await last_lines(self._server, shell, 8)
         await trio.sleep(_STILL_SECONDS)
-        if run.started or run.outcome or (await last_lines(self._server, pane, 8))[0] != before:
+        if run.started or run.outcome or (await last_lines(self._server, shell, 8))[0] != before:
             return
         details = {
-            **pane.place,
+            **shell.pane.place,
             "run_id": run.id,
             "waited_ms": int((START_SECONDS + _STILL_SECONDS) * 1000),
             "remaining_ms": max(0, int((deadline - trio.current_time()) * 1000)),

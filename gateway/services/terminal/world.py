@@ -12,10 +12,10 @@ import trio
 
 from gateway import __version__
 from gateway.core.authority import Authority
-from gateway.core.errors import Denied, GatewayError, NotFound, Rule
-from gateway.core.grants import Grant
+from gateway.core.errors import Denied, GatewayError, Hidden, NotFound, Rule
 from gateway.core.text import readable
 from gateway.services.terminal import views
+from gateway.services.terminal.events import ShellEnded, TerminalEvent
 from gateway.services.terminal.layout import Leaf, Node
 from gateway.services.terminal.pane import Pane, Tab
 
@@ -29,65 +29,36 @@ class EndedPane(NamedTuple):
     end: views.Lifecycle
     state: views.TaskState
     lineage: tuple[str, ...]  # The keys of its grant and of that grant's ancestors.
-
-
-class Observer:
-    """How the agents service follows panes. The methods here do nothing."""
-
-    def are_siblings(self, viewer: Grant, grant_key: str) -> bool:
-        return False
-
-    def on_submit(self, pane: Pane) -> None: ...
-    def on_command_end(self, pane: Pane) -> None: ...
-    def on_gone(self, pane: Pane) -> None: ...
-    async def on_activity(self, pane: Pane) -> None: ...
+    sibling_group: str
 
 
 class World:
+    """What tmux holds, as last seen. Only the terminal service touches it."""
+
     def __init__(self) -> None:
         self.tabs: list[Tab] = []
         self.panes: dict[int, Pane] = {}
         self.ended: deque[EndedPane] = deque(maxlen=MAX_LIFECYCLES)
         self.revision = 1
-        self.observer = Observer()
         self._watchers: dict[Callable[[], None], None] = {}
+        self._subscribers: list[Callable[[TerminalEvent], None]] = []
         self._uses, self._endings = count(1), count(1)
 
     def sees(self, viewer: Authority, pane: Pane) -> bool:
-        grant = viewer.grant
-        return grant.governs(pane.grant) or self.observer.are_siblings(grant, pane.grant.record.key)
-
-    def _saw(self, viewer: Authority, pane: EndedPane) -> bool:
-        grant = viewer.grant
-        return grant.record.key in pane.lineage or self.observer.are_siblings(
-            grant, pane.lineage[0]
-        )
+        holder = pane.shell.grant
+        return viewer.grant.governs(holder) or viewer.grant.is_sibling_of(holder)
 
     def find(self, viewer: Authority, pane_id: int, window_id: int | None = None) -> Pane:
         """A pane that `viewer` may look at."""
-        pane = self.panes.get(pane_id)
-        if not pane or not self.sees(viewer, pane) or window_id not in (None, pane.tab.window):
-            raise NotFound("target_not_found", f"there is no pane {pane_id}")
+        pane, message = self.panes.get(pane_id), f"there is no pane {pane_id}"
+        if pane and not self.sees(viewer, pane):
+            raise Hidden("target_not_found", message, Rule("own_panes", subject=f"pane {pane_id}"))
+        if not pane or window_id not in (None, pane.tab.window):
+            raise NotFound("target_not_found", message)
         return pane
 
-    def find_own(self, viewer: Authority, pane_id: int, window_id: int | None = None) -> Pane:
-        """A pane that `viewer` may drive."""
-        return require_own(viewer, self.find(viewer, pane_id, window_id))
-
-    def find_even_ended(
-        self, viewer: Authority, pane_id: int, window_id: int | None
-    ) -> Pane | EndedPane:
-        for pane in self.ended:
-            if pane.end.pane_id == pane_id and self._saw(viewer, pane):
-                return pane
-        return self.find(viewer, pane_id, window_id)
-
-    def find_reporter(self, caller: Grant | None, pane_id: int) -> Pane:
-        """A pane that `caller` may report on: its very own. None stands for any owner."""
-        pane = self.panes.get(pane_id)
-        if pane is None or pane.grant is not (caller or pane.grant.owner):
-            raise NotFound("target_not_found", f"there is no pane {pane_id}")
-        return pane
+    def ended_panes(self, viewer: Authority) -> list[EndedPane]:
+        return [p for p in self.ended if viewer.grant.knew(p.lineage, p.sibling_group)]
 
     def visible_panes(self, viewer: Authority, tab: Tab) -> list[Pane]:
         return [pane for pane in tab.panes if self.sees(viewer, pane)]
@@ -100,6 +71,9 @@ class World:
         if tabs := [tab for tab in tabs if tab.window == window_id]:
             return tabs
         which = "" if window_id is None else f" {window_id}"
+        if any(tab.window == window_id and tab.panes for tab in self.tabs):
+            rule = Rule("own_panes", subject=f"window{which}")
+            raise Hidden("target_not_found", f"there is no window{which}", rule)
         raise NotFound("target_not_found", f"there is no window{which}")
 
     def focused_pane(self, viewer: Authority, tab: Tab) -> Pane:
@@ -113,15 +87,29 @@ class World:
     def remove(self, pane: Pane) -> None:
         """Record that the pane has ended. The caller publishes."""
         del self.panes[pane.id]
-        event = "closed" if pane.closing else "exited"
+        if pane in pane.tab.panes:
+            pane.tab.panes.remove(pane)
+        grant = pane.shell.grant
+        event = "closed" if pane.closing or grant.ended else "exited"
         pane.end = msgspec.convert(
             {"sequence": next(self._endings), "event": event, **pane.place}, views.Lifecycle
         )
-        pane.command_ended(None, "pane_or_run_disappeared")
-        pane.launch_resources.close()
-        lineage = tuple(grant.record.key for grant in pane.grant.lineage)
-        self.ended.append(EndedPane(pane.end, pane.state, lineage))
-        self.observer.on_gone(pane)
+        pane.shell.end()
+        lineage = tuple(holder.record.key for holder in grant.lineage)
+        self.ended.append(EndedPane(pane.end, pane.task_state, lineage, grant.sibling_group))
+        self.announce(ShellEnded(pane.shell))
+
+    @contextmanager
+    def subscribed(self, subscriber: Callable[[TerminalEvent], None]) -> Iterator[None]:
+        self._subscribers.append(subscriber)
+        try:
+            yield
+        finally:
+            self._subscribers.remove(subscriber)
+
+    def announce(self, event: TerminalEvent) -> None:
+        for subscriber in self._subscribers:
+            subscriber(event)
 
     def update(self, pane: Pane) -> None:
         if pane.refresh_view():
@@ -173,7 +161,7 @@ class World:
                 windows.setdefault(tab.window, {})[tab] = panes
         tabs = [tab for window in windows.values() for tab in window]
         focused = last_used(tabs).window if tabs else None
-        ends = [pane.end for pane in self.ended if self._saw(viewer, pane)]
+        ends = [pane.end for pane in self.ended_panes(viewer)]
         return views.Snapshot(
             revision=self.revision,
             process_id=os.getpid(),
@@ -186,7 +174,7 @@ class World:
 
 
 def require_own(viewer: Authority, pane: Pane) -> Pane:
-    if not viewer.grant.governs(pane.grant):
+    if not viewer.grant.governs(pane.shell.grant):
         raise Denied(
             "target_not_found",
             f"pane {pane.id} is a sibling's (rule: siblings only read, wait and delegate); "
@@ -218,7 +206,7 @@ def _tab(index: int, tab: Tab, panes: list[Pane], active: bool) -> views.TabView
     return views.TabView(
         index=index,
         active=active,
-        label=tab.name or readable(os.path.basename(focused.cwd)) or "/",
+        label=tab.name or readable(os.path.basename(focused.shell.cwd)) or "/",
         kind="shell",
         bell=tab.bell,
         focused_pane_id=focused.id,

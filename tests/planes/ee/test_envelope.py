@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.core.errors import Invalid
+from gateway.core.methods import decode_json
 from gateway.planes.ee import wire
 from gateway.planes.ee.codec import EeCodec, encode_frame
 from gateway.planes.ee.methods import METHODS
-from gateway.planes.framing import decode_json
 from tests.support import contracts
 
 VALID = {"schema": "ee.daemon.request.v1", "request_id": "r", "agent_id": "a"}

@@ -1,9 +1,9 @@
 import pytest
 
 from gateway.core.config import Config
-from gateway.services.agents.fork_plans import slug
 from gateway.services.agents.kinds import identify
 from gateway.services.agents.screen_rules import classify
+from gateway.services.repo.fork_plans import slug
 
 CONFIG = Config()
 PROSE = "This step needs approval first (y/n)."

@@ -47,11 +47,11 @@ def authority(tmp_path):
             expires_at=None,
         )
         grant = Grant(record, root, None, Paths({"GATEWAYD_HOME": str(tmp_path)}))
-        yield Authority(grant, root, PathPolicy(Protected(), ()), WallClock())
+        yield Authority._issue(grant, root, PathPolicy(Protected(), ()), WallClock())
 
 
 def apply(authority, tmp_path, changes=CHANGES):
-    trio.run(Writer(tmp_path / "staged").apply, authority, changes)
+    trio.run(Writer(tmp_path / "staged", judge=None).apply, authority, changes)
 
 
 def files(tmp_path):

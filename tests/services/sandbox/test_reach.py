@@ -222,12 +222,6 @@ def test_no_further_user_namespace_can_be_made(daemon, shell):
     assert "unshare failed" in shell("unshare --user true", status=1).stderr
 
 
-def test_too_many_protected_paths_are_refused(daemon, shell):
-    for number in range(257):
-        put(daemon.workspace / f".env.{number}")
-    assert "over 256 protected paths" in shell("true", status=1).stderr
-
-
 def test_gatewayds_own_directories_are_hidden_inside_a_workspace(unstarted):
     unstarted.home = unstarted.workspace / "in" / "gw"
     unstarted.env["GATEWAYD_HOME"] = str(unstarted.home)

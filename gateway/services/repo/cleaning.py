@@ -1,36 +1,23 @@
 """Listing the worktrees that forks made, and removing those that hold no work."""
 
 import os
+from collections.abc import Callable
 
-import msgspec
-
-from gateway.core.authority import Authority
-from gateway.core.registry import Registry
-from gateway.services.agents.worktrees import Listed, Worktrees
-from gateway.services.terminal.world import World
+from gateway.services.repo.model import Survey
+from gateway.services.repo.worktrees import Listed, Worktrees
 from gateway.system.paths import is_within
 
 
-class Survey(msgspec.Struct):
-    path: str
-    branch: str | None
-    head: str
-    kept_because: str | None = None
-    removed: bool = False
-
-
 async def survey(
-    worktrees: Worktrees, registry: Registry, world: World, authority: Authority, *, clean: bool
+    worktrees: Worktrees, workspace: str, in_use: Callable[[], list[str]], *, clean: bool
 ) -> list[Survey]:
-    workspace = authority.grant.workspace.path
-    async with worktrees.changing:
+    """`in_use` gives the folders that grants and panes are in at that moment."""
+    async with worktrees.changing(workspace):
         main, *linked = await worktrees.listed(workspace)
         found = [Survey(entry.path, entry.branch, entry.head) for entry in linked if entry.ours]
         for entry in found:
             entry.kept_because = await _reason_to_keep(worktrees, workspace, entry, main)
-            places = [g.root.path for g in registry.grants()]
-            places += [*worktrees.under_way, *(pane.cwd for pane in world.panes.values())]
-            if any(is_within(place, entry.path) for place in places):
+            if any(is_within(place, entry.path) for place in (*in_use(), *worktrees.under_way)):
                 entry.kept_because = "in use"
             if clean and not entry.kept_because:
                 await worktrees.remove(workspace, entry.path)

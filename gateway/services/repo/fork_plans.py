@@ -7,10 +7,9 @@ from functools import partial
 from gateway.core.authority import Authority
 from gateway.core.errors import Denied, Refused, Rule, invalid_params
 from gateway.core.text import CONTROL_CHARACTER
-from gateway.services.agents.worktrees import MAX_DETAIL, Worktrees, require_success
-from gateway.services.sandbox import tree
-from gateway.services.terminal.views import Worktree
-from gateway.system import repository
+from gateway.services.repo import layout
+from gateway.services.repo.model import ForkRequest, Worktree
+from gateway.services.repo.worktrees import MAX_DETAIL, Worktrees, require_success
 from gateway.system.paths import is_within
 
 _MAX_SLUG_BYTES = 48
@@ -31,20 +30,20 @@ async def plan_fork(
     caller: Authority,
     name: str,
     source: str,
-    *,
-    branch: str | None,
-    base: str | None,
-    path: str | None,
-    allow_dirty: bool,
+    request: ForkRequest,
 ) -> Worktree:
+    branch, base, path = request.branch, request.base, request.path
     for given in (branch, base, path):
         if given is not None and (not given.strip() or CONTROL_CHARACTER.search(given)):
             raise invalid_params("`branch`, `base` and `path` are not blank, and have no controls")
     workspace, root = caller.grant.workspace.path, _source_root(caller, source)
     path = _destination(caller, path or f"{workspace}-worktrees/{slug(name)}")
     git = partial(worktrees.read, root, workspace)
-    if not allow_dirty:
-        found = await git("status", "--porcelain", "--untracked-files=normal")
+    if not request.allow_dirty:
+        options = "--porcelain", "--untracked-files=normal"
+        found = await worktrees.read_with_files(root, workspace, "status", *options)
+        if not caller.rules.trusted:  # Git may quote a secret, which it could see and they cannot.
+            found.stderr.head.clear()
         if status := require_success(found, "git_query_failed", cwd=root):
             details = {"source_root": root, "status": status[:MAX_DETAIL]}
             raise Refused("dirty_source", f"{root} has uncommitted changes", details)
@@ -92,15 +91,15 @@ def _destination(caller: Authority, path: str) -> str:
 
 
 def _source_root(caller: Authority, source: str) -> str:
-    grant, root = caller.grant, repository.top_level(source)
+    grant, root = caller.grant, layout.top_level(source)
     workspace = grant.workspace.path
     if root is None:
         raise Refused(
             "not_a_git_worktree", f"{source} is not in a Git checkout", {"context": {"cwd": source}}
         )
-    if repository.main_checkout(root) != workspace or not os.path.isdir(f"{workspace}/.git"):
+    if layout.main_checkout(root) != workspace or not os.path.isdir(f"{workspace}/.git"):
         raise Refused("unsupported_repository", "only the workspace's own repository can be forked")
-    if not grant.rules.trusted and (root != grant.root.path or not tree.may_commit(grant)):
+    if not grant.rules.trusted and (root != grant.root.path or not grant.rules.may_commit):
         raise Denied(
             "out_of_scope",
             f"{grant.name!r} may not make branches (rule: a fork needs to write the whole root and "

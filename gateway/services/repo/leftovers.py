@@ -7,8 +7,8 @@ import os
 import shutil
 from pathlib import Path
 
-from gateway.services.agents.worktrees import LOCK_REASON
-from gateway.services.terminal.views import Worktree
+from gateway.services.repo.model import Worktree
+from gateway.services.repo.worktrees import LOCK_REASON
 from gateway.system.directories import DIRECTORY_FLAGS, open_directory, read_file, stat_beneath
 
 _MAX_NOTE_BYTES = 8192

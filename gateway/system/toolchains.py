@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from gateway.system.paths import is_within
-from gateway.system.sandbox import SYSTEM_DIRECTORIES
+from gateway.system.sandbox import SYSTEM_DIRECTORIES, Mount, hidden, system_mounts
 
 # Beside `PREFIX/bin`. Never the prefix itself: `~/.cargo` also holds `credentials.toml`.
 _INSTALLED = ("bin", "lib", "lib64", "libexec", "include", "share", "ssl", "pyvenv.cfg")
@@ -23,7 +23,7 @@ def installation(directory: str, home: str) -> list[str]:
     return [path for part in parts if os.path.exists(path := f"{prefix}/{part}")]
 
 
-def _is_system(path: str) -> bool:
+def is_system(path: str) -> bool:
     return any(is_within(path, directory) for directory in SYSTEM_DIRECTORIES)
 
 
@@ -37,7 +37,7 @@ def _link_targets(directory: str, home: str, _modified: int) -> tuple[str, ...]:
             if not os.path.islink(path):
                 break
             path = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
-            if not _is_system(path) and os.path.isfile(path) and os.access(path, os.X_OK):
+            if not is_system(path) and os.path.isfile(path) and os.access(path, os.X_OK):
                 folder = os.path.dirname(path)
                 found += installation(folder, home) if folder.endswith("/bin") else [path]
     return tuple(dict.fromkeys(found))
@@ -56,7 +56,7 @@ def for_path(path: str, home: str, writable: Iterable[str]) -> list[str]:
     return [
         needed
         for entry in dict.fromkeys(entries)
-        if not _is_system(entry) or entry == "/usr/local/bin"
+        if not is_system(entry) or entry == "/usr/local/bin"
         if not any(is_within(os.path.realpath(entry), place) for place in writable)
         for needed in _needed_by(entry, home)
     ]
@@ -66,9 +66,17 @@ def outermost(paths: Iterable[str], home: str) -> list[str]:
     """Those that exist and are not covered already. The home directory is never a toolchain."""
     kept: list[str] = []
     for path in sorted(set(paths)):
-        if _is_system(path) or any(is_within(path, outer) for outer in kept):
+        if is_system(path) or any(is_within(path, outer) for outer in kept):
             continue
         real = os.path.realpath(path)
         if os.path.exists(real) and not is_within(home, real) and real != "/tmp":
             kept.append(path)
     return kept
+
+
+def base_mounts(tools: Iterable[str], home: str, closed: Iterable[str]) -> list[Mount]:
+    """What every sandbox starts from: the system and `tools`, without the `closed` places."""
+    mounts = [*system_mounts(), *(Mount("read", path) for path in outermost(tools, home))]
+    shown = [mount.path for mount in mounts if mount.kind == "read"]
+    inside = (place for place in closed if any(is_within(place, path) for path in shown))
+    return mounts + [hidden(place) for place in inside if os.path.exists(place)]

@@ -4,19 +4,17 @@ import os
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import msgspec
 import trio
 
+from gateway.core.audit import AuditLog
 from gateway.core.errors import Refused, explain
-from gateway.core.gate import Gate
 from gateway.core.state import State
-from gateway.services.agents.leftovers import names_in, remove_leftovers
-from gateway.services.agents.worktrees import LOCK_REASON, Listed, Worktrees, require_success
-from gateway.services.sandbox import tree
-from gateway.services.terminal.views import Worktree
-from gateway.system.private_files import remove_folders
+from gateway.services.repo.leftovers import names_in, remove_leftovers
+from gateway.services.repo.model import Worktree
+from gateway.services.repo.worktrees import LOCK_REASON, Listed, Worktrees, require_success
+from gateway.system.sandbox import guarded
 
 _RECORD_KIND = "fork"
 
@@ -32,15 +30,17 @@ class _Fork(msgspec.Struct):
 
 
 class Forks:
-    def __init__(self, gate: Gate, state: State, worktrees: Worktrees) -> None:
-        self._gate, self._state, self._worktrees = gate, state, worktrees
+    """The forks under way. Each is in the state store until it is whole or undone."""
+
+    def __init__(self, log: AuditLog, state: State, worktrees: Worktrees) -> None:
+        self._log, self._state, self._worktrees = log, state, worktrees
 
     @asynccontextmanager
     async def creating(self, worktree: Worktree) -> AsyncIterator[None]:
         """Make the branch and the worktree. If the block fails or the daemon dies, both go."""
         made = _Fork(worktree, f"gatewayd fork {secrets.token_hex(8)}")
         try:
-            async with self._worktrees.changing:
+            async with self._worktrees.changing(made.worktree.repo_root):
                 await self._create(made)
             yield
         except BaseException as error:
@@ -76,7 +76,7 @@ class Forks:
             made.branch = True
             add = "worktree", "add", "--no-checkout", "--lock", "--reason", LOCK_REASON
             done = await self._worktrees.change(
-                workspace, *add, "--", path, branch, also=tree.guarded(path, write=True)
+                workspace, *add, "--", path, branch, also=guarded(path, write=True)
             )
             require_success(done, "worktree_create_failed", path=path, branch=branch)
             made.registered = True
@@ -86,12 +86,12 @@ class Forks:
         if not made.folder:
             return
         try:
-            async with self._worktrees.changing:
+            async with self._worktrees.changing(made.worktree.repo_root):
                 await self._undo(made)
             await self._state.delete_record(_RECORD_KIND, made.mark)
         except Exception as error:
             if not isinstance(cause, Exception):
-                self._gate.report_fault("undoing a fork", error)
+                self._log.report_fault("undoing a fork", error)
                 return
             first, second = explain(cause), explain(error)
             rollback = {"code": second.reason, "message": str(second), "details": second.details}
@@ -104,7 +104,7 @@ class Forks:
         if made.registered:
             await self._worktrees.remove(workspace, path)
         elif made.folder:
-            await trio.to_thread.run_sync(remove_folders, [Path(path)])
+            await self._worktrees.remove_folder(path)
         if made.branch:
             await self._worktrees.delete_branch(workspace, branch, commit)
 
@@ -116,7 +116,7 @@ class Forks:
                 if made.worktree.path not in in_use:
                     await self._recover(made)
             except Exception as error:
-                self._gate.report_fault("undoing an interrupted fork", error)
+                self._log.report_fault("undoing an interrupted fork", error)
             await self._state.delete_record(_RECORD_KIND, made.mark)
 
     async def _recover(self, made: _Fork) -> None:
@@ -137,6 +137,6 @@ class Forks:
         else:
             kept_because = "changed since the fork"
         if kept_because:
-            self._gate.log.info("fork.kept", target=path, reason=kept_because)
+            self._log.info("fork.kept", target=path, reason=kept_because)
         else:
             await self._undo(made)

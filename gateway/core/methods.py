@@ -1,0 +1,104 @@
+"""The tables of methods that the dispatcher serves. A handler's annotations are its wire types."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Generic, TypeVar, get_type_hints
+
+import msgspec
+
+from gateway.core.config import Action
+from gateway.core.errors import Invalid
+
+T = TypeVar("T")
+Context = TypeVar("Context")
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+Condition = Callable[[Any], bool]  # On a call's parameters.
+
+
+class Who(Enum):
+    """Who may call a method. In place of one of these, an `Action` means any grant that has it."""
+
+    PEER = auto()  # Anyone with the daemon's UID. The handler gets no authority.
+    ANY_GRANT = auto()
+    OWNER = auto()  # The owner of the workspace that the request is about.
+    USER = auto()  # Whoever can reach the admin socket. It is about no one workspace.
+    USER_OR_GRANT = auto()  # The handler gets an authority only from a grant.
+
+
+class Effect(Enum):
+    """What a method does, which decides when it is refused."""
+
+    READS = auto()  # Its event may wait in memory while the log cannot be written.
+    CHANGES = auto()  # Refused while the log cannot be written.
+    ENDS = auto()  # It only takes away, so it works in a replaced workspace and during a stop too.
+
+
+@dataclass(frozen=True)
+class Method(Generic[Context]):
+    name: str
+    who: Who
+    action: Action | None
+    effect: Effect
+    changes_if: Condition | None  # For a method that changes something only when asked to.
+    waits_if: Condition | None  # Such a call is given up when its client leaves.
+    handler: Callable[[Context, Any], Awaitable[Any]]
+    params: Any
+    result: Any
+    decoder: msgspec.json.Decoder[Any]
+
+    def decode(self, params: msgspec.Raw) -> Any:
+        return decode_json(self.decoder, params, "invalid_params")
+
+
+def always(_params: object) -> bool:
+    return True
+
+
+class MethodTable(dict[str, Method[Context]]):
+    def add(
+        self,
+        name: str,
+        who: Who | Action,
+        effect: Effect,
+        *,
+        changes_if: Condition | None = None,
+        waits_if: Condition | None = None,
+    ) -> Callable[[Handler], Handler]:
+        """Register `async def handler(context, params: Params) -> Result`."""
+
+        def register(handler: Handler) -> Handler:
+            hints = get_type_hints(handler)
+            self[name] = Method(
+                name=name,
+                who=who if isinstance(who, Who) else Who.ANY_GRANT,
+                action=who if isinstance(who, Action) else None,
+                effect=effect,
+                changes_if=changes_if,
+                waits_if=waits_if,
+                handler=handler,
+                params=hints["params"],
+                result=hints["return"],
+                decoder=msgspec.json.Decoder(hints["params"]),
+            )
+            return handler
+
+        return register
+
+    def find(self, name: str) -> Method[Context]:
+        if name not in self:
+            raise Invalid("method_not_found", f"there is no method {name[:128]!r}")
+        return self[name]
+
+
+def decode_json(
+    decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw, reason: str = "invalid_request"
+) -> T:
+    try:
+        return decoder.decode(data)
+    except msgspec.DecodeError as error:
+        raise Invalid(reason, str(error)[:512]) from None
+    except UnicodeDecodeError:
+        raise Invalid(reason, "the JSON is not UTF-8") from None
+    except RecursionError:
+        raise Invalid(reason, "the JSON is nested too deeply") from None

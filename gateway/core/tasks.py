@@ -1,0 +1,83 @@
+"""Background tasks whose failures are logged, and reach no other task."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import trio
+
+from gateway.core.audit import AuditLog
+from gateway.core.errors import InternalError, explain
+
+T = TypeVar("T")
+
+
+class Tasks:
+    """The tasks of one part of the daemon. `doing` says in the log what a failed one was for."""
+
+    def __init__(self, nursery: trio.Nursery, log: AuditLog) -> None:
+        self._nursery, self._log = nursery, log
+
+    def spawn(self, doing: str, work: Callable[..., Awaitable[object]], *args: object) -> None:
+        async def run() -> None:
+            try:
+                await work(*args)
+            except Exception as error:
+                self._log.report_fault(doing, error)
+
+        self._nursery.start_soon(run, name=doing)
+
+    async def start(self, doing: str, work: Callable[..., Awaitable[object]], *args: object) -> Any:
+        """As `nursery.start`. A failure goes to the caller until the task has started."""
+
+        async def run(task_status: trio.TaskStatus[Any]) -> None:
+            has_started = False
+
+            def started(value: object) -> None:
+                nonlocal has_started
+                has_started = True
+                task_status.started(value)
+
+            try:
+                await work(*args, started)
+            except Exception as error:
+                if not has_started:
+                    raise
+                self._log.report_fault(doing, error)
+
+        return await self._nursery.start(run, name=doing)
+
+    async def see_through(self, doing: str, work: Callable[[], Awaitable[T]]) -> T:
+        """Await `work`, which goes on to its end if the caller is cancelled.
+
+        Unlike a shield, this never makes the caller, or the revoke that cancelled it, wait.
+        """
+        results: list[T] = []
+        failures: list[Exception] = []
+        done, is_awaited = trio.Event(), True
+
+        async def run() -> None:
+            try:
+                results.append(await work())
+            except Exception as error:
+                if not is_awaited and isinstance(explain(error), InternalError):
+                    raise
+                failures.append(error)
+            done.set()
+
+        self.spawn(doing, run)
+        try:
+            await done.wait()
+        finally:
+            is_awaited = False
+        if failures:
+            raise failures.pop()
+        return results[0]
+
+
+@asynccontextmanager
+async def open_tasks(log: AuditLog) -> AsyncIterator[Tasks]:
+    """Leaving the block cancels the tasks, and waits for them."""
+    async with trio.open_nursery() as nursery:
+        yield Tasks(nursery, log)
+        nursery.cancel_scope.cancel()

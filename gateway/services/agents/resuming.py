@@ -1,0 +1,65 @@
+"""Working out under whom, and with which rules, an ended agent starts again."""
+
+import os
+import shlex
+
+from gateway.core.authority import Authority
+from gateway.core.errors import Refused
+from gateway.core.grants import Grant, GrantRecord
+from gateway.core.registry import NewGrant, Registry
+from gateway.core.settings import Settings
+from gateway.services.agents.roster import Agent
+from gateway.services.repo import layout
+
+
+def has_same_rights(sibling: Grant, record: GrantRecord) -> bool:
+    """Then the sibling can resume the agent as a child of its own, which widens nothing."""
+    keys = "parent", "root", "profile", "amendment", "ceilings"
+    return all(getattr(sibling.record, key) == getattr(record, key) for key in keys)
+
+
+def as_it_was(
+    settings: Settings,
+    registry: Registry,
+    caller: Authority,
+    agent: Agent,
+    record: GrantRecord | None,
+) -> tuple[Authority, NewGrant]:
+    """The parent and the grant that give the agent no more than it had."""
+    if record is None:
+        raise _needs_profile(agent, "the rules that it had have been forgotten")
+    parent = _parent_of(registry, caller, agent)
+    if not os.path.isdir(record.root) or layout.main_checkout(record.root) != agent.workspace:
+        raise Refused("action_failed", f"{record.root} is no longer a checkout of this workspace")
+    # If the profile has been tightened in the config since, that holds too.
+    today = settings.config.profiles.get(record.profile_name) if parent.grant.is_owner else None
+    ceilings = record.ceilings
+    if today and today not in (record.profile, *ceilings):
+        ceilings = (*ceilings, today)
+    grant = NewGrant(
+        agent.name,
+        record.profile_name,
+        record.profile,
+        record.root,
+        amendment=record.amendment,
+        ceilings=ceilings,
+    )
+    return parent, grant
+
+
+def _parent_of(registry: Registry, caller: Authority, agent: Agent) -> Authority:
+    was_the_owners = len(agent.lineage) == 2  # The workspace may have been added anew since.
+    parent = caller.grant.owner if was_the_owners else registry.by_key(agent.lineage[1])
+    if parent is None:
+        raise _needs_profile(agent, "the grant that started it has ended, and its limits with it")
+    if not caller.grant.governs(parent):
+        raise _needs_profile(agent, f"it was started by {parent.name!r}, and not from here")
+    return caller.as_descendant(parent)
+
+
+def _needs_profile(agent: Agent, why: str) -> Refused:
+    return Refused(
+        "profile_needed",
+        f"{agent.name!r} cannot be resumed as it was: {why}. Choose its rights with "
+        f"`gatewayd agent resume {shlex.quote(agent.name)} --profile NAME`",
+    )

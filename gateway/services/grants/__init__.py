@@ -1,0 +1,1 @@
+"""The grants that the owner makes by name, and those that last as long as one `gatewayd run`."""

@@ -1,0 +1,146 @@
+"""What a repository holds: its lists of files, and its objects.
+
+Git is asked only for lists and objects. `status` and `diff` would run the repository's filters.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+import trio
+
+from gateway.core.errors import Refused, invalid_params
+from gateway.services.repo.git import SECONDS, Git
+from gateway.services.repo.pointers import Checkout
+from gateway.system import processes
+from gateway.system.paths import is_within
+from gateway.system.sandbox import Mount, guarded
+
+_MAX_NAMED_PATHS = 256  # Above this it is quicker to list the whole index.
+Receiver = Callable[[bytes | bytearray], object]
+
+
+def object_header(size: int) -> bytes:
+    """Git's id of a file is the hash of this and then its content."""
+    return b"blob %d\0" % size
+
+
+def is_object(content: bytes, object_id: str) -> bool:
+    algorithm = "sha1" if len(object_id) == 40 else "sha256"
+    return hashlib.new(algorithm, object_header(len(content)) + content).hexdigest() == object_id
+
+
+def parse_rows(rows: Sequence[str], id_column: int) -> dict[str, str]:
+    """The id of each regular file, by path, in the rows of a tree or of the index."""
+    objects = {}
+    for row in rows:
+        head, _, path = row.partition("\t")
+        if head.startswith("100"):  # Neither a symlink nor a submodule.
+            objects[path] = head.split()[id_column]
+    return objects
+
+
+class Contents:
+    """The repository as seen from one root. Paths are relative to that, and rows end in NUL.
+
+    Git quotes what it cannot parse, and a symlink in `.git` can have it parse a secret. So its
+    complaints are passed on only if `quotes_git`.
+    """
+
+    def __init__(self, git: Git, checkout: Checkout, root: str, *, quotes_git: bool) -> None:
+        self._git, self._checkout, self._root = git, checkout, root
+        self._quotes_git = quotes_git
+        # Named, so that Git looks for no other repository in what an agent can write.
+        self._env = {"GIT_DIR": checkout.git_dir, "GIT_WORK_TREE": checkout.top}
+
+    async def head_tree_id(self) -> str:
+        """Empty before the first commit."""
+        if os.path.lexists(f"{self._checkout.top}/.git/commondir"):
+            raise Refused("not_a_git_worktree", f"{self._root} is not an ordinary Git checkout")
+        done = await self._run("rev-parse", "--verify", "--quiet", "HEAD:./")
+        return "" if done.status == 1 else self._output(done).decode().strip()
+
+    async def list_tree(self, tree_id: str) -> bytes:
+        return self._output(await self._run("ls-tree", "--full-tree", "-rz", tree_id))
+
+    async def list_index(self, file: str | None = None) -> bytes:
+        """`file` is another index than the usual one, as a hook is given."""
+        env = {}
+        if file:  # Git would take a missing file for an empty index, with nothing in it to deny.
+            env["GIT_INDEX_FILE"] = file = os.path.realpath(file)
+            if not (is_within(file, self._checkout.git_dir) and os.path.isfile(file)):
+                raise invalid_params(
+                    "GIT_INDEX_FILE names no file in this checkout's Git directory"
+                )
+        return self._output(await self._run("ls-files", "--stage", "-z", env=env))
+
+    async def list_working(self) -> bytes:
+        """The files that Git tracks or would add."""
+        ignore = await self._git.ignore_file_mounts(self._checkout)
+        return self._output(await self._run("ls-files", "-coz", "--exclude-standard", also=ignore))
+
+    async def hash_algorithm(self) -> str:
+        done = await self._run("rev-parse", "--show-object-format")
+        return "sha256" if "sha256" in done.stdout.text else "sha1"
+
+    async def list_tracked(self, paths: Sequence[str]) -> bytes:
+        """The index's rows for at least these paths. None, if Git cannot read it."""
+        named = paths if len(paths) <= _MAX_NAMED_PATHS else ()
+        return bytes((await self._run("ls-files", "--stage", "-z", "--", *named)).stdout.head)
+
+    async def stream_objects(
+        self, ids: Sequence[str], begin: Callable[[str, int], Receiver]
+    ) -> None:
+        """`begin(id, size)` returns what takes each piece, so a large object costs no memory."""
+        starting = await self._git.start(
+            self._mounts(), self._root, "cat-file", "--batch", env=self._env
+        )
+        async with starting as child, trio.open_nursery() as nursery:
+
+            async def ask() -> None:
+                with suppress(trio.BrokenResourceError):  # The reader finds that it has exited.
+                    await child.stdin.send_all("".join(f"{name}\n" for name in ids).encode())
+                child.stdin.close()
+
+            nursery.start_soon(ask)
+            buffer = bytearray()
+
+            async def fill() -> None:
+                with trio.move_on_after(SECONDS):
+                    if data := await child.stdout.receive_some(1 << 16):
+                        buffer.extend(data)
+                        return
+                raise Refused("git_query_failed", "git could not read the baseline's objects")
+
+            for name in ids:
+                while (end := buffer.find(b"\n")) < 0:
+                    await fill()
+                if not (size := buffer[:end].split()[-1]).isdigit():
+                    raise Refused("git_query_failed", f"the object {name} is missing")
+                del buffer[: end + 1]
+                left, receive = int(size), begin(name, int(size))
+                while len(buffer) <= left:
+                    receive(buffer)
+                    left -= len(buffer)
+                    buffer.clear()
+                    await fill()
+                receive(buffer[:left])
+                del buffer[: left + 1]
+
+    def _mounts(self) -> list[Mount]:
+        return [*guarded(self._checkout.top), *self._checkout.repository_mounts()]
+
+    async def _run(
+        self, *args: str, env: Mapping[str, str] = {}, also: Sequence[Mount] = ()
+    ) -> processes.Finished:
+        mounts = [*self._mounts(), *also]
+        return await self._git.run(mounts, self._root, *args, env={**self._env, **env})
+
+    def _output(self, done: processes.Finished) -> bytes:
+        if done.status != 0 or done.stdout.truncated:
+            said = (
+                done.stderr.text[:500].strip() if self._quotes_git else "`git status` may say why"
+            )
+            raise Refused("git_query_failed", f"git failed: {said}")
+        return bytes(done.stdout.head)

@@ -1,0 +1,198 @@
+"""The sandbox service: the surroundings in which a grant's programs start."""
+
+import os
+import shlex
+import sys
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import trio
+
+import gateway
+from gateway.core.audit import AuditLog
+from gateway.core.authority import Authority
+from gateway.core.config import Action
+from gateway.core.errors import Denied, Refused, Rule
+from gateway.core.grants import Grant
+from gateway.core.registry import Follower, Registry
+from gateway.core.settings import Settings
+from gateway.core.state import State
+from gateway.core.tasks import Tasks, open_tasks
+from gateway.services.repo import layout
+from gateway.services.repo.service import Repositories
+from gateway.services.sandbox import private
+from gateway.services.sandbox.planner import Planner
+from gateway.system.launcher import Launcher
+from gateway.system.paths import GRANT_DIR_VARIABLE, GRANT_KEY_VARIABLE, is_within
+from gateway.system.private_files import make_private_directory, write_private_file
+from gateway.system.removal import remove_folder
+from gateway.system.sandbox import Sandbox, Surroundings, Unconfined
+
+TERMINAL_TYPE = "tmux-256color"
+_OF_ANOTHER_TERMINAL = ("TMUX", "TERM_", "PEBREL_", "NEBULA_", "GATEWAYD_GRANT", "GATEWAYD_NEBULA")
+_SET_BY_SHELLS = frozenset({"TERM", "PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "_"})
+
+
+def host_environment() -> dict[str, str]:
+    """The daemon's own, without what describes the terminal that it was started in."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _SET_BY_SHELLS and not name.startswith(_OF_ANOTHER_TERMINAL)
+    }
+
+
+def start_directory(authority: Authority, cwd: str | None) -> str:
+    """A directory in the grant's root. An unsandboxed grant may use any worktree too."""
+    root, is_trusted = authority.root.path, authority.rules.trusted
+    if cwd is None:
+        return root
+    path = os.path.realpath(os.path.join(root, cwd.replace("\0", "?")))
+    may_roam = is_trusted and layout.checkout_within(authority.grant.workspace.path, path)
+    if not is_within(path, root) and not may_roam:
+        raise Denied(
+            "outside_workspace",
+            f"{cwd} is outside {root} (rule: a grant's terminals start in its root); "
+            "use a grant of that workspace",
+            Rule("root", subject=cwd),
+        )
+    if path != root and not is_trusted:
+        authority.require_read(os.path.relpath(path, root), directory=True)
+    if not os.path.isdir(path):
+        raise Refused("action_failed", f"{cwd} is not a directory")
+    return path
+
+
+class Sandboxes(Follower):
+    """It describes each launch, and clears a grant's /tmp away afterwards."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        log: AuditLog,
+        registry: Registry,
+        planner: Planner,
+        tasks: Tasks,
+        tcp_port: int | None,
+    ) -> None:
+        self._settings, self._paths, self._log = settings, settings.paths, log
+        self._credentials, self._planner, self._tasks = registry.credentials, planner, tasks
+        self._tcp_port = tcp_port
+        self._trash = self._paths.cache / "trash"
+        self._removing = trio.CapacityLimiter(2)
+
+    def install_commands(self) -> None:
+        """A directory with only gatewayd's two commands, to put on PATH without our Python."""
+        hook = Path(gateway.__file__).with_name("hook.py")
+        scripts = {
+            self._paths.command: [sys.executable, "-P", "-m", "gateway"],
+            self._paths.hook: [os.path.realpath(sys.executable), "-I", "-S", str(hook)],
+        }
+        for path, words in scripts.items():
+            make_private_directory(path.parent)
+            script = f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n'
+            write_private_file(path, os.fsencode(script), 0o700)
+
+    async def surroundings(
+        self,
+        authority: Authority,
+        environ: Mapping[str, str],
+        *,
+        pane_id: int | None = None,
+        agent_kind: str | None = None,
+    ) -> Surroundings:
+        """The grant's sandbox, or for a trusted grant just its environment."""
+        authority.require(Action.TERMINAL)
+        grant = authority.grant
+        if authority.rules.trusted:
+            env = {**environ, **authority.rules.env}
+            return Unconfined(env | self._identity(grant, pane_id, env))
+        kind = self._settings.config.kinds.get(agent_kind or grant.record.agent_kind or "")
+        sandbox = await self._planner.plan(authority, environ, kind)
+        sandbox.env.update(self._identity(grant, pane_id, sandbox.env))
+        private.clear_mount_points(sandbox.mounts)
+        for notice in sandbox.notices:
+            self._log.warning(
+                "sandbox.reduced", workspace=grant.workspace.path, grant=grant.name, detail=notice
+            )
+        return sandbox
+
+    def make_ready_again(self, sandbox: Sandbox) -> bool:
+        """False if it cannot be launched again: a mask on an absent path would create it."""
+        if not all(
+            os.path.lexists(m.path) for m in sandbox.mounts if m.guarded or "hide" in m.kind
+        ):
+            return False
+        private.clear_mount_points(sandbox.mounts)
+        return True
+
+    def _identity(
+        self, grant: Grant, pane_id: int | None, env: Mapping[str, str]
+    ) -> dict[str, str]:
+        """What tells a program whose it is, and how to reach gatewayd."""
+        token, command = self._credentials.token_of(grant), self._paths.command
+        path = [str(command.parent), *env.get("PATH", os.defpath).split(":")]
+        told = {
+            "PATH": ":".join(dict.fromkeys(path)),
+            GRANT_KEY_VARIABLE: grant.record.key,
+            "GATEWAYD_WORKSPACE": grant.workspace.path,
+            "GATEWAYD_NEBULA_SOCKET": str(self._paths.nebula_socket),
+            "GATEWAYD_NEBULA_TOKEN": token,
+            "GATEWAYD_EE_SOCKET": str(grant.ee_socket),
+            "GATEWAYD_CONTROL_SOCKET": str(grant.control_socket),
+            "PEBREL_PROCESS_ID": str(os.getpid()),
+            "PEBREL_HOOK_EXE": str(self._paths.hook),
+            "NEBULA_HOOK_EXE": str(self._paths.hook),
+        }
+        if not grant.is_owner:
+            told[GRANT_DIR_VARIABLE] = str(grant.directory.path)
+        if self._tcp_port:
+            told["PEBREL_RUNTIME_ENDPOINT"] = f"{self._tcp_port} {token}"
+        if pane_id is not None:
+            told |= {"TERM": TERMINAL_TYPE, "TERM_PROGRAM": "pebrel"}
+            told["TERM_PROGRAM_VERSION"] = gateway.__version__
+            for prefix in ("PEBREL_", "NEBULA_"):
+                told[prefix + "PANE_ID"] = str(pane_id)
+                told[prefix + "CLI"] = str(command)
+                told[prefix + "BIN_DIR"] = str(command.parent)
+        return told
+
+    async def release(self, grant: Grant) -> None:
+        self._discard(private.tmp_of(self._paths, grant))
+
+    def _discard(self, folder: Path) -> None:
+        """In the background: how long it takes is up to the agent that filled it."""
+        if folder.exists():
+            with suppress(OSError):  # On a full disk it is removed where it is.
+                make_private_directory(self._trash)
+                folder = folder.rename(self._trash / folder.name)
+            self._tasks.spawn(f"removing {folder}", self._remove, folder)
+
+    async def _remove(self, folder: Path) -> None:
+        async with self._removing:
+            await remove_folder(self._settings.programs, str(folder))
+
+    def sweep(self, registry: Registry) -> None:
+        """Remove the /tmp of grants that ended while no daemon was running, or as one stopped."""
+        for folder in [*self._trash.glob("*"), *(self._paths.cache / "tmp").glob("*")]:
+            if not registry.by_key(folder.name):
+                self._discard(folder)
+
+
+@asynccontextmanager
+async def open_sandboxes(
+    settings: Settings,
+    log: AuditLog,
+    registry: Registry,
+    state: State,
+    launcher: Launcher,
+    repositories: Repositories,
+    tcp_port: int | None,
+) -> AsyncIterator[Sandboxes]:
+    planner = Planner(settings, registry, state, launcher, repositories)
+    async with open_tasks(log) as tasks:
+        sandboxes = Sandboxes(settings, log, registry, planner, tasks, tcp_port)
+        with registry.followed_by(sandboxes):
+            sandboxes.sweep(registry)
+            yield sandboxes

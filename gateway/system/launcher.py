@@ -1,0 +1,188 @@
+"""The one place where programs are started in a sandbox, or for a trusted grant without one.
+
+There are three possible parents. The daemon is that of execs, providers and Git, which end with
+the call that started them. tmux is that of panes, and the `gatewayd run` command that of its
+program. Those two outlive the daemon, so their processes first enter themselves in their grant's
+records (see `process_records`), and do not start if that fails.
+"""
+
+import os
+import re
+import resource
+import subprocess
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from gateway.system import bubblewrap, processes
+from gateway.system.command import Command
+from gateway.system.errors import HostError
+from gateway.system.process_records import ENLIST_IN_BASH, enlist
+from gateway.system.sandbox import Limits, Mount, Sandbox, Surroundings, system_mounts
+from gateway.system.toolchains import is_system
+
+_OTHERWISE = "Without a sandbox only `--profile trusted` gets terminals, and it is not confined."
+# bubblewrap must ignore these, or Ctrl-C would end the whole sandbox. The command must not.
+_RESTORE_SIGNALS = ("--default-signal=INT,QUIT", "--")
+_NOT_EXECUTED = (126, 127)
+
+
+class StartFailure(NamedTuple):
+    in_chdir: bool
+    cause: str
+
+
+class Launcher:
+    """`find` gives the path of a program that is safe to run outside a sandbox."""
+
+    def __init__(self, find: Callable[[str], str]) -> None:
+        self._find = find
+        self._sandbox_works = False  # A failure is not remembered: the user may mend it.
+
+    def programs_for(self, surroundings: Surroundings) -> dict[str, str]:
+        """What `find` must know of, for a launcher in another process."""
+        names = ("bwrap", "prlimit") if isinstance(surroundings, Sandbox) else ("env",)
+        return {name: self._find(name) for name in names}
+
+    def _command(
+        self, surroundings: Surroundings, argv: Sequence[str], cwd: str, resources: ExitStack
+    ) -> Command:
+        """`resources` must stay open until the command has started."""
+        if not isinstance(surroundings, Sandbox):
+            return Command(argv, surroundings.env, cwd)
+        # Set before bubblewrap, the limit on processes would count all that the user has.
+        prlimit, sandbox = os.path.realpath(self._find("prlimit")), surroundings
+        if not is_system(prlimit):
+            mounts = [*sandbox.mounts, Mount("read", prlimit)]
+            sandbox = msgspec.structs.replace(sandbox, mounts=mounts)
+        options, fds = bubblewrap.options(sandbox, cwd, resources)
+        limited = [prlimit, *_limit_options(sandbox.limits), "--", *argv]
+        return Command([self._find("bwrap"), *options, "--", *limited], {}, "/", fds, True)
+
+    @asynccontextmanager
+    async def spawn(
+        self, surroundings: Surroundings, argv: Sequence[str], cwd: str
+    ) -> AsyncIterator[processes.Child]:
+        """Start a child of this process, which ends with the block."""
+        with ExitStack() as resources:
+            async with processes.spawn(self._command(surroundings, argv, cwd, resources)) as child:
+                resources.close()
+                yield child
+
+    async def run(
+        self,
+        surroundings: Surroundings,
+        argv: Sequence[str],
+        cwd: str,
+        *,
+        seconds: float,
+        limit: int,
+    ) -> processes.Finished:
+        return await processes.finish(self.spawn(surroundings, argv, cwd), seconds, limit)
+
+    def for_tmux(
+        self,
+        surroundings: Surroundings,
+        argv: Sequence[str],
+        cwd: str,
+        records: Path,
+        resources: ExitStack,
+    ) -> Command:
+        """What tmux must start. `argv` may begin with assignments, as for `env`.
+
+        tmux cannot inherit our descriptors, so a shell opens them again through /proc.
+        """
+        if isinstance(surroundings, Sandbox):
+            inner = self._command(surroundings, ["env", *_RESTORE_SIGNALS, *argv], cwd, resources)
+            reopened = " ".join(f"{fd}</proc/{os.getpid()}/fd/{fd}" for fd in inner.pass_fds)
+            script = f'trap "" INT QUIT; exec {reopened} || exit; {ENLIST_IN_BASH}; '
+            script += 'printf %s "$2" >&2; exec -c "${@:3}"'
+            words = ["".join(f"gatewayd: {text}\n" for text in surroundings.notices), *inner.argv]
+            env = {}
+        else:
+            script, env = f'{ENLIST_IN_BASH}; exec "${{@:2}}"', surroundings.env
+            # tmux would expand formats in `-c`. It overrides TERM_PROGRAM, and bash unsets prompts.
+            lost = ("TERM_PROGRAM", "TERM_PROGRAM_VERSION", "PS1", "PS2")
+            restored = [f"{name}={env[name]}" for name in lost if name in env]
+            words = [self._find("env"), "-C", cwd, f"PWD={cwd}", *restored, *argv]
+        # With -p it reads no start-up file, whatever the environment says.
+        shell = [self._find("bash"), "--norc", "-p", "-c", script, "gatewayd", str(records)]
+        return Command([*shell, *words], env)
+
+    def start_in_this_terminal(
+        self, surroundings: Surroundings, argv: Sequence[str], cwd: str, records: Path
+    ) -> subprocess.Popen[bytes]:
+        """Start a child with our own streams. The caller has one thread, and ignores Ctrl-C."""
+        env = "env" if isinstance(surroundings, Sandbox) else self._find("env")
+        with ExitStack() as resources:
+            command = self._command(surroundings, [env, *_RESTORE_SIGNALS, *argv], cwd, resources)
+            try:
+                return subprocess.Popen(
+                    command.argv,
+                    env=command.env,
+                    cwd=command.cwd,
+                    pass_fds=command.pass_fds,
+                    preexec_fn=partial(enlist, records),  # noqa: PLW1509
+                )
+            except subprocess.SubprocessError:
+                message = f"the command was not started, since it cannot be recorded in {records}"
+                raise HostError("not_started", message) from None
+
+    async def require_sandbox(self) -> None:
+        """Finding bubblewrap proves nothing: some systems forbid the namespaces that it needs."""
+        if self._sandbox_works:
+            return
+        mounts = [*system_mounts(), Mount("read", "/usr", guarded=True)]
+        trial, argv = Sandbox(mounts, {"PATH": "/usr/bin:/bin"}), ["env", *_RESTORE_SIGNALS, "true"]
+        try:
+            done = await self.run(trial, argv, "/", seconds=10, limit=1024)
+        except HostError as error:
+            raise HostError("sandbox_unavailable", f"{error}. {_OTHERWISE}") from None
+        if done.status != 0:
+            said = done.stderr.text.strip()
+            message = f"the sandbox does not work ({said}). {_remedy_for(said)} {_OTHERWISE}"
+            raise HostError("sandbox_unavailable", message)
+        self._sandbox_works = True
+
+
+def start_failure(done: processes.Finished, argv: Sequence[str]) -> StartFailure | None:
+    """Why a program did not start in its sandbox. None if it did."""
+    by_bubblewrap = done.status == 1 and done.stderr.head.startswith(b"bwrap: ")
+    by_prlimit = done.status in _NOT_EXECUTED and done.stderr.head.startswith(b"prlimit: ")
+    if not (by_bubblewrap or (by_prlimit and argv[0] in done.stderr.text)):
+        return None
+    said = done.stderr.text.strip()
+    return StartFailure(by_bubblewrap and "chdir" in said, said.rpartition(": ")[2])
+
+
+def _limit_options(limits: Limits) -> list[str]:
+    options = []
+    if _counts_processes_by_sandbox():
+        _, hard = resource.getrlimit(resource.RLIMIT_NPROC)
+        most = limits.processes if hard == resource.RLIM_INFINITY else min(limits.processes, hard)
+        options.append(f"--nproc={most}")
+    if limits.data_bytes:
+        options += [f"--data={limits.data_bytes}", "--core=0"]
+    if limits.descriptors:
+        options.append(f"--nofile={limits.descriptors}")
+    return options
+
+
+@cache
+def _counts_processes_by_sandbox() -> bool:
+    """Before Linux 5.14 the limit counts all of the user's processes, wherever it is set."""
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 14)
+
+
+def _remedy_for(said: str) -> str:
+    if "nknown option" in said or "nrecognized option" in said:
+        return "Upgrade to bubblewrap 0.10 and coreutils 8.31, or later."
+    return (
+        "Allow unprivileged user namespaces: set the sysctl user.max_user_namespaces above 0, and "
+        "kernel.unprivileged_userns_clone to 1 where it exists. On Ubuntu, give bwrap an AppArmor "
+        "profile that allows `userns`."
+    )
