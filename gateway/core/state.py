@@ -90,11 +90,11 @@ def examine_state(path: Path) -> None:
                         _decode(record)
     except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
         cause = str(error).removeprefix(f"{path}: ")
-        remedy = "make it and its folder readable and writable"
+        remedy = "Make it and its folder readable and writable"
         if is_damage(error) or isinstance(error, msgspec.DecodeError):
             remedy = (
-                "put back a copy of it, or run `gatewayd revoke --all` to end every sandbox and "
-                f"then `rm {shlex.quote(str(path))}*`; grants are then lost, and memories are kept"
+                "Run `gatewayd revoke --all` to end every sandbox. Then put back a copy of it, or "
+                f"run `rm {shlex.quote(str(path))}*`, which loses the grants and keeps the memories"
             )
         raise StorageError("storage_error", f"{path} cannot be used ({cause}). {remedy}") from None
 

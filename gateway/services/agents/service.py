@@ -76,8 +76,7 @@ class Agents:
         self, caller: Authority, name: str, kind: str, session_id: str | None, profile: str | None
     ) -> StartRequest:
         """What `start` and `fork` take. Nothing is made or ended yet."""
-        child = self._starter.child_of(caller, name, profile)
-        return self._starter.vet(caller, child, kind, session_id)
+        return self._starter.vet(caller, name, kind, session_id, profile)
 
     async def start(self, request: StartRequest, cwd: str | None, window_id: int | None) -> Agent:
         cwd = start_directory(request.parent, cwd)
@@ -120,7 +119,7 @@ class Agents:
             request = self.vet(caller, agent.name, agent.kind, agent.session_id, profile)
             return await self.start(request, agent.cwd, None)
         parent, grant = as_it_was(self._settings, self._registry, caller, agent, record)
-        request = self._starter.vet(parent, grant, agent.kind, agent.session_id)
+        request = self._starter.vet(parent, agent.name, agent.kind, agent.session_id, grant)
         return await self._starter.start_in_new_tab(request, grant.root, agent.cwd, None)
 
     def select(

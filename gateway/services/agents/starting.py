@@ -58,7 +58,7 @@ class Starter:
         self._numbers = count(1)
         self._claimed: set[int] = set()  # An agent is being started in each of these panes.
 
-    def child_of(self, parent: Authority, name: str, profile_name: str | None) -> NewGrant:
+    def _child_of(self, parent: Authority, name: str, profile_name: str | None) -> NewGrant:
         """The grant that an agent gets: any profile from the owner, and from others their own."""
         grant, config = parent.grant, self._settings.config
         if grant.is_owner:
@@ -73,13 +73,20 @@ class Starter:
         return NewGrant(name, grant.record.profile_name, grant.record.profile, grant.root.path)
 
     def vet(
-        self, parent: Authority, grant: NewGrant, kind: str, session_id: str | None
+        self,
+        parent: Authority,
+        name: str,
+        kind: str,
+        session_id: str | None,
+        rights: NewGrant | str | None,
     ) -> StartRequest:
-        check_name(grant.name)
+        """`rights` is the grant itself, or else the name of the profile that the caller wants."""
+        check_name(name)
         kind, command = launch_command(self._settings.config, kind, session_id)
         parent.require_kind(kind)
-        if earlier := self._registry.by_name(parent.grant.owner, grant.name):
+        if earlier := self._registry.by_name(parent.grant.owner, name):
             self._require_replaceable(parent.grant, earlier)
+        grant = rights if isinstance(rights, NewGrant) else self._child_of(parent, name, rights)
         if grant.profile.trusted and parent.rules.trusted:
             command[0] = self._unplanted(command[0])
         return StartRequest(parent, grant._replace(agent_kind=kind), kind, command, session_id)

@@ -66,13 +66,16 @@ class Contents:
 
     async def list_index(self, file: str | None = None) -> bytes:
         """`file` is another index than the usual one, as a hook is given."""
-        env = {}
-        if file:  # Git would take a missing file for an empty index, with nothing in it to deny.
+        # Git would take a file that it cannot see for an empty index, with nothing in it to deny.
+        env, usual = {}, f"{self._checkout.git_dir}/index"
+        if file:
             env["GIT_INDEX_FILE"] = file = os.path.realpath(file)
             if not (is_within(file, self._checkout.git_dir) and os.path.isfile(file)):
                 raise invalid_params(
                     "GIT_INDEX_FILE names no file in this checkout's Git directory"
                 )
+        elif os.path.islink(usual) and os.path.realpath(usual) not in self._checkout.elsewhere:
+            raise Refused("git_query_failed", f"{usual} is a symlink, which is not followed")
         return self._output(await self._run("ls-files", "--stage", "-z", env=env))
 
     async def list_working(self) -> bytes:
