@@ -6,7 +6,9 @@ new format gets a new folder.
 """
 
 import os
+import shutil
 import sqlite3
+import subprocess
 from contextlib import closing
 from hashlib import sha256
 from pathlib import Path
@@ -14,9 +16,12 @@ from string import Template
 
 import pytest
 
+import gateway
 from gateway.system.directories import identity
+from tests.support.agents import acting_as, install_stand_ins, start, turn
 from tests.support.clients import Closed, Refusal
-from tests.support.daemon import eventually
+from tests.support.daemon import GATEWAYD, eventually
+from tests.support.processes import descendants_named, is_alive
 
 STORES = Path(__file__).with_name("stores")
 REPLACED_TOKEN, LIVE_TOKEN, UNSPENT_HANDLE = "1" * 32, "2" * 32, "gwh_" + "3" * 43
@@ -80,3 +85,50 @@ def test_memories(daemon, stored):
     assert found("planted") == []
     daemon.cli("memory", "restore", "--grant", "gone", "--generation", "1")
     assert found("planted") == ["Planted by a grant."]
+
+
+def test_what_a_released_daemon_left_running_keeps_working(unstarted, stored):
+    """It runs that release's own code, from this repository's history."""
+    daemon, installed = unstarted, unstarted.base / "installed"
+    commit = (stored / "commit").read_text().strip()
+    archive = ["git", "-c", "safe.directory=*", "archive", commit, "gateway"]
+    packed = subprocess.run(archive, cwd=STORES.parents[1], capture_output=True)
+    if packed.returncode:
+        pytest.skip(f"this checkout does not have commit {commit}")
+    installed.mkdir()
+    subprocess.run(["tar", "-x", "-C", installed], input=packed.stdout, check=True)
+    install_stand_ins(daemon)
+    daemon.env["PYTHONPATH"] = str(installed)
+    owner = daemon.start().nebula()
+    assert "amend" not in daemon.cli("--help").stdout
+    first = start(owner, "first", "pi")
+    fork = start(owner, "fork", "claude", "agent.fork", source_cwd=str(daemon.workspace))
+    owner.call("pane.exec", pane_id=first["pane_id"], argv=["sh", "-c", "echo kept >~/note"])
+    argv = [GATEWAYD, "run", "--", "env", "-i", "sleep", "600"]
+    with subprocess.Popen(argv, env=daemon.env, cwd=daemon.workspace) as run:
+        eventually(lambda: descendants_named(run.pid, "sleep"))
+        daemon.stop()
+        package = installed / "gateway"
+        for entry in package.iterdir():
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        shutil.copytree(Path(gateway.__file__).parent, package, dirs_exist_ok=True)
+        assert "amend" in daemon.cli("--help").stdout
+        daemon.start()
+        assert daemon.admin().revoke("run").ended["processes"] == 3
+        assert run.wait(20) == 137
+
+    def output(agent, script):
+        return owner.call("pane.exec", pane_id=agent["pane_id"], argv=["sh", "-c", script])[
+            "stdout"
+        ]
+
+    assert turn(owner, "first", "hello")["task_state"] == "finished"
+    assert output(first, "cat ~/note") == "kept\n"
+    assert output(fork, "git commit -q --allow-empty -m x && ls -d ~/.claude").endswith(".claude\n")
+    newer = start(owner, "newer", "pi")
+    assert {first["pane_id"], fork["pane_id"]} <= acting_as(owner, newer).panes().keys()
+    shell = int(daemon.tmux("list-panes", "-a", "-F", "#{pane_pid}").split()[0])
+    with daemon.tmux_stopped():
+        daemon.admin().revoke("first")
+        assert not is_alive(shell)
+    daemon.cli("agent", "resume", "first")

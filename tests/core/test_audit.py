@@ -1,5 +1,6 @@
 import errno
 import os
+import time
 from contextlib import closing
 from itertools import count
 from pathlib import Path
@@ -130,3 +131,67 @@ def test_each_request_is_one_event_and_no_secret_or_content_is_kept(daemon):
     files = {p: p.read_bytes() for p in daemon.base.rglob("*") if p.is_file()}
     assert [p.name for p, data in files.items() if token.encode() in data] == ["token"]
     assert [p for p, data in files.items() if handle.encode() in data] == []
+
+
+def holes(events):
+    """The numbers that are missing, and that no gap event owns up to."""
+    numbers = [event["seq"] for event in events]
+    assert numbers == sorted(set(numbers))
+    gaps = [range(e["first_seq"], e["last_seq"] + 1) for e in events if "first_seq" in e]
+    return set(range(1, numbers[-1])) - set(numbers) - {seq for gap in gaps for seq in gap}
+
+
+@pytest.mark.parametrize("flood", ["missing", ".env"])
+def test_one_grants_flood_pushes_out_no_others_denial(unstarted, flood):
+    unstarted.configure("[log]\nmax_bytes = 4096\nkeep = 1")
+    daemon = unstarted.start(strict=False)
+    for name, path in (("quiet", "id_rsa"), ("greedy", "a.key")):
+        with pytest.raises(Refusal, match="protected_path"):
+            (pi := daemon.pi(daemon.grant(name))).call("read", path=path)
+    daemon.admin().revoke("quiet")
+    for _ in range(1200):  # As denials, these are more than even its own files hold.
+        with pytest.raises(Refusal):
+            pi.call("stat", path="/".join(["a" * 200] * 5 + [flood]))
+    daemon.kill()
+    daemon.start()
+    denials = daemon.cli("logs", "--denied", "--json").stdout
+    assert ('"id_rsa"' in denials, '"a.key"' in denials) == (True, flood == "missing")
+    assert holes(daemon.events()) == set()
+    assert sum(path.stat().st_size for path in (daemon.home / "state/log").iterdir()) < 2.1 * 2**20
+
+
+def test_the_numbers_go_on_and_whatever_is_lost_is_a_gap(tmp_path, monkeypatch):
+    path = tmp_path / "log"
+
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "full")
+
+    def gaps():
+        assert holes(list(read_events(path))) == set()
+        return [(e["reason"], e.get("lost")) for e in read_events(path) if e["event"] == "log.gap"]
+
+    for lose in (lambda: None, path.unlink):  # While no daemon runs.
+        with open_log(path, Log()) as file:
+            AuditLog(file).info("e")
+        lose()
+    with open_log(path, Log()) as file:
+        AuditLog(file).info("e")
+        assert gaps() == [("file_removed", None)]
+        os.truncate(path, 0)  # As logrotate's `copytruncate` does.
+        AuditLog(file).info("e")
+        assert gaps() == [("file_removed", None)]
+        monkeypatch.setattr(os, "write", fail)
+        for _ in range(3):
+            AuditLog(file).info("e")
+    monkeypatch.undo()
+    with open_log(path, Log()) as file:
+        AuditLog(file).info("e")
+    assert gaps() == [("file_removed", None), ("unwritable", 3)]
+
+
+def test_kept_denials_go_by_age_alone(tmp_path):
+    for name, days in (("denials-old.jsonl", 31), ("denials-new.jsonl", 29)):
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (time.time() - days * 86400,) * 2)
+    with open_log(tmp_path / "log", Log()):
+        assert sorted(os.listdir(tmp_path)) == ["denials-new.jsonl", "log"]

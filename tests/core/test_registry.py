@@ -1,6 +1,10 @@
+import errno
 import shutil
+import signal
 import sqlite3
+import subprocess
 import threading
+from collections import Counter
 from contextlib import asynccontextmanager
 
 import pytest
@@ -13,6 +17,7 @@ from gateway.core.config import Action
 from gateway.core.errors import Denied, Ended, Invalid, Refused, StorageError
 from gateway.core.methods import Effect, MethodTable, Who
 from gateway.core.registry import MAX_DEPTH, Follower
+from gateway.services.sandbox.processes import open_grant_processes
 from gateway.system.peers import Peer
 
 METHODS = MethodTable()
@@ -228,3 +233,60 @@ async def test_at_the_limit_of_handles_only_spent_ones_are_forgotten(core, monke
         with pytest.raises(Denied, match="no grant has"):
             await credentials.grant_for_handle(call(core), spent)
         await credentials.spend_handle(kept)
+
+
+@pytest.fixture
+def sleeper():
+    with subprocess.Popen(["sleep", "600"], start_new_session=True) as process:
+        yield process
+        process.kill()
+
+
+async def test_a_revoke_needs_no_shared_thread_and_no_turn_at_the_store(core, sleeper):
+    release = threading.Event()
+    async with core.running(), open_grant_processes(core.paths, core.registry, None) as processes:
+        grant = await core.grant("a")
+        processes.add(grant, sleeper.pid)
+        pool = trio.to_thread.current_default_thread_limiter()
+        async with trio.open_nursery() as nursery, core.state._db._turn:
+            for _ in range(int(pool.total_tokens)):
+                nursery.start_soon(trio.to_thread.run_sync, release.wait)
+            await wait_all_tasks_blocked()
+            assert pool.available_tokens == 0
+            try:
+                assert await core.registry.end(grant, "revoked") == {"grants": 1, "processes": 1}
+            finally:
+                release.set()
+    assert sleeper.wait(20) == -9
+
+
+async def test_an_end_that_is_not_confirmed_fails_and_says_what_runs(core, sleeper, monkeypatch):
+    def not_permitted(*_):
+        raise PermissionError
+
+    monkeypatch.setattr("gateway.core.registry.END_SECONDS", 0.3)
+    monkeypatch.setattr(signal, "pidfd_send_signal", not_permitted)  # As for what sudo has started.
+    async with core.running(), open_grant_processes(core.paths, core.registry, None) as processes:
+        grant = await core.grant("a")
+        processes.add(await core.grant("child", grant), sleeper.pid)
+        for attempt in (core.registry.end(grant, "revoked"), core.grant("a")):
+            with pytest.raises(Refused, match=rf"Still running: .* \(pid {sleeper.pid}\)"):
+                await attempt
+        assert [ending.name for ending in core.registry.ending_grants()] == ["a", "child"]
+        sleeper.kill()
+        await grant.closed.wait()
+
+
+async def test_a_kill_that_fails_is_tried_again(core, monkeypatch):
+    attempts = []
+
+    class ShortOfDescriptors(Follower):
+        async def kill(self, grants):
+            attempts.append(grants)
+            if len(attempts) == 1:
+                raise OSError(errno.EMFILE, "too many open files")
+            return Counter(processes=1)
+
+    monkeypatch.setattr("gateway.core.registry._KILL_RETRY_SECONDS", 0)
+    async with core.running(), following(core, ShortOfDescriptors()):
+        assert (await core.registry.end(await core.grant("a"), "revoked"))["processes"] == 1

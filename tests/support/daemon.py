@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -47,6 +47,7 @@ class Daemon:
             "GATEWAYD_DEBUG": "1",
             "HF_HUB_OFFLINE": "1",  # The tests that want the model bring it.
         }
+        self.env |= {k: v for k, v in os.environ.items() if k.startswith("COVERAGE_PROCESS_")}
         self.process = None
         self._clients = []
         self.make_repository(self.workspace)
@@ -138,12 +139,28 @@ class Daemon:
         command = ["tmux", "-u", "-S", self.home / "run" / "tmux.sock", *map(str, args)]
         return subprocess.run(command, env=self.env, capture_output=True, text=True).stdout
 
+    @contextmanager
+    def tmux_stopped(self):
+        """As a tmux that hangs."""
+        server = psutil.Process(int(self.tmux("display", "-p", "#{pid}")))
+        server.suspend()
+        try:
+            yield
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                server.resume()
+
     def close(self):
         """End the daemon, its tmux server and their descendants; fail if it met a bug."""
         for client in self._clients:
             client.close()
-        pids = [int(pid) for pid in self.tmux("display", "-p", "#{pid}").split()]
         if self.process and self.process.poll() is None:
+            self.process.terminate()  # So that it writes its coverage.
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(20)
+        pids = [int(pid) for pid in self.tmux("display", "-p", "#{pid}").split()]
+        hangs = self.process and self.process.poll() is None
+        if hangs:
             pids.append(self.process.pid)
         for pid in reversed(pids):
             with suppress(psutil.NoSuchProcess):
@@ -153,4 +170,5 @@ class Daemon:
         if self.process:
             self.process.wait()
             assert "Traceback" not in self._stderr.read_text(), self._stderr.read_text()
+        assert not hangs, "the daemon did not stop"
         assert [event for event in self.events() if "stack" in event] == []

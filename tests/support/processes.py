@@ -18,3 +18,9 @@ def is_alive(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def marked_with(word):
+    """The live processes that have `word` on their command line."""
+    found = psutil.process_iter(["cmdline"])
+    return [p.pid for p in found if word in (p.info["cmdline"] or ()) and is_alive(p.pid)]

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 
 import psutil
 import pytest
@@ -77,10 +78,14 @@ def test_abort_and_the_window(stuck):
     assert replies["abort-s"]["aborted"] and replies["n"]["ok"]  # The slot was free at once.
 
     pi = bind(stuck, "c")
-    for number in range(30):  # The abort races the write, and the replies must tell who won.
-        name = f"w{number}"
+    winners, delay = Counter(), 0.0001
+    # The abort races the write, and the replies must tell who won. The delay follows the finish
+    # line, however fast the machine is, until each side has won often.
+    while min(winners[True], winners[False]) < 10:
+        assert winners.total() < 1000, f"the race was not hit: {winners}"
+        name = f"w{winners.total()}"
         send_together(pi, invoke(name, "write", path=name, content="x"))
-        time.sleep(number / 10_000)
+        time.sleep(delay)
         send_together(pi, abort(name))
         reply = pi.receive()
         if landed := reply["kind"] == "result":
@@ -88,6 +93,8 @@ def test_abort_and_the_window(stuck):
             reply = pi.receive()
         assert (reply["targetRequestId"], reply["aborted"]) == (name, not landed)
         assert (stuck.workspace / name).exists() == landed
+        winners[landed] += 1
+        delay *= 0.7 if landed else 1.4
     assert not list(stuck.workspace.glob(".gatewayd-*"))
 
 

@@ -2,6 +2,8 @@
 
 import shutil
 import time
+from collections import Counter
+from itertools import count
 
 import pytest
 
@@ -66,22 +68,50 @@ def test_cleaning_spares_a_fork_under_way_and_a_revoke_undoes_one(daemon, owner)
     assert owner.finish(call)["action"]["agent"]["active"]
 
 
-def test_a_start_that_is_cut_short_leaves_no_stray_shell(daemon, owner):
+@pytest.mark.parametrize(
+    ("method", "cut_by"),
+    [
+        ("agent.start", "revoke"),
+        ("runtime.orchestrate", "revoke"),
+        ("runtime.orchestrate", "hang-up"),
+    ],
+)
+def test_a_start_that_is_cut_short_leaves_no_stray_shell(daemon, owner, method, cut_by):
     def shells():
         return daemon.tmux("list-panes", "-a", "-F", "#{pane_id}").split()
 
     own = owner.new_pane()
     target = {"step": "tab", "field": "pane_id"}
     launch = {"op": "agent_launch", "target": target, "kind": "pi", "initial_prompt": "x"}
-    for number, delay in enumerate([0, 0.005, 0.01, 0.02, 0.03, 0.05, 0.08, 0.12]):
-        caller = daemon.nebula(daemon.grant("caller"))
-        steps = [{"id": "tab", "op": "new_tab"}, launch | {"id": "a", "name": f"a{number}"}]
-        with caller.begin("agent.start", name="started", kind="pi"):
-            with caller.begin("runtime.orchestrate", steps=steps):
-                time.sleep(delay)
-            time.sleep(delay / 4)
+    hits, delay = Counter(), 0.01
+    # The delay follows the moment that matters: the agent has its grant, and its start is not done.
+    for number in count():
+        assert number < 200, f"the race was not hit: {hits}"
+        caller, name = daemon.nebula(daemon.grant("caller")), f"a{number}"
+        steps = [{"id": "tab", "op": "new_tab"}, launch | {"id": "a", "name": name}]
+        if method == "agent.start":
+            call = caller.begin(method, name=name, kind="pi")
+        else:
+            call = caller.begin(method, steps=steps)
+        with call:
+            time.sleep(delay)
+            if cut_by == "hang-up":
+                call.close()
+                eventually(lambda n=number: len(daemon.events(method=method)) > n)
             daemon.admin().revoke("caller")
         eventually(lambda: list(owner.panes()) == [own] and len(shells()) == 1)
+        outcomes = [event["outcome"] for event in daemon.events(method="agent.start", target=name)]
+        if not daemon.events(event="grant.made", grant=name):
+            hits["early"] += 1
+            delay *= 1.5
+        elif outcomes == ["ok"]:
+            hits["late"] += 1
+            delay *= 0.7
+        else:
+            hits["midway"] += 1
+            delay *= 1.15
+        if hits["midway"] >= 5:
+            break
 
 
 def test_a_failed_fork_spares_a_worktree_whose_folder_is_away(daemon, owner):

@@ -2,6 +2,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import psutil
 import pytest
 
 from tests.support.daemon import GATEWAYD, eventually
@@ -50,6 +51,9 @@ def test_the_terminal_behaves_as_usual_and_cannot_be_typed_into(daemon):
         person.expect("go2")
         person.type("\x1a")
         person.expect("Stopped")
+        # Until it too has stopped, its `read` would take what is meant for the shell.
+        (inner,) = descendants_named(person.process.pid, "sh")
+        eventually(lambda: psutil.Process(inner).status() == psutil.STATUS_STOPPED)
         person.expect("outer> ")
         person.type("fg\r")
         person.expect("cat'")
