@@ -96,9 +96,7 @@ def decode_json(
 ) -> T:
     try:
         return decoder.decode(data)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Invalid(reason, str(error)[:512]) from None
-    except UnicodeDecodeError:
-        raise Invalid(reason, "the JSON is not UTF-8") from None
     except RecursionError:
         raise Invalid(reason, "the JSON is nested too deeply") from None

@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import time
 from contextlib import closing
 from itertools import count
@@ -195,3 +196,27 @@ def test_kept_denials_go_by_age_alone(tmp_path):
         os.utime(tmp_path / name, (time.time() - days * 86400,) * 2)
     with open_log(tmp_path / "log", Log()):
         assert sorted(os.listdir(tmp_path)) == ["denials-new.jsonl", "log"]
+
+
+def test_events_wait_while_the_deleted_log_cannot_be_made_again(tmp_path):
+    path = tmp_path / "logs" / "log"
+    with open_log(path, Log()) as file:
+        shutil.rmtree(path.parent)
+        path.parent.write_text("in the way")
+        AuditLog(file).info("e", number=1)
+        with pytest.raises(StorageError, match="changes are refused"):
+            file.require_room_for_change()
+        path.parent.unlink()
+        file.require_room_for_change()
+    assert numbers_in(path) == [1]
+
+
+def test_an_event_that_fits_only_in_part_is_written_whole_later(tmp_path, monkeypatch):
+    write = os.write
+    with open_log(tmp_path / "log", Log()) as file:
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "write", lambda fd, data: write(fd, data[:9]))
+            AuditLog(file).info("e", number=1)
+        assert (tmp_path / "log").read_bytes() == b""
+        AuditLog(file).info("e", number=2)
+    assert numbers_in(tmp_path / "log") == [1, 2]

@@ -1,7 +1,7 @@
 import pytest
 
 from gateway.core.config import Config
-from gateway.core.config_file import load_config
+from gateway.core.config_file import MAX_CONFIG_BYTES, load_config
 from gateway.core.errors import Invalid
 
 
@@ -16,6 +16,10 @@ from gateway.core.errors import Invalid
         (b"[profiles.x]\nwrite = ['../a']", "profiles.x.*write"),
         (b"[protected]\nsecrets = ['/a']", "protected.*secrets"),
         (b"profiles = 1", "profiles"),
+        (b"[kinds.pi]\nidle = ['(']", "kinds.pi.*`idle`"),
+        (b"[providers.x]\nfiles = ['*']", "providers.x.*give one of"),
+        (b"[providers.x]\nsarif = ['lint']", "providers.x.*`sarif` needs `files`"),
+        pytest.param(b"#" * (MAX_CONFIG_BYTES + 1), "larger than", id="large"),
         (b"\n[log", "line 2|end of document"),
         ("[log]".encode("utf-16"), "UTF-8"),
     ],

@@ -3,15 +3,17 @@
 import json
 import os
 
+import msgspec
 import pytest
 import trio
 
+from gateway.client.log import read_events
 from gateway.core import log_file
 from gateway.core.authority import Authority
 from gateway.core.config import Action
 from gateway.core.dispatcher import User
-from gateway.core.errors import Denied, StorageError, Unavailable
-from gateway.core.methods import Effect, MethodTable, Who, always
+from gateway.core.errors import Denied, InternalError, Invalid, StorageError, Unavailable
+from gateway.core.methods import Effect, MethodTable, Who, always, decode_json
 from gateway.planes.admin.plane import METHODS as ADMIN
 from gateway.planes.ee.methods import METHODS as EE
 from gateway.planes.nebula.plane import LEGACY_VERBS
@@ -194,3 +196,18 @@ def test_a_workflows_steps_and_calls_on_anothers_pane_are_denials(daemon):
         seen, absent = error_of(method, **{key: hidden}), error_of(method, **{key: 999})
         assert seen == absent | {"message": absent["message"].replace("999", str(hidden))}
         assert [event["outcome"] for event in daemon.events(method=method)] == ["denied", "error"]
+
+
+async def test_a_bug_is_answered_and_logged_without_its_text(core):
+    async with core.running():
+        call = core.dispatcher.call("pi", Peer(os.geteuid(), 1))
+        with pytest.raises(InternalError, match=r"^unexpected KeyError; see the log$"), call:
+            raise KeyError("a user's text")
+    event = list(read_events(core.paths.log_file))[-1]
+    assert (event["outcome"], event["level"], event["exception"]) == ("error", "error", "KeyError")
+    assert event["stack"][-1].startswith("test_dispatcher.py") and "user's text" not in str(event)
+
+
+def test_json_that_is_not_utf8_is_refused():
+    with pytest.raises(Invalid, match=r"(?i)utf-8"):
+        decode_json(msgspec.json.Decoder(str), b'"caf\xe9"')

@@ -93,3 +93,8 @@ def test_the_quick_test_passes_whatever_a_glob_matches():
             matched += len(covered)
     assert matched > 1000
     assert not quick_test(Globs(Protected().secrets))("src/main.py")
+
+
+def test_a_range_that_ends_in_a_class_is_refused():
+    with pytest.raises(Invalid, match="cannot be used"):
+        Globs(["[a-[:alpha:][:digit:]]"]).covers("a")

@@ -64,3 +64,14 @@ async def test_a_child_has_exactly_the_rights_that_it_shares_with_its_parent(cor
                     set(rights(core.dispatcher.authorize(g), path)) for g in grants
                 )
                 assert child == above & alone
+
+
+async def test_gatewayds_own_installation_is_read_only(core, monkeypatch):
+    installed = (str(core.workspace / ".venv"),)
+    monkeypatch.setattr("gateway.system.installation.protected_paths", lambda: installed)
+    async with core.running():
+        agent = core.dispatcher.authorize(await core.grant("a"))
+        assert (rights(agent, ".venv/bin/gatewayd"), rights(agent, ".venv2/x")) == ("r", "rw")
+        with pytest.raises(Denied, match="part of gatewayd's installation") as denial:
+            agent.require_write(".venv")
+        assert denial.value.rule.name == "installation"

@@ -1,4 +1,5 @@
 import errno
+import os
 import shutil
 import signal
 import sqlite3
@@ -13,10 +14,10 @@ import trio.testing
 from trio.testing import wait_all_tasks_blocked
 
 from gateway.client.log import read_events
-from gateway.core.config import Action
+from gateway.core.config import Action, Profile
 from gateway.core.errors import Denied, Ended, Invalid, Refused, StorageError
 from gateway.core.methods import Effect, MethodTable, Who
-from gateway.core.registry import MAX_DEPTH, Follower
+from gateway.core.registry import MAX_DEPTH, Follower, NewGrant
 from gateway.services.sandbox.processes import open_grant_processes
 from gateway.system.peers import Peer
 
@@ -290,3 +291,43 @@ async def test_a_kill_that_fails_is_tried_again(core, monkeypatch):
     monkeypatch.setattr("gateway.core.registry._KILL_RETRY_SECONDS", 0)
     async with core.running(), following(core, ShortOfDescriptors()):
         assert (await core.registry.end(await core.grant("a"), "revoked"))["processes"] == 1
+
+
+async def test_a_folder_that_cannot_be_a_workspace(core):
+    odd = core.workspace / os.fsdecode(b"caf\xe9")
+    odd.mkdir()
+    async with core.running():
+        with pytest.raises(Invalid, match="must be UTF-8"):
+            await core.registry.add_workspace(str(odd))
+        gone = NewGrant("a", "test", Profile(), str(core.workspace / "gone"))
+        with pytest.raises(FileNotFoundError):
+            await core.registry.grant(core.dispatcher.authorize(core.owner), gone)
+        assert core.live() == {"owner": 1}
+
+
+@pytest.mark.parametrize("fault", ["not stored", "not opened", "expired"])
+async def test_a_grant_that_fails_half_made_leaves_nothing(core, monkeypatch, fault):
+    class Opener(Follower):
+        def opened(self, grant):
+            if grant.name == "a" and fault == "not opened":
+                raise OSError(errno.EMFILE, "no socket")
+            if grant.name == "a":
+                core.clock.time += 60
+
+    async def refuse(*_):
+        raise OSError(errno.ENOSPC, "no room")
+
+    (core.workspace / "tree").mkdir()
+    new = NewGrant("a", "test", Profile(), str(core.workspace / "tree"), ttl=10)
+    async with core.running(), following(core, Opener()):
+        if fault == "not stored":
+            monkeypatch.setattr(core.state, "add_grant", refuse)
+        with pytest.raises(Denied if fault == "expired" else OSError):
+            await core.registry.grant(core.dispatcher.authorize(core.owner), new)
+        if ending := core.registry.by_name(core.owner, "a"):
+            await ending.closed.wait()
+        held = {os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}
+        assert new.root not in held and os.listdir(core.paths.grants) == [core.owner.record.key]
+    core.clock.time = 1000
+    async with core.running():
+        assert core.live() == {"owner": 1}
