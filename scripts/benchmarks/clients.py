@@ -29,6 +29,9 @@ class _Client(AbstractContextManager):
     def __init__(self, connection):
         self._socket, self._reader = connection, connection.makefile("rb", _BUFFER)
 
+    def fileno(self):
+        return self._socket.fileno()
+
     def __exit__(self, *_):
         self._reader.close()
         self._socket.close()
@@ -133,6 +136,11 @@ class Nebula:
         self._envelope = {"protocol": "nebula.runtime", "version": 1, "token": token}
 
     def call(self, method, /, **params):
-        with _Lines(connect(self._path)) as line:
-            line.send(self._envelope | {"id": f"n{next(_ids)}", "method": method, "params": params})
+        with self.begin(method, **params) as line:
             return line.receive()["result"]
+
+    def begin(self, method, /, **params):
+        """Send a request, and return its connection."""
+        line = _Lines(connect(self._path))
+        line.send(self._envelope | {"id": f"n{next(_ids)}", "method": method, "params": params})
+        return line

@@ -16,6 +16,7 @@ from gateway.client import AdminClient, ClientError
 
 TOOLS = Path(__file__).parents[2] / ".tools"
 GATEWAYD = Path(sys.executable).with_name("gatewayd")
+LARGE_FILES, _PER_FOLDER = 100_000, 100
 _START_SECONDS = 30
 
 
@@ -39,6 +40,14 @@ class Daemon:
     def make_repository(self, name):
         subprocess.run(["git", "init", "-q", self.base / name], env=self.env, check=True)
         return self.base / name
+
+    def make_large_repository(self, name):
+        large = self.make_repository(name)
+        for number in range(LARGE_FILES):
+            folder = large / f"package{number // _PER_FOLDER}"
+            folder.mkdir(exist_ok=True)
+            (folder / f"module{number}.py").touch()
+        return large
 
     def start(self, *arguments):
         errors = self.base / "stderr"

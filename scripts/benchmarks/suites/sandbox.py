@@ -6,22 +6,17 @@ import sys
 from functools import partial
 
 from benchmarks.clients import Nebula
-from benchmarks.harness import TOOLS, compare, scratch_daemon
+from benchmarks.harness import LARGE_FILES, TOOLS, compare, scratch_daemon
 from benchmarks.report import Row
 
 PEER = TOOLS / "sandbox-runtime/node_modules/.bin/srt"
-FILES, PER_FOLDER = 100_000, 100
 BARE = "bwrap --ro-bind / / --dev /dev --proc /proc --unshare-all --die-with-parent true"
 
 
 def run(options):
     with scratch_daemon() as daemon:
-        large = daemon.make_repository("large")
-        for number in range(FILES):
-            folder = large / f"package{number // PER_FOLDER}"
-            folder.mkdir(exist_ok=True)
-            (folder / f"module{number}.py").touch()
-        workspaces = {"empty workspace": daemon.workspace, f"{FILES:,} files": large}
+        large = daemon.make_large_repository("large")
+        workspaces = {"empty workspace": daemon.workspace, f"{LARGE_FILES:,} files": large}
         for workspace in workspaces.values():
             (workspace / ".env").write_text("TOKEN=masked\n")
         daemon.start().admin().call("workspace.add", {"path": str(large)}, dict)
