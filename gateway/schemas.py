@@ -11,8 +11,9 @@ from msgspec.json import Decoder
 
 from gateway.core.audit import RequestEvent
 from gateway.core.config import Config
+from gateway.core.decoding import decode_json
 from gateway.core.errors import InternalError, Invalid
-from gateway.core.methods import Method, decode_json
+from gateway.core.methods import Method
 from gateway.planes.admin import plane as admin
 from gateway.planes.admin import wire as admin_wire
 from gateway.planes.channel import Inspector

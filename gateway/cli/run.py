@@ -17,7 +17,7 @@ from gateway.core.errors import invalid_params
 from gateway.core.text import readable
 from gateway.planes.admin.wire import RunPlan
 from gateway.system.errors import HostError
-from gateway.system.launcher import Launcher
+from gateway.system.launch_command import start_in_this_terminal
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Sandbox, Surroundings
 
@@ -84,9 +84,9 @@ def _launch(plan: RunPlan, surroundings: Surroundings, argv: Sequence[str]) -> i
     cwd = os.getcwd() if is_within(os.getcwd(), plan.root) else plan.root
     for keyboard_signal in (signal.SIGINT, signal.SIGQUIT):
         signal.signal(keyboard_signal, signal.SIG_IGN)
-    launcher = Launcher(plan.programs.__getitem__)  # Our own PATH may lead into the workspace.
+    find = plan.programs.__getitem__  # Our own PATH may lead into the workspace.
     with _terminal_restored():
-        status = launcher.start_in_this_terminal(surroundings, argv, cwd, Path(plan.records)).wait()
+        status = start_in_this_terminal(find, surroundings, argv, cwd, Path(plan.records)).wait()
     return status if status >= 0 else 128 - status
 
 

@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar, get_type_hints
 import msgspec
 
 from gateway.core.config import Action
+from gateway.core.decoding import decode_json
 from gateway.core.errors import Invalid
 
-T = TypeVar("T")
 Context = TypeVar("Context")
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 Condition = Callable[[Any], bool]  # On a call's parameters.
@@ -89,14 +89,3 @@ class MethodTable(dict[str, Method[Context]]):
         if name not in self:
             raise Invalid("method_not_found", f"there is no method {name[:128]!r}")
         return self[name]
-
-
-def decode_json(
-    decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw, reason: str = "invalid_request"
-) -> T:
-    try:
-        return decoder.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise Invalid(reason, str(error)[:512]) from None
-    except RecursionError:
-        raise Invalid(reason, "the JSON is nested too deeply") from None

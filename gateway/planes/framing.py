@@ -4,8 +4,8 @@ from typing import Any, Protocol
 
 import msgspec
 
+from gateway.core.decoding import decode_json
 from gateway.core.errors import Invalid
-from gateway.core.methods import decode_json
 
 encode_json = msgspec.json.Encoder().encode
 

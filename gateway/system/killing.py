@@ -13,7 +13,8 @@ import trio
 
 from gateway.system.errors import HostError
 from gateway.system.paths import GRANT_KEY_VARIABLE
-from gateway.system.process_trees import START_TIME, WRAPPER, Identity, opened, wait_gone
+from gateway.system.process_identity import START_TIME, Identity, opened
+from gateway.system.process_trees import WRAPPER
 
 END_SECONDS = 10  # How long a caller waits for killed processes, before it is told of them.
 _FREEZING_ROUNDS = 3
@@ -160,3 +161,9 @@ def _send(process: Identity, number: int) -> None:
     with opened(process) as pidfd, suppress(ProcessLookupError, PermissionError):
         if pidfd is not None:
             signal.pidfd_send_signal(pidfd, number)
+
+
+async def wait_gone(process: Identity) -> None:
+    with opened(process) as pidfd:
+        if pidfd is not None:
+            await trio.lowlevel.wait_readable(pidfd)

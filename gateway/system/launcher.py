@@ -7,27 +7,19 @@ records (see `process_records`), and do not start if that fails.
 """
 
 import os
-import re
-import resource
-import subprocess
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
-from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
-from gateway.system import bubblewrap, processes
+from gateway.system import processes
 from gateway.system.command import Command
 from gateway.system.errors import HostError
-from gateway.system.process_records import ENLIST_IN_BASH, enlist
-from gateway.system.sandbox import Limits, Mount, Sandbox, Surroundings, system_mounts
-from gateway.system.toolchains import is_system
+from gateway.system.launch_command import RESTORE_SIGNALS, Find, command_for
+from gateway.system.process_records import ENLIST_IN_BASH
+from gateway.system.sandbox import Mount, Sandbox, Surroundings, system_mounts
 
 _OTHERWISE = "Without a sandbox only `--profile trusted` gets terminals, and it is not confined."
-# bubblewrap must ignore these, or Ctrl-C would end the whole sandbox. The command must not.
-_RESTORE_SIGNALS = ("--default-signal=INT,QUIT", "--")
 _NOT_EXECUTED = (126, 127)
 
 
@@ -37,31 +29,16 @@ class StartFailure(NamedTuple):
 
 
 class Launcher:
-    """`find` gives the path of a program that is safe to run outside a sandbox."""
+    """Starts programs for the daemon and for tmux."""
 
-    def __init__(self, find: Callable[[str], str]) -> None:
+    def __init__(self, find: Find) -> None:
         self._find = find
         self._sandbox_works = False  # A failure is not remembered: the user may mend it.
 
     def programs_for(self, surroundings: Surroundings) -> dict[str, str]:
-        """What `find` must know of, for a launcher in another process."""
+        """What `find` must know of, in `gatewayd run`."""
         names = ("bwrap", "prlimit") if isinstance(surroundings, Sandbox) else ("env",)
         return {name: self._find(name) for name in names}
-
-    def _command(
-        self, surroundings: Surroundings, argv: Sequence[str], cwd: str, resources: ExitStack
-    ) -> Command:
-        """`resources` must stay open until the command has started."""
-        if not isinstance(surroundings, Sandbox):
-            return Command(argv, surroundings.env, cwd)
-        # Set before bubblewrap, the limit on processes would count all that the user has.
-        prlimit, sandbox = os.path.realpath(self._find("prlimit")), surroundings
-        if not is_system(prlimit):
-            mounts = [*sandbox.mounts, Mount("read", prlimit)]
-            sandbox = msgspec.structs.replace(sandbox, mounts=mounts)
-        options, fds = bubblewrap.options(sandbox, cwd, resources)
-        limited = [prlimit, *_limit_options(sandbox.limits), "--", *argv]
-        return Command([self._find("bwrap"), *options, "--", *limited], {}, "/", fds, True)
 
     @asynccontextmanager
     async def spawn(
@@ -69,7 +46,9 @@ class Launcher:
     ) -> AsyncIterator[processes.Child]:
         """Start a child of this process, which ends with the block."""
         with ExitStack() as resources:
-            async with processes.spawn(self._command(surroundings, argv, cwd, resources)) as child:
+            async with processes.spawn(
+                command_for(self._find, surroundings, argv, cwd, resources)
+            ) as child:
                 resources.close()
                 yield child
 
@@ -97,7 +76,9 @@ class Launcher:
         tmux cannot inherit our descriptors, so a shell opens them again through /proc.
         """
         if isinstance(surroundings, Sandbox):
-            inner = self._command(surroundings, ["env", *_RESTORE_SIGNALS, *argv], cwd, resources)
+            inner = command_for(
+                self._find, surroundings, ["env", *RESTORE_SIGNALS, *argv], cwd, resources
+            )
             reopened = " ".join(f"{fd}</proc/{os.getpid()}/fd/{fd}" for fd in inner.pass_fds)
             script = f'trap "" INT QUIT; exec {reopened} || exit; {ENLIST_IN_BASH}; '
             script += 'printf %s "$2" >&2; exec -c "${@:3}"'
@@ -113,31 +94,12 @@ class Launcher:
         shell = [self._find("bash"), "--norc", "-p", "-c", script, "gatewayd", str(records)]
         return Command([*shell, *words], env)
 
-    def start_in_this_terminal(
-        self, surroundings: Surroundings, argv: Sequence[str], cwd: str, records: Path
-    ) -> subprocess.Popen[bytes]:
-        """Start a child with our own streams. The caller has one thread, and ignores Ctrl-C."""
-        env = "env" if isinstance(surroundings, Sandbox) else self._find("env")
-        with ExitStack() as resources:
-            command = self._command(surroundings, [env, *_RESTORE_SIGNALS, *argv], cwd, resources)
-            try:
-                return subprocess.Popen(
-                    command.argv,
-                    env=command.env,
-                    cwd=command.cwd,
-                    pass_fds=command.pass_fds,
-                    preexec_fn=partial(enlist, records),  # noqa: PLW1509
-                )
-            except subprocess.SubprocessError:
-                message = f"the command was not started, since it cannot be recorded in {records}"
-                raise HostError("not_started", message) from None
-
     async def require_sandbox(self) -> None:
         """Finding bubblewrap proves nothing: some systems forbid the namespaces that it needs."""
         if self._sandbox_works:
             return
         mounts = [*system_mounts(), Mount("read", "/usr", guarded=True)]
-        trial, argv = Sandbox(mounts, {"PATH": "/usr/bin:/bin"}), ["env", *_RESTORE_SIGNALS, "true"]
+        trial, argv = Sandbox(mounts, {"PATH": "/usr/bin:/bin"}), ["env", *RESTORE_SIGNALS, "true"]
         try:
             done = await self.run(trial, argv, "/", seconds=10, limit=1024)
         except HostError as error:
@@ -157,25 +119,6 @@ def start_failure(done: processes.Finished, argv: Sequence[str]) -> StartFailure
         return None
     said = done.stderr.text.strip()
     return StartFailure(by_bubblewrap and "chdir" in said, said.rpartition(": ")[2])
-
-
-def _limit_options(limits: Limits) -> list[str]:
-    options = []
-    if _counts_processes_by_sandbox():
-        _, hard = resource.getrlimit(resource.RLIMIT_NPROC)
-        most = limits.processes if hard == resource.RLIM_INFINITY else min(limits.processes, hard)
-        options.append(f"--nproc={most}")
-    if limits.data_bytes:
-        options += [f"--data={limits.data_bytes}", "--core=0"]
-    if limits.descriptors:
-        options.append(f"--nofile={limits.descriptors}")
-    return options
-
-
-@cache
-def _counts_processes_by_sandbox() -> bool:
-    """Before Linux 5.14 the limit counts all of the user's processes, wherever it is set."""
-    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 14)
 
 
 def _remedy_for(said: str) -> str:

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from gateway.system.private_files import make_private_directory, write_private_file
-from gateway.system.process_trees import START_TIME, Identity, boot_id, identify
+from gateway.system.process_identity import START_TIME, Identity, boot_id, identify
 
 _SEALED = ".ended"
 _LABEL = "grant.json"

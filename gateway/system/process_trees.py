@@ -1,18 +1,16 @@
 """Looking at processes that are not our children."""
 
-import errno
 import os
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
-import trio
+
+from gateway.system.process_identity import stat_field
 
 WRAPPER = "bwrap"
-_FOREGROUND_GROUP, START_TIME = 8, 22  # Fields of proc_pid_stat(5).
+_FOREGROUND_GROUP = 8  # A field of proc_pid_stat(5).
 
 
 class Process(NamedTuple):
@@ -34,58 +32,11 @@ class Foreground(NamedTuple):
 def foreground(pid: int) -> Foreground | None:
     """The leader of the foreground job on the terminal of `pid`. Quick enough for the loop."""
     try:
-        leader = psutil.Process(_stat_field(pid, _FOREGROUND_GROUP))
+        leader = psutil.Process(stat_field(pid, _FOREGROUND_GROUP))
         asleep = leader.status() == psutil.STATUS_SLEEPING
         return Foreground(leader.pid, leader.cmdline(), leader.cwd(), asleep)
     except (OSError, ValueError, IndexError, psutil.Error):
         return None
-
-
-class Identity(NamedTuple):
-    """Names one process for good, within one boot. A pid alone may come to name another."""
-
-    pid: int
-    started: int  # In clock ticks since the boot, so unlike a wall-clock time it never shifts.
-
-    def exists(self) -> bool:
-        return identify([self.pid]) == [self]
-
-
-def identify(pids: Iterable[int]) -> list[Identity]:
-    """Those of the processes that exist."""
-    found = []
-    for pid in pids:
-        with suppress(FileNotFoundError, ProcessLookupError):
-            found.append(Identity(pid, _stat_field(pid, START_TIME)))
-    return found
-
-
-@cache
-def boot_id() -> str:
-    with open("/proc/sys/kernel/random/boot_id") as file:
-        return file.read().strip()
-
-
-@contextmanager
-def opened(process: Identity) -> Iterator[int | None]:
-    """A pidfd of the very process, or None if it has gone."""
-    try:
-        pidfd = os.pidfd_open(process.pid)
-    except OSError as error:
-        if error.errno not in (errno.ESRCH, errno.EINVAL, errno.ENOENT):  # Or a thread has its pid.
-            raise
-        yield None
-        return
-    try:
-        yield pidfd if process.exists() else None
-    finally:
-        os.close(pidfd)
-
-
-async def wait_gone(process: Identity) -> None:
-    with opened(process) as pidfd:
-        if pidfd is not None:
-            await trio.lowlevel.wait_readable(pidfd)
 
 
 def namespace_of(pid: int) -> str | None:
@@ -103,12 +54,6 @@ def started_without(pid: int, variable: str) -> bool:
     except (OSError, psutil.Error):
         return False
     return bool(environment) and variable not in environment
-
-
-def _stat_field(pid: int, number: int) -> int:
-    """One of the fields of proc_pid_stat(5) that psutil does not give."""
-    with open(f"/proc/{pid}/stat", "rb") as file:
-        return int(file.read().rpartition(b")")[2].split()[number - 3])
 
 
 def _children_by_parent() -> dict[int, list[psutil.Process]]:

@@ -14,7 +14,7 @@ from trio.lowlevel import FdStream
 
 from gateway.system.command import Command
 from gateway.system.killing import Targets, end_processes
-from gateway.system.process_trees import identify
+from gateway.system.process_identity import identify
 
 _CHUNK_BYTES = 65536
 _PIPE_GRACE_SECONDS = 0.5

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 import msgspec
 
 from fuzzing.target import pieces, target
+from gateway.core.decoding import decode_json
 from gateway.core.errors import Invalid
 from gateway.core.lines import FrameTooLarge
-from gateway.core.methods import decode_json
 from gateway.planes.ee import wire as ee_wire
 from gateway.planes.ee.codec import EeCodec
 from gateway.planes.ee.methods import METHODS as EE_METHODS

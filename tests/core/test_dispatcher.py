@@ -11,9 +11,10 @@ from gateway.client.log import read_events
 from gateway.core import log_file
 from gateway.core.authority import Authority
 from gateway.core.config import Action
+from gateway.core.decoding import decode_json
 from gateway.core.dispatcher import User
 from gateway.core.errors import Denied, InternalError, Invalid, StorageError, Unavailable
-from gateway.core.methods import Effect, MethodTable, Who, always, decode_json
+from gateway.core.methods import Effect, MethodTable, Who, always
 from gateway.planes.admin.plane import METHODS as ADMIN
 from gateway.planes.ee.methods import METHODS as EE
 from gateway.planes.nebula.plane import LEGACY_VERBS

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.core.decoding import decode_json
 from gateway.core.errors import Invalid
 from gateway.core.lines import FrameTooLarge, Lines
-from gateway.core.methods import decode_json
 from gateway.planes.ee.codec import EeCodec
 from gateway.planes.framing import salvage
 from gateway.planes.pi.codec import PiCodec

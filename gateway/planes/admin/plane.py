@@ -5,6 +5,7 @@ from functools import partial
 
 import msgspec
 
+from gateway.core.decoding import decode_json
 from gateway.core.dispatcher import Call, Dispatcher, User
 from gateway.core.errors import (
     Denied,
@@ -16,7 +17,6 @@ from gateway.core.errors import (
 )
 from gateway.core.grants import Grant
 from gateway.core.lines import Lines
-from gateway.core.methods import decode_json
 from gateway.core.text import encodable
 from gateway.core.workspaces import Root
 from gateway.planes.admin import agents, checks, daemon, grants, memory, wire  # noqa: F401  They fill METHODS.

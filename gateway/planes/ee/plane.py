@@ -9,10 +9,10 @@ import msgspec
 import trio
 from msgspec import UNSET
 
+from gateway.core.decoding import decode_json
 from gateway.core.dispatcher import Call, Dispatcher
 from gateway.core.errors import Denied, GatewayError, Invalid, NotFound, StorageError
 from gateway.core.grants import Grant
-from gateway.core.methods import decode_json
 from gateway.planes.channel import Channel, Inspector
 from gateway.planes.conversation import converse
 from gateway.planes.ee import wire

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from gateway.core.decoding import decode_json
 from gateway.core.errors import Invalid
 from gateway.core.lines import Lines
-from gateway.core.methods import decode_json
 from gateway.planes.nebula import wire
 
 MAX_REQUEST_BYTES = 131072

@@ -4,9 +4,9 @@ import json
 
 import msgspec
 
+from gateway.core.decoding import decode_json
 from gateway.core.errors import Invalid
 from gateway.core.lines import Lines
-from gateway.core.methods import decode_json
 from gateway.planes.pi import wire
 
 MAX_BIND_BYTES = 8192  # Until a bind has set the limit.

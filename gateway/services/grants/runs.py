@@ -11,8 +11,8 @@ from gateway.core.registry import Follower, Registry
 from gateway.core.state import State
 from gateway.core.tasks import Tasks
 from gateway.services.sandbox.processes import GrantProcesses
-from gateway.system.killing import Targets, end_in_time
-from gateway.system.process_trees import Identity, boot_id, identify, wait_gone
+from gateway.system.killing import Targets, end_in_time, wait_gone
+from gateway.system.process_identity import Identity, boot_id, identify
 
 _RECORD_KIND = "tether"
 

@@ -24,8 +24,8 @@ from gateway.system.killing import (
 )
 from gateway.system.lock import daemon_lock
 from gateway.system.paths import GRANT_DIR_VARIABLE, Paths
+from gateway.system.process_identity import Identity, identify
 from gateway.system.process_records import Label, ProcessRecords
-from gateway.system.process_trees import Identity, identify
 
 
 class GrantProcesses(Follower):

@@ -30,6 +30,7 @@ from gateway.system.errors import HostError
 from gateway.system.killing import Targets, end_in_time
 from gateway.system.launcher import Launcher
 from gateway.system.paths import PANE_VARIABLE
+from gateway.system.process_identity import identify
 from gateway.system.sandbox import Sandbox, Surroundings
 from gateway.system.tmux import TmuxGone, TmuxRefused
 
@@ -234,7 +235,7 @@ class Lifecycle:
                 pane.closing = True
             # An unsandboxed shell that is merely closed gets its hang-up, and saves its history.
             sandboxed = [pane.pid for pane in panes if not pane.shell.grant.rules.trusted]
-            await end_in_time(Targets(process_trees.identify(sandboxed)))
+            await end_in_time(Targets(identify(sandboxed)))
             for pane in panes:
                 with suppress(TmuxRefused, TmuxGone):  # It went with its shell.
                     await self._server.run(["kill-pane", "-t", pane.tmux_id])

@@ -23,7 +23,7 @@ from gateway.services.terminal.pane import NewShell, Pane, PaneRecord, Shell, Ta
 from gateway.services.terminal.server import PERSON_MARK, Server
 from gateway.services.terminal.world import World, last_used
 from gateway.system.killing import Targets, end_processes
-from gateway.system.process_trees import identify
+from gateway.system.process_identity import identify
 from gateway.system.tmux import TmuxGone, TmuxRefused
 from gateway.system.tmux_protocol import Notice, Output
 

@@ -5,8 +5,8 @@ import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.core.decoding import decode_json
 from gateway.core.errors import Invalid
-from gateway.core.methods import decode_json
 from gateway.planes.ee import wire
 from gateway.planes.ee.codec import EeCodec, encode_frame
 from gateway.planes.ee.methods import METHODS

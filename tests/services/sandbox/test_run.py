@@ -126,3 +126,11 @@ def test_the_command_inside_has_the_grants_rights_across_a_restart(daemon):
     eventually(lambda: daemon.events(event="grant.ended", grant="run", reason="finished"))
     eventually(lambda: not any(map(is_alive, sleepers)))
     assert daemon.nebula().panes() == {}
+
+
+def test_the_command_loads_none_of_the_daemons_slow_libraries(daemon):
+    env = daemon.env | {"PYTHONPROFILEIMPORTTIME": "1"}
+    argv = [GATEWAYD, "run", "--", "true"]
+    done = subprocess.run(argv, env=env, cwd=daemon.workspace, capture_output=True, check=True)
+    loaded = set(done.stderr.decode().split())
+    assert "msgspec" in loaded and not loaded & {"trio", "psutil", "wcmatch", "structlog"}

@@ -1,0 +1,20 @@
+"""Reading a peer's JSON."""
+
+from typing import TypeVar
+
+import msgspec
+
+from gateway.core.errors import Invalid
+
+T = TypeVar("T")
+
+
+def decode_json(
+    decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw, reason: str = "invalid_request"
+) -> T:
+    try:
+        return decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Invalid(reason, str(error)[:512]) from None
+    except RecursionError:
+        raise Invalid(reason, "the JSON is nested too deeply") from None
