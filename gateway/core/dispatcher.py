@@ -142,20 +142,21 @@ class Call:
         plane's protocol has to say about the grant.
         """
         dispatcher, effect, authority = self._dispatcher, method.effect, None
-        if not isinstance(caller, User):
-            self._grant, self.record = caller, caller.record
+        grant, user = (None, caller) if isinstance(caller, User) else (caller, None)
+        if grant:
+            self._grant, self.record = grant, grant.record
         self.check_peer()
-        if effect is not Effect.ENDS and dispatcher.stopping.is_set():
+        if dispatcher.stopping.is_set() and effect is not Effect.ENDS:
             raise _shutting_down()
-        if not isinstance(caller, User) and method.who is not Who.PEER:
-            authority = self._authorize(method, caller, root, also)
+        if grant and method.who is not Who.PEER:
+            authority = self._authorize(method, grant, root, also)
         if isinstance(params, msgspec.Raw):
             params = method.decode(params)
-        if isinstance(caller, User) and method.who in (Who.ANY_GRANT, Who.OWNER):
-            authority = self._authorize(method, *caller.locate(params), also)
+        if user and method.who in (Who.ANY_GRANT, Who.OWNER):
+            authority = self._authorize(method, *user.locate(params), also)
         if effect is Effect.CHANGES or (method.changes_if and method.changes_if(params)):
             self.require_log()
-        elif not (effect is Effect.ENDS and isinstance(caller, User)):  # Nothing stops a revoke.
+        elif not (user and effect is Effect.ENDS):  # Nothing stops a revoke.
             dispatcher._log_file.require_room_for_call(self._grant_key)
         self._was_served = True
         return Admitted(dispatcher, method, authority, params)

@@ -54,7 +54,7 @@ def options(sandbox: Sandbox, cwd: str, resources: ExitStack) -> tuple[list[str]
     words += ["--clearenv", "--chdir", cwd]
     words += [word for name, value in sandbox.env.items() for word in ("--setenv", name, value)]
     # Through a descriptor, because any user can read a command line and these hold a token.
-    return ["--args", fds.holding(b"".join(os.fsencode(w) + b"\0" for w in words))], fds.numbers
+    return ["--args", fds.holding(os.fsencode("\0".join([*words, ""])))], fds.numbers
 
 
 def _mount_words(mount: Mount, fds: _Descriptors) -> list[str]:

@@ -58,15 +58,20 @@ class Git:
 
     async def user_settings(self, checkout: Checkout | None, keys: str) -> dict[str, str]:
         """What the user's own config says, for this checkout, of the keys that match a regex."""
-        mounts = checkout.repository_mounts() if checkout else []
-        mounts += [
-            Mount("read", path)
-            for path in await self._user_config_files()
-            if not toolchains.is_system(path) and not any(is_within(path, m.path) for m in mounts)
-        ]
-        env = self._config_environment() | ({"GIT_DIR": checkout.git_dir} if checkout else {})
-        query = "config", "--show-scope", "-z", "--get-regexp", keys
-        fields = os.fsdecode(bytes((await self.run(mounts, "/", *query, env=env)).stdout.head))
+        files, has_conditions = await self._user_config_files()
+        query, env = ("--show-scope", "-z", "--get-regexp", keys), self._config_environment()
+        if checkout and has_conditions:  # Only then does the repository matter.
+            mounts = checkout.repository_mounts()
+            mounts += [
+                Mount("read", path)
+                for path in files
+                if not (toolchains.is_system(path) or any(is_within(path, m.path) for m in mounts))
+            ]
+            env["GIT_DIR"] = checkout.git_dir
+            done = await self.run(mounts, "/", "config", *query, env=env)
+        else:
+            done = await self._read_config(query, env)
+        fields = os.fsdecode(bytes(done.stdout.head))
         scopes, rows = fields.split("\0")[:-1:2], fields.split("\0")[1::2]
         theirs = (r for scope, r in zip(scopes, rows, strict=False) if scope in _USER_SCOPES)
         return dict(row.partition("\n")[::2] for row in theirs)
@@ -87,23 +92,24 @@ class Git:
         chosen = {k: v for k, v in os.environ.items() if k.startswith("GIT_CONFIG_")}
         return chosen | {"HOME": self._home, "XDG_CONFIG_HOME": self._config_home()}
 
-    async def _user_config_files(self) -> list[str]:
-        """With every file that they could include, under any condition."""
+    async def _user_config_files(self) -> tuple[list[str], bool]:
+        """With every file that they could include; and whether any is included on a condition."""
         usual = f"{self._home}/.gitconfig", f"{self._config_home()}/git/config", "/etc/gitconfig"
         named = (os.environ.get(f"GIT_CONFIG_{scope}", "") for scope in ("GLOBAL", "SYSTEM"))
-        files = [path for path in (*usual, *named) if os.path.isfile(path)]
+        files, has_conditions = [path for path in (*usual, *named) if os.path.isfile(path)], False
+        query = "--no-includes", "--type=path", "-z", "--get-regexp", r"^include(if\..*)?\.path$"
         for file in files:  # It grows as it goes.
-            for included in await self._includes_of(file):
+            done = await self._read_config(("--file", file, *query), {"HOME": self._home})
+            for row in os.fsdecode(bytes(done.stdout.head)).split("\0")[:-1]:
+                key, _, included = row.partition("\n")
+                has_conditions |= key != "include.path"
                 path = os.path.normpath(os.path.join(os.path.dirname(file), included))
                 if path not in files and os.path.isfile(path) and len(files) < _MAX_CONFIG_FILES:
                     files.append(path)
-        return files
+        return files, has_conditions
 
-    async def _includes_of(self, file: str) -> list[str]:
-        """The one Git that runs outside a sandbox. It reads that file, and is in no repository."""
-        query = "--no-includes", "--type=path", "-z", "--get-regexp", r"^include(if\..*)?\.path$"
-        argv = [self._settings.programs.require("git"), "config", "--file", file, *query]
-        env = {"HOME": self._home, "GIT_DIR": os.devnull}
-        done = await processes.run(Command(argv, env, "/"), seconds=SECONDS, limit=1 << 20)
-        rows = os.fsdecode(bytes(done.stdout.head)).split("\0")[:-1]
-        return [row.partition("\n")[2] for row in rows]
+    async def _read_config(self, query: Sequence[str], env: dict[str, str]) -> processes.Finished:
+        """The one Git that runs outside a sandbox. It is in no repository, and only reads."""
+        argv = [self._settings.programs.require("git"), "config", *query]
+        command = Command(argv, env | {"GIT_DIR": os.devnull}, "/")
+        return await processes.run(command, seconds=SECONDS, limit=1 << 20)
