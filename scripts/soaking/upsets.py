@@ -71,6 +71,7 @@ def _is_alive(process):
 def deleted_runtime_directory(daemon, grant, short):
     nebula, runtime = Nebula(grant), daemon.home / "run"
     pane = nebula.new_pane()
+    _require_runs(nebula, pane)  # A sandbox that is still mounting these folders would not start.
     shutil.rmtree(runtime)
     for name in ("admin.sock", "tmux.sock"):
         eventually((runtime / name).exists, f"{name} returns")
