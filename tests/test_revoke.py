@@ -1,17 +1,22 @@
 """When a revoke exits 0 nothing of the grant runs, whatever else is broken."""
 
+import json
 import os
 import secrets
 import shutil
 import signal
+import socket
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
 
+from gateway.client import ClientError
+from tests.support.agents import install_stand_ins
+from tests.support.clients import Refusal
 from tests.support.daemon import GATEWAYD, eventually
-from tests.support.processes import marked_with
+from tests.support.processes import descendants_named, marked_with
 
 
 @pytest.fixture
@@ -142,3 +147,53 @@ def test_doctor_names_a_damaged_memory_store(daemon):
         file.seek(4096)
         file.write(b"\xa5" * 40_000)
     assert str(store) in daemon.cli("doctor", status=1).stdout
+
+
+def test_it_waits_for_no_other_grants_fork(unstarted):
+    daemon, worktrees = unstarted, unstarted.base / "ws-worktrees"
+    install_stand_ins(daemon)
+    (daemon.workspace / ".gitattributes").write_text("* filter=endless\n")
+    daemon.git("add", ".")
+    daemon.git("commit", "-qm", "first")
+    daemon.git("config", "filter.endless.smudge", "sleep 100")
+    daemon.start()
+    with ExitStack() as calls:
+        for name in "ab":
+            fork = {"name": f"{name}-fork", "kind": "pi", "source_cwd": str(daemon.workspace)}
+            calls.enter_context(
+                closing(daemon.nebula(daemon.grant(name)).begin("agent.fork", **fork))
+            )
+            eventually(lambda: descendants_named(daemon.process.pid, "sleep"))
+        eventually((worktrees / "b-fork/.git").exists)
+        for name in "ab":
+            daemon.cli("revoke", name)
+            eventually(lambda name=name: not (worktrees / f"{name}-fork").exists())
+
+
+def test_all_are_ended_while_the_log_takes_no_call(daemon):
+    pi, process = daemon.pi(daemon.grant("a")), psutil.Process(daemon.process.pid)
+    limits = process.rlimit(psutil.RLIMIT_FSIZE)
+    for _ in range(2000):  # The state store must stay below the size at which the log is held.
+        pi.call("stat", path=".")
+    size = (daemon.home / "state/log/gatewayd.jsonl").stat().st_size
+    process.rlimit(psutil.RLIMIT_FSIZE, (size, limits[1]))
+    for call in (lambda: pi.call("stat", path="."), daemon.admin().status):
+        with pytest.raises((Refusal, ClientError)):
+            for _ in range(11_000):
+                call()
+    assert "revoked a" in daemon.cli("revoke", "--all").stdout
+    process.rlimit(psutil.RLIMIT_FSIZE, limits)
+
+
+def test_of_two_runs_that_take_one_name_at_once_the_second_is_refused(daemon):
+    params = {"directory": str(daemon.workspace), "name": "x", "program": "sh", "environment": {}}
+    request = {"jsonrpc": "2.0", "id": 1, "method": "run.begin", "params": params}
+    with ExitStack() as stack:
+        clients = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(2)]
+        daemon.process.send_signal(signal.SIGSTOP)
+        for client in clients:
+            client.connect(str(daemon.home / "run/admin.sock"))
+            client.sendall(json.dumps(request).encode() + b"\n")
+        daemon.process.send_signal(signal.SIGCONT)
+        replies = [json.loads(client.makefile().readline()) for client in clients]
+    assert [r["error"]["data"]["reason"] for r in replies if "error" in r] == ["grant_has_panes"]

@@ -6,8 +6,10 @@ from gateway.cli.options import Json, ProfileName, ReadGlobs, Ttl, Workspace, Wr
 from gateway.cli.output import complain, counted, print_json, print_table, say
 from gateway.client import AdminClient, ClientError, NotRunning
 from gateway.core.errors import invalid_params
-from gateway.planes.admin.wire import Amended, GrantInfo, Revoked
+from gateway.planes.admin.wire import Amended, GrantInfo, Revoked, Status
 from gateway.system.paths import GRANT_DIR_VARIABLE, Paths
+
+_REVOKES_AT_ONCE = 32
 
 
 def grant(
@@ -142,14 +144,26 @@ def revoke(
 
 
 def _revoke_all(workspace: str | None, forget: bool) -> list[Revoked]:
-    """One that fails does not spare the others."""
-    status = AdminClient().status()
+    """Side by side: one that fails, or is slow to end, spares no other."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    try:
+        status = AdminClient().status()  # A daemon of an earlier release knows only this.
+    except ClientError as error:
+        if error.code != "log_unavailable":
+            raise
+        status = AdminClient().call("revoke.targets", {}, Status)
     live = [*status.grants, *status.ending]  # The caller's own comes first.
     only = None if workspace is None else AdminClient(workspace).access().workspace
+    children = [g for g in live if g.parent == live[0].name and only in (None, g.workspace)]
+    with ThreadPoolExecutor(_REVOKES_AT_ONCE) as pool:
+        calls = [
+            pool.submit(AdminClient(g.workspace).revoke, g.name, forget=forget) for g in children
+        ]
     ended, failures = [], []
-    for child in (g for g in live if g.parent == live[0].name and only in (None, g.workspace)):
+    for call in calls:
         try:
-            ended.append(AdminClient(child.workspace).revoke(child.name, forget=forget))
+            ended.append(call.result())
         except ClientError as error:
             if error.code != "unknown_grant":  # That one has ended by itself.
                 failures.append(error)

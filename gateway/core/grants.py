@@ -1,6 +1,7 @@
 """One generation of one name: what it may do, and what must end with it."""
 
 import hashlib
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from gateway.core.workspaces import Root
 from gateway.system.paths import Paths
 
 OWNER = "owner"
+UNNAMED_RUN = re.compile(r"run(-\d+)?")  # What a `gatewayd run` is called, unless it is told.
 MAX_NAME_BYTES = 64
 Amendable = TypeVar("Amendable", Profile, "Amendment")
 Tally = Counter[str]  # What an ending closed, such as {"panes": 2}.

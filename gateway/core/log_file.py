@@ -184,6 +184,9 @@ class LogFile:
             line = _numbered(entry, self._last_seq + 1)
         if entry.is_denial:
             self._keep_denial(entry.grant_key, line)
+            self._waiting[0] = entry._replace(
+                is_denial=False
+            )  # Once, however often the rest fails.
         self._write(line)
         self._waiting.popleft()
         self._waiting_of[entry.grant_key] -= 1

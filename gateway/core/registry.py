@@ -102,6 +102,7 @@ class Registry:
         self._followers: list[Follower] = []
         self._by_key: dict[str, Grant] = {}
         self._by_name: dict[tuple[str, str], Grant] = {}
+        self._endings: dict[Grant, _Ending] = {}  # A second revoke gets the first one's result.
         self._adding_workspace, self._amending = trio.Lock(), trio.Lock()
         # One for each name: ending the earlier generation may take long, and holds up no other.
         self._naming: WeakValueDictionary[tuple[str, str], trio.Lock] = WeakValueDictionary()
@@ -315,6 +316,8 @@ class Registry:
                 raise Refused("owner_grant", "the owner's grant cannot be amended")
             grant.require_live(self._clock.now())
             changes.check()
+            if changes.read and changes.write is None:  # As it would in a new grant.
+                changes = Amendment(changes.read, grant.profile.narrowed(changes.read, ()).write)
             amendment = changes.applied_to(grant.record.amendment)
             record = msgspec.structs.replace(grant.record, amendment=amendment)
             with trio.CancelScope(shield=True):  # What is stored must also take effect.
@@ -352,12 +355,12 @@ class Registry:
 
     def begin_ending(self, grant: Grant, why: str) -> _Ending:
         """Not async, so that no call is admitted halfway through."""
-        ending = _Ending()
+        ending = self._endings.get(grant) or _Ending()
         if not grant.ended:
             family = grant.family()
             fresh = [member for member in family if not member.ended]
             for member in fresh:
-                member.ended = why
+                member.ended, self._endings[member] = why, ending
                 member.cancel_holds()
             self._tasks.spawn("ending a grant", self._close, family, fresh, why, ending)
         return ending
@@ -407,7 +410,7 @@ class Registry:
                 await follower.release(grant)
         ending.tally["grants"] += 1
         self.credentials.withdraw(grant)
-        del self._by_key[grant.record.key]
+        del self._by_key[grant.record.key], self._endings[grant]
         del self._by_name[grant.record.workspace, grant.name]
         if grant.parent:
             del grant.parent.children[grant]

@@ -13,7 +13,7 @@ from gateway.client.log import follow_batches, read_events
 from gateway.core.audit import AuditLog, RequestEvent, fault
 from gateway.core.config import Log
 from gateway.core.errors import StorageError
-from gateway.core.log_file import LogFile
+from gateway.core.log_file import Entry, LogFile
 from tests.support.clients import Refusal
 
 
@@ -220,3 +220,15 @@ def test_an_event_that_fits_only_in_part_is_written_whole_later(tmp_path, monkey
         assert (tmp_path / "log").read_bytes() == b""
         AuditLog(file).info("e", number=2)
     assert numbers_in(tmp_path / "log") == [1, 2]
+
+
+def test_a_denial_is_kept_once_however_often_the_log_fails(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EFBIG, "too large")
+
+    with open_log(tmp_path / "log", Log()) as file:
+        monkeypatch.setattr(file, "_write", fail)
+        file.append(Entry(b'{"event":"denial"}', "key", is_denial=True))
+        for number in range(5):
+            AuditLog(file).info("e", number=number)
+    assert len((tmp_path / "denials-key.jsonl").read_text().splitlines()) == 1

@@ -39,8 +39,8 @@ TABLES = (
 # Spelled out, so that opening one to sandboxes, or adding one that is open, has to be meant.
 OWNER_ONLY = """amend attach grant grant.vet launched run.begin run.end stop workspace.add
     workspace.remove worktrees"""
-WITHOUT_AN_ACTION = """access descriptor revoke status why runtime.describe PING bind abort
-    network/connect ee.daemon.capabilities ee.daemon.echo ee.daemon.shutdown"""
+WITHOUT_AN_ACTION = """access descriptor revoke revoke.targets status why runtime.describe PING bind
+    abort network/connect ee.daemon.capabilities ee.daemon.echo ee.daemon.shutdown"""
 WALK = """
 import json, os, socket, sys
 for method in sys.argv[1:]:

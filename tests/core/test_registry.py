@@ -331,3 +331,10 @@ async def test_a_grant_that_fails_half_made_leaves_nothing(core, monkeypatch, fa
     core.clock.time = 1000
     async with core.running():
         assert core.live() == {"owner": 1}
+
+
+async def test_a_second_revoke_gets_the_result_of_the_first(core):
+    async with core.running():
+        grant = await core.grant("a")
+        core.registry.begin_ending(grant, "revoked")
+        assert await core.registry.end(grant, "revoked") == {"grants": 1}

@@ -1,6 +1,7 @@
 """A grant's rules: joined down the lineage, amended while it lives, and never its identity."""
 
 import threading
+from pathlib import Path
 
 import pytest
 import trio
@@ -13,6 +14,7 @@ from gateway.core.grants import Amendment
 from gateway.core.rules import Rules
 from tests.support.agents import acting_as, install_stand_ins, start
 from tests.support.clients import Refusal
+from tests.support.daemon import eventually
 
 PLACES = st.lists(st.sampled_from(["/a", "/a/b", "/c"]), unique=True).map(tuple)
 profiles = st.builds(
@@ -156,3 +158,24 @@ def test_an_amendment_reaches_bindings_children_and_new_sandboxes_and_is_kept(un
     assert second["pane_id"] in sibling.panes()
     daemon.cli("amend", "second", "--read", "docs/**")  # It could have the wider one act for it.
     assert second["pane_id"] not in sibling.panes()
+
+
+def test_amending_what_is_read_narrows_writing_as_granting_does(daemon):
+    daemon.grant("a")
+    assert daemon.cli_json("amend", "a", "--read", "src/**")["write"] == ["src/**"]
+    assert daemon.cli_json("amend", "a", "--read", "**")["write"] == ["src/**"]
+
+
+def test_a_pane_that_waited_for_its_turn_starts_as_amended(daemon):
+    (daemon.workspace / "src").mkdir()
+    owner, grant = daemon.nebula(), daemon.grant("a")
+    first, nebula = owner.new_pane(), daemon.nebula(grant)
+    with daemon.tmux_stopped():
+        ahead = owner.begin("pane.zoom", pane_id=first, zoomed=False)
+        opening = nebula.begin("tab.new")
+        eventually(Path(grant["control_socket"]).with_name("gitconfig").exists)  # It is planned.
+        daemon.cli("amend", "a", "--write", "src/**")
+    owner.finish(ahead)
+    pane = nebula.finish(opening)["action"]["pane_id"]
+    nebula.call("pane.run", pane_id=pane, command="touch src/made made")
+    assert list(daemon.workspace.rglob("made")) == [daemon.workspace / "src/made"]

@@ -56,6 +56,8 @@ def status_of(host: Host, caller: Grant | None) -> wire.Status:
     )
 
 
+# As the first step of `revoke --all` it must be answered even while the log has no room.
+@METHODS.add("revoke.targets", Who.USER_OR_GRANT, Effect.ENDS)
 @METHODS.add("status", Who.USER_OR_GRANT, Effect.READS)
 async def status(context: Context, params: wire.Params) -> wire.Status:
     return status_of(context.host, context.granted.grant if context.granted else None)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -84,16 +85,21 @@ class Grants:
             raise Invalid("name_taken", message)
         profile = self._settings.config.profile(request.profile)
         profile = profile.narrowed(request.read, request.write)
-        earlier = self._registry.by_name(owner.grant, name)
-        if earlier and not request.replace and self.has_sandboxes_or_panes(earlier):
-            raise Refused("grant_has_panes", f"{name!r} has live panes; `--replace` ends them")
+        if earlier := self._registry.by_name(owner.grant, name):
+            self._require_replaceable(request, earlier)
         return NewGrant(name, request.profile, profile, owner.root.path, request.ttl)
+
+    def _require_replaceable(self, request: GrantRequest, earlier: Grant) -> None:
+        if not request.replace and self.has_sandboxes_or_panes(earlier):
+            message = f"{earlier.name!r} has live panes; `--replace` ends them"
+            raise Refused("grant_has_panes", message)
 
     def has_sandboxes_or_panes(self, grant: Grant) -> bool:
         return grant in self._runs or self._terminals.has_panes(grant)
 
     async def make(self, owner: Authority, name: str, request: GrantRequest) -> Authority:
-        return await self._registry.grant(owner, self.vet(owner, name, request))
+        new = self.vet(owner, name, request)
+        return await self._registry.grant(owner, new, partial(self._require_replaceable, request))
 
     async def begin_run(
         self,

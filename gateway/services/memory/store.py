@@ -9,7 +9,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from gateway.core.errors import Denied, Invalid, NotFound, Refused, Rule
-from gateway.core.grants import OWNER, Grant
+from gateway.core.grants import OWNER, UNNAMED_RUN, Grant
 from gateway.services.memory.model import Draft, Forgotten, Kind, Stored
 from gateway.services.memory.terms import index_text
 from gateway.system.timestamps import timestamp
@@ -96,8 +96,10 @@ class Author(NamedTuple):
 
     @classmethod
     def of(cls, grant: Grant) -> "Author":
-        parents = tuple(above.name for above in reversed(grant.lineage[1:-1]))
-        return cls(grant.name, grant.generation, parents)
+        parents, head = [above.name for above in reversed(grant.lineage[1:-1])], grant.head
+        if UNNAMED_RUN.fullmatch(head.name):  # Unrelated commands get this name in turn.
+            parents[:1] = [f"{head.name}#{head.generation}"]
+        return cls(grant.name, grant.generation, tuple(parents))
 
     def is_or_succeeds(self, writer: "Author") -> bool:
         """A later generation of a name is the same author only under the same parents."""

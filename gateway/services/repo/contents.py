@@ -92,6 +92,9 @@ class Contents:
         named = paths if len(paths) <= _MAX_NAMED_PATHS else ()
         return bytes((await self._run("ls-files", "--stage", "-z", "--", *named)).stdout.head)
 
+    async def tracked_paths(self) -> list[str]:
+        return os.fsdecode(self._output(await self._run("ls-files", "-z"))).split("\0")[:-1]
+
     async def stream_objects(
         self, ids: Sequence[str], begin: Callable[[str, int], Receiver]
     ) -> None:

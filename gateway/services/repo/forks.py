@@ -4,6 +4,9 @@ import os
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
+from math import inf
+from weakref import WeakValueDictionary
 
 import msgspec
 import trio
@@ -11,12 +14,14 @@ import trio
 from gateway.core.audit import AuditLog
 from gateway.core.errors import Refused, explain
 from gateway.core.state import State
+from gateway.core.tasks import Tasks
 from gateway.services.repo.leftovers import names_in, remove_leftovers
 from gateway.services.repo.model import Worktree
 from gateway.services.repo.worktrees import LOCK_REASON, Listed, Worktrees, require_success
 from gateway.system.sandbox import guarded
 
 _RECORD_KIND = "fork"
+_LINGER_SECONDS = 2  # So long a cancelled fork waits for its undoing, which then goes on alone.
 
 
 class _Fork(msgspec.Struct):
@@ -32,24 +37,40 @@ class _Fork(msgspec.Struct):
 class Forks:
     """The forks under way. Each is in the state store until it is whole or undone."""
 
-    def __init__(self, log: AuditLog, state: State, worktrees: Worktrees) -> None:
-        self._log, self._state, self._worktrees = log, state, worktrees
+    def __init__(self, log: AuditLog, state: State, worktrees: Worktrees, tasks: Tasks) -> None:
+        self._log, self._state, self._worktrees, self._tasks = log, state, worktrees, tasks
+        self._checking_out: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
 
     @asynccontextmanager
     async def creating(self, worktree: Worktree) -> AsyncIterator[None]:
-        """Make the branch and the worktree. If the block fails or the daemon dies, both go."""
-        made = _Fork(worktree, f"gatewayd fork {secrets.token_hex(8)}")
+        """Make the branch and the worktree. If the block fails or the daemon dies, both go.
+
+        What must not be cut short is done by a task of the daemon's, so it holds up no revoke.
+        """
+        made, wanted = _Fork(worktree, f"gatewayd fork {secrets.token_hex(8)}"), trio.CancelScope()
+        workspace = worktree.repo_root
+
+        async def create() -> None:
+            with wanted:
+                async with self._worktrees.changing(workspace):
+                    await self._create(made)
+
         try:
-            async with self._worktrees.changing(made.worktree.repo_root):
-                await self._create(made)
+            await self._tasks.see_through("making a worktree", create)
+            async with self._checking_out.setdefault(workspace, trio.Lock()):
+                await self._worktrees.check_out(workspace, worktree.path, worktree.branch)
             yield
         except BaseException as error:
-            with trio.CancelScope(shield=True):
-                await self._roll_back(made, error)
+            wanted.cancel()
+            was_cancelled = not isinstance(error, Exception)
+            with trio.move_on_after(
+                _LINGER_SECONDS if was_cancelled else inf, shield=was_cancelled
+            ):
+                await self._tasks.see_through(
+                    "undoing a fork", partial(self._roll_back, made, error)
+                )
             raise
-        finally:
-            if made.folder:
-                self._worktrees.under_way.discard(worktree.path)
+        self._worktrees.under_way.discard(worktree.path)
         with trio.CancelScope(shield=True):
             await self._state.delete_record(_RECORD_KIND, made.mark)
 
@@ -80,15 +101,15 @@ class Forks:
             )
             require_success(done, "worktree_create_failed", path=path, branch=branch)
             made.registered = True
-        await self._worktrees.check_out(workspace, path, branch)
 
     async def _roll_back(self, made: _Fork, cause: BaseException) -> None:
-        if not made.folder:
-            return
         try:
-            async with self._worktrees.changing(made.worktree.repo_root):
-                await self._undo(made)
-            await self._state.delete_record(_RECORD_KIND, made.mark)
+            with trio.CancelScope(shield=True):
+                async with self._worktrees.changing(made.worktree.repo_root):
+                    if made.folder:  # Known only now, since `_create` had the lock.
+                        self._worktrees.under_way.discard(made.worktree.path)
+                        await self._undo(made)
+                        await self._state.delete_record(_RECORD_KIND, made.mark)
         except Exception as error:
             if not isinstance(cause, Exception):
                 self._log.report_fault("undoing a fork", error)

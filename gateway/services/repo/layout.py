@@ -84,7 +84,11 @@ def common_directory(git_dir: str) -> str:
     return follow_pointer(git_dir, "commondir") or git_dir
 
 
-def pointer_targets(top: str) -> list[str]:
+def objects_directory(top: str) -> str:
+    return os.path.realpath(f"{common_directory(git_directory(top))}/objects")
+
+
+def pointer_targets(top: str, *, with_alternates: bool) -> list[str]:
     """Every place that Git is sent to from a checkout, as it is named and as it really is."""
     git_dir = git_directory(top)
     common = common_directory(git_dir)
@@ -93,7 +97,7 @@ def pointer_targets(top: str) -> list[str]:
         with suppress(OSError), os.scandir(folder) as entries:
             links = [entry.path for entry in entries if entry.is_symlink()]
             targets += [os.path.normpath(os.path.join(folder, os.readlink(p))) for p in links]
-    borrowers = [f"{common}/objects"]
+    borrowers = [f"{common}/objects"] if with_alternates else []
     for objects in borrowers:  # It grows as it goes.
         for line in _text(os.path.realpath(f"{objects}/info"), "alternates").splitlines():
             lender = os.path.normpath(os.path.join(objects, line.replace("\0", "")))

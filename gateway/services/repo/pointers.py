@@ -60,11 +60,14 @@ class Pointers(Follower):
             return
         workspace, file = grant.root.path, self._folder / workspace_hash(grant.root.path)
         stored, given = _load(file), self._writable.given_with(workspace)
-        if given and stored and stored.identity == grant.root.identity:
+        top = layout.top_level(workspace)
+        # An agent in another worktree of the repository can write its objects, and so `alternates`.
+        is_shared = top and self._writable.given_with(layout.objects_directory(top))
+        if (given or is_shared) and stored and stored.identity == grant.root.identity:
             self._noted[workspace] = stored
             return
-        top = layout.top_level(workspace)
-        targets = layout.pointer_targets(top) if top else []
+        with_alternates = bool(given or not is_shared)
+        targets = layout.pointer_targets(top, with_alternates=with_alternates) if top else []
         if given and given != workspace:  # An agent could write it as part of a larger place.
             targets = [path for path in targets if is_within(path, given)]
         self._noted[workspace] = noted = _Noted(grant.root.identity, top, targets)

@@ -10,6 +10,7 @@ from gateway.core.grants import Grant
 from gateway.core.registry import Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
+from gateway.core.tasks import Tasks, open_tasks
 from gateway.services.repo import for_sandboxes, layout
 from gateway.services.repo.cleaning import survey
 from gateway.services.repo.contents import Contents
@@ -35,10 +36,11 @@ class Repositories:
         state: State,
         launcher: Launcher,
         pointers: Pointers,
+        tasks: Tasks,
     ) -> None:
         self._pointers, self._git = pointers, Git(settings, launcher)
         self._worktrees = Worktrees(self._git, settings.programs)
-        self._forks = Forks(log, state, self._worktrees)
+        self._forks = Forks(log, state, self._worktrees, tasks)
 
     def _checkout(self, authority: Authority) -> Checkout | None:
         return self._pointers.checkout(authority.grant.workspace.path, authority.root.path)
@@ -49,6 +51,13 @@ class Repositories:
             return None
         root, is_trusted = authority.root.path, authority.rules.trusted
         return Contents(self._git, checkout, root, quotes_git=is_trusted)
+
+    async def tracked_paths(self, authority: Authority) -> list[str]:
+        """Relative to the root. There are none if Git cannot say."""
+        with suppress(GatewayError, HostError):
+            if contents := self.contents(authority):
+                return await contents.tracked_paths()
+        return []
 
     def branch_at(self, grant: Grant, directory: str) -> str:
         """The branch that a shell of the grant is on; empty outside Git, or when it is detached."""
@@ -109,5 +118,6 @@ async def open_repositories(
             pointers.opened(owner)
         except (GatewayError, OSError) as error:  # One workspace must not stop the others.
             log.report_fault(f"noting where the Git of {owner.root.path} is", error)
-    with registry.followed_by(pointers):
-        yield Repositories(settings, log, state, launcher, pointers)
+    async with open_tasks(log) as tasks:
+        with registry.followed_by(pointers):
+            yield Repositories(settings, log, state, launcher, pointers, tasks)

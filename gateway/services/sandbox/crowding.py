@@ -2,7 +2,7 @@
 
 Refusing would let any agent shut the others out, and leaving secrets unmasked would let it
 uncover them. So the folder that holds most of them is replaced by one that has only its other
-entries. Those work as before, but nothing can be added beside them.
+entries, those that Git tracks first. They work as before, but nothing can be added beside them.
 """
 
 import os
@@ -23,6 +23,7 @@ class CrowdedFolder(NamedTuple):
     path: str
     kept: list[str]  # The names of the entries that are still shown.
     missing: int
+    misses_tracked: bool  # Git would take those for deleted.
 
     def leaves_out(self, path: str) -> bool:
         name = os.path.relpath(path, self.path).partition("/")[0]
@@ -37,9 +38,13 @@ class CrowdedFolder(NamedTuple):
         )
 
 
-def fit(root: str, found: Protection) -> tuple[Protection, list[CrowdedFolder]]:
+def is_crowded(found: Protection) -> bool:
+    return not _fits(_all_of(found))
+
+
+def fit(root: str, found: Protection, tracked: list[str]) -> tuple[Protection, list[CrowdedFolder]]:
     """The protected paths that get a mount each, and the folders that stand for the rest."""
-    if not _fits(_all_of(found)):  # An empty file has nothing to hide.
+    if is_crowded(found):  # An empty file has nothing to hide.
         found = found._replace(secrets=[p for p in found.secrets if not _is_empty(f"{root}/{p}")])
     paths, crowded = _all_of(found), list[str]()
     while not _fits(paths):
@@ -50,8 +55,10 @@ def fit(root: str, found: Protection) -> tuple[Protection, list[CrowdedFolder]]:
     for folder in crowded:
         inside = _by_entry(folder, _all_of(found))
         covered = {*found.secrets, *found.unlisted}
-        names, missing = _entries_to_keep(root, folder, inside, covered, len(crowded))
-        folders.append(CrowdedFolder(f"{root}/{folder}".removesuffix("/"), names, missing))
+        in_git = set(_by_entry(folder, tracked))
+        names, missing = _entries_to_keep(root, folder, inside, covered, in_git, len(crowded))
+        place = f"{root}/{folder}".removesuffix("/")
+        folders.append(CrowdedFolder(place, names, len(missing), bool(missing & in_git)))
         shown.update(path for name in names for path in inside[name])
     return Protection(*([path for path in kind if path in shown] for kind in found)), folders
 
@@ -96,9 +103,14 @@ def _by_entry(folder: str, paths: list[str]) -> dict[str, list[str]]:
 
 
 def _entries_to_keep(
-    root: str, folder: str, inside: dict[str, list[str]], covered: set[str], sharing: int
-) -> tuple[list[str], int]:
-    """Those that take the fewest mounts, folders first; and how many entries that leaves out."""
+    root: str,
+    folder: str,
+    inside: dict[str, list[str]],
+    covered: set[str],
+    tracked: set[str],
+    sharing: int,
+) -> tuple[list[str], set[str]]:
+    """The tracked ones, then those that take the fewest mounts, folders first; and the rest."""
 
     def cost(name: str) -> int:
         paths = [path.removeprefix(folder) for path in inside.get(name, ())]
@@ -106,10 +118,14 @@ def _entries_to_keep(
 
     with os.scandir(f"{root}/{folder}") as scan:
         entries = [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in scan]
-    ranked = sorted((cost(n), not is_dir, n) for n, is_dir in entries if folder + n not in covered)
+    ranked = sorted(
+        (n not in tracked, cost(n), not is_dir, n)
+        for n, is_dir in entries
+        if folder + n not in covered
+    )
     kept, room = [], MAX_MOUNTS_KEPT // sharing
-    for mounts, _, name in ranked:
+    for _, mounts, _, name in ranked:
         if mounts <= room:
             kept.append(name)
             room -= mounts
-    return kept, len(entries) - len(kept)
+    return kept, {name for name, _ in entries}.difference(kept)

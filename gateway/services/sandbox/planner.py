@@ -18,6 +18,7 @@ from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.services.repo.service import Repositories
 from gateway.services.sandbox import private
+from gateway.services.sandbox.crowding import is_crowded
 from gateway.services.sandbox.protection import ProtectedPaths
 from gateway.services.sandbox.tree import Reach, folders_above, mount_tree
 from gateway.system import installation, toolchains
@@ -60,14 +61,15 @@ class Planner:
         await self._launcher.require_sandbox()
         protected = await self._protected.find(authority, reach.readable)
         git = self._repositories.sandbox_mounts(authority) if root in reach.readable else []
-        tree = await trio.to_thread.run_sync(mount_tree, reach, protected, git)
+        tracked = await self._repositories.tracked_paths(authority) if is_crowded(protected) else []
+        tree = await trio.to_thread.run_sync(mount_tree, reach, protected, git, tracked)
 
         env = self._environment(rules, environ, kind)
         env |= await self._repositories.sandbox_environment(authority, tree.masked)
         owners = list(self._registry.owners)
         mounts = await trio.to_thread.run_sync(self._base_mounts, root, owners, env)
         outside = [*(_agent_state_mounts(kind) if kind else ()), *_profile_mounts(rules)]
-        self._settings.writable.remember(m.path for m in outside if m.kind == "write")
+        self._settings.writable.remember(m.path for m in (*outside, *git) if m.kind == "write")
         mounts += [*private.private_mounts(self._paths, grant, self._home), *outside, *tree.mounts]
         areas = [root, *(mount.path for mount in outside if mount.kind == "write")]
         mounts, pinned = _with_installation_read_only(mounts, areas)

@@ -106,6 +106,8 @@ class Sandboxes(Follower):
         authority.require(Action.TERMINAL)
         grant = authority.grant
         if authority.rules.trusted:
+            if grant.record.agent_kind:  # We choose its program, and so the interpreter of that.
+                environ = self._settings.programs.environment(environ)
             env = {**environ, **authority.rules.env}
             return Unconfined(env | self._identity(grant, pane_id, env))
         kind = self._settings.config.kinds.get(agent_kind or grant.record.agent_kind or "")

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from gateway.core.config import Action
 from gateway.core.errors import Denied, Rule
 from gateway.core.rules import Rules, Scope
@@ -57,11 +59,18 @@ def _subtrees(root: str, trees: list[str], operation: str, scopes: tuple[Scope, 
     return trees
 
 
-def mount_tree(reach: Reach, found: Protection, git: list[Mount]) -> Tree:
-    """It blocks. `found` has only readable paths, and `git` are the Git directories' mounts."""
+def mount_tree(reach: Reach, found: Protection, git: list[Mount], tracked: list[str]) -> Tree:
+    """It blocks. `found` has only readable paths, and `git` are the Git directories' mounts.
+
+    `tracked` matters only in a root that is crowded.
+    """
     root = reach.root
     read_only = [path for path in found.read_only if reach.can_write(f"{root}/{path}")]
-    protected, crowded = fit(root, found._replace(read_only=read_only))
+    protected, crowded = fit(root, found._replace(read_only=read_only), tracked)
+    notices = [folder.notice for folder in crowded]
+    if git and any(folder.misses_tracked for folder in crowded):
+        git = [msgspec.structs.replace(mount, kind="read") for mount in git]
+        notices.append("Git is read-only here, since a commit would delete what is missing")
     mounts = [Mount("hide-folder", root)]
     mounts += [mount for path in reach.readable for mount in guarded(path)]
     mounts += [mount for path in reach.writable for mount in guarded(path, write=True)]
@@ -75,7 +84,6 @@ def mount_tree(reach: Reach, found: Protection, git: list[Mount]) -> Tree:
     mounts += [Mount("hide-folder", f"{root}/{path}") for path in protected.unlisted]
     fixed = [f"{root}/{path}" for paths in protected for path in paths]
     pinned = folders_above([*fixed, *(folder.path for folder in crowded)], reach.writable)
-    notices = [folder.notice for folder in crowded]
     if deep := next((path for path in protected.unlisted if is_too_deep(f"{path}/")), None):
         notices.append(f"{deep[:60]!a}... is too deep to search for secrets, so it appears empty")
     return Tree(mounts, pinned, protected.secrets, notices)

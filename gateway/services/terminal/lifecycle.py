@@ -72,20 +72,26 @@ class Lifecycle:
     async def _prepare(
         self, authority: Authority, cwd: str | None, shell: str | None, pane_id: int | None = None
     ) -> _Prepared:
-        cwd, mark, rules = start_directory(authority, cwd), secrets.token_hex(6), authority.rules
+        cwd, mark = start_directory(authority, cwd), secrets.token_hex(6)
         program = find_shell(self._settings.programs, shell, self._settings.config.terminal.shell)
-        command = integrate(program, mark, os.environ if rules.trusted else {})
+        command = integrate(program, mark, os.environ if authority.rules.trusted else {})
         pane_id = pane_id or await self._state.next_number("pane")
-        found = await self._sandboxes.surroundings(authority, host_environment(), pane_id=pane_id)
-        key, planned = authority.grant.record.key, None
-        if isinstance(found, Sandbox):
-            planned = Planned(found, rules)
+        key = authority.grant.record.key
         record = PaneRecord(pane_id, key, mark, command.integrated, readable(cwd))
-        return _Prepared(authority, record, command, cwd, found, planned)
+        return _Prepared(authority, record, command, cwd, *await self._plan(authority, pane_id))
+
+    async def _plan(
+        self, authority: Authority, pane_id: int
+    ) -> tuple[Surroundings, Planned | None]:
+        rules = authority.rules
+        found = await self._sandboxes.surroundings(authority, host_environment(), pane_id=pane_id)
+        return found, Planned(found, rules) if isinstance(found, Sandbox) else None
 
     async def _start(self, prepared: _Prepared, before: list[str], *after: list[str]) -> str:
         """Start the shell with the tmux command that begins `before`. Returns the pane's id."""
         authority, record, shell, cwd, surroundings, planned = prepared
+        while planned and planned.rules is not authority.rules:  # Amended while it waited its turn.
+            surroundings, planned = await self._plan(authority, record.id)
         marked = f"{PANE_VARIABLE}={record.id}"  # Tells our panes from a person's after a crash.
         with ExitStack() as resources:
             command = self._launcher.for_tmux(

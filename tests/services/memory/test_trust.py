@@ -80,3 +80,12 @@ def test_a_reused_name_is_the_same_author_only_under_the_same_parents(unstarted)
     assert "another's" in daemon.cli(*by_the_owner, "restore", own, status=1).stderr
     daemon.cli(*by_the_owner, "forget", rule)
     assert live(client(daemon)) == set()
+
+
+def test_unnamed_runs_are_different_authors(daemon):
+    def inside(name, *words, status=0):
+        return daemon.cli("run", *name, "--", "gatewayd", "memory", *words, status=status).stdout
+
+    for name, status in (((), 1), (("--name", "mine"), 0)):
+        made = json.loads(inside(name, "remember", f"Never push: {name}", "--json"))
+        inside(name, "forget", made["id"], status=status)

@@ -121,3 +121,14 @@ def test_conditional_identity_and_global_ignores_still_apply(unstarted):
     daemon = unstarted.start()
     assert daemon.cli("run", "--", "git", "config", "user.name").stdout == "At Work\n"
     assert daemon.cli("check").stdout == "allow\n"
+
+
+def test_a_worktrees_sandbox_plants_no_pointer_for_a_later_grant(unstarted, other):
+    daemon, worktree, git = unstarted, unstarted.base / "linked", unstarted.workspace / ".git"
+    commit(daemon, daemon.workspace, "a.py", "x = 1\n")
+    daemon.git("worktree", "add", "-qb", "f", worktree)
+    plant = f"printf '%s\\n' {other}/.git/objects {other}/.git/index >{git}/objects/info/alternates"
+    plant += f"; ln -sf {other}/.git/index {git}/worktrees/linked/index"
+    daemon.start().cli("run", "--", "sh", "-c", plant, cwd=worktree)
+    done = daemon.cli("run", "--", "gatewayd", "check", "--staged", cwd=worktree, status=3)
+    assert PRIVATE not in done.stdout + done.stderr

@@ -102,3 +102,17 @@ def test_a_sandbox_has_a_limit_on_processes_of_its_own(unstarted, shell):
     forked = nebula.call("pane.exec", pane_id=nebula.new_pane(), argv=["python3", "fork.py"])
     assert 16 <= int(forked["stdout"]) < 20
     assert 16 <= int(shell("ulimit -u 100 2>/dev/null; exec python3 fork.py").stdout) < 20
+
+
+@pytest.mark.parametrize("tracked", [3, 300])
+def test_a_crowd_gets_no_tracked_file_deleted_by_anothers_commit(daemon, shell, tracked):
+    (daemon.workspace / "src").mkdir()
+    for number in range(tracked):
+        (daemon.workspace / f"src/{number}.py").write_text("code\n")
+    daemon.git("add", ".")
+    daemon.git("commit", "-qm", "first")
+    shell("cd src; mkdir d{1..260}; for n in {1..520}; do echo x >$n.key; done", "--write", "src")
+    done = shell("touch new; git add -A && git commit -qm work; git ls-tree -r HEAD | wc -l")
+    can_commit = tracked == 3
+    assert int(done.stdout) == tracked + can_commit
+    assert ("Git is read-only here" in done.stderr) != can_commit

@@ -153,3 +153,15 @@ def test_its_own_installation_is_read_only_inside(unstarted):
         assert (doctor.returncode, "from which Python loads code" in doctor.stdout) == (1, True)
     finally:
         gatewayd("stop")
+
+
+def test_a_trusted_agents_interpreter(unstarted):
+    daemon, folder, agent = unstarted, unstarted.workspace / "bin", unstarted.user_home / "agent"
+    agent.write_text("#!/usr/bin/env sh\necho ran >~/ran; exec cat\n")
+    agent.chmod(0o755)
+    daemon.configure(f'kinds.codex.command = ["{agent}"]')
+    daemon.env["PATH"] = f"{folder}:{daemon.env['PATH']}"
+    marks = plant(daemon.start(), folder, ["sh"])
+    daemon.nebula().call("agent.start", name="a", kind="codex", profile="trusted")
+    eventually(lambda: os.listdir(marks) or (daemon.user_home / "ran").exists())
+    assert os.listdir(marks) == []
