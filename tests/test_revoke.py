@@ -16,7 +16,7 @@ from gateway.client import ClientError
 from tests.support.agents import install_stand_ins
 from tests.support.clients import Refusal
 from tests.support.daemon import GATEWAYD, eventually
-from tests.support.processes import descendants_named, marked_with
+from tests.support.processes import descendants_named, is_alive, marked_with
 
 
 @pytest.fixture
@@ -197,3 +197,17 @@ def test_of_two_runs_that_take_one_name_at_once_the_second_is_refused(daemon):
         daemon.process.send_signal(signal.SIGCONT)
         replies = [json.loads(client.makefile().readline()) for client in clients]
     assert [r["error"]["data"]["reason"] for r in replies if "error" in r] == ["grant_has_panes"]
+
+
+def test_all_that_runs_is_killed_though_the_daemon_hangs(daemon):
+    daemon.nebula(daemon.grant("a")).new_pane()
+    shell = int(daemon.tmux("list-panes", "-a", "-F", "#{pane_pid}"))
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        assert "may still be live" in daemon.cli("revoke", "--all", status=1).stderr
+        assert not is_alive(shell)
+    finally:
+        daemon.kill()
+    assert "revoke --all" in daemon.cli("revoke", "a", status=1).stderr
+    daemon.cli("revoke", "--all")
+    assert [grant.name for grant in daemon.start().admin().status().grants] == ["owner"]

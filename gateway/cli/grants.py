@@ -10,6 +10,7 @@ from gateway.planes.admin.wire import Amended, GrantInfo, Revoked, Status
 from gateway.system.paths import GRANT_DIR_VARIABLE, Paths
 
 _REVOKES_AT_ONCE = 32
+_ANSWER_SECONDS = 5  # After which `revoke --all` takes the daemon for hung.
 
 
 def grant(
@@ -87,7 +88,11 @@ def amend(
     else:
         reads, writes = (" ".join(globs) or "nothing" for globs in (now.read, now.write))
         say(f"amended {now.name}, generation {now.generation}: reads {reads}, writes {writes}")
-    if amended.has_running and not now.trusted:
+    if now.parent != "owner":
+        complain(f"the limits of {now.parent!r} still hold for it too")
+    if now.trusted:
+        complain("its terminals have no sandbox, so the change holds only for file calls")
+    elif amended.has_running:
         complain(
             "what is running keeps the mounts that it was started with; "
             "the change holds for file calls, and for the panes and execs that start from now on"
@@ -114,24 +119,23 @@ def revoke(
     """
     if all == (name is not None):
         raise invalid_params("give either a grant's name or `--all`")
-    if name is not None:
-        ended = [AdminClient(workspace or ".").revoke(name, forget=forget)]
-    else:
-        try:
+    is_plain_all = all and not workspace and not forget
+    try:
+        if name is not None:
+            ended = [AdminClient(workspace or ".").revoke(name, forget=forget)]
+        else:
             ended = _revoke_all(workspace, forget)
-        except NotRunning:
-            if (
-                workspace
-                or forget
-                or GRANT_DIR_VARIABLE in os.environ
-                or not Paths().state.exists()
-            ):
-                raise
-            ended = _revoke_all_without_daemon()
-            complain("gatewayd is not running; the next one that starts ends the other grants")
-            if not ended and not json:
-                say("no grant had anything running")
-                return
+    except ClientError as error:
+        is_unanswered = error.code in ("not_running", "no_reply")
+        if not is_unanswered or GRANT_DIR_VARIABLE in os.environ or not Paths().state.exists():
+            raise
+        if not is_plain_all:
+            message = f"{error}. Plain `gatewayd revoke --all` ends every sandbox without it"
+            raise type(error)(error.code, message) from None
+        ended = _revoke_all_without_daemon(error)
+        if not ended and not json:
+            say("no grant had anything running")
+            return
     if json:
         print_json(ended if all else ended[0])
         return
@@ -148,7 +152,9 @@ def _revoke_all(workspace: str | None, forget: bool) -> list[Revoked]:
     from concurrent.futures import ThreadPoolExecutor
 
     try:
-        status = AdminClient().status()  # A daemon of an earlier release knows only this.
+        status = AdminClient(
+            timeout=_ANSWER_SECONDS
+        ).status()  # A daemon of an earlier release knows only this.
     except ClientError as error:
         if error.code != "log_unavailable":
             raise
@@ -173,14 +179,23 @@ def _revoke_all(workspace: str | None, forget: bool) -> list[Revoked]:
     return ended
 
 
-def _revoke_all_without_daemon() -> list[Revoked]:
+def _revoke_all_without_daemon(cause: ClientError) -> list[Revoked]:
     import trio
 
-    from gateway.services.sandbox.processes import end_all_without_daemon
+    from gateway.services.sandbox.processes import end_all_without_daemon, kill_all
 
+    if not isinstance(cause, NotRunning):
+        killed = sum(count for _, count in trio.run(kill_all, Paths()))
+        raise ClientError(
+            cause.code,
+            f"{cause}, so the grants may still be live. All that they had running was killed "
+            f"({counted(killed, 'processes')}). Kill the daemon, and run this again",
+        )
+    ended = trio.run(end_all_without_daemon, Paths())
+    complain("gatewayd is not running; the next one that starts ends the other grants")
     return [
         Revoked(label.name, label.generation, {"grants": 1, "processes": killed})
-        for label, killed in trio.run(end_all_without_daemon, Paths())
+        for label, killed in ended
     ]
 
 

@@ -87,6 +87,8 @@ class AdminClient:
                 message = "gatewayd is not running; start it with `gatewayd start`"
             raise NotRunning("not_running", message) from None
         if error := reply.get("error"):
+            if error["data"]["reason"] == "method_not_found":
+                error["message"] += "; if gatewayd has been upgraded, run `gatewayd restart`"
             raise ClientError(error["data"]["reason"], error["message"], error["data"]["details"])
         try:
             return msgspec.convert(reply["result"], result)

@@ -44,6 +44,8 @@ def start_in_this_terminal(
     find: Find, surroundings: Surroundings, argv: Sequence[str], cwd: str, records: Path
 ) -> subprocess.Popen[bytes]:
     """Start a child with our own streams. The caller has one thread, and ignores Ctrl-C."""
+    if re.match(r"[^=]*/.*=", argv[0]):  # A path, which `env` would take for an assignment.
+        argv = ["/bin/sh", "-c", 'exec "$0" "$@"', *argv]
     env = "env" if isinstance(surroundings, Sandbox) else find("env")
     with ExitStack() as resources:
         command = command_for(find, surroundings, [env, *RESTORE_SIGNALS, *argv], cwd, resources)

@@ -110,16 +110,16 @@ async def begin_run(context: Context, params: wire.RunParams) -> wire.RunPlan:
     """The command then starts the program itself, in its own terminal."""
     if context.peer.pid is None:
         raise Refused("unknown_peer", "run it in the same PID namespace as the daemon")
-    context.call.target = params.name
+    name = context.call.target = params.name or context.host.grants.name_for_run(context.authority)
     run = await context.host.grants.begin_run(
         context.authority,
-        params.name,
+        name,
         _request(params),
         context.peer.pid,
         params.program,
         params.environment,
     )
-    made, context.call.target = run.grant, run.grant.name
+    made = run.grant
     surroundings = json.dumps(msgspec.to_builtins(run.surroundings))
     return wire.RunPlan(
         made.name, made.record.key, made.root.path, surroundings, str(run.records), run.programs

@@ -101,18 +101,21 @@ class Grants:
         new = self.vet(owner, name, request)
         return await self._registry.grant(owner, new, partial(self._require_replaceable, request))
 
+    def name_for_run(self, owner: Authority) -> str:
+        """Nobody else takes it, if `begin_run` is called before anything is awaited."""
+        names = (f"run-{number}" if number > 1 else "run" for number in count(1))
+        return self._registry.first_unused(owner.grant, names)
+
     async def begin_run(
         self,
         owner: Authority,
-        name: str | None,
+        name: str,
         request: GrantRequest,
         client_pid: int,
         program: str,
         environ: Mapping[str, str],
     ) -> Run:
         """Make a grant that ends with the client. A known agent gets its login, as in a pane."""
-        usual_names = (f"run-{number}" if number > 1 else "run" for number in count(1))
-        name = name or self._registry.first_unused(owner.grant, usual_names)
         made = await self.make(owner, name, request)
         try:
             with made.grant.hold("run.begin"):

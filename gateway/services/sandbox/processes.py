@@ -102,18 +102,19 @@ async def open_grant_processes(
 
 
 async def end_all_without_daemon(paths: Paths) -> list[tuple[Label, int]]:
-    """Kill what every grant but the owners' has running. Returns how many processes each had.
+    """`kill_all`, with a note for the next daemon to store the ends.
 
-    The state store is not opened, since it may be what is broken. The next daemon stores the ends.
+    The state store is not opened, since it may be what is broken.
     """
     with daemon_lock(paths.state):
         try:
-            return await _end_all(paths)
+            return await kill_all(paths)
         finally:
             paths.pending_revoke.touch(0o600)
 
 
-async def _end_all(paths: Paths) -> list[tuple[Label, int]]:
+async def kill_all(paths: Paths) -> list[tuple[Label, int]]:
+    """Kill what every grant but the owners' has running. Returns how many processes each had."""
     records = ProcessRecords(paths.process_records)
     unrecorded = await _sandboxes_by_key(paths, ())
     ended, stuck = [], []

@@ -134,3 +134,13 @@ def test_the_command_loads_none_of_the_daemons_slow_libraries(daemon):
     done = subprocess.run(argv, env=env, cwd=daemon.workspace, capture_output=True, check=True)
     loaded = set(done.stderr.decode().split())
     assert "msgspec" in loaded and not loaded & {"trio", "psutil", "wcmatch", "structlog"}
+
+
+def test_a_path_with_an_equals_sign_is_a_program(daemon):
+    (daemon.workspace / "mode=debug").symlink_to("/bin")
+    assert daemon.cli("run", "--", "./mode=debug/echo", "$0").stdout == "$0\n"
+
+
+def test_a_refused_run_is_logged_with_its_name(daemon):
+    daemon.cli("run", "--profile", "reviewer", "--", "true", status=1)
+    assert [event["target"] for event in daemon.events(method="run.begin")] == ["run"]
