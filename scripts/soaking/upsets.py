@@ -96,7 +96,7 @@ def no_descriptors(daemon, grant, short):
             lambda: owner(daemon).grant("starved"),
             lambda: nebula.call("pane.close", pane_id=nebula.new_pane()),
         ]
-        for spare in range(6 if short else 16):
+        for spare in range(16):
             taken = set(map(int, os.listdir(f"/proc/{process.pid}/fd")))
             free = [fd for fd in range(max(taken) + spare + 2) if fd not in taken]
             process.rlimit(resource.RLIMIT_NOFILE, (free[spare], limits[1]))

@@ -145,7 +145,11 @@ class Grant:
 
     def cannot_launch(self):
         """A sandbox can be given only whole folders."""
-        mountable = all(glob in WHOLE_FOLDERS for glob in self.read + self.write)
+        mountable = all(
+            all(glob in WHOLE_FOLDERS for glob in globs)
+            or ("**" in globs and not any(glob.startswith("!") for glob in globs))
+            for globs in (self.read, self.write)
+        )
         return None if mountable or self.profile == "trusted" else denied("globs_not_subtrees")
 
     def cannot_fork(self):

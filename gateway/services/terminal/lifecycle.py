@@ -146,12 +146,16 @@ class Lifecycle:
                 "-F",
                 "#{pane_id}",
             ]
-            tmux_id = await self._start(prepared, words)
-            with suppress(TmuxRefused):
-                await server.run(["set-option", "-w", "-t", tmux_id, "@gatewayd_window", window])
-            for row in await list_panes(server) if is_first else ():
-                if row.is_placeholder:
-                    await server.run(["kill-pane", "-t", row.pane])
+            try:
+                tmux_id = await self._start(prepared, words)
+                with suppress(TmuxRefused):
+                    await server.run(
+                        ["set-option", "-w", "-t", tmux_id, "@gatewayd_window", window]
+                    )
+            finally:  # A server that was started for a launch that failed must not stay.
+                for row in await list_panes(server) if is_first else ():
+                    if row.is_placeholder:
+                        await server.run(["kill-pane", "-t", row.pane])
 
         for attempts_left in reversed(range(_START_ATTEMPTS)):
             try:
