@@ -1,18 +1,18 @@
 """Wiring: starts the parts in order, serves the sockets, and stops in the reverse order."""
 
-import os
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import trio
 
-from gateway import __version__, schemas
+from gateway import __version__, health, schemas
 from gateway.core.audit import AuditLog
 from gateway.core.config import Config
 from gateway.core.config_file import load_config, refuse_config_inside
@@ -40,22 +40,28 @@ from gateway.services.checks.process import Services as ProviderServices
 from gateway.services.checks.service import Checks, open_checks
 from gateway.services.files.writing import Writer
 from gateway.services.grants.service import Grants, open_grants
+from gateway.services.grants.workspaces import Workspaces
 from gateway.services.memory.service import Memories, open_memories
+from gateway.services.notices import open_notices
 from gateway.services.repo.service import open_repositories
+from gateway.services.sandbox.lifelines import Lifelines
 from gateway.services.sandbox.processes import open_grant_processes
-from gateway.services.sandbox.service import Sandboxes, open_sandboxes
+from gateway.services.sandbox.service import open_sandboxes
+from gateway.services.sandbox.watch import SandboxWatch, open_sandbox_watch
 from gateway.services.terminal.service import Terminals, open_terminals
-from gateway.system import changes, heap
+from gateway.system import changes, heap, installation, runtime_directory
 from gateway.system.clock import WallClock
 from gateway.system.errors import HostError
+from gateway.system.folder_events import open_folder_events
 from gateway.system.launcher import Launcher
 from gateway.system.lock import daemon_lock
 from gateway.system.paths import Paths
-from gateway.system.private_files import make_private_directory
-from gateway.system.sockets import Listener, allow_descriptors, check_socket_path
+from gateway.system.private_files import make_private_directory, write_private_file
+from gateway.system.sockets import Connection, Listener, allow_descriptors, check_socket_path
+from gateway.system.systemd import Supervision
+from gateway.upkeep import Upkeep
 
 DRAIN_SECONDS = 5
-_DELETION_SECONDS = 0.5  # For whoever deletes the directory to finish.
 _WANTED_DESCRIPTORS = 16384  # Each grant listens on two sockets.
 
 
@@ -65,6 +71,7 @@ class Options:
     config_file: Path | None = None
     strict: bool = False
     nebula_tcp: bool = False
+    supervision: Supervision = field(default_factory=Supervision.take_from_environment)
 
     def load_config(self, paths: Paths) -> Config:
         return load_config(self.config_file or paths.config_file, required=bool(self.config_file))
@@ -87,7 +94,9 @@ class _Core(NamedTuple):
 
 
 class _Services(NamedTuple):
-    sandboxes: Sandboxes
+    workspaces: Workspaces
+    lifelines: Lifelines
+    sandbox_watch: SandboxWatch
     terminals: Terminals
     grants: Grants
     memories: Memories
@@ -106,12 +115,14 @@ def serve(options: Options, on_ready: Callable[[Status], None]) -> None:
     paths = Paths()
     config = options.load_config(paths)
     check_socket_path(paths.grant_directory("0" * 12).control_socket)
-    for directory in (paths.runtime, paths.state, paths.data):
+    for directory in (paths.state, paths.data):
         make_private_directory(directory)
     descriptors = allow_descriptors(_WANTED_DESCRIPTORS)
     heap.keep_compact()
-    with daemon_lock(paths.state):
-        trio.run(_run, options, paths, config, descriptors, on_ready)
+    with daemon_lock(paths.state), changes.Watch() as watch:
+        paths = runtime_directory.paths_to_serve(paths)
+        make_private_directory(paths.runtime)
+        trio.run(_run, options, paths, config, descriptors, watch, on_ready)
 
 
 async def _run(
@@ -119,9 +130,10 @@ async def _run(
     paths: Paths,
     config: Config,
     descriptors: int,
+    watch: changes.Watch,
     on_ready: Callable[[Status], None],
 ) -> None:
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+    with _open_signals() as signals:
         async with _open_core(options, paths, config) as core:
             connections, serving = Connections(core.log, descriptors), trio.CancelScope()
             async with (
@@ -129,27 +141,46 @@ async def _run(
                 _open_services(core, tcp) as services,
                 open_endpoints(core.log, connections) as endpoints,
             ):
-                sockets = _Sockets(options, core, services, tcp, connections, endpoints, serving)
-                with core.registry.followed_by(sockets):
+                sockets = _Sockets(
+                    options, core, services, tcp, connections, endpoints, serving, watch
+                )
+                with core.registry.followed_by(sockets), core.registry.followed_by(sockets.upkeep):
                     for directory in options.workspaces:
-                        await services.grants.add_workspace(directory)
-                    sockets.open_missing()
+                        await services.workspaces.add(directory)
+                    sockets.upkeep.open_missing()
+                    sockets.open_spare()
+                    await sockets.upkeep.restore()
                     core.log.info("daemon.started", version=__version__)
+                    _note_options(paths, sockets.host.launched)
+                    runtime_directory.note_served(paths)
+                    options.supervision.report_ready()
                     on_ready(status_of(sockets.host, None))
                     with serving:
-                        async with open_tasks(core.log) as upkeep:
-                            upkeep.spawn("keeping the sockets in place", sockets.keep_in_place)
+                        async with open_tasks(core.log) as tasks:
+                            tasks.spawn("keeping the sockets in place", sockets.upkeep.run)
                             while await anext(signals) == signal.SIGHUP:
-                                _reload(options, core)
+                                _reload_on_signal(options, core)
                     endpoints.stop_all()
                     with trio.move_on_after(DRAIN_SECONDS):
                         await core.dispatcher.drain()
 
 
+def _open_signals() -> AbstractContextManager[AsyncIterator[int]]:
+    """A signal that comes while the daemon stops asks for nothing more, so it is dropped.
+
+    Trio would hand it to the handler from before, and the default one makes a clean stop a death.
+    """
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    for number in numbers:
+        signal.signal(number, signal.SIG_IGN)
+    return trio.open_signal_receiver(*numbers)
+
+
 @asynccontextmanager
 async def _open_core(options: Options, paths: Paths, config: Config) -> AsyncIterator[_Core]:
     port_file = stock_port_file(paths) if options.nebula_tcp else None
-    settings, clock = Settings(config, paths, [str(port_file)] if port_file else []), WallClock()
+    more_own_places, clock = [str(port_file)] if port_file else [], WallClock()
+    settings = Settings(config, paths, more_own_places, by_systemd=options.supervision.by_our_unit)
     settings.writable.suspect(options.workspaces)
     with (
         closing(State(paths.state_store)) as state,
@@ -187,12 +218,17 @@ async def _open_services(core: _Core, tcp: _Tcp | None) -> AsyncIterator[_Servic
     launcher, port = Launcher(settings.programs.require), tcp.endpoint.port if tcp else None
     async with (
         open_grant_processes(settings.paths, registry, log) as processes,
-        open_repositories(*common, launcher) as repositories,
-        open_sandboxes(*common, launcher, repositories, port) as sandboxes,
-        open_terminals(*common, launcher, repositories, sandboxes, processes) as terminals,
+        open_folder_events() as events,
+        open_notices(settings, log) as notices,
+        open_repositories(*common, launcher, events, notices) as repositories,
+        open_sandbox_watch(settings, log, registry, repositories, events, notices) as watch,
+        open_sandboxes(*common, launcher, repositories, watch, port) as sandboxes,
+        open_terminals(*common, launcher, repositories, sandboxes, watch, processes) as terminals,
         open_grants(*common, launcher, sandboxes, processes, terminals) as grants,
         open_memories(settings, log, registry.credentials.is_token) as memories,
-        open_agents(*common, terminals, repositories, memories) as agents,
+        open_agents(
+            *common, terminals, sandboxes, repositories, memories, watch, notices
+        ) as agents,
         open_tasks(log) as providers,
         open_checks(
             ProviderServices(settings, log, dispatcher, registry, launcher, providers), repositories
@@ -200,20 +236,39 @@ async def _open_services(core: _Core, tcp: _Tcp | None) -> AsyncIterator[_Servic
     ):
         writer = Writer(settings.paths.state / "staged", checks.gate_write)
         with registry.followed_by(memories):
-            yield _Services(sandboxes, terminals, grants, memories, agents, checks, writer)
+            workspaces = Workspaces(*common, repositories, sandboxes, memories)
+            await workspaces.restore()
+            lifelines = Lifelines(settings, log, registry, processes)
+            yield _Services(
+                workspaces, lifelines, watch, terminals, grants, memories, agents, checks, writer
+            )
+
+
+def _note_options(paths: Paths, launched: Launched) -> None:
+    """For the next first use, which must not bring up a daemon with a laxer config."""
+    with suppress(OSError):  # A full disk must not keep the daemon from starting.
+        write_private_file(paths.last_options, msgspec.json.encode(launched))
 
 
 def _reload(options: Options, core: _Core) -> None:
+    """A bad file is refused, and the old config stays."""
     try:
         config = options.load_config(core.settings.paths)
         core.settings.configure(config)
     except GatewayError as error:
         core.log.error("config.rejected", detail=str(error))
+        error.args = (f"keeping the old config: {error}",)
+        raise
+    core.log_file.settings = config.log
+    core.log.info("config.reloaded")
+
+
+def _reload_on_signal(options: Options, core: _Core) -> None:
+    try:
+        _reload(options, core)
+    except GatewayError as error:
         with suppress(OSError):  # The signal may have meant that our terminal has gone.
-            print(f"gatewayd: keeping the old config: {error}", file=sys.stderr)
-    else:
-        core.log_file.settings = config.log
-        core.log.info("config.reloaded")
+            print(f"gatewayd: {error}", file=sys.stderr)
 
 
 class _Sockets(Follower):
@@ -228,6 +283,7 @@ class _Sockets(Follower):
         connections: Connections,
         endpoints: Endpoints,
         serving: trio.CancelScope,
+        watch: changes.Watch,
     ) -> None:
         settings, _, self._log, _, dispatcher, self._registry = core
         self._options, self._paths = options, settings.paths
@@ -238,11 +294,24 @@ class _Sockets(Follower):
             *shared, services.terminals, services.agents, inspector("nebula")
         )
         self._ee = EePlane(dispatcher, services.memories, inspector("ee"))
+        self.upkeep = Upkeep(
+            self._paths,
+            self._log,
+            self._registry,
+            endpoints,
+            services.lifelines,
+            services.terminals,
+            self._open_missing,
+            watch,
+        )
+        code = installation.code_digest()
         self.host = Host(
             settings=settings,
             registry=self._registry,
+            workspaces=services.workspaces,
             grants=services.grants,
             memories=services.memories,
+            sandbox_watch=services.sandbox_watch,
             terminals=services.terminals,
             agents=services.agents,
             checks=services.checks,
@@ -255,9 +324,13 @@ class _Sockets(Follower):
                 str(options.config_file) if options.config_file else None,
                 options.nebula_tcp,
                 options.strict,
-                by_systemd=bool(os.environ.pop("GATEWAYD_SERVICE", "")),
+                by_systemd=settings.by_systemd,
             ),
             stop=serving.cancel,
+            reload=partial(_reload, options, core),
+            examine=partial(
+                health.examine, settings, self.upkeep, services.lifelines, services.terminals, code
+            ),
         )
         self._admin = AdminPlane(dispatcher, self.host, inspector("admin"))
 
@@ -276,50 +349,37 @@ class _Sockets(Follower):
         if not grant.is_owner:
             self._endpoints.close(grant.control_socket)
 
-    def open_missing(self) -> None:
-        """The admin socket is last: once it answers, all of them do."""
+    def _open_missing(self) -> dict[str, str]:
+        """The admin socket is last: once it answers, all of them do.
+
+        Returns why, for each workspace of which some socket could not be opened.
+        """
         endpoints, paths = self._endpoints, self._paths
         make_private_directory(paths.runtime)
         endpoints.open_shared(paths.pi_socket, self._pi.serve)
         endpoints.open_shared(paths.nebula_socket, self._nebula.serve)
         if self._tcp:
             endpoints.open_shared(Path("tcp"), self._nebula.serve, self._tcp.listener)
-        self._services.sandboxes.install_commands()
+        self._services.lifelines.install_commands()
+        unopened = {}
         for grant in self._registry.grants():
             try:
                 self._registry.open(grant)
             except (GatewayError, HostError) as error:  # One workspace must not stop the others.
-                self._log.report_fault(f"opening the sockets of {grant.workspace.path}", error)
+                unopened[grant.workspace.path] = str(error)
+                if grant.workspace.path not in self.upkeep.unopened:
+                    self._log.report_fault(f"opening the sockets of {grant.workspace.path}", error)
         endpoints.open_for(None, paths.admin_socket, partial(self._admin.serve, None))
+        return unopened
 
-    async def keep_in_place(self) -> None:
-        """Cleaners of temporary files may delete the runtime directory under a live daemon."""
-        while self._paths.state.exists():
-            make_private_directory(self._paths.runtime)
-            # The watch comes first, so that no deletion falls between it and the look.
-            with changes.watching(self._paths.runtime, changes.REMOVED) as watch:
-                await self._restore()
-                await _until_deletions_end(watch)
+    def open_spare(self) -> None:
+        """Where the state directory cannot hold a socket, `stop` still works, by the lock's pid."""
 
-    async def _restore(self) -> None:
-        try:
-            if not self._are_in_place():
-                self.open_missing()
-                self._log.warning("sockets.restored")
-            await self._services.terminals.restore_socket()
-        except (OSError, HostError) as error:  # The next deletion brings another try.
-            self._log.report_fault("restoring the sockets", error)
+        async def serve(connection: Connection) -> None:
+            if not self._paths.admin_socket.exists():  # The command is about to need the others.
+                with suppress(OSError, HostError):
+                    self.upkeep.reopen()
+            await self._admin.serve(None, connection)
 
-    def _are_in_place(self) -> bool:
-        """An ee socket says nothing, since its client may have shut it down."""
-        controls = [grant.control_socket for grant in self._registry.grants()]
-        shared = self._paths.admin_socket, self._paths.pi_socket, self._paths.nebula_socket
-        return all(path.is_socket() for path in (*shared, *controls))
-
-
-async def _until_deletions_end(watch: int) -> None:
-    with trio.CancelScope() as quiet:
-        while True:
-            await trio.lowlevel.wait_readable(watch)
-            changes.acknowledge(watch)
-            quiet.relative_deadline = _DELETION_SECONDS
+        with suppress(OSError, HostError):
+            self._endpoints.open_for(None, self._paths.spare_admin_socket, serve)

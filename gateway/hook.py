@@ -10,12 +10,29 @@ import posix
 import sys
 
 MAX_PAYLOAD_BYTES = 8 << 20
+MAX_MISSED_BYTES = 1 << 20
 SECONDS = 3
 
 
+def missed_name(pane: int) -> str:
+    return f".gatewayd-missed-hook-{pane}"
+
+
+def leave_for_next_daemon(pane: int, payload: bytes) -> None:
+    """In the grant's folder or, where a sandbox has that read-only, in its own /tmp."""
+    folder = posix.environ[b"GATEWAYD_GRANT_DIR"]
+    if posix.statvfs(folder).f_flag & posix.ST_RDONLY:
+        folder = b"/tmp"
+    path = b"%s/%s" % (folder, missed_name(pane).encode())
+    staged = b"%s.%d" % (path, posix.getpid())
+    with open(staged, "wb") as file:
+        file.write(payload)
+    posix.rename(staged, path)
+
+
 def main() -> None:
-    kind, pane = sys.argv[1], int(posix.environ[b"PEBREL_PANE_ID"])
-    if len(sys.argv) > 2:
+    kind, pane = sys.argv[1], int(posix.environ.get(b"PEBREL_PANE_ID", 0))  # None under `run`.
+    if len(sys.argv) == 3:
         payload = sys.argv[2].encode(errors="replace")
     else:
         payload = sys.stdin.buffer.read(MAX_PAYLOAD_BYTES)
@@ -24,7 +41,11 @@ def main() -> None:
     )
     daemon = _socket.socket(_socket.AF_UNIX)
     daemon.settimeout(SECONDS)
-    daemon.connect(posix.environ[b"GATEWAYD_CONTROL_SOCKET"])
+    try:
+        daemon.connect(posix.environ[b"GATEWAYD_CONTROL_SOCKET"])
+    except OSError:
+        leave_for_next_daemon(pane, payload)
+        return
     daemon.sendall(
         b'{"jsonrpc":"2.0","id":1,"method":"hook","params":{"pane_id":%d,"kind":"%s","payload":"%s"}}\n'
         % (pane, kind_text, payload_text)
@@ -32,6 +53,8 @@ def main() -> None:
     reply = b""
     while not reply.endswith(b"\n") and (data := daemon.recv(65536)):
         reply += data
+    if not reply:  # It was stopping.
+        leave_for_next_daemon(pane, payload)
     sys.stdout.buffer.write(
         binascii.a2b_base64(reply.partition(b'"result":"')[2].partition(b'"')[0])
     )

@@ -13,10 +13,12 @@ os.environ.pop("GATEWAYD_GRANT_DIR", None)  # The tests may be run inside a gate
 
 
 @pytest.fixture
-def unstarted():
+def unstarted(request):
     """A daemon to configure and start. Its paths are short, as socket paths must be."""
     with tempfile.TemporaryDirectory(prefix="gw", dir="/tmp") as base:
-        daemon = Daemon(Path(base).resolve())
+        # Coverage doubles the time of a command, and in these tests it is only the way in.
+        is_of_a_service = request.path.parent.name == "agents" or "services" in request.path.parts
+        daemon = Daemon(Path(base).resolve(), covers_commands=not is_of_a_service)
         try:
             yield daemon
         finally:

@@ -1,7 +1,8 @@
 import signal
 import sqlite3
 import stat
-from contextlib import closing
+import subprocess
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -90,3 +91,11 @@ def test_a_call_that_outlasts_the_drain_is_cancelled(daemon):
     (event,) = daemon.events(method="pane.exec")
     assert (event["outcome"], event["reason"]) == ("cancelled", "shutting_down")
     assert not psutil.pid_exists(pid)
+
+
+def test_signals_that_come_while_it_stops_leave_the_stop_clean(daemon):
+    while daemon.process.poll() is None:
+        daemon.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            daemon.process.wait(0.002)
+    assert daemon.process.returncode == 0

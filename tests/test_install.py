@@ -5,11 +5,13 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from tests.support.daemon import eventually
+from tests.support.needs import need
 
 CHECKOUT = Path(__file__).parent.parent
 
@@ -21,7 +23,7 @@ def run(*command, cwd):
 @pytest.fixture
 def installed(tmp_path, monkeypatch):
     """Makes the wheel's command the one that the daemon fixtures run."""
-    pytest.importorskip("hatchling", reason="scripts/setup installs the build backend")
+    need(find_spec("hatchling"), "the build backend, which scripts/setup installs")
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=CHECKOUT)
     [wheel] = tmp_path.glob("gatewayd-*.whl")
     prefix = tmp_path / "venv"

@@ -10,11 +10,11 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
-from mcp import Client, StdioServerParameters
 
 from gateway.client import ClientError
 from tests.support.clients import Closed, Refusal, Wire
 from tests.support.daemon import GATEWAYD, Daemon, eventually
+from tests.support.needs import need_extra
 
 KIB, MIB = 1 << 10, 1 << 20
 MEMORY_CAP = 512 * MIB  # Thread stacks count, though they are hardly touched.
@@ -185,6 +185,9 @@ async def test_mcp_tools(daemon):
         ("memory_search", {"query": "a"}, "limit", 50),
         ("memory_context", {"task": "a"}, "max_tokens", 20_000),
     ]
+    need_extra("mcp")
+    from mcp import Client, StdioServerParameters
+
     server = StdioServerParameters(
         command=GATEWAYD,
         args=["run", "--", "gatewayd", "mcp"],

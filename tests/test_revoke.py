@@ -66,8 +66,10 @@ def test_it_needs_no_socket_of_tmux(daemon, word, profile):
     busy_pane(daemon, word, profile=profile)
     daemon.stop()
     shutil.rmtree(daemon.home / "run")
-    assert daemon.start().nebula().panes() == {} and marked_with(word)
-    assert daemon.admin().revoke("a").ended["processes"] >= 3
+    with daemon.tmux_stopped():  # Or it would be asked to make the socket again.
+        daemon.start()
+        assert marked_with(word) and not daemon.paths().tmux_socket.exists()
+        assert daemon.admin().revoke("a").ended["processes"] >= 3
     assert marked_with(word) == []
 
 

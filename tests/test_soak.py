@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.support.daemon import eventually
+from tests.support.needs import need_program
 from tests.support.processes import is_alive
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
@@ -18,6 +19,8 @@ SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 @pytest.mark.parametrize("run", ["crowd", "crashes", "disks", "upsets", "clock", "limits"])
 def test_short_run(run):
+    if program := {"disks": "unshare", "clock": "faketime"}.get(run):
+        need_program(program)
     command = [sys.executable, "-m", "soaking", "--short", run]
     env = os.environ | {"TMPDIR": "/tmp"}  # Socket paths must be short.
     done = subprocess.run(command, cwd=SCRIPTS, env=env, capture_output=True, text=True)

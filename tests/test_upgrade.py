@@ -17,7 +17,7 @@ from string import Template
 import pytest
 
 import gateway
-from gateway.system.directories import identity
+from gateway.system.directories import DirectoryId
 from tests.support.agents import acting_as, install_stand_ins, start, turn
 from tests.support.clients import Closed, Refusal
 from tests.support.daemon import GATEWAYD, eventually
@@ -35,9 +35,14 @@ def stored(request):
 @pytest.fixture
 def daemon(unstarted, stored):
     home, workspace = unstarted.home, unstarted.workspace
-    folder = os.open(workspace, os.O_RDONLY)
-    places = {"base": unstarted.base, "identity": identity(folder)}
-    os.close(folder)
+    found, other_device = (
+        DirectoryId.at(workspace),
+        workspace.stat().st_dev + 1,
+    )  # As after a reboot.
+    places = {
+        "base": unstarted.base,
+        "identity": f"{other_device}:{found.inode}:{found.generation}",
+    }
     memories = home / "data" / "memory" / f"{sha256(bytes(workspace)).hexdigest()[:16]}.db"
     for dump, path in (("state.sql", home / "state" / "state.db"), ("memory.sql", memories)):
         path.parent.mkdir(0o700, parents=True)
@@ -107,6 +112,8 @@ def test_what_a_released_daemon_left_running_keeps_working(unstarted, stored):
     argv = [GATEWAYD, "run", "--", "env", "-i", "sleep", "600"]
     with subprocess.Popen(argv, env=daemon.env, cwd=daemon.workspace) as run:
         eventually(lambda: descendants_named(run.pid, "sleep"))
+        ours = {name: value for name, value in daemon.env.items() if name != "PYTHONPATH"}
+        assert "restart" in daemon.doctor(1, env=ours)["daemon"]["fix"]
         daemon.stop()
         package = installed / "gateway"
         for entry in package.iterdir():
@@ -122,6 +129,9 @@ def test_what_a_released_daemon_left_running_keeps_working(unstarted, stored):
             "stdout"
         ]
 
+    shutil.rmtree(daemon.home / "run")  # What the released daemon wrote there comes back too.
+    eventually(lambda: len(daemon.events(event="sandbox.remounted")) >= 2 and daemon.tmux("ls"))
+    assert len(list(daemon.home.glob("run/g/*/gitconfig"))) == 2
     assert turn(owner, "first", "hello")["task_state"] == "finished"
     assert output(first, "cat ~/note") == "kept\n"
     assert output(fork, "git commit -q --allow-empty -m x && ls -d ~/.claude").endswith(".claude\n")
@@ -132,3 +142,4 @@ def test_what_a_released_daemon_left_running_keeps_working(unstarted, stored):
         daemon.admin().revoke("first")
         assert not is_alive(shell)
     daemon.cli("agent", "resume", "first")
+    assert daemon.doctor()["daemon"]["result"] == "ok"

@@ -3,12 +3,21 @@
 import difflib
 import io
 import os
+import shlex
 import sys
 from typing import NoReturn
 
-from cyclopts import App, CycloptsError, Group, Parameter
+from cyclopts import (
+    App,
+    CycloptsError,
+    Group,
+    MissingArgumentError,
+    Parameter,
+    UnusedCliTokensError,
+)
 
 from gateway import __version__
+from gateway.cli.options import UsageError
 from gateway.cli.output import complain, until_the_reader_leaves
 from gateway.cli.serve import serve
 from gateway.client import ClientError
@@ -22,6 +31,7 @@ _COMMANDS = {
         ("status", "daemon:status", "Show the sockets, workspaces and grants."),
         ("stop", "daemon:stop", "Stop the daemon. Panes keep running."),
         ("restart", "background:restart", "Stop it, and start it again as it was started."),
+        ("reload", "daemon:reload", "Have it read its config again."),
         ("workspace", "workspaces:app", "Add, list or remove the directories that are served."),
         ("config", "config:app", "Show or check the config."),
         ("service", "service:app", "Install the systemd user unit."),
@@ -80,6 +90,18 @@ def _unknown_command(words: list[str]) -> str | None:
     return f"there is no command {words[0]!r}" + (f"; did you mean `{near[0]}`?" if near else "")
 
 
+def _explain_usage(error: Exception, words: list[str]) -> str:
+    if unknown := _unknown_command(words):
+        return f"{unknown}\nTry `gatewayd --help`."
+    problem = str(error)
+    if isinstance(error, UnusedCliTokensError):
+        problem = f"too many arguments: {shlex.join(error.unused_tokens or ())}"
+    elif isinstance(error, MissingArgumentError) and error.argument and not error.argument.tokens:
+        problem = f"{error.argument.name} is missing, or has no value"
+    command = shlex.join(["gatewayd", *build().parse_commands(words)[0], "--help"])
+    return f"{problem}\nTry `{command}`."
+
+
 def main() -> NoReturn:
     if sys.stdout is None:  # Closed, as by `>&-`.
         sys.stdout = os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
@@ -89,8 +111,8 @@ def main() -> NoReturn:
     try:
         with until_the_reader_leaves():
             status = build()(exit_on_error=False, print_error=False)
-    except CycloptsError as error:
-        complain(f"{_unknown_command(sys.argv[1:]) or error}\nTry `gatewayd --help`.")
+    except (CycloptsError, UsageError) as error:
+        complain(_explain_usage(error, sys.argv[1:]))
         status = 2
     except ClientError as error:
         complain(str(error))

@@ -1,22 +1,45 @@
 """`gatewayd agent`."""
 
 import os
-from typing import Any
+import time
+from typing import Annotated, Any
 
-from cyclopts import App
+from cyclopts import App, Parameter
 
+from gateway.cli.first_use import on_first_use
 from gateway.cli.grants import revoke
-from gateway.cli.options import Json, Timeout, Workspace, milliseconds
-from gateway.cli.output import print_json, print_table, say
+from gateway.cli.logs import local_time
+from gateway.cli.notices import print_notices
+from gateway.cli.options import (
+    Json,
+    ReadGlobs,
+    Timeout,
+    Ttl,
+    UsageError,
+    Workspace,
+    WriteGlobs,
+    environment,
+    refuse_stray_words,
+    seconds,
+    text_or_input,
+)
+from gateway.cli.output import complain, print_json, print_table, say
 from gateway.cli.terminals import last_lines, pane_in, rows_for, terminals, typing_method
-from gateway.client import AdminClient, ClientError
+from gateway.client import AdminClient, ClientError, NotRunning
+from gateway.client.transport import DEFAULT_TIMEOUT
 from gateway.core.errors import invalid_params
 from gateway.planes.admin.wire import AgentInfo
 from gateway.services.terminal.views import WaitState
+from gateway.system.paths import GRANT_DIR_VARIABLE
 
 app = App(
     name="agent", help="Start coding agents, each under a grant of its own, and talk to them."
 )
+
+_MAY_BE_DASH = Parameter(allow_leading_hyphen=True)
+_RESTART_SECONDS, _RETRY_SECONDS = 60, 0.2
+_DAEMON_HAS_GONE = ("not_running", "connection_lost", "shutting_down")
+_ENDED_BY_ITSELF = "pane_exited"  # As after a reboot. `agent stop` closes the pane.
 
 
 def agents_in(workspace: str) -> list[AgentInfo]:
@@ -32,63 +55,165 @@ def _announce(action: dict[str, Any], *, json: bool) -> None:
     say(f"started {agent['name']} ({agent['kind']}) in pane {pane}{where}")
 
 
+def _agents_here_or_everywhere(workspace: str, *, everywhere: bool) -> tuple[list[AgentInfo], bool]:
+    """Outside any workspace it is those of all. The flag says which it was."""
+    if not everywhere:
+        try:
+            return agents_in(workspace), False
+        except ClientError as error:
+            if error.code != "unknown_workspace" or workspace != ".":
+                raise
+    return AdminClient().call("agents.everywhere", {}, list[AgentInfo]), True
+
+
+def _owners_environment() -> dict[str, str] | None:
+    return None if GRANT_DIR_VARIABLE in os.environ else environment()
+
+
 @app.command
 def start(
     kind: str,
     /,
-    *,
-    name: str,
+    *arguments: str,
+    name: str | None = None,
+    prompt: Annotated[str | None, _MAY_BE_DASH] = None,
     worktree: bool = False,
+    base: str | None = None,
+    branch: str | None = None,
     allow_dirty: bool = False,
     profile: str | None = None,
+    read: ReadGlobs = (),
+    write: WriteGlobs = (),
+    ttl: Ttl = None,
     workspace: Workspace = ".",
     json: Json = False,
 ) -> None:
     """Start an agent in a new tab.
 
     Args:
-        kind: claude, codex, opencode, cursor, pi, omp, kimi, or one from the config.
-        name: What the log, `revoke` and the other agent commands call it.
+        kind: claude, codex, opencode, pi, gemini, cursor, omp, kimi, or one from the config.
+        arguments: For the agent's program, after `--`.
+        name: What the log, `revoke` and the other agent commands call it. By default, its kind.
+        prompt: Its first prompt, or `-` to read that from standard input.
         worktree: Give it a new branch and worktree.
+        base: The commit that its worktree starts from. By default, `HEAD`.
+        branch: The name of its worktree's branch.
         allow_dirty: Fork although there are uncommitted changes, which stay behind.
         profile: Its grant's profile. By default `agents.profile` of the config.
     """
-    here, params = os.path.realpath(workspace), {"kind": kind, "name": name, "profile": profile}
-    client = terminals(workspace)
-    if worktree:
-        reply = client.call("agent.fork", source_cwd=here, allow_dirty_source=allow_dirty, **params)
-    else:
-        reply = client.call("agent.start", cwd=here, **params)
-    _announce(reply["action"], json=json)
+    refuse_stray_words(arguments, needs_dashes=True)
+    text = None if prompt is None else text_or_input(prompt)
+    if text is not None and not text.strip():
+        raise invalid_params("the prompt is blank")
+    params: dict[str, Any] = {"kind": kind, "name": name, "profile": profile}
+    params |= {"read": read, "write": write, "ttl_seconds": None if ttl is None else seconds(ttl)}
+    params |= {"arguments": arguments, "environment": _owners_environment()}
+    method, admin = "agent.start", AdminClient(workspace, timeout=None)
+    if worktree or base is not None or branch is not None:
+        method = "agent.fork"
+        params |= {"base": base, "branch": branch, "allow_dirty": allow_dirty}
+    began = time.time()
+    action = on_first_use(workspace, lambda: admin.call_here(method, params, dict[str, Any]))
+    _announce(action, json=json)
+    print_notices(began)
+    if text is not None:
+        try:
+            _send(workspace, action["agent"]["agent_id"], text)
+        except ClientError as error:
+            raise ClientError(error.code, f"the prompt was not sent: {error}") from None
 
 
 @app.command
 def resume(
-    name: str, /, *, profile: str | None = None, workspace: Workspace = ".", json: Json = False
-) -> None:
+    name: str | None = None,
+    /,
+    *arguments: str,
+    all: bool = False,
+    profile: str | None = None,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> int:
     """Start an ended agent again in its directory and session, with no more rights than it had.
 
     Args:
         name: The agent's name.
+        arguments: For the agent's program, after `--`. Those of its start are not repeated.
+        all: Each one whose pane was lost, as in a reboot. Outside a workspace, those of all.
         profile: Give it this profile instead. Needed once the grant that started it has ended.
     """
-    params = {"name": name, "profile": profile}
-    _announce(AdminClient(workspace).call_here("agent.resume", params, dict[str, Any]), json=json)
+    refuse_stray_words(arguments, needs_dashes=True)
+    if all == (name is not None):
+        raise UsageError("give either an agent's name or `--all`")
+
+    def resumed(name: str, workspace: str) -> dict[str, Any]:
+        params: dict[str, Any] = {"name": name, "profile": profile, "arguments": arguments}
+        params["environment"] = _owners_environment()
+        return AdminClient(workspace).call_here("agent.resume", params, dict[str, Any])
+
+    if name is not None:
+        _announce(resumed(name, workspace), json=json)
+        return 0
+    known, everywhere = _agents_here_or_everywhere(workspace, everywhere=False)
+    lost, actions = list(filter(_was_lost, known)), []
+    for agent in lost:
+        try:
+            actions.append(resumed(agent.name, agent.workspace if everywhere else workspace))
+        except ClientError as error:
+            complain(f"{agent.name}: {error}")
+            continue
+        if not json:
+            _announce(actions[-1], json=False)
+    if json:
+        print_json(actions)
+    elif not lost:
+        say("no agent has lost its pane")
+    return int(len(actions) < len(lost))
+
+
+def _was_lost(agent: AgentInfo) -> bool:
+    return agent.state == _ENDED_BY_ITSELF and agent.session_id is not None
 
 
 @app.command(name="list")
-def list_all(*, all: bool = False, workspace: Workspace = ".", json: Json = False) -> None:
+def list_all(
+    *, all: bool = False, everywhere: bool = False, workspace: Workspace = ".", json: Json = False
+) -> None:
     """List the agents.
 
     Args:
         all: Include those that have ended.
+        everywhere: Those of every workspace, as it does anyway outside one.
     """
-    agents = [agent for agent in agents_in(workspace) if agent.active or all]
+    known, everywhere = _agents_here_or_everywhere(workspace, everywhere=everywhere)
+    agents = [agent for agent in known if agent.active or all]
     if json:
         print_json(agents)
         return
-    rows = [(a.name, a.kind, a.state, a.pane_id, a.profile, a.branch) for a in agents]
-    print_table([("AGENT", "KIND", "STATE", "PANE", "PROFILE", "BRANCH"), *rows])
+    columns: dict[str, list[object]] = {
+        "AGENT": [agent.name for agent in agents],
+        "KIND": [agent.kind for agent in agents],
+        "STATE": [agent.state for agent in agents],
+        "PANE": [agent.pane_id for agent in agents],
+        "PROFILE": [agent.profile for agent in agents],
+        "BRANCH": [agent.branch for agent in agents],
+    }
+    if all:
+        columns["SINCE"] = [since(agent) for agent in agents]
+    if everywhere:
+        columns["WORKSPACE"] = [agent.workspace for agent in agents]
+    if any(agent.outcome == "failed" for agent in agents):
+        columns["LAST TURN"] = [last_turn(agent) for agent in agents]
+    print_table([list(columns), *zip(*columns.values(), strict=True)])
+    if not all and (lost := [agent.name for agent in known if _was_lost(agent)]):
+        complain(f"`gatewayd agent resume --all` brings back {', '.join(lost)}")
+
+
+def since(agent: AgentInfo) -> str | None:
+    return agent.changed_at and local_time({"timestamp": agent.changed_at})
+
+
+def last_turn(agent: AgentInfo) -> str | None:
+    return f"failed: {agent.reason}" if agent.reason else agent.outcome
 
 
 @app.command
@@ -100,46 +225,113 @@ def read(name: str, /, *, lines: int = 120, workspace: Workspace = ".", json: Js
     print_json(found) if json else say(last_lines(found["read"], lines))
 
 
+def _send(workspace: str, agent: str, text: str) -> dict[str, Any]:
+    sent: dict[str, Any] = terminals(workspace).call(
+        f"agent.{typing_method(text)}", agent=agent, text=text
+    )
+    return sent
+
+
 @app.command
-def send(name: str, text: str, /, *, workspace: Workspace = ".", json: Json = False) -> None:
-    """Give the agent a prompt. Text of several lines is pasted."""
-    method = f"agent.{typing_method(text)}"
-    sent = terminals(workspace).call(method, agent=name, text=text)
+def send(
+    name: str,
+    text: Annotated[str, _MAY_BE_DASH],
+    /,
+    *,
+    workspace: Workspace = ".",
+    json: Json = False,
+) -> None:
+    """Give the agent a prompt. It fails if the agent asks something, or does not take it.
+
+    Args:
+        name: The agent's name.
+        text: The prompt, or `-` to read it from standard input.
+    """
+    sent = _send(workspace, name, text_or_input(text))
     if json:
         pane = pane_in(sent["snapshot"], sent["action"]["agent"]["pane_id"])
         print_json(sent["action"] | {"state_change_seq": pane["state_change_seq"]})
 
 
 @app.command
+def answer(name: str, /, *keys: str, workspace: Workspace = ".", json: Json = False) -> None:
+    """Press keys in the dialog that the agent shows. `agent read` prints it.
+
+    Args:
+        name: The agent's name.
+        keys: Each is one character, or a name such as `enter`, `escape`, `down` or `ctrl-c`.
+    """
+    if not keys:
+        raise UsageError("give the keys to press, as in `gatewayd agent answer NAME down enter`")
+    after = AdminClient(workspace).call_here(
+        "agent.answer", {"name": name, "keys": keys}, AgentInfo
+    )
+    if json:
+        print_json(after)
+
+
+@app.command
 def wait(
-    name: str,
-    /,
-    *,
+    *names: str,
+    any: bool = False,
     state: WaitState = "settled",
     after_seq: int | None = None,
     timeout: Timeout = "1h",
     workspace: Workspace = ".",
     json: Json = False,
 ) -> None:
-    """Wait until the agent is in a state, by default any but `running`, and print it."""
-    client = terminals(workspace)
-    agent = client.call("agent.get", agent=name)["agent"]
-    settled = client.call(
-        "agent.wait",
-        agent=agent["agent_id"],
-        generation=agent["generation"],
-        state=state,
-        after_seq=after_seq,
-        timeout_ms=milliseconds(timeout),
-    )
-    pane = pane_in(settled["snapshot"], agent["pane_id"])
-    print_json({"agent": settled["agent"], "pane": pane}) if json else print(pane["task_state"])
+    """Wait until the agents are in a state, by default any but `running`, and print it.
+
+    Args:
+        names: The agents' names. With `--any` and no name, all the live ones.
+        any: Wait only for the first of them.
+    """
+    if not names and not any:
+        raise UsageError("give the name of an agent, or `--any`")
+    if after_seq is not None and len(names) != 1:
+        raise UsageError("`--after-seq` is of one agent's pane, so it goes with one name")
+    deadline, client = time.monotonic() + seconds(timeout), terminals(workspace)
+    names = names or tuple(agent.name for agent in agents_in(workspace) if agent.active)
+    if not names:
+        raise ClientError("agent_not_found", "there is no agent to wait for")
+    # By id, since a name may go to another agent while the daemon restarts.
+    ids = [client.call("agent.get", agent=name)["agent"]["agent_id"] for name in names]
+    params = {"agents": ids, "any": any, "state": state, "after_seq": after_seq}
+    found = _wait_across_restarts(workspace, params, deadline)[: 1 if any else None]
+    is_one = len(names) == 1 and not any
+    if json:
+        print_json(found[0] if is_one or any else found)
+        return
+    for each in found:
+        name, its_state = each["agent"]["name"], each["pane"]["task_state"]
+        say(its_state if is_one else f"{name} {its_state}")
+        if each["outcome"] == "failed":
+            complain(f"the last turn of {name} failed: {each['reason']}")
+
+
+def _wait_across_restarts(
+    workspace: str, params: dict[str, Any], deadline: float
+) -> list[dict[str, Any]]:
+    gone_since = None
+    while True:
+        left = max(0, deadline - time.monotonic())
+        admin = AdminClient(workspace, timeout=DEFAULT_TIMEOUT + left)
+        try:
+            return admin.call_here("agent.wait", params | {"seconds": left}, list[dict[str, Any]])
+        except ClientError as error:
+            now = time.monotonic()
+            gone_since = (gone_since or now) if isinstance(error, NotRunning) else now
+            if error.code not in _DAEMON_HAS_GONE or now > min(
+                deadline, gone_since + _RESTART_SECONDS
+            ):
+                raise
+        time.sleep(_RETRY_SECONDS)  # Nothing tells a sandbox that a daemon has started.
 
 
 @app.command
 def delegate(
     name: str,
-    text: str,
+    text: Annotated[str, _MAY_BE_DASH],
     /,
     *,
     origin: str | None = None,
@@ -150,7 +342,7 @@ def delegate(
 
     Args:
         name: The agent that does the work.
-        text: The task, on one line.
+        text: The task, on one line, or `-` to read it from standard input.
         origin: The agent that gets the result. By default, the one in this pane.
     """
     client = terminals(workspace)
@@ -158,7 +350,7 @@ def delegate(
         pane = client.call("agent.get", agent=origin)["agent"]["pane_id"]
     elif not (pane := int(os.environ.get("PEBREL_PANE_ID", "0"))):
         raise invalid_params("outside an agent's pane, name the agent to answer with `--origin`")
-    sent = client.call("agent.delegate", agent=name, text=text, origin_pane_id=pane)
+    sent = client.call("agent.delegate", agent=name, text=text_or_input(text), origin_pane_id=pane)
     delegation = sent["delegation"]
     if json:
         print_json(delegation)

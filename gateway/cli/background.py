@@ -1,15 +1,11 @@
 """Serving in the background: `gatewayd start` and `restart`."""
 
 import os
-import select
-import subprocess
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from gateway.cli.daemon import stop
+from gateway.cli.launching import is_serving, sole_starter, spawn, systemctl
 from gateway.cli.serve import (
-    READY_VARIABLE,
     ConfigFile,
     NebulaTcp,
     Strict,
@@ -20,12 +16,8 @@ from gateway.cli.serve import (
 from gateway.client import AdminClient, ClientError, NotRunning
 from gateway.core.config_file import load_config
 from gateway.planes.admin.wire import Launched, WorkspaceInfo
+from gateway.system.lock import lock_holder
 from gateway.system.paths import Paths
-from gateway.system.private_files import make_private_directory
-from gateway.system.programs import Programs
-from gateway.system.writable_places import WritablePlaces
-
-_START_SECONDS = 120
 
 
 def start(
@@ -37,73 +29,48 @@ def start(
 ) -> None:
     """Serve in the background. If a daemon is running already, it gets this workspace too."""
     workspaces = [os.path.realpath(path) for path in workspace] or default_workspaces()
-    admin = AdminClient()
-    try:
-        admin.status()
-    except NotRunning:
-        options = [f"--workspace={path}" for path in workspaces]
-        launched = Launched(str(config.resolve()) if config else None, nebula_tcp, strict)
-        _spawn(options + _arguments(launched))
-    else:
-        if config or nebula_tcp or strict:
-            raise ClientError(
-                "already_running", "gatewayd is running; stop it to change its options"
-            )
-        for path in workspaces:
-            admin.call("workspace.add", {"path": path}, WorkspaceInfo)
+    admin, paths = AdminClient(), Paths()
+    wanted = Launched(str(config.resolve()) if config else None, nebula_tcp, strict).arguments()
+    with sole_starter(paths):
+        if not is_serving(paths):
+            spawn(paths, [*(f"--workspace={path}" for path in workspaces), *wanted])
+        else:
+            if not set(wanted) <= set(admin.call("launched", {}, Launched).arguments()):
+                raise ClientError(
+                    "already_running", "gatewayd is running; stop it to change its options"
+                )
+            for path in workspaces:
+                admin.call("workspace.add", {"path": path}, WorkspaceInfo)
     print_summary(admin.status())
 
 
 def restart() -> None:
     """Stop the daemon, and start it in the background with the same options. Panes keep running."""
-    admin = AdminClient()
+    admin, paths = AdminClient(), Paths()
     try:
         launched = admin.call("launched", {}, Launched)
-    except NotRunning:
-        start()
-        return
+    except NotRunning as error:
+        if not (holder := lock_holder(paths.state)):
+            start()
+            return
+        _require_no_options(holder.pid, error)
+        launched = Launched(None, nebula_tcp=False, strict=False)
     # A mistake must show while the old daemon still serves.
     load_config(
-        Path(launched.config_file or Paths().config_file), required=bool(launched.config_file)
+        Path(launched.config_file or paths.config_file), required=bool(launched.config_file)
     )
     if launched.by_systemd:
-        os.execv(
-            Programs(WritablePlaces(Paths().writable_places)).require("systemctl"),
-            ["systemctl", "--user", "restart", "gatewayd"],
-        )
-    stop()
-    _spawn(_arguments(launched))
+        os.execv(systemctl(paths), ["systemctl", "--user", "restart", "gatewayd"])
+    with sole_starter(paths):  # Or a first use in between would start one without the options.
+        stop()
+        if not is_serving(paths):
+            spawn(paths, launched.arguments())
     print_summary(admin.status())
 
 
-def _arguments(launched: Launched) -> list[str]:
-    flags = ["--nebula-tcp"] * launched.nebula_tcp + ["--strict"] * launched.strict
-    return flags + [f"--config={launched.config_file}"] * bool(launched.config_file)
-
-
-def _spawn(arguments: Sequence[str]) -> None:
-    paths = Paths()
-    make_private_directory(paths.state)
-    errors, (ready, theirs) = paths.state / "stderr", os.pipe()
-    env = os.environ | {READY_VARIABLE: str(theirs)}
-    if paths.home:  # It may have been given as a relative path.
-        env["GATEWAYD_HOME"] = str(paths.home)
-    with errors.open("wb") as output:
-        daemon = subprocess.Popen(
-            [sys.executable, "-P", "-m", "gateway", *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            cwd="/",
-            env=env,
-            pass_fds=[theirs],
-            start_new_session=True,
-        )
-    os.close(theirs)
-    if not select.select([ready], [], [], _START_SECONDS)[0]:
-        raise ClientError("not_ready", f"pid {daemon.pid} is not serving yet; see {errors}")
-    if not os.read(ready, 1):
-        daemon.wait()
-        raise ClientError(
-            "not_started", errors.read_text(errors="replace").strip().removeprefix("gatewayd: ")
-        )
+def _require_no_options(pid: int, cause: NotRunning) -> None:
+    """A daemon that cannot be asked for its options must not come back without them."""
+    words = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+    if any(word.startswith((b"--config", b"--strict", b"--nebula-tcp")) for word in words):
+        message = f"gatewayd (pid {pid}) does not answer; run `gatewayd stop`, and start it again"
+        raise ClientError(cause.code, message)

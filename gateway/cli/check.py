@@ -3,10 +3,13 @@
 import os
 from typing import Any
 
+from gateway.cli.first_use import on_first_use
 from gateway.cli.options import Json, Workspace
 from gateway.cli.output import complain, plain, print_json, until_the_reader_leaves
 from gateway.client import AdminClient, ClientError
+from gateway.core.errors import GatewayError, explain
 from gateway.services.repo import layout
+from gateway.system.errors import HostError
 
 _STATUS = {"allow": 0, "deny": 1, "indeterminate": 3}
 _SECONDS = 900
@@ -23,13 +26,13 @@ def check(
     """
     params = {"staged": staged, "fix": fix, "index_file": _hook_index() if staged else None}
     try:
-        checked = AdminClient(workspace, timeout=_SECONDS).call_here(
-            "check", params, dict[str, Any]
-        )
-    except ClientError as error:  # Nothing was judged, and that is not a denial.
-        complain(str(error))
+        admin = AdminClient(workspace, timeout=_SECONDS)
+        checked = on_first_use(workspace, lambda: admin.call_here("check", params, dict[str, Any]))
+    except (ClientError, GatewayError, HostError, OSError) as error:
+        complain(str(error))  # Nothing was judged, and that is not a denial.
         if json:
-            print_json({"pass": False, "decision": "indeterminate", "error": error.code})
+            code = error.code if isinstance(error, ClientError) else explain(error).reason
+            print_json({"pass": False, "decision": "indeterminate", "error": code})
         return _STATUS["indeterminate"]
     verdict = checked["verdict"]
     for path in checked["fixed"]:

@@ -17,7 +17,7 @@ from gateway.system.paths import Paths
 
 _SECONDS = 5
 
-app = App(name="config", help="Show or check the config. SIGHUP makes the daemon read it again.")
+app = App(name="config", help="Show or check the config. `gatewayd reload` applies it.")
 
 
 def named_file(given: Path | None) -> Path | None:

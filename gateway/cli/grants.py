@@ -1,7 +1,9 @@
 """Commands that make and end grants."""
 
 import os
+import time
 
+from gateway.cli.notices import print_notices
 from gateway.cli.options import Json, ProfileName, ReadGlobs, Ttl, Workspace, WriteGlobs, seconds
 from gateway.cli.output import complain, counted, print_json, print_table, say
 from gateway.client import AdminClient, ClientError, NotRunning
@@ -119,6 +121,7 @@ def revoke(
     """
     if all == (name is not None):
         raise invalid_params("give either a grant's name or `--all`")
+    began = time.time()
     is_plain_all = all and not workspace and not forget
     try:
         if name is not None:
@@ -136,6 +139,8 @@ def revoke(
         if not ended and not json:
             say("no grant had anything running")
             return
+    else:
+        print_notices(began, wait_seconds=1)
     if json:
         print_json(ended if all else ended[0])
         return
@@ -183,8 +188,9 @@ def _revoke_all_without_daemon(cause: ClientError) -> list[Revoked]:
     import trio
 
     from gateway.services.sandbox.processes import end_all_without_daemon, kill_all
+    from gateway.system.lock import lock_holder
 
-    if not isinstance(cause, NotRunning):
+    if not isinstance(cause, NotRunning) or lock_holder(Paths().state):
         killed = sum(count for _, count in trio.run(kill_all, Paths()))
         raise ClientError(
             cause.code,

@@ -2,9 +2,10 @@
 
 import os
 import sys
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,7 +14,7 @@ from cyclopts import Parameter
 from gateway.cli.options import Json, seconds
 from gateway.cli.output import plain, print_json, print_table
 from gateway.client import ClientError
-from gateway.client.log import Event, follow_events, read_events
+from gateway.client.log import Event, follow_batches, read_events
 from gateway.core.errors import Invalid, invalid_params
 from gateway.system.paths import GRANT_DIR_VARIABLE, Paths
 from gateway.system.timestamps import timestamp
@@ -32,6 +33,7 @@ def log_file() -> Path:
 def logs(
     *,
     follow: Annotated[bool, Parameter(name=["--follow", "-f"])] = False,
+    lines: Annotated[int | None, Parameter(name=["--lines", "-n"])] = None,
     since: str | None = None,
     grant: str | None = None,
     plane: Literal["pi", "nebula", "ee", "asp", "admin"] | None = None,
@@ -43,6 +45,7 @@ def logs(
 
     Args:
         follow: Go on printing events as they come.
+        lines: Only the last so many of the events that are there.
         since: A duration such as `10m`, or a date and time such as `2030-01-31T09:00`.
         grant: Only this grant's.
         plane: Only this plane's requests.
@@ -54,10 +57,17 @@ def logs(
     wanted = {"grant": grant, "plane": plane, "outcome": "denied" if denied else None}
     wanted = {key: value for key, value in wanted.items() if value}
     start = _earliest(since) if since else ""
-    events = (
-        event
-        for event in (follow_events if follow else read_events)(log_file())
-        if event.get("timestamp", "") >= start and wanted.items() <= event.items()
+    if lines is not None and lines < 0:
+        raise invalid_params("`--lines` is not negative")
+
+    def selected(events: Iterable[Event]) -> Iterable[Event]:
+        recent = (event for event in events if event.get("timestamp", "") >= start)
+        return (event for event in recent if wanted.items() <= event.items())
+
+    batches = follow_batches(log_file()) if follow else iter([read_events(log_file())])
+    earlier = selected(next(batches))
+    events = chain(
+        earlier if lines is None else deque(earlier, lines), selected(chain.from_iterable(batches))
     )
     if summary:
         _summarize(events, json=json)

@@ -3,24 +3,21 @@
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
 from cyclopts import App, Parameter
 
+from gateway.cli.first_use import on_first_use
 from gateway.cli.options import Json, Workspace
 from gateway.cli.output import complain, print_json, say
-from gateway.cli.serve import default_workspaces
-from gateway.client import AdminClient, MemoryClient, NotRunning
-from gateway.client.ee import complete_params
+from gateway.client import AdminClient, ClientError, MemoryClient
 from gateway.core.errors import invalid_params
 from gateway.services.memory.model import Kind, Mode
 from gateway.services.memory.transfer import Line, read_lines
-from gateway.system.paths import GRANT_DIR_VARIABLE
 
-app = App(
-    name="memory", help="Keep and find what agents have learned. It works without a daemon too."
-)
+app = App(name="memory", help="Keep and find what agents have learned.")
 Kinds = Annotated[tuple[Kind, ...], Parameter(help="Only this kind. Repeatable.")]
 Budget = Annotated[int, Parameter(help="The most tokens to print.")]
 Author = Annotated[str | None, Parameter(help="All that this grant wrote, with `--generation`.")]
@@ -32,22 +29,20 @@ def _call(workspace: str, method: str, **params: Any) -> Any:
         msgspec.json.encode(params)
     except UnicodeEncodeError:
         raise invalid_params("an argument is not UTF-8; convert it to UTF-8") from None
-    admin, is_ee = AdminClient(workspace), not method.startswith("memory.")
-    try:
-        if is_ee:
-            return MemoryClient(admin.access().ee, "cli").call(method, **params)
-        return admin.call_here(method, params, object)
-    except NotRunning:
-        if GRANT_DIR_VARIABLE in os.environ:  # A grant does not become the owner.
-            raise
-    from gateway import standalone
+    admin = AdminClient(workspace)
+    if method.startswith("memory."):
+        return on_first_use(workspace, lambda: admin.call_here(method, params, object))
+    return MemoryClient(on_first_use(workspace, admin.access).ee, "cli").call(method, **params)
 
-    if is_ee:
-        method, params = f"ee.daemon.{method}", complete_params(method, params, "/")
-    named = admin.directory if workspace != "." else None
-    return standalone.call(
-        admin.directory, next(iter(default_workspaces(workspace)), named), method, params
-    )
+
+def _ranked(workspace: str, method: str, **params: Any) -> Any:
+    """A daemon that has just started is given a moment to load the embedding model."""
+    found = _call(workspace, method, **params)
+    if found["mode"] != params.get("mode", "hybrid") and found["embeddings"] != "off":
+        with suppress(ClientError):  # A daemon of an earlier release does not know the method.
+            if _call(workspace, "memory.warm_up"):
+                return _call(workspace, method, **params)
+    return found
 
 
 def _located(path: str, workspace: str) -> str:
@@ -119,7 +114,7 @@ def search(
     json: Json = False,
 ) -> None:
     """Find memories by their words and their meaning."""
-    found = _call(
+    found = _ranked(
         workspace, "search", query=" ".join(query), limit=limit, kinds=kind, tags=tag, mode=mode
     )
     if json:
@@ -158,7 +153,7 @@ def context(
     """Print the memories that are most useful for a task."""
     paths = [_located(given, workspace) for given in path]
     _print_pack(
-        _call(workspace, "context", task=task, paths=paths, maxTokens=max_tokens), json=json
+        _ranked(workspace, "context", task=task, paths=paths, maxTokens=max_tokens), json=json
     )
 
 

@@ -1,18 +1,25 @@
 """Options that several commands take."""
 
+import os
 import re
+import sys
+from collections.abc import Sequence
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from gateway.core.errors import invalid_params
+from gateway.core.text import readable
 
 Json = Annotated[bool, Parameter(help="Print JSON.")]
 Workspace = Annotated[
     str, Parameter(help="A directory in the workspace. By default, the current one.")
 ]
 ProfileName = Annotated[
-    str, Parameter(help="`agent` (the default), `reviewer`, `trusted` or one from the config.")
+    str,
+    Parameter(
+        help="`agent` (the default), `read-only`, `reviewer`, `trusted` or one from the config."
+    ),
 ]
 ReadGlobs = Annotated[tuple[str, ...], Parameter(help="Read only what matches. Repeatable.")]
 WriteGlobs = Annotated[
@@ -22,6 +29,7 @@ Ttl = Annotated[str | None, Parameter(help="End the grant after this long: `90s`
 Timeout = Annotated[str, Parameter(help="How long to wait, such as `30s` or `1h`.")]
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_MAX_INPUT_CHARACTERS = 1 << 17  # Over the limit of a prompt, so that the daemon refuses it.
 _LONGEST = 100 * 366 * 86400
 _PART = r"(\d+(?:\.\d+)?)(ms|[smhdw]|$)"
 
@@ -38,3 +46,29 @@ def seconds(duration: str) -> float:
 
 def milliseconds(duration: str) -> int:
     return max(1, round(seconds(duration) * 1000))
+
+
+class UsageError(Exception):
+    """A command line that its parser lets through, and that cannot be meant."""
+
+
+def refuse_stray_words(words: Sequence[str], *, needs_dashes: bool = False) -> None:
+    """`words` are meant to follow `--`. Any others may be a glob that the shell expanded."""
+    if "--" not in sys.argv and not needs_dashes:
+        return
+    following = len(sys.argv) - sys.argv.index("--") - 1 if "--" in sys.argv else 0
+    if stray := words[: max(0, len(words) - following)]:
+        raise UsageError(
+            f"{stray[0]!r} belongs to no option. What is for the program goes after `--`, and "
+            "a glob needs quotes, as in --write 'src/**'"
+        )
+
+
+def text_or_input(text: str) -> str:
+    """`-` stands for standard input."""
+    return sys.stdin.read(_MAX_INPUT_CHARACTERS).rstrip("\r\n") if text == "-" else text
+
+
+def environment() -> dict[str, str]:
+    """Ours, as far as JSON can carry it."""
+    return {k: v for k, v in os.environ.items() if readable(k + v) == k + v}

@@ -6,7 +6,8 @@ from typing import NoReturn
 
 from cyclopts import App
 
-from gateway.cli.options import Json, Timeout, Workspace, milliseconds
+from gateway.cli.first_use import on_first_use
+from gateway.cli.options import Json, Timeout, Workspace, milliseconds, refuse_stray_words
 from gateway.cli.output import print_json, print_table, say
 from gateway.cli.terminals import last_lines, pane_in, rows_for, terminals, typing_method
 from gateway.client import AdminClient, ClientError
@@ -19,11 +20,18 @@ from gateway.system.writable_places import WritablePlaces
 app = App(name="pane", help="Open, drive and read terminals.")
 
 
-def attach(pane: int | None = None, /, *, workspace: Workspace = ".") -> NoReturn:
-    """Watch the panes in this terminal, and type in them. Ctrl-b d detaches."""
+def attach(pane: str | None = None, /, *, workspace: Workspace = ".") -> NoReturn:
+    """Watch the panes in this terminal, and type in them. Ctrl-b d detaches.
+
+    Args:
+        pane: The one to begin with: an agent's name, or a pane's id.
+    """
     if not sys.stdin.isatty():
         raise ClientError("no_terminal", "attaching needs a terminal; try `gatewayd pane read`")
-    argv = AdminClient(workspace).call_here("attach", {"pane_id": pane}, list[str])
+    pane_id = int(pane) if pane and pane.isdecimal() else None
+    if pane and pane_id is None:
+        pane_id = terminals(workspace).call("agent.get", agent=pane)["agent"]["pane_id"]
+    argv = AdminClient(workspace).call_here("attach", {"pane_id": pane_id}, list[str])
     env = Programs(WritablePlaces(Paths().writable_places)).environment()
     os.execve(argv[0], argv, {k: v for k, v in env.items() if k != "TMUX"})
 
@@ -55,7 +63,8 @@ def new(
         shell: A shell's name, such as `zsh`.
     """
     directory = os.path.abspath(cwd or workspace)
-    action = terminals(workspace).call("tab.new", cwd=directory, shell=shell)["action"]
+    client = on_first_use(workspace, lambda: terminals(workspace))
+    action = client.call("tab.new", cwd=directory, shell=shell)["action"]
     print_json(action) if json else print(action["pane_id"])
 
 
@@ -64,16 +73,32 @@ def run(
     pane: int,
     /,
     *command: str,
+    show: bool = False,
     timeout: Timeout = "1h",
     workspace: Workspace = ".",
     json: Json = False,
 ) -> int:
-    """Run a command line in the pane's shell, and exit with its status. `read` shows the output."""
-    ended = terminals(workspace).call(
-        "pane.run", pane_id=pane, command=" ".join(command), timeout_ms=milliseconds(timeout)
-    )["run"]
+    """Run a command line in the pane's shell, and exit with its status.
+
+    Args:
+        pane: The pane's id.
+        command: The command line.
+        show: Print what the pane shows of its output, as is done anyway on a terminal.
+    """
+    refuse_stray_words(command)
+    client, line = terminals(workspace), " ".join(command)
+    ended = client.call("pane.run", pane_id=pane, command=line, timeout_ms=milliseconds(timeout))[
+        "run"
+    ]
     if json:
         print_json(ended)
+    elif show or sys.stdout.isatty():
+        rows = client.call("pane.read", pane_id=pane, lines=2000)["text"].rstrip().splitlines()
+        typed_at = max(
+            (at for at, row in enumerate(rows) if row.endswith(line.strip())), default=-1
+        )
+        for row in rows[typed_at + 1 : -1]:  # The last one is the next prompt.
+            say(row)
     return int(ended["exit_code"])
 
 

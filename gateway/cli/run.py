@@ -3,6 +3,7 @@
 import os
 import signal
 import termios
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from json import loads
@@ -10,7 +11,19 @@ from pathlib import Path
 
 import msgspec
 
-from gateway.cli.options import Json, ProfileName, ReadGlobs, Ttl, Workspace, WriteGlobs, seconds
+from gateway.cli.first_use import on_first_use
+from gateway.cli.notices import print_notices
+from gateway.cli.options import (
+    Json,
+    ProfileName,
+    ReadGlobs,
+    Ttl,
+    Workspace,
+    WriteGlobs,
+    environment,
+    refuse_stray_words,
+    seconds,
+)
 from gateway.cli.output import complain, print_json, print_table
 from gateway.client import AdminClient, NotRunning
 from gateway.core.errors import invalid_params
@@ -21,6 +34,11 @@ from gateway.system.launch_command import start_in_this_terminal
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Sandbox, Surroundings
 
+_SEARCH_SECONDS = 20
+_UNCHECKED = (
+    "the daemon has stopped, so what the sandbox did to Git has been neither checked nor brought "
+    "out. Run `gatewayd start` before your next Git command"
+)
 _MEANINGS = {"read": "read", "write": "write", "hide-file": "masked", "hide-folder": "empty"}
 
 
@@ -44,6 +62,7 @@ def run(
         replace: End an earlier grant of that name even if it has something running.
         dry_run: Print what would be visible and writable, and run nothing.
     """
+    refuse_stray_words(command)
     if not command and not dry_run:
         raise invalid_params("give a command, as in `gatewayd run -- bash`")
     admin = AdminClient(workspace)
@@ -55,26 +74,33 @@ def run(
         "ttl_seconds": None if ttl is None else seconds(ttl),
         "replace": replace,
         "program": command[0] if command else "",
-        "environment": {k: v for k, v in os.environ.items() if readable(k + v) == k + v},
+        "environment": environment(),
+        "arguments": [readable(word) for word in command[1:2]],
     }
-    plan = admin.call_here("run.begin", params, RunPlan)
+    began = time.time()
+    plan = on_first_use(workspace, lambda: admin.call_here("run.begin", params, RunPlan))
     surroundings: Surroundings = msgspec.convert(loads(plan.surroundings), Surroundings)
     status, failure = 0, None
+    said = surroundings.notices if isinstance(surroundings, Sandbox) else []
     try:
-        for notice in surroundings.notices if isinstance(surroundings, Sandbox) else ():
+        for notice in said:
             complain(notice)
         if dry_run:
             _describe(surroundings, json=json)
         else:
-            status = _launch(plan, surroundings, command)
+            status = _launch(plan, surroundings, [command[0], *plan.arguments, *command[1:]])
     except HostError as error:
         status, failure = 1, error
     finally:
-        with suppress(NotRunning):  # The next daemon will see that we have gone.
+        try:
             if not admin.call("run.end", {"key": plan.key}, bool):
                 nothing_ran = ", so the command was not started" if failure else ""
                 complain(f"the grant {plan.name!r} was revoked or has expired{nothing_ran}")
                 failure = None
+            print_notices(began, plan.root, wait_seconds=_SEARCH_SECONDS, but=said)
+        except NotRunning:  # The next daemon will see that we have gone.
+            if isinstance(surroundings, Sandbox):
+                complain(_UNCHECKED)
     if failure:
         raise failure
     return status

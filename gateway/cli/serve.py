@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from gateway.cli.output import complain, print_table
-from gateway.planes.admin.wire import Status
+from gateway.planes.admin.wire import Status, WorkspaceInfo
 
 # Names a descriptor that gets a byte when the daemon is serving.
 READY_VARIABLE = "GATEWAYD_READY_FD"
@@ -61,14 +61,21 @@ def _announce(status: Status) -> None:
     if sys.stdout.isatty():
         print_summary(status)
         print("\nNext, in another terminal: gatewayd run -- bash", flush=True)
+    else:  # Or it would look hung.
+        print(f"gatewayd {status.version} is serving (pid {status.pid})", file=sys.stderr)
+
+
+def describe_workspace(workspace: WorkspaceInfo) -> str:
+    if not workspace.replaced:
+        return workspace.path
+    if os.path.isdir(workspace.path):
+        return f"{workspace.path} (replaced: add it again)"
+    return f"{workspace.path} (gone; to bring its memories: `workspace add --moved-from`)"
 
 
 def print_summary(status: Status) -> None:
     print(f"gatewayd {status.version} is serving (pid {status.pid})")
-    rows = [
-        ("  workspace", workspace.path + " (replaced: add it again)" * workspace.replaced)
-        for workspace in status.workspaces
-    ]
+    rows = [("  workspace", describe_workspace(workspace)) for workspace in status.workspaces]
     rows += [("  files", status.sockets.pi), ("  terminals", status.sockets.nebula)]
     rows += [("  memory", workspace.ee_socket) for workspace in status.workspaces]
     print_table([*rows, ("  log", status.log_file)])

@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from gateway.cli.agents import agents_in
+from gateway.cli.agents import agents_in, last_turn, since
 from gateway.cli.logs import local_time, log_file
 from gateway.cli.output import plain
 from gateway.client import AdminClient, ClientError
@@ -24,6 +24,7 @@ from gateway.system.lock import wait_exited
 _DENIALS = 8
 _HEADING_ROWS = 8  # Of the three tables, with the gaps between them.
 _PAUSE_SECONDS = 0.2  # Between redraws, so that a burst of events costs one.
+_AGENT_COLUMNS = "NAME", "KIND", "STATE", "PANE", "BRANCH", "PROJECT", "SINCE", "LAST TURN"
 _STYLES = {"attention": "bold red", "running": "yellow", "finished": "green"}
 
 
@@ -103,7 +104,12 @@ def view(denials: deque[Event], height: int = sys.maxsize) -> tuple[RenderableTy
     for workspace in status.workspaces:
         with suppress(ClientError):  # It may have been replaced or removed.
             found = agents_in(workspace.path)
-            agents += [(a.name, a.kind, a.state, a.pane_id, a.branch) for a in found if a.active]
+            project = os.path.basename(workspace.path)
+            agents += [
+                (a.name, a.kind, a.state, a.pane_id, a.branch, project, since(a), last_turn(a))
+                for a in found
+                if a.active
+            ]
     denied = [
         (local_time(e), e["grant"], e["method"], e.get("target"), e["reason"])
         for e in denials.copy()
@@ -113,7 +119,7 @@ def view(denials: deque[Event], height: int = sys.maxsize) -> tuple[RenderableTy
     if len(grants) > room:
         grants[room - 1 :] = [(f"… {len(grants) - room + 1} more", *[""] * 5)]
     tables = Group(
-        _table("Agents", ("NAME", "KIND", "STATE", "PANE", "BRANCH"), agents),
+        _table("Agents", _AGENT_COLUMNS, agents),
         "",
         _table("Grants", ("NAME", "GEN", "PROFILE", "WRITES", "EXPIRES", "ROOT"), grants),
         "",

@@ -7,10 +7,11 @@ from cyclopts import App
 from gateway.cli.grants import describe_ended
 from gateway.cli.options import Json
 from gateway.cli.output import print_json, say
-from gateway.cli.serve import default_workspaces
+from gateway.cli.serve import default_workspaces, describe_workspace
 from gateway.client import AdminClient
 from gateway.core.errors import invalid_params
 from gateway.planes.admin.wire import Revoked, WorkspaceInfo
+from gateway.system.paths import Paths
 
 app = App(name="workspace", help="Add, list or remove the directories that the daemon serves.")
 
@@ -23,11 +24,29 @@ def _chosen(directory: str | None) -> str:
     raise invalid_params("to use the home directory or one above it, name it")
 
 
+def describe_added(added: WorkspaceInfo) -> str:
+    if added.moved_from is None:
+        return f"serving {added.path}"
+    return (
+        f"serving {added.path}, with its memories from {added.moved_from}, whose grants have ended"
+    )
+
+
 @app.command
-def add(directory: str | None = None, /, *, json: Json = False) -> None:
-    """Serve a directory; by default the current Git checkout."""
-    added = AdminClient().call("workspace.add", {"path": _chosen(directory)}, WorkspaceInfo)
-    print_json(added) if json else say(f"serving {added.path}")
+def add(
+    directory: str | None = None, /, *, moved_from: str | None = None, json: Json = False
+) -> None:
+    """Serve a directory; by default the current Git checkout.
+
+    Args:
+        directory: The directory.
+        moved_from: Its former path, to bring the memories from, if gatewayd did not recognize it.
+    """
+    params = {"path": _chosen(directory)}
+    if moved_from is not None:
+        params["moved_from"] = os.path.abspath(moved_from)
+    added = AdminClient().call("workspace.add", params, WorkspaceInfo)
+    print_json(added) if json else say(describe_added(added))
 
 
 @app.command(name="list")
@@ -38,12 +57,23 @@ def list_all(*, json: Json = False) -> None:
         print_json(workspaces)
         return
     for workspace in workspaces:
-        say(workspace.path + " (replaced: add it again)" * workspace.replaced)
+        say(describe_workspace(workspace))
 
 
 @app.command
-def remove(directory: str | None = None, /, *, json: Json = False) -> None:
-    """Stop serving a directory and end its grants. Its files and memories are kept."""
+def remove(directory: str | None = None, /, *, homes: bool = False, json: Json = False) -> None:
+    """Stop serving a directory and end its grants. Its files and memories are kept.
+
+    Args:
+        directory: By default, the current Git checkout.
+        homes: Also delete the private homes of its sandboxes.
+    """
     path = _chosen(directory)
-    removed = AdminClient().call("workspace.remove", {"path": path}, Revoked)
-    print_json(removed) if json else say(f"removed {path}: {describe_ended(removed)}")
+    params: dict[str, object] = {"path": path, "homes": True} if homes else {"path": path}
+    removed = AdminClient().call("workspace.remove", params, Revoked)
+    if json:
+        print_json(removed)
+        return
+    say(f"removed {path}: {describe_ended(removed)}")
+    if not homes and (kept := Paths().sandbox_homes(os.path.realpath(path))).exists():
+        say(f"the homes of its sandboxes are kept in {kept}")

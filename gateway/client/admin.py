@@ -12,7 +12,7 @@ from gateway.client.transport import DEFAULT_TIMEOUT, ClientError, NotRunning, T
 from gateway.core.lines import Lines
 from gateway.planes.admin import wire
 from gateway.planes.framing import encode_line
-from gateway.system.paths import GRANT_DIR_VARIABLE, GrantDirectory, Paths
+from gateway.system.paths import GRANT_DIR_VARIABLE, MAX_SOCKET_PATH, GrantDirectory, Paths
 
 T = TypeVar("T")
 _MAX_REPLY_BYTES = 256 << 20
@@ -38,6 +38,7 @@ class AdminClient:
         with suppress(FileNotFoundError):  # `status` and `stop` work from a deleted directory too.
             self.directory = os.path.realpath(directory)
         self.socket, self.timeout = socket or default_socket(), timeout
+        self._is_the_users = not socket and GRANT_DIR_VARIABLE not in os.environ
 
     def status(self) -> wire.Status:
         return self.call("status", {}, wire.Status)
@@ -77,15 +78,8 @@ class AdminClient:
     def call(self, method: str, params: dict[str, Any], result: type[T]) -> T:
         """Any admin method. Their names and parameters are private to the command line."""
         request = {"jsonrpc": "2.0", "id": os.urandom(4).hex(), "method": method, "params": params}
-        try:
-            with Transport(self.socket, Lines(_MAX_REPLY_BYTES), self.timeout) as transport:
-                reply = msgspec.json.decode(transport.exchange(encode_line(request)))
-        except NotRunning:
-            if GRANT_DIR_VARIABLE in os.environ:
-                message = "this terminal's grant has ended, or gatewayd is not running"
-            else:
-                message = "gatewayd is not running; start it with `gatewayd start`"
-            raise NotRunning("not_running", message) from None
+        with self._connect() as transport:
+            reply = msgspec.json.decode(transport.exchange(encode_line(request)))
         if error := reply.get("error"):
             if error["data"]["reason"] == "method_not_found":
                 error["message"] += "; if gatewayd has been upgraded, run `gatewayd restart`"
@@ -95,3 +89,25 @@ class AdminClient:
         except msgspec.ValidationError:
             message = "the daemon is of another version than this command; run `gatewayd restart`"
             raise ClientError("other_version", message) from None
+
+    def _connect(self) -> Transport:
+        with suppress(NotRunning):
+            return Transport(self.socket, Lines(_MAX_REPLY_BYTES), self.timeout)
+        message = "gatewayd is not running; start it with `gatewayd start`"
+        if GRANT_DIR_VARIABLE in os.environ:
+            message = "this terminal's grant has ended, or gatewayd is not running"
+        elif self._is_the_users:
+            from gateway.system.lock import lock_holder
+
+            paths = Paths()
+            if len(bytes(paths.spare_admin_socket)) <= MAX_SOCKET_PATH:
+                with suppress(ClientError):
+                    return Transport(
+                        paths.spare_admin_socket, Lines(_MAX_REPLY_BYTES), self.timeout
+                    )
+            if holder := lock_holder(paths.state):
+                message = (
+                    f"gatewayd (pid {holder.pid}) is starting, or has lost its socket; "
+                    "if that lasts, run `gatewayd restart`"
+                )
+        raise NotRunning("not_running", message)

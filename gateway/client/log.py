@@ -100,7 +100,8 @@ def follow_events(log_file: Path) -> Iterator[Event]:
 def follow_batches(log_file: Path) -> Iterator[Iterator[Event]]:
     """What is there, and then what each change brings. Finish a batch before taking the next."""
     make_private_directory(log_file.parent)
-    with changes.watching(log_file.parent, changes.WRITTEN) as watch:
+    with changes.Watch() as watch:
+        watch.add(log_file.parent, changes.WRITTEN)
         denials = _KeptDenials(log_file)
         place = None  # The inode of the last file read, and how far.
         while True:
@@ -112,4 +113,4 @@ def follow_batches(log_file: Path) -> Iterator[Iterator[Event]]:
                     files[0].seek(place[1])
                 yield denials.among(files)
                 place = (inodes[-1], files[-1].tell()) if files else None
-                changes.acknowledge(watch)  # Meanwhile the open files keep their inodes from reuse.
+                watch.wait()  # Meanwhile the open files keep their inodes from reuse.

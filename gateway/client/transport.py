@@ -51,7 +51,8 @@ class Transport:
             try:
                 data = self._socket.recv(65536)
             except TimeoutError:
-                raise ClientError("no_reply", "the daemon did not answer in time") from None
+                message = f"the daemon (pid {peer_of(self._socket).pid}) did not answer in time"
+                raise ClientError("no_reply", message) from None
             except ConnectionError:
                 data = b""
             if not data:

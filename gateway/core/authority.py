@@ -64,7 +64,7 @@ class Authority:
                 "action_not_allowed",
                 f"{holder.name!r} may not use {action} (rule profiles."
                 f"{holder.record.profile_name}.actions); to allow it, grant again with a profile "
-                "that has it",
+                "that has it" + ", such as `read-only`" * (action is Action.TERMINAL),
                 Rule("actions", holder.name, action),
             )
 

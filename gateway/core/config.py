@@ -13,6 +13,7 @@ from gateway.core.errors import Invalid
 from gateway.core.globs import compiled
 
 _MIB = 1 << 20
+DEFAULT_BRANCH_PREFIX = "pebrel/"  # That of the Nebula protocol.
 
 
 class Action(StrEnum):
@@ -99,6 +100,11 @@ class Profile(Section, frozen=True):
 BUILT_IN_PROFILES = {
     "agent": Profile(),
     "reviewer": Profile(actions=(Action.FILES_READ, Action.MEMORY_READ), write=()),
+    "read-only": Profile(
+        actions=(Action.FILES_READ, Action.MEMORY_READ, Action.TERMINAL, Action.CHECKS),
+        write=(),
+        git_read_only=True,
+    ),
     "trusted": Profile(trusted=True),
 }
 
@@ -120,11 +126,15 @@ class Protected(Section, frozen=True):
     read_only: tuple[str, ...] = _anywhere(
         ".git .git/** .githooks/** .husky/** .envrc .mcp.json .claude .claude/** .codex .codex/**"
         " .cursor .cursor/** .kimi .kimi/** .omp .omp/** .opencode .opencode/** opencode.json"
-        " opencode.jsonc .pi .pi/** .vscode/settings.json .vscode/tasks.json"
+        " opencode.jsonc .pi .pi/** .vscode/settings.json .vscode/tasks.json .gemini .gemini/**"
     )
 
     def __post_init__(self) -> None:
         _check_globs(self, "secrets", "key_files", "read_only")
+
+
+class DaemonSettings(Section, frozen=True):
+    autostart: bool = True  # A command that needs the daemon starts it, and adds its repository.
 
 
 class Log(Section, frozen=True):
@@ -154,26 +164,39 @@ class SandboxSettings(Section, frozen=True):
     toolchains: tuple[HostPath, ...] = _words(
         "~/.pyenv ~/.rbenv ~/.rustup ~/.asdf ~/.volta ~/.sdkman/candidates ~/.nvm/versions"
         " ~/.local/share/uv/python ~/.local/share/mise ~/.local/share/fnm ~/.local/share/pnpm"
-        " /home/linuxbrew/.linuxbrew"
+        " /home/linuxbrew/.linuxbrew ~/.nvm/alias ~/.nvm/nvm.sh ~/.nvm/nvm-exec ~/.nodenv ~/.goenv"
+        " ~/.jenv ~/.jdks ~/.conda/envs"
     )
-    # A value that holds a URL with a password is left out.
+    # A registry's URL loses its password. Any other value that has such a URL is left out,
+    # but for a proxy in the sandbox of an agent.
     pass_env: tuple[str, ...] = _words(
         "PATH USER LOGNAME SHELL LANG LANGUAGE LC_* TZ TERM COLORTERM NO_COLOR EDITOR VISUAL PAGER"
         " SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS PIP_CERT"
         " GIT_SSL_CAINFO GIT_AUTHOR_* GIT_COMMITTER_* http_proxy https_proxy no_proxy HTTP_PROXY"
         " HTTPS_PROXY NO_PROXY PIP_INDEX_URL UV_INDEX_URL npm_config_registry PYENV_ROOT"
         " PYENV_VERSION NVM_DIR RUSTUP_HOME RUSTUP_TOOLCHAIN VIRTUAL_ENV CONDA_PREFIX"
-        " JAVA_HOME GOROOT"
+        " JAVA_HOME GOROOT GOTOOLCHAIN GOPROXY GOPRIVATE GONOSUMDB GOSUMDB CONDA_DEFAULT_ENV"
+        " CONDA_EXE RBENV_ROOT RBENV_VERSION NODENV_VERSION VOLTA_HOME ASDF_DIR ASDF_DATA_DIR"
+        " ASDF_*_VERSION MISE_*_VERSION MISE_ENV MISE_OFFLINE MISE_TRUSTED_CONFIG_PATHS UV_PYTHON"
+        " UV_PYTHON_PREFERENCE UV_DEFAULT_INDEX UV_INDEX UV_EXTRA_INDEX_URL PIP_EXTRA_INDEX_URL"
+        " PIP_TRUSTED_HOST NPM_CONFIG_REGISTRY pnpm_config_registry YARN_NPM_REGISTRY_SERVER"
+        " COREPACK_NPM_REGISTRY PNPM_HOME HOMEBREW_PREFIX HOMEBREW_CELLAR all_proxy ALL_PROXY"
+        " NODE_USE_ENV_PROXY DO_NOT_TRACK DISABLE_TELEMETRY DISABLE_ERROR_REPORTING"
+        " DISABLE_AUTOUPDATER"
     )
+
+
+def _compiled(key: str, pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"`{key}`: {error}") from None
 
 
 def _check_patterns(section: Section, *keys: str) -> None:
     for key in keys:
-        try:
-            for pattern in getattr(section, key):
-                re.compile(pattern)
-        except re.error as error:
-            raise ValueError(f"`{key}`: {error}") from None
+        for pattern in getattr(section, key):
+            _compiled(key, pattern)
 
 
 class AgentKind(Section, frozen=True):
@@ -181,17 +204,40 @@ class AgentKind(Section, frozen=True):
     command: tuple[str, ...] = ()
     resume: tuple[str, ...] = ()  # Added to the command, with the session's id for `{id}`.
     aliases: tuple[str, ...] = ()
-    wiring: Literal["claude", "codex", "pi", ""] = ""  # Whose options add the hooks.
-    state: tuple[HostPath, ...] = ()  # Writable in its sandbox. A folder ends in `/`.
-    state_variable: str = ""  # Moves the state folder, if the daemon has it set.
-    state_read_only: tuple[str, ...] = ()
+    # Whose options add the hooks.
+    wiring: Literal["claude", "codex", "opencode", "pi", "gemini", ""] = ""
     pass_env: tuple[str, ...] = ()
+
+    state: tuple[HostPath, ...] = ()  # Shown in its sandbox. A folder ends in `/`.
+    settings: tuple[
+        HostPath, ...
+    ] = ()  # Those of `state` that are private there. Others: writable.
+    state_variable: str = ""  # Moves the state folder, if it is set.
+    # Entries of those folders. Of a private one, all others are shown read-only.
+    logins: tuple[str, ...] = ()
+    state_writable: tuple[str, ...] = ()  # The user's own, also where they are symlinks.
+    state_copied: tuple[str, ...] = ()  # The sandbox changes a copy.
+    state_private: tuple[str, ...] = ()  # Globs. The sandbox makes its own.
+    state_read_only: tuple[str, ...] = ()
+    project_writable: tuple[str, ...] = ()  # In the project's read-only settings, privately.
+
+    # Screen rules that are tried on each of the last rows.
     working: tuple[str, ...] = ()
     blocked: tuple[str, ...] = ()
     idle: tuple[str, ...] = ()
+    # Screen rules that are tried on the whole screen, without its blank rows.
+    input_box: str = ""  # Its group `text` is what is typed. `shell` matches if that would be run.
+    loading: tuple[str, ...] = ()  # What looks like the input box, and is not yet.
+    overlays: tuple[str, ...] = ()  # Dialogs that leave the input box on view.
+    panels: tuple[str, ...] = ()  # They ask nothing, and Escape closes them.
+    failed: tuple[str, ...] = ()  # Tried on what is above the input box. Group 1 is the reason.
+    restores_prompt: bool = False  # An interrupted prompt returns to the box, and Ctrl-C clears it.
 
     def __post_init__(self) -> None:
         _check_patterns(self, "working", "blocked", "idle")
+        _check_patterns(self, "loading", "overlays", "panels", "failed")
+        if self.input_box and "text" not in _compiled("input_box", self.input_box).groupindex:
+            raise ValueError("`input_box` needs a group called `text`")
 
 
 def _built_in_kinds() -> dict[str, AgentKind]:
@@ -201,6 +247,7 @@ def _built_in_kinds() -> dict[str, AgentKind]:
 
 class Agents(Section, frozen=True):
     profile: str = "agent"  # Of the agents that the owner starts.
+    branch_prefix: Annotated[str, Meta(pattern=r"^(\w[\w./-]*)?$")] = DEFAULT_BRANCH_PREFIX
     # Screen rules for every kind. `blocked` counts only with a key hint or a question at the end.
     working: tuple[str, ...] = (r"(esc|ctrl\+c) to (interrupt|cancel|stop)",)
     blocked: tuple[str, ...] = (
@@ -213,9 +260,17 @@ class Agents(Section, frozen=True):
         r"^[\s│]*[❯›>]\s*\d\.\s|\((esc|y)\)[\s│]*$",
     )
     questions: tuple[str, ...] = (r"[(\[]y/n[)\]][\s:?>]*$",)
+    interrupted: tuple[str, ...] = (r"\b(interrupted|cancell?ed|aborted)\b",)  # Above the box.
+    # Enough alone, for a kind whose `input_box` is not on view.
+    dialogs: tuple[str, ...] = (
+        r"\benter( to)? (confirm|select|continue|submit|save|retry)\b",
+        r"\besc( to)? (back|go back|exit|close|decline|dismiss)\b",
+        r"^[\s│]*[❯›●>]\s*\d+\.\s",
+    )
 
     def __post_init__(self) -> None:
         _check_patterns(self, "working", "blocked", "key_hints", "questions")
+        _check_patterns(self, "interrupted", "dialogs")
 
 
 class MemorySettings(Section, frozen=True):
@@ -276,6 +331,7 @@ def _built_in_providers() -> dict[str, ProviderSettings]:
 
 
 class Config(Section, frozen=True):
+    daemon: DaemonSettings = DaemonSettings()
     log: Log = Log()
     pi: PiLimits = PiLimits()
     protected: Protected = Protected()

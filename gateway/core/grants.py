@@ -14,6 +14,7 @@ import trio
 from gateway.core.config import Profile
 from gateway.core.errors import Denied, Ended, Rule, invalid_params
 from gateway.core.globs import compiled
+from gateway.core.grant_files import GrantFiles
 from gateway.core.rules import Rules
 from gateway.core.text import CONTROL_CHARACTER
 from gateway.core.workspaces import Root
@@ -30,6 +31,7 @@ _ENDINGS = {
     "expired": "has expired",
     "replaced": "was replaced by a newer generation",
     "finished": "ended with its command",
+    "moved": "ended when its workspace was moved",
 }
 
 
@@ -93,6 +95,7 @@ class Grant:
     ) -> None:
         self.record, self.root, self.parent = record, root, parent
         self.directory = paths.grant_directory(record.key)
+        self.files = GrantFiles(self.directory.path, paths.grant_file_copies / record.key)
         # The admin socket and the workspace's well-known ee socket speak for the owner.
         self.control_socket = self.directory.control_socket if parent else paths.admin_socket
         self.ee_socket = self.directory.ee_socket if parent else paths.ee_socket(record.workspace)

@@ -167,15 +167,18 @@ class Registry:
                 await self._enroll(grant, hashes, None)
                 with suppress(OSError):  # A full disk must not keep the daemon from starting.
                     self._note_writable(grant)
+                    grant.files.adopt(but=grant.directory.token_file)
         self._paths.pending_revoke.unlink(missing_ok=True)
-        for name in set(os.listdir(self._paths.grants)) - set(self._by_key):
-            shutil.rmtree(self._paths.grants / name, ignore_errors=True)
+        for folder in (*self._paths.grants.glob("*"), *self._paths.grant_file_copies.glob("*")):
+            if folder.name not in self._by_key:
+                shutil.rmtree(folder, ignore_errors=True)
         self._tasks.spawn("ending expired grants", self._end_expired)
 
     def open(self, grant: Grant) -> None:
         """Put the grant's directory and sockets in place, if they are not."""
         self._make_directories(grant.directory.path)
         self.credentials.write_token_file(grant)
+        grant.files.put_back()
         for follower in self._followers:
             follower.opened(grant)
 
@@ -195,14 +198,17 @@ class Registry:
         finally:
             installation.forget_exposed_import_paths(writable)
 
-    async def add_workspace(self, path: str) -> Grant:
-        """`path` is canonical, and not a linked worktree."""
+    def vet_workspace(self, path: str) -> None:
         if not os.path.isdir(path):
             raise NotFound("not_a_directory", f"{path} is not a directory")
         if readable(path) != path:
             raise invalid_params("the path of a workspace must be UTF-8")
         if any(is_within(path, own) for own in self._settings.policy.own_places):
             raise Refused("gatewayd_directory", f"{path} belongs to gatewayd itself")
+
+    async def add_workspace(self, path: str) -> Grant:
+        """`path` is canonical, and not a linked worktree."""
+        self.vet_workspace(path)
         async with self._adding_workspace:
             if known := self.owners.get(path):
                 if known.root.is_in_place() and not known.ended:
@@ -404,10 +410,11 @@ class Registry:
 
     async def _close_one(self, grant: Grant, followers: list[Follower], ending: _Ending) -> None:
         await grant.wait_released()
-        shutil.rmtree(grant.directory.path, ignore_errors=True)
+        grant.files.remove()
         for follower in followers:
-            with self._noting_failure(ending):
-                await follower.release(grant)
+            if follower in self._followers:  # Else the daemon is stopping, and the next one sweeps.
+                with self._noting_failure(ending):
+                    await follower.release(grant)
         ending.tally["grants"] += 1
         self.credentials.withdraw(grant)
         del self._by_key[grant.record.key], self._endings[grant]

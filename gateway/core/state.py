@@ -29,6 +29,15 @@ def _name_agent_kinds(db: sqlite3.Connection) -> None:
             db.execute(update, (msgspec.json.encode(record), key))
 
 
+def _drop_device_numbers(db: sqlite3.Connection) -> None:
+    """Format 3: a root's identity is a `DirectoryId`. It was its device, inode and generation."""
+    for key, stored in db.execute("SELECT key, record FROM grants").fetchall():
+        record = msgspec.json.decode(stored)
+        _, inode, generation = record["root_identity"].split(":")
+        record["root_identity"] = f"{inode}:{generation if generation.strip('0') else ''}:"
+        db.execute("UPDATE grants SET record = ? WHERE key = ?", (msgspec.json.encode(record), key))
+
+
 _MIGRATIONS: list[Migration] = [
     """
     CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID;
@@ -42,6 +51,7 @@ _MIGRATIONS: list[Migration] = [
         kind TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL, UNIQUE (kind, key))
     """,
     _name_agent_kinds,
+    _drop_device_numbers,
 ]
 # Ended grants are kept so that the log can say whose credential came too late, and so that an
 # agent can be resumed with the rules that it had.
@@ -150,6 +160,21 @@ class State:
             return record
 
         return await self._db.write(write)
+
+    async def carry_generations(self, workspace: str, to: str) -> None:
+        """Have each name go on counting in `to`. Memories know their author by name and number."""
+
+        def write(db: sqlite3.Connection) -> None:
+            upsert = (
+                "INSERT INTO counters VALUES (?1, ?2)"
+                " ON CONFLICT DO UPDATE SET value = max(value, ?2)"
+            )
+            for counter, value in db.execute("SELECT name, value FROM counters").fetchall():
+                kind, *rest = counter.split("\n", 2)
+                if kind == "generation" and rest[1] == workspace:
+                    db.execute(upsert, (f"generation\n{rest[0]}\n{to}", value))
+
+        await self._db.write(write)
 
     async def find_grant(self, key: str) -> GrantRecord | None:
         """Live or ended, unless it ended so long ago that it has been forgotten."""

@@ -1,4 +1,4 @@
-"""Background tasks whose failures are logged, and reach no other task."""
+"""Running work in tasks whose failures reach no other task."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -81,3 +81,20 @@ async def open_tasks(log: AuditLog) -> AsyncIterator[Tasks]:
     async with trio.open_nursery() as nursery:
         yield Tasks(nursery, log)
         nursery.cancel_scope.cancel()
+
+
+async def together(*steps: Callable[[], Awaitable[object]]) -> None:
+    """Side by side. The first failure is raised as it is, and not in a group."""
+    failures: list[Exception] = []
+
+    async def run(step: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await step()
+        except Exception as error:
+            failures.append(error)
+
+    async with trio.open_nursery() as nursery:
+        for step in steps:
+            nursery.start_soon(run, step)
+    if failures:
+        raise failures[0]

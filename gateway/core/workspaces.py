@@ -1,9 +1,10 @@
 """A workspace is a directory, known by its inode and not only by its name."""
 
 import os
+from contextlib import suppress
 
 from gateway.core.errors import Denied, Rule
-from gateway.system.directories import DIRECTORY_FLAGS, identity
+from gateway.system.directories import DIRECTORY_FLAGS, DirectoryId
 
 
 class Root:
@@ -24,8 +25,8 @@ class Root:
                 raise
             self.identity = expected
             return
-        self.identity = expected or identity(self.fd)
-        if identity(self.fd) == self.identity:
+        self.identity = expected or str(DirectoryId.of(self.fd))
+        if DirectoryId.parse(self.identity).matches(DirectoryId.of(self.fd)):
             found = os.fstat(self.fd)
             self._inode = found.st_dev, found.st_ino
         else:
@@ -37,6 +38,15 @@ class Root:
         except OSError:
             return False
         return (found.st_dev, found.st_ino) == self._inode
+
+    def has_moved_to(self, path: str) -> bool:
+        """Whether the directory that was granted is now at another canonical path."""
+        if path == self.path or (self.is_in_place() and os.path.realpath(self.path) == self.path):
+            return False
+        with suppress(OSError):  # While it is held open, no other can get its inode.
+            if self.fd >= 0:
+                return os.path.samestat(os.fstat(self.fd), os.stat(path))
+        return DirectoryId.parse(self.identity).matches_anywhere(DirectoryId.at(path))
 
     def require_in_place(self) -> None:
         if not self.is_in_place():

@@ -66,6 +66,9 @@ class Endpoints:
             self._open[path][1].cancel()
             self.stop_listening(path)
 
+    def listeners(self) -> dict[Path, Listener]:
+        return {path: listener for path, (listener, _) in self._open.items()}
+
     def stop_all(self) -> None:
         for path in list(self._open):
             self.stop_listening(path)

@@ -4,8 +4,9 @@ import os
 import stat
 from contextlib import ExitStack
 
-from gateway.system import seccomp
+from gateway.system import libc, seccomp
 from gateway.system.errors import HostError
+from gateway.system.paths import SANDBOX_MARK
 from gateway.system.sandbox import Mount, Sandbox
 
 _PINS = "/.pinned"
@@ -24,7 +25,7 @@ class _Descriptors:
         return str(fd)
 
     def holding(self, content: bytes) -> str:
-        fd = os.memfd_create("gatewayd")
+        fd = libc.memfd_create(b"gatewayd")
         kept = self.keep(fd)
         os.pwrite(fd, content, 0)
         return kept
@@ -33,13 +34,15 @@ class _Descriptors:
 def options(sandbox: Sandbox, cwd: str, resources: ExitStack) -> tuple[list[str], list[int]]:
     """The words for bubblewrap's command line, and the descriptors that it must inherit."""
     fds = _Descriptors(resources)
-    words = ["--unshare-all", "--die-with-parent"]
+    words = ["--unshare-all"]
+    if sandbox.ends_with_parent:
+        words.append("--die-with-parent")
     if sandbox.network:
         words.append("--share-net")
     # A mount point holds only against processes of its own mount namespace, so allow no other.
     words += ["--unshare-user", "--disable-userns"]
     words += ["--cap-drop", "ALL", "--seccomp", fds.holding(seccomp.program())]
-    words += ["--proc", "/proc", "--dev", "/dev"]
+    words += ["--proc", "/proc", "--dev", "/dev", "--dir", SANDBOX_MARK]
     words += ["--size", str(sandbox.limits.shared_memory_bytes), "--tmpfs", "/dev/shm"]
     # Of two mounts at one path, the later wins. Parents come first.
     mounts = sorted({m.path: m for m in sandbox.mounts}.values(), key=lambda m: m.path.count("/"))
@@ -63,6 +66,9 @@ def _mount_words(mount: Mount, fds: _Descriptors) -> list[str]:
         return ["--symlink", source, mount.path]
     if mount.kind == "hide-file":  # Empty and regular: Git cannot add a device.
         return ["--perms", "0400", "--ro-bind-data", fds.holding(b""), mount.path]
+    if mount.kind == "text":
+        content = fds.holding(os.fsencode(mount.content))
+        return ["--perms", "0444", "--ro-bind-data", content, mount.path]
     if mount.kind == "hide-folder":
         return ["--tmpfs", mount.path]
     if mount.kind == "scratch":

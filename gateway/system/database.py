@@ -1,5 +1,6 @@
 """A versioned SQLite file whose commits are durable, used from worker threads."""
 
+import os
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -82,6 +83,20 @@ class Database:
                 return result
 
         return await trio.to_thread.run_sync(run, limiter=turn)
+
+    def copy_to(self, target: Path) -> None:
+        """Make `target`, durably and in one step. It blocks."""
+        staged = target.with_suffix(".copy")
+        staged.unlink(missing_ok=True)
+        staged.touch(0o600)
+        with self._lock, closing(sqlite3.connect(staged)) as copy:
+            self._db.backup(copy)
+        staged.rename(target)
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
     def close(self) -> None:
         with self._lock:

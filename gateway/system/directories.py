@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 DIRECTORY_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _FILE_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
@@ -16,16 +17,53 @@ class NotRegularFileError(OSError):
     """A FIFO, a socket or a device."""
 
 
-def identity(fd: int) -> str:
-    """Tells a directory from a later one at the same path.
+class DirectoryId(NamedTuple):
+    """Tells a directory from a later one at the same path, across reboots.
 
     File systems reuse inode numbers at once, so the inode's generation is added where there is one.
+    The device's number is left out: on btrfs, WSL and machines with several disks it changes.
     """
-    found = os.fstat(fd)
-    generation = b""
-    with suppress(OSError):
-        generation = fcntl.ioctl(fd, _FS_IOC_GETVERSION, bytes(8))
-    return f"{found.st_dev}:{found.st_ino}:{generation.hex()}"
+
+    inode: str
+    generation: str
+    file_system: str  # Only where there is no generation, and the file system has a lasting id.
+
+    @classmethod
+    def of(cls, fd: int) -> "DirectoryId":
+        found, generation = os.fstat(fd), b""
+        with suppress(OSError):
+            generation = fcntl.ioctl(fd, _FS_IOC_GETVERSION, bytes(8))
+        if any(generation):
+            return cls(str(found.st_ino), generation.hex(), "")
+        file_system = os.fstatvfs(fd).f_fsid
+        is_lasting = file_system not in (0, found.st_dev)
+        return cls(str(found.st_ino), "", f"{file_system:x}" if is_lasting else "")
+
+    @classmethod
+    def at(cls, path: str) -> "DirectoryId | None":
+        try:
+            fd = os.open(path, DIRECTORY_FLAGS)
+        except OSError:
+            return None
+        try:
+            return cls.of(fd)
+        finally:
+            os.close(fd)
+
+    @classmethod
+    def parse(cls, stored: str) -> "DirectoryId":
+        return cls(*stored.split(":"))
+
+    def __str__(self) -> str:
+        return ":".join(self)
+
+    def matches(self, found: "DirectoryId | None") -> bool:
+        """One that an earlier release stored names no file system."""
+        return found is not None and self in (found, found._replace(file_system=""))
+
+    def matches_anywhere(self, found: "DirectoryId | None") -> bool:
+        """At another path, an inode number alone may just have been used again."""
+        return bool(self.generation) and self == found
 
 
 def open_directory(root: int, path: str, create: Callable[[int, str], None] | None = None) -> int:

@@ -1,5 +1,6 @@
 """The files of gatewayd itself, which may lie in a workspace, as in a project's `.venv`."""
 
+import hashlib
 import os
 import sys
 from functools import cache
@@ -49,3 +50,11 @@ def forget_exposed_import_paths(writable: WritablePlaces) -> None:
     """Some modules are loaded on first use, and some that are optional are only looked for."""
     for entry in exposed_import_paths(writable):
         sys.path.remove(entry)
+
+
+def code_digest() -> str:
+    """Of gatewayd's source as it is on disk now. Two builds can have one version number."""
+    digest, package = hashlib.sha256(), Path(gateway.__file__).parent
+    for file in sorted(package.rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]

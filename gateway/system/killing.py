@@ -11,6 +11,7 @@ from typing import NamedTuple
 import psutil
 import trio
 
+from gateway.system import libc
 from gateway.system.errors import HostError
 from gateway.system.paths import GRANT_KEY_VARIABLE
 from gateway.system.process_identity import START_TIME, Identity, opened
@@ -91,6 +92,16 @@ def find_sandboxes(variable: str) -> dict[str, set[Identity]]:
     return found
 
 
+def wrappers() -> list[Identity]:
+    """Each sandbox has one inside, which its programs can neither rename nor end. It blocks."""
+    return [process.identity for process in _everyone() if process.name == WRAPPER.encode()]
+
+
+def is_running(process: Identity) -> bool:
+    """Unlike `Identity.exists`, false for one that has exited and has not been reaped."""
+    return _read(process.pid, process.started) is not None
+
+
 def _read(pid: int, started: int | None = None) -> _Living | None:
     """One read for each process. psutil takes far longer, and every revoke asks several times."""
     try:
@@ -148,19 +159,19 @@ def _freeze_and_kill(targets: Targets, sessions: set[int]) -> list[Identity]:
                 break
             for process in fresh:
                 frozen[process.identity] = process.name
-                _send(process.identity, signal.SIGSTOP)
+                send_signal(process.identity, signal.SIGSTOP)
     finally:
         targets.found = targets.found | frozen
         for identity in frozen:
-            _send(identity, signal.SIGKILL)
+            send_signal(identity, signal.SIGKILL)
     return list(frozen)
 
 
-def _send(process: Identity, number: int) -> None:
+def send_signal(process: Identity, number: int) -> None:
     """One that we may not signal is waited for all the same, and so gets reported."""
     with opened(process) as pidfd, suppress(ProcessLookupError, PermissionError):
         if pidfd is not None:
-            signal.pidfd_send_signal(pidfd, number)
+            libc.pidfd_send_signal(pidfd, number)
 
 
 async def wait_gone(process: Identity) -> None:

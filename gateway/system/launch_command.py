@@ -16,7 +16,7 @@ from gateway.system.command import Command
 from gateway.system.errors import HostError
 from gateway.system.process_records import enlist
 from gateway.system.sandbox import Limits, Mount, Sandbox, Surroundings
-from gateway.system.toolchains import is_system
+from gateway.system.system_mounts import is_system
 
 # Gives the path of a program that is safe to run outside a sandbox.
 Find = Callable[[str], str]
@@ -46,9 +46,10 @@ def start_in_this_terminal(
     """Start a child with our own streams. The caller has one thread, and ignores Ctrl-C."""
     if re.match(r"[^=]*/.*=", argv[0]):  # A path, which `env` would take for an assignment.
         argv = ["/bin/sh", "-c", 'exec "$0" "$@"', *argv]
-    env = "env" if isinstance(surroundings, Sandbox) else find("env")
     with ExitStack() as resources:
-        command = command_for(find, surroundings, [env, *RESTORE_SIGNALS, *argv], cwd, resources)
+        command = command_for(
+            find, surroundings, [find("env"), *RESTORE_SIGNALS, *argv], cwd, resources
+        )
         try:
             return subprocess.Popen(
                 command.argv,

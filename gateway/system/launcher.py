@@ -17,7 +17,9 @@ from gateway.system.command import Command
 from gateway.system.errors import HostError
 from gateway.system.launch_command import RESTORE_SIGNALS, Find, command_for
 from gateway.system.process_records import ENLIST_IN_BASH
-from gateway.system.sandbox import Mount, Sandbox, Surroundings, system_mounts
+from gateway.system.sandbox import Mount, Sandbox, Surroundings
+from gateway.system.sandbox_remedies import remedy_for
+from gateway.system.system_mounts import system_mounts
 
 _OTHERWISE = "Without a sandbox only `--profile trusted` gets terminals, and it is not confined."
 _NOT_EXECUTED = (126, 127)
@@ -37,7 +39,7 @@ class Launcher:
 
     def programs_for(self, surroundings: Surroundings) -> dict[str, str]:
         """What `find` must know of, in `gatewayd run`."""
-        names = ("bwrap", "prlimit") if isinstance(surroundings, Sandbox) else ("env",)
+        names = ("bwrap", "prlimit", "env") if isinstance(surroundings, Sandbox) else ("env",)
         return {name: self._find(name) for name in names}
 
     @asynccontextmanager
@@ -77,7 +79,11 @@ class Launcher:
         """
         if isinstance(surroundings, Sandbox):
             inner = command_for(
-                self._find, surroundings, ["env", *RESTORE_SIGNALS, *argv], cwd, resources
+                self._find,
+                surroundings,
+                [self._find("env"), *RESTORE_SIGNALS, *argv],
+                cwd,
+                resources,
             )
             reopened = " ".join(f"{fd}</proc/{os.getpid()}/fd/{fd}" for fd in inner.pass_fds)
             script = f'trap "" INT QUIT; exec {reopened} || exit; {ENLIST_IN_BASH}; '
@@ -99,14 +105,16 @@ class Launcher:
         if self._sandbox_works:
             return
         mounts = [*system_mounts(), Mount("read", "/usr", guarded=True)]
-        trial, argv = Sandbox(mounts, {"PATH": "/usr/bin:/bin"}), ["env", *RESTORE_SIGNALS, "true"]
         try:
-            done = await self.run(trial, argv, "/", seconds=10, limit=1024)
+            env = self._find("env")  # The one program that even NixOS has in /usr/bin.
+            argv = [env, *RESTORE_SIGNALS, env]
+            done = await self.run(Sandbox(mounts, {}), argv, "/", seconds=10, limit=1024)
         except HostError as error:
             raise HostError("sandbox_unavailable", f"{error}. {_OTHERWISE}") from None
         if done.status != 0:
             said = done.stderr.text.strip()
-            message = f"the sandbox does not work ({said}). {_remedy_for(said)} {_OTHERWISE}"
+            remedy = remedy_for(said, self._find("bwrap"))
+            message = f"the sandbox does not work ({said}). {remedy}\n{_OTHERWISE}"
             raise HostError("sandbox_unavailable", message)
         self._sandbox_works = True
 
@@ -119,13 +127,3 @@ def start_failure(done: processes.Finished, argv: Sequence[str]) -> StartFailure
         return None
     said = done.stderr.text.strip()
     return StartFailure(by_bubblewrap and "chdir" in said, said.rpartition(": ")[2])
-
-
-def _remedy_for(said: str) -> str:
-    if "nknown option" in said or "nrecognized option" in said:
-        return "Upgrade to bubblewrap 0.10 and coreutils 8.31, or later."
-    return (
-        "Allow unprivileged user namespaces: set the sysctl user.max_user_namespaces above 0, and "
-        "kernel.unprivileged_userns_clone to 1 where it exists. On Ubuntu, give bwrap an AppArmor "
-        "profile that allows `userns`."
-    )

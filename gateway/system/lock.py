@@ -4,10 +4,12 @@ import fcntl
 import os
 import select
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from gateway.system import libc
 from gateway.system.errors import HostError
+from gateway.system.process_identity import Identity, identify
 
 
 @contextmanager
@@ -30,6 +32,18 @@ def daemon_lock(state: Path) -> Iterator[None]:
         os.close(fd)
 
 
+def lock_holder(state: Path) -> Identity | None:
+    """The daemon that has the lock. Trying the lock itself could keep one from starting."""
+    with suppress(OSError, ValueError):
+        pid, lock = int((state / "lock").read_bytes()), (state / "lock").stat()
+        found = identify([pid])
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(OSError):
+                if found and os.path.samestat(descriptor.stat(), lock):
+                    return found[0]
+    return None
+
+
 @contextmanager
 def taking_turns(folder: Path) -> Iterator[None]:
     """Wait until no other process is in such a block for this folder."""
@@ -44,7 +58,7 @@ def taking_turns(folder: Path) -> Iterator[None]:
 def wait_exited(pid: int, seconds: float | None) -> bool:
     """Block until the holder, which is not our child, has exited."""
     try:
-        pidfd = os.pidfd_open(pid)
+        pidfd = libc.pidfd_open(pid)
     except ProcessLookupError:
         return True
     try:

@@ -11,7 +11,10 @@ MAX_SOCKET_PATH = 100
 GRANT_DIR_VARIABLE = "GATEWAYD_GRANT_DIR"
 # Lets a revoke find the unsandboxed processes of a grant that have left their pane.
 GRANT_KEY_VARIABLE = "GATEWAYD_GRANT_KEY"
+BRIEFED_VARIABLE = "GATEWAYD_BRIEFED"  # Set for `gatewayd mcp` where a hook gives the memories.
 PANE_VARIABLE = "PEBREL_PANE_ID"
+# An empty folder that every sandbox has. Unlike a variable, it cannot be lost on the way.
+SANDBOX_MARK = "/.gatewayd-sandbox"
 
 
 class GrantDirectory:
@@ -27,12 +30,13 @@ class GrantDirectory:
 class Paths:
     """Everything is under `$GATEWAYD_HOME` when that is set, else in the XDG directories."""
 
-    def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
+    def __init__(self, environ: Mapping[str, str] = os.environ, kept: Path | None = None) -> None:
+        """`kept` is an earlier daemon's runtime directory, to go on using."""
         home, runtime = environ.get("GATEWAYD_HOME"), environ.get("XDG_RUNTIME_DIR")
         self.home = Path(home).expanduser().resolve() if home else None
         if self.home:
             self.runtime, self.ee = self.home / "run", self.home / "ee"
-        elif runtime:
+        elif runtime and can_make(Path(runtime)):  # Not after `su`, or a logout.
             base = Path(runtime).resolve()
             self.runtime, self.ee = base / "gatewayd", base / "ee"
         else:
@@ -40,6 +44,7 @@ class Paths:
             self.runtime, self.ee = base / f"gatewayd-{os.geteuid()}", base / f"ee-{os.geteuid()}"
         if not self.home and len(bytes(self.ee / f"d-{0:016}.sock")) > MAX_SOCKET_PATH:
             self.ee = Path("/tmp").resolve() / f"ee-{os.geteuid()}"
+        self.runtime = kept or self.runtime
         self.admin_socket = self.runtime / "admin.sock"
         self.tmux_socket = self.runtime / "tmux.sock"
         # Sandboxes see this directory, so it holds only sockets that ask for a credential.
@@ -48,6 +53,7 @@ class Paths:
         self.nebula_socket = self.api / "nebula.sock"
         self.command = self.api / "bin" / "gatewayd"
         self.hook = self.api / "bin" / "gatewayd-hook"
+        self.hook_program = self.api / "hook.py"
         self.grants = self.runtime / "g"
 
     def _directory(self, kind: str) -> Path:
@@ -75,6 +81,23 @@ class Paths:
         return (self.home or self._directory("config")) / "config.toml"
 
     @property
+    def spare_admin_socket(self) -> Path:
+        """For a command that has another runtime directory than the daemon, or has lost it."""
+        return self.state / "admin.sock"
+
+    @property
+    def last_runtime_directory(self) -> Path:
+        return self.state / "runtime-directory"
+
+    @property
+    def last_options(self) -> Path:
+        return self.state / "options.json"
+
+    @property
+    def last_tmux_socket(self) -> Path:
+        return self.state / "tmux-socket"
+
+    @property
     def log_file(self) -> Path:
         return self.state / "log" / "gatewayd.jsonl"
 
@@ -91,12 +114,28 @@ class Paths:
         return self.data / "memory"
 
     @property
+    def private_git_directories(self) -> Path:
+        return self.data / "git"
+
+    @property
+    def hazard_records(self) -> Path:
+        return self.state / "hazards"
+
+    @property
     def process_records(self) -> Path:
         return self.state / "running"
 
     @property
+    def grant_file_copies(self) -> Path:
+        return self.state / "grant-files"
+
+    @property
     def writable_places(self) -> Path:
         return self.state / "writable-places"
+
+    @property
+    def recorded_targets(self) -> Path:
+        return self.state / "recorded-targets.json"
 
     @property
     def git_pointers(self) -> Path:
@@ -117,8 +156,23 @@ class Paths:
     def ee_socket(self, workspace: str) -> Path:
         return self.ee / f"d-{workspace_hash(workspace)}.sock"
 
+    def memory_store(self, workspace: str) -> Path:
+        return self.memory_stores / f"{workspace_hash(workspace)}.db"
+
+    def sandbox_homes(self, workspace: str) -> Path:
+        return self.cache / "homes" / workspace_hash(workspace)
+
     def grant_directory(self, key: str) -> GrantDirectory:
         return GrantDirectory(self.grants / key)
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if os.path.exists(place))
+
+
+def can_make(directory: Path) -> bool:
+    """Whether this user can write in it, or can make it."""
+    return os.access(nearest_existing(directory), os.W_OK | os.X_OK)
 
 
 def workspace_hash(workspace: str) -> str:
@@ -130,3 +184,8 @@ def workspace_hash(workspace: str) -> str:
 def is_within(path: str, directory: str) -> bool:
     """Whether `path` is `directory` or lies under it. Both must be normalized."""
     return path == directory or path.startswith(directory.rstrip("/") + "/")
+
+
+def is_inside_a_grant() -> bool:
+    """Whether this process runs in a sandbox, or in a pane that is not the owner's."""
+    return GRANT_DIR_VARIABLE in os.environ or os.path.isdir(SANDBOX_MARK)

@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import NamedTuple
 
+from gateway.system import libc
+
 START_TIME = 22  # A field of proc_pid_stat(5).
 
 
@@ -39,7 +41,7 @@ def boot_id() -> str:
 def opened(process: Identity) -> Iterator[int | None]:
     """A pidfd of the very process, or None if it has gone."""
     try:
-        pidfd = os.pidfd_open(process.pid)
+        pidfd = libc.pidfd_open(process.pid)
     except OSError as error:
         if error.errno not in (errno.ESRCH, errno.EINVAL, errno.ENOENT):  # Or a thread has its pid.
             raise

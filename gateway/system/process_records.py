@@ -76,6 +76,9 @@ class ProcessRecords:
         if not (self._directory / key / f"{process.pid}-{process.started}").exists():
             _record(self.folder_for(key, label), process)
 
+    def running(self, key: str) -> list[Identity]:
+        return [process for process in _listed(self._directory / key) if process.exists()]
+
     def label(self, key: str) -> Label | None:
         for folder in self._folders(key):
             with suppress(OSError, msgspec.DecodeError):

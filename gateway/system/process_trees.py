@@ -2,12 +2,13 @@
 
 import os
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
 
-from gateway.system.process_identity import stat_field
+from gateway.system.process_identity import Identity, identify, stat_field
 
 WRAPPER = "bwrap"
 _FOREGROUND_GROUP = 8  # A field of proc_pid_stat(5).
@@ -45,6 +46,23 @@ def namespace_of(pid: int) -> str | None:
         return os.readlink(f"/proc/{pid}/ns/pid")
     except OSError:
         return None
+
+
+def first_children(parents: Iterable[Identity]) -> dict[Identity, Identity]:
+    """A child of each of the `parents` that has one. It blocks."""
+    children = _children_by_parent()
+    return {
+        parent: child
+        for parent in parents
+        for child in identify(process.pid for process in children.get(parent.pid, [])[:1])
+        if parent.exists()
+    }
+
+
+def is_stopped(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False
 
 
 def started_without(pid: int, variable: str) -> bool:

@@ -12,6 +12,7 @@ from functools import partial
 import trio
 from trio.lowlevel import FdStream
 
+from gateway.system import libc
 from gateway.system.command import Command
 from gateway.system.killing import Targets, end_processes
 from gateway.system.process_identity import identify
@@ -72,7 +73,7 @@ async def spawn(command: Command) -> AsyncIterator[Child]:
                 # One call into libc, so it needs no lock that another thread may have held.
                 preexec_fn=_die_with_parent if command.dies_with_us else None,  # noqa: PLW1509
             )
-        pidfd = os.pidfd_open(process.pid)  # Three descriptors have just been freed.
+        pidfd = libc.pidfd_open(process.pid)  # Three descriptors have just been freed.
         ours.callback(os.close, pidfd)
         child = Child(process.pid, streams[0], streams[1], streams[2], pidfd)
         try:

@@ -34,6 +34,9 @@ class Programs:
 
     def find(self, name: str) -> str | None:
         """`name` is looked for on the PATH, unless it is a path."""
+        # Ubuntu 25.10 keeps GNU's under this name, and its own `env` cannot restore signals.
+        if name == "env" and (gnu := shutil.which("gnuenv", path=os.defpath)):
+            return gnu
         folders = [""] if "/" in name else os.get_exec_path()
         if name in _BASIC:
             folders = [*os.defpath.split(":"), *folders]

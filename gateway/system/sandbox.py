@@ -5,22 +5,15 @@ from typing import Literal
 
 import msgspec
 
-SYSTEM_DIRECTORIES = (
-    *("/usr", "/etc", "/opt", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"),
-    *("/nix/store", "/sys/devices/system/cpu"),
-)
-# Root needs no capability to read these, since it owns them.
-_SECRETS_OF_ROOT = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssh",
-                    "/etc/ssl/private")  # fmt: skip
-
 
 class Mount(msgspec.Struct, frozen=True):
-    kind: Literal["read", "write", "hide-file", "hide-folder", "scratch", "link"]
+    kind: Literal["read", "write", "hide-file", "hide-folder", "scratch", "link", "text"]
     path: str
     source: str = ""  # By default, `path`.
     # For a source that a sandbox could swap for a symlink: it is opened without following any.
     guarded: bool = False
     size: int = 0  # The most bytes that a scratch folder holds.
+    content: str = ""  # Of a text, which is a read-only file.
 
 
 class Limits(msgspec.Struct, frozen=True):
@@ -41,6 +34,7 @@ class Sandbox(msgspec.Struct, frozen=True, tag=True):
     pinned: list[str] = []  # Folders that cannot be renamed.
     limits: Limits = Limits()
     notices: list[str] = []  # What the user must be told of it, since it would surprise them.
+    ends_with_parent: bool = True  # False for a short command that must not be cut in two.
 
 
 class Unconfined(msgspec.Struct, frozen=True, tag=True):
@@ -64,17 +58,3 @@ def guarded(path: str, *, write: bool = False) -> list[Mount]:
 
 def hidden(path: str) -> Mount:
     return Mount("hide-folder" if os.path.isdir(path) else "hide-file", path)
-
-
-def system_mounts() -> list[Mount]:
-    mounts = [
-        Mount("link", path, os.readlink(path)) if os.path.islink(path) else Mount("read", path)
-        for path in SYSTEM_DIRECTORIES
-        if os.path.exists(path)
-    ]
-    resolver = os.path.realpath("/etc/resolv.conf")
-    if not resolver.startswith("/etc/") and os.path.exists(resolver):
-        mounts.append(Mount("read", resolver))
-    if os.geteuid() == 0:
-        mounts += [hidden(path) for path in _SECRETS_OF_ROOT if os.path.exists(path)]
-    return mounts

@@ -155,7 +155,8 @@ class Listener:
         if self._socket.fileno() < 0:
             return
         if self._path and self.is_reachable():
-            self._path.unlink()
+            with suppress(OSError):  # Its folder has been made read-only.
+                self._path.unlink()
         trio.lowlevel.notify_closing(self._socket)
         self._socket.close()
 

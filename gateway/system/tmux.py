@@ -14,6 +14,7 @@ from gateway.system.processes import Child
 from gateway.system.tmux_protocol import ControlCodec, Notice, Output, Reply, Word
 
 REPLY_SECONDS = 30
+RESUMED = Notice("%resumed")  # Our own: tmux speaks again after a request timed out.
 _MAX_UNSENT_BYTES = 16 << 20
 
 
@@ -25,6 +26,11 @@ class TmuxGone(HostError):
 class TmuxRefused(HostError):
     def __init__(self, message: str) -> None:
         super().__init__("action_failed", f"tmux: {message}")
+
+
+class TmuxSilent(HostError):
+    def __init__(self, message: str = f"tmux did not answer within {REPLY_SECONDS} s") -> None:
+        super().__init__("runtime_timeout", message)
 
 
 @dataclass
@@ -41,7 +47,9 @@ class ControlClient:
         self._unsent = bytearray()
         self._has_unsent = trio.Event()
         self.attached = trio.Event()  # Set on failure too.
-        self.gone = False
+        self.gone = self.has_attached = False
+        self.has_answered = False  # Even if only to refuse.
+        self._is_overdue = False
 
     async def pump(self, on_event: Callable[[Output | Notice], None]) -> None:
         """Read and write until tmux goes. It never waits for anyone: tmux buffers without bound."""
@@ -58,7 +66,11 @@ class ControlClient:
 
     async def _read_all(self, on_event: Callable[[Output | Notice], None]) -> None:
         while data := await self._receive():
+            if self._is_overdue:
+                self._is_overdue = False
+                on_event(RESUMED)
             for event in self._codec.feed(data):
+                self.has_answered |= event == Notice("%begin")
                 if isinstance(event, Reply):
                     pending = self._pending.popleft()
                     pending.reply = event
@@ -66,8 +78,9 @@ class ControlClient:
                 elif event == Notice("%exit"):
                     return
                 elif event == Notice("%session-changed"):
+                    self.has_attached = True
                     self.attached.set()
-                else:
+                elif self.has_attached:  # Otherwise it is the text of a refusal.
                     on_event(event)
 
     async def _receive(self) -> bytes:
@@ -84,7 +97,7 @@ class ControlClient:
         pending, request = _Pending(), self._codec.encode(commands)
         if self.gone:
             raise TmuxGone
-        if len(self._unsent) < _MAX_UNSENT_BYTES:
+        if len(self._unsent) < _MAX_UNSENT_BYTES and not self._is_overdue:
             self._pending.append(pending)
             self._unsent += request
             self._write_some()
@@ -95,7 +108,16 @@ class ControlClient:
                 if pending.reply.error is not None:
                     raise TmuxRefused(pending.reply.error)
                 return pending.reply.blocks
-        raise HostError("runtime_timeout", f"tmux did not answer within {REPLY_SECONDS} s")
+            self._is_overdue = True  # Until it stirs, nobody else need wait so long.
+        raise TmuxSilent
+
+    async def wait_attached(self) -> None:
+        """Until it has attached, or has failed to."""
+        with trio.move_on_after(0 if self._is_overdue else REPLY_SECONDS):
+            await self.attached.wait()
+        if not self.attached.is_set():
+            self._is_overdue = True
+            raise TmuxSilent
 
     def _write_some(self) -> None:
         try:

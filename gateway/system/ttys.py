@@ -1,5 +1,6 @@
 """The pseudo-terminal behind a pane."""
 
+import fcntl
 import os
 import termios
 from collections.abc import Iterator
@@ -20,6 +21,12 @@ def _opened(tty: str) -> Iterator[int]:
 def reads_by_line(tty: str) -> bool:
     with suppress(OSError, termios.error), _opened(tty) as fd:
         return bool(termios.tcgetattr(fd)[3] & termios.ICANON)
+    return False
+
+
+def has_unread_input(tty: str) -> bool:
+    with suppress(OSError), _opened(tty) as fd:
+        return any(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))
     return False
 
 

@@ -53,7 +53,7 @@ def test_it_compares_versions_and_status_loads_nothing_heavy(daemon, monkeypatch
         monkeypatch.setenv(name, value)
     assert doctor.doctor(json=True) == 0
     assert by_check(json.loads(capsys.readouterr().out))["daemon"]["result"] == "ok"
-    monkeypatch.setattr(doctor, "__version__", "99.0.0")
+    monkeypatch.setattr(doctor.daemon, "__version__", "99.0.0")
     assert doctor.doctor(json=True) == 1
     assert "restart" in by_check(json.loads(capsys.readouterr().out))["daemon"]["fix"]
 

@@ -9,12 +9,15 @@ import psutil
 import pytest
 import trio
 import trio.testing
-from mcp import Client, MCPError, StdioServerParameters
 
 from gateway.cli.mcp import mcp
 from gateway.client import ClientError, TerminalClient
 from tests.support.agents import commit_a_file, install_stand_ins, start
 from tests.support.daemon import GATEWAYD, eventually
+from tests.support.needs import need_extra
+
+need_extra("mcp")
+from mcp import Client, MCPError, StdioServerParameters  # noqa: E402
 
 
 def under_run(daemon, *options):

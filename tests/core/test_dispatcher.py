@@ -37,8 +37,8 @@ TABLES = (
     proxy.METHODS,
 )
 # Spelled out, so that opening one to sandboxes, or adding one that is open, has to be meant.
-OWNER_ONLY = """amend attach grant grant.vet launched run.begin run.end stop workspace.add
-    workspace.remove worktrees"""
+OWNER_ONLY = """agents.everywhere amend attach grant grant.vet health launched notices reload
+    run.begin run.end stop workspace.add workspace.remove worktrees"""
 WITHOUT_AN_ACTION = """access descriptor revoke revoke.targets status why runtime.describe PING bind
     abort network/connect ee.daemon.capabilities ee.daemon.echo ee.daemon.shutdown"""
 WALK = """

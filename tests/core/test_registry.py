@@ -1,7 +1,6 @@
 import errno
 import os
 import shutil
-import signal
 import sqlite3
 import subprocess
 import threading
@@ -19,6 +18,7 @@ from gateway.core.errors import Denied, Ended, Invalid, Refused, StorageError
 from gateway.core.methods import Effect, MethodTable, Who
 from gateway.core.registry import MAX_DEPTH, Follower, NewGrant
 from gateway.services.sandbox.processes import open_grant_processes
+from gateway.system import libc
 from gateway.system.peers import Peer
 
 METHODS = MethodTable()
@@ -266,7 +266,7 @@ async def test_an_end_that_is_not_confirmed_fails_and_says_what_runs(core, sleep
         raise PermissionError
 
     monkeypatch.setattr("gateway.core.registry.END_SECONDS", 0.3)
-    monkeypatch.setattr(signal, "pidfd_send_signal", not_permitted)  # As for what sudo has started.
+    monkeypatch.setattr(libc, "pidfd_send_signal", not_permitted)  # As for what sudo has started.
     async with core.running(), open_grant_processes(core.paths, core.registry, None) as processes:
         grant = await core.grant("a")
         processes.add(await core.grant("child", grant), sleeper.pid)

@@ -68,7 +68,7 @@ def test_a_new_profile_key_renames_no_home_and_splits_no_siblings(unstarted):
     )
     unstarted.configure("[profiles.agent]\nmax_processes = 999")
     unstarted.start().cli("run", "--", "true")
-    (home,) = (unstarted.home / "cache/homes").glob("*/*")
+    (home,) = (unstarted.home / "cache/homes").glob("*/run-*")
     assert home.name == "run-7ca6aca26a7a"  # What the first release called it.
 
 

@@ -4,8 +4,10 @@ from pathlib import Path
 from tests.support.clients import Nebula
 from tests.support.daemon import eventually
 
-PROGRAMS = {kind: kind for kind in ("claude", "codex", "opencode", "pi", "omp", "kimi")}
+PROGRAMS = {kind: kind for kind in ("claude", "codex", "opencode", "pi", "gemini", "omp", "kimi")}
 PROGRAMS["cursor"] = "agent"
+# The body of a program that passes over its wiring, and runs its next argument as a script.
+SCRIPTED_CLAUDE = 'while [ "${1#-}" != "$1" ]; do shift 2; done; script=$1; shift; eval "$script"'
 
 
 def install_stand_ins(daemon):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -14,10 +15,15 @@ import pytest
 
 from gateway.client import AdminClient, ClientError
 from gateway.client.log import read_events
+from gateway.system import tmux_server
+from gateway.system.lock import lock_holder, wait_exited
+from gateway.system.paths import Paths
 from tests.support.clients import Ee, Nebula, Pi
 
 not_as_root = pytest.mark.skipif(os.geteuid() == 0, reason="root passes permission checks")
 GATEWAYD = str(Path(sys.executable).with_name("gatewayd"))
+# Where tmux, Git and the rest are taken from.
+PROGRAMS = os.environ.get("GATEWAYD_TEST_PATH", "/usr/local/bin:/usr/bin:/bin")
 GIT_IDENTITY = "[user]\nname = Test\nemail = test@example.invalid\n[init]\ndefaultBranch = main\n"
 
 
@@ -31,7 +37,7 @@ def eventually(condition, seconds=20):
 
 
 class Daemon:
-    def __init__(self, base):
+    def __init__(self, base, *, covers_commands=True):
         self.base = base
         self.home, self.user_home, self.workspace = base / "gw", base / "home", base / "ws"
         self.home.mkdir()
@@ -40,15 +46,17 @@ class Daemon:
         self.env = {
             "GATEWAYD_HOME": str(self.home),
             "HOME": str(self.user_home),
-            "PATH": f"{Path(GATEWAYD).parent}:/usr/local/bin:/usr/bin:/bin",
+            "PATH": f"{Path(GATEWAYD).parent}:{PROGRAMS}",
             "SHELL": "/bin/bash",
             "LANG": "C.UTF-8",
             "TERM": "xterm",
             "GATEWAYD_DEBUG": "1",
             "HF_HUB_OFFLINE": "1",  # The tests that want the model bring it.
         }
-        self.env |= {k: v for k, v in os.environ.items() if k.startswith("COVERAGE_PROCESS_")}
+        self._coverage = {k: v for k, v in os.environ.items() if k.startswith("COVERAGE_PROCESS_")}
+        self.env |= self._coverage if covers_commands else {}
         self.process = None
+        self.prefix = []  # Of the daemon's and the commands' own, as to enter a namespace.
         self._clients = []
         self.make_repository(self.workspace)
 
@@ -68,9 +76,9 @@ class Daemon:
         self._stderr = self.base / "stderr"
         with self._stderr.open("ab") as stderr:
             self.process = subprocess.Popen(
-                [GATEWAYD, *map(str, args), *["--strict"] * strict],
+                [*self.prefix, GATEWAYD, *map(str, args), *["--strict"] * strict],
                 cwd=cwd or self.workspace,
-                env=self.env,
+                env=self.env | self._coverage,
                 stdin=subprocess.DEVNULL,
                 stderr=stderr,
             )
@@ -84,7 +92,7 @@ class Daemon:
 
     def admin(self, directory=None):
         """Quicker than the command, for a test that is about something else."""
-        return AdminClient(directory or self.workspace, socket=self.home / "run" / "admin.sock")
+        return AdminClient(directory or self.workspace, socket=self.paths().admin_socket)
 
     def stop(self):
         self.process.terminate()
@@ -97,7 +105,7 @@ class Daemon:
     def cli(self, *args, status=0, cwd=None, **options):
         options.setdefault("env", self.env)
         done = subprocess.run(
-            [GATEWAYD, *map(str, args)],
+            [*self.prefix, GATEWAYD, *map(str, args)],
             cwd=cwd or self.workspace,
             capture_output=True,
             text=True,
@@ -131,24 +139,42 @@ class Daemon:
 
     def events(self, **wanted):
         """The log's events that have all the wanted fields."""
-        events = read_events(self.home / "state" / "log" / "gatewayd.jsonl")
+        events = read_events(self.paths().log_file)
         return [e for e in events if all(e.get(key) == value for key, value in wanted.items())]
 
     def tmux(self, *args):
         """Act on the daemon's tmux server, as an attached person does."""
-        command = ["tmux", "-u", "-S", self.home / "run" / "tmux.sock", *map(str, args)]
+        command = ["tmux", "-u", "-S", self.paths().tmux_socket, *map(str, args)]
         return subprocess.run(command, env=self.env, capture_output=True, text=True).stdout
 
     @contextmanager
     def tmux_stopped(self):
         """As a tmux that hangs."""
-        server = psutil.Process(int(self.tmux("display", "-p", "#{pid}")))
+        server = psutil.Process(tmux_server.started_for(self.paths().tmux_socket).pid)
         server.suspend()
         try:
             yield
         finally:
             with suppress(psutil.NoSuchProcess):
                 server.resume()
+
+    def paths(self):
+        """As its commands find them."""
+        paths = Paths(self.env)
+        if not paths.home:
+            paths.state = self.user_home / ".local/state/gatewayd"
+        return paths
+
+    def use_xdg_directories(self):
+        """As a user who sets no GATEWAYD_HOME. Returns the runtime directory of the login."""
+        (login := self.base / "run-user" / "1000").mkdir(0o700, parents=True)
+        del self.env["GATEWAYD_HOME"]
+        self.env |= {"XDG_RUNTIME_DIR": str(login), "TMPDIR": str(self.base)}
+        return login
+
+    def doctor(self, status=0, **options):
+        """Its findings, by the name of the check."""
+        return {c["check"]: c for c in self.cli_json("doctor", status=status, **options)["checks"]}
 
     def close(self):
         """End the daemon, its tmux server and their descendants; fail if it met a bug."""
@@ -158,7 +184,12 @@ class Daemon:
             self.process.terminate()  # So that it writes its coverage.
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(20)
-        pids = [int(pid) for pid in self.tmux("display", "-p", "#{pid}").split()]
+        paths = self.paths()
+        if holder := lock_holder(paths.state):  # One that a command started.
+            os.kill(holder.pid, signal.SIGTERM)
+            wait_exited(holder.pid, 20)
+        server = tmux_server.started_for(tmux_server.last_socket(paths))
+        pids = [process.pid for process in (server, lock_holder(paths.state)) if process]
         hangs = self.process and self.process.poll() is None
         if hangs:
             pids.append(self.process.pid)
@@ -171,4 +202,5 @@ class Daemon:
             self.process.wait()
             assert "Traceback" not in self._stderr.read_text(), self._stderr.read_text()
         assert not hangs, "the daemon did not stop"
-        assert [event for event in self.events() if "stack" in event] == []
+        stacks = [event["stack"] for event in self.events() if "stack" in event]
+        assert not stacks, stacks[0]

@@ -6,7 +6,6 @@ turn, `hook JSON` sends that payload, and `exit` exits.
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 
@@ -16,7 +15,7 @@ SESSION = RESUMED[0] if RESUMED else f"{KIND}-session-1"
 HOOK = [os.environ["PEBREL_HOOK_EXE"], KIND]
 if "--settings" in ARGS:
     with open(ARGS[ARGS.index("--settings") + 1]) as file:
-        HOOK = shlex.split(json.load(file)["hooks"]["Stop"][0]["hooks"][0]["command"])
+        HOOK = ["/bin/sh", "-c", json.load(file)["hooks"]["Stop"][0]["hooks"][0]["command"]]
 
 
 def send(payload):
@@ -24,7 +23,7 @@ def send(payload):
 
 
 def report(native, extension, message=None):
-    if KIND in ("claude", "kimi"):
+    if KIND in ("claude", "gemini", "kimi"):
         send({"hook_event_name": native, "last_assistant_message": message})
     elif KIND in ("pi", "opencode", "omp"):
         send({"kind": extension, "message": message})

@@ -34,9 +34,9 @@ def test_another_users_directory_is_refused(tmp_path):
 
 def test_where_ee_sockets_go():
     private = f"ee-{os.geteuid()}"
-    assert Paths({"XDG_RUNTIME_DIR": "/x"}).ee == Path("/x/ee")
+    assert Paths({"XDG_RUNTIME_DIR": "/tmp/x"}).ee == Path("/tmp/x/ee")
     assert Paths({"TMPDIR": "/x"}).ee == Path("/x", private)
-    assert Paths({"XDG_RUNTIME_DIR": "/" + "x" * 90}).ee == Path("/tmp", private).resolve()
+    assert Paths({"XDG_RUNTIME_DIR": "/tmp/" + "x" * 90}).ee == Path("/tmp", private).resolve()
     assert Paths({"GATEWAYD_HOME": "/h", "XDG_RUNTIME_DIR": "/x"}).ee == Path("/h/ee")
 
 

@@ -1,12 +1,17 @@
 """Hooks, and what the agent and worktree commands need beyond the Nebula API."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from gateway.core.config import Action
-from gateway.core.methods import Effect, Who
+from gateway.core.methods import Effect, Who, always
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, Context
-from gateway.services.repo.model import Survey
+from gateway.services.agents.roster import Agent
+from gateway.services.agents.starting import StartOptions, StartRequest
+from gateway.services.agents.talking import Settled
+from gateway.services.repo.model import ForkRequest, Survey
+from gateway.system.timestamps import timestamp
 
 
 # It changes only what gatewayd knows of the agent, which must go on while the log's disk is full.
@@ -18,32 +23,95 @@ async def hook(context: Context, params: wire.HookParams) -> bytes:
     return await context.host.agents.hook(context.authority, params.pane_id, kind, params.payload)
 
 
+def _started(agent: Agent) -> dict[str, Any]:
+    """The `action` of Nebula's `agent.start`."""
+    return {"window_id": agent.window_id, "pane_id": agent.pane_id, "agent": agent.view()}
+
+
+def _vet(context: Context, params: wire.StartParams) -> StartRequest:
+    agents, caller = context.host.agents, context.authority
+    name = params.name if params.name is not None else agents.unused_name(caller, params.kind)
+    context.call.target = name
+    options = StartOptions(
+        params.arguments,
+        params.read,
+        params.write,
+        params.ttl_seconds,
+        params.environment,
+        must_run=True,
+    )
+    return agents.vet(caller, name, params.kind, None, params.profile, options)
+
+
+@METHODS.add("agent.start", Action.TERMINAL, Effect.CHANGES)
+async def start(context: Context, params: wire.StartParams) -> dict[str, Any]:
+    return _started(await context.host.agents.start(_vet(context, params), params.directory, None))
+
+
+@METHODS.add("agent.fork", Action.TERMINAL, Effect.CHANGES)
+async def fork(context: Context, params: wire.ForkParams) -> dict[str, Any]:
+    source = params.directory or context.authority.root.path
+    how = ForkRequest(params.branch, params.base, None, params.allow_dirty)
+    agent, worktree = await context.host.agents.fork(_vet(context, params), source, how, None)
+    return _started(agent) | {"worktree": worktree}
+
+
 @METHODS.add("agent.resume", Action.TERMINAL, Effect.CHANGES)
 async def resume(context: Context, params: wire.ResumeParams) -> dict[str, Any]:
-    """Answers with the `action` of Nebula's `agent.start`."""
-    context.call.target = params.name
-    agent = await context.host.agents.resume(context.authority, params.name, params.profile)
-    return {"window_id": agent.window_id, "pane_id": agent.pane_id, "agent": agent.view()}
+    context.call.target, agents = params.name, context.host.agents
+    options = StartOptions(params.arguments, environ=params.environment, must_run=True)
+    return _started(await agents.resume(context.authority, params.name, params.profile, options))
+
+
+@METHODS.add("agent.answer", Action.TERMINAL, Effect.CHANGES)
+async def answer(context: Context, params: wire.AnswerParams) -> wire.AgentInfo:
+    context.call.target, agents = params.name, context.host.agents
+    agent = agents.select(context.authority, params.name, None)
+    await agents.answer(context.authority, agent, params.keys)
+    return _info(agent)
+
+
+@METHODS.add("agent.wait", Action.TERMINAL, Effect.READS, waits_if=always)
+async def wait(context: Context, params: wire.WaitParams) -> list[Settled]:
+    host, viewer = context.host, context.authority
+    context.call.target = " ".join(params.agents)[:256]
+    awaited = list(
+        dict.fromkeys(host.agents.select(viewer, a, None, closed_too=True) for a in params.agents)
+    )
+    return await host.agents.wait_for_several(
+        viewer, awaited, params.state, params.after_seq, params.seconds, any_one=params.any
+    )
+
+
+def _info(agent: Agent) -> wire.AgentInfo:
+    changed = datetime.fromtimestamp(agent.changed_at, UTC) if agent.changed_at else None
+    return wire.AgentInfo(
+        name=agent.name,
+        generation=agent.generation,
+        kind=agent.kind,
+        state=agent.closed_reason or (agent.state if agent.observed else "not started"),
+        active=not agent.closed_reason,
+        pane_id=agent.pane_id,
+        profile=agent.profile,
+        cwd=agent.cwd,
+        branch=agent.worktree.branch if agent.worktree else None,
+        session_id=agent.session_id,
+        workspace=agent.workspace,
+        outcome=agent.outcome,
+        reason=agent.failure,
+        changed_at=timestamp(changed, "seconds") if changed else None,
+    )
 
 
 @METHODS.add("agents", Action.TERMINAL, Effect.READS)
 async def agents(context: Context, params: wire.InWorkspace) -> list[wire.AgentInfo]:
     """The newest agent of each name, ended or not."""
-    return [
-        wire.AgentInfo(
-            name=agent.name,
-            generation=agent.generation,
-            kind=agent.kind,
-            state=agent.closed_reason or (agent.state if agent.observed else "not started"),
-            active=not agent.closed_reason,
-            pane_id=agent.pane_id,
-            profile=agent.profile,
-            cwd=agent.cwd,
-            branch=agent.worktree.branch if agent.worktree else None,
-            session_id=agent.session_id,
-        )
-        for agent in context.host.agents.newest_of_each_name(context.authority)
-    ]
+    return [_info(agent) for agent in context.host.agents.newest_of_each_name(context.authority)]
+
+
+@METHODS.add("agents.everywhere", Who.USER, Effect.READS)
+async def agents_everywhere(context: Context, params: wire.Params) -> list[wire.AgentInfo]:
+    return [_info(agent) for agent in context.host.agents.of_all_workspaces()]
 
 
 @METHODS.add("worktrees", Who.OWNER, Effect.CHANGES)

@@ -10,12 +10,14 @@ from gateway.core.grants import Grant
 from gateway.core.methods import MethodTable
 from gateway.core.registry import Registry
 from gateway.core.settings import Settings
-from gateway.planes.admin.wire import Launched
+from gateway.planes.admin.wire import Health, Launched
 from gateway.services.agents.service import Agents
 from gateway.services.checks.service import Checks
 from gateway.services.files.writing import Writer
 from gateway.services.grants.service import Grants
+from gateway.services.grants.workspaces import Workspaces
 from gateway.services.memory.service import Memories
+from gateway.services.sandbox.watch import SandboxWatch
 from gateway.services.terminal.service import Terminals
 from gateway.system.peers import Peer
 
@@ -26,8 +28,10 @@ class Host:
 
     settings: Settings
     registry: Registry
+    workspaces: Workspaces
     grants: Grants
     memories: Memories
+    sandbox_watch: SandboxWatch
     terminals: Terminals
     agents: Agents
     checks: Checks
@@ -38,6 +42,8 @@ class Host:
     port_file: Callable[[Grant], Path] | None
     launched: Launched
     stop: Callable[[], None]
+    reload: Callable[[], None]
+    examine: Callable[[], Awaitable[Health]]
 
 
 @dataclass
@@ -46,10 +52,6 @@ class Context:
     call: Call
     peer: Peer
     granted: Authority | None
-
-    @property
-    def memories(self) -> Memories:
-        return self.host.memories
 
     @property
     def authority(self) -> Authority:

@@ -4,7 +4,6 @@ import os
 from datetime import UTC, datetime
 
 from gateway import __version__
-from gateway.core.errors import NotFound
 from gateway.core.grants import Grant
 from gateway.core.methods import Effect, Who
 from gateway.planes.admin import wire
@@ -74,23 +73,36 @@ async def stop(context: Context, params: wire.Params) -> wire.Stopping:
     return wire.Stopping(os.getpid())
 
 
+@METHODS.add("reload", Who.USER, Effect.CHANGES)
+async def reload(context: Context, params: wire.Params) -> wire.Launched:
+    context.host.reload()
+    return context.host.launched
+
+
+@METHODS.add("health", Who.USER, Effect.READS)
+async def health(context: Context, params: wire.Params) -> wire.Health:
+    return await context.host.examine()
+
+
 @METHODS.add("workspace.add", Who.USER, Effect.CHANGES)
-async def add_workspace(context: Context, params: wire.WorkspaceParams) -> wire.WorkspaceInfo:
+async def add_workspace(context: Context, params: wire.AddWorkspaceParams) -> wire.WorkspaceInfo:
     context.call.target = params.path
-    owner = await context.host.grants.add_workspace(params.path)
+    owner, moved_from = await context.host.workspaces.add(
+        params.path, params.moved_from, by_first_use=params.by_first_use
+    )
     context.call.record = owner.record
-    return _describe_workspace(context.host, owner)
+    added = _describe_workspace(context.host, owner)
+    added.moved_from = moved_from
+    return added
 
 
 @METHODS.add("workspace.remove", Who.USER, Effect.ENDS)
-async def remove_workspace(context: Context, params: wire.WorkspaceParams) -> wire.Revoked:
-    registry = context.host.registry
+async def remove_workspace(context: Context, params: wire.RemoveWorkspaceParams) -> wire.Revoked:
     context.call.target = params.path
-    owner = registry.owners.get(params.path) or registry.owners.get(os.path.realpath(params.path))
-    if owner is None:
-        raise NotFound("unknown_workspace", f"{params.path} is not a workspace")
+    owner = context.host.workspaces.named(params.path)
     context.call.record = owner.record
-    return wire.Revoked(owner.name, owner.generation, dict(await registry.end(owner, "revoked")))
+    ended = await context.host.workspaces.remove(owner, with_homes=params.homes)
+    return wire.Revoked(owner.name, owner.generation, dict(ended))
 
 
 # It moves the view, and a person must be able to look while the log's disk is full.

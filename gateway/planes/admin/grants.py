@@ -97,7 +97,7 @@ async def revoke(context: Context, params: wire.RevokeParams) -> wire.Revoked:
         try:
             context.call.require_log()
             context.authority.grant.require_in_place()
-            revoked.forgotten = await context.memories.withdraw(context.authority, family)
+            revoked.forgotten = await context.host.memories.withdraw(context.authority, family)
         except Exception as error:
             problem = explain(error)
             problem.args = (f"{params.name!r} has ended, but its memories are kept: {problem}",)
@@ -116,13 +116,19 @@ async def begin_run(context: Context, params: wire.RunParams) -> wire.RunPlan:
         name,
         _request(params),
         context.peer.pid,
-        params.program,
+        [params.program, *params.arguments],
         params.environment,
     )
     made = run.grant
     surroundings = json.dumps(msgspec.to_builtins(run.surroundings))
     return wire.RunPlan(
-        made.name, made.record.key, made.root.path, surroundings, str(run.records), run.programs
+        made.name,
+        made.record.key,
+        made.root.path,
+        surroundings,
+        str(run.records),
+        run.programs,
+        run.arguments,
     )
 
 
@@ -132,5 +138,13 @@ async def end_run(context: Context, params: wire.RunEndParams) -> bool:
     ended = context.host.registry.by_key(params.key)
     if ended:
         context.call.record, context.call.target = ended.owner.record, ended.name
+        await context.host.sandbox_watch.before_end(ended)
         await context.host.registry.end(ended, "finished")
     return ended is not None
+
+
+@METHODS.add("notices", Who.USER, Effect.READS)
+async def notices(context: Context, params: wire.NoticesParams) -> list[str]:
+    """What the user should know of sandboxes, for a command to print as it ends."""
+    watch = context.host.sandbox_watch
+    return await watch.notices_since(params.since, params.root, params.wait_seconds)

@@ -1,27 +1,16 @@
 """What `gatewayd memory` does beyond the ten ee methods."""
 
-from typing import Annotated, Protocol
+from typing import Annotated
 
 import msgspec
 
-from gateway.core.authority import Authority
 from gateway.core.config import Action
 from gateway.core.methods import Effect
 from gateway.planes.admin import wire
-from gateway.planes.admin.context import METHODS
+from gateway.planes.admin.context import METHODS, Context
 from gateway.services.memory import store
 from gateway.services.memory.model import Kind, Memory
-from gateway.services.memory.service import Memories
 from gateway.services.memory.transfer import Line
-
-
-class Curator(Protocol):
-    """All that these methods need, so that they can also run without a daemon."""
-
-    @property
-    def memories(self) -> Memories: ...
-    @property
-    def authority(self) -> Authority: ...
 
 
 class ListParams(wire.InWorkspace):
@@ -45,15 +34,21 @@ class ImportParams(wire.InWorkspace):
 
 
 @METHODS.add("memory.list", Action.MEMORY_READ, Effect.READS)
-async def list_memories(context: Curator, params: ListParams) -> list[Memory]:
-    return await context.memories.latest(
+async def list_memories(context: Context, params: ListParams) -> list[Memory]:
+    return await context.host.memories.latest(
         context.authority, params.kinds, params.limit, forgotten=params.forgotten
     )
 
 
+@METHODS.add("memory.warm_up", Action.MEMORY_READ, Effect.READS)
+async def warm_up(context: Context, params: wire.InWorkspace) -> bool:
+    """Wait a few seconds for the embedding model. True if search by meaning now works."""
+    return await context.host.memories.warm_up(context.authority)
+
+
 @METHODS.add("memory.mark", Action.MEMORY_WRITE, Effect.CHANGES)
-async def mark(context: Curator, params: MarkParams) -> int:
-    memories, authority, changed = context.memories, context.authority, 0
+async def mark(context: Context, params: MarkParams) -> int:
+    memories, authority, changed = context.host.memories, context.authority, 0
     if params.author:
         author = store.Author(*params.author)
         changed = await memories.mark_author(authority, author, forget=params.forget)
@@ -61,10 +56,10 @@ async def mark(context: Curator, params: MarkParams) -> int:
 
 
 @METHODS.add("memory.export", Action.MEMORY_READ, Effect.READS)
-async def export(context: Curator, params: ExportParams) -> tuple[list[store.Record], int]:
-    return await context.memories.export_page(context.authority, params.after)
+async def export(context: Context, params: ExportParams) -> tuple[list[store.Record], int]:
+    return await context.host.memories.export_page(context.authority, params.after)
 
 
 @METHODS.add("memory.import", Action.MEMORY_WRITE, Effect.CHANGES)
-async def import_(context: Curator, params: ImportParams) -> int:
-    return await context.memories.import_lines(context.authority, params.lines)
+async def import_(context: Context, params: ImportParams) -> int:
+    return await context.host.memories.import_lines(context.authority, params.lines)

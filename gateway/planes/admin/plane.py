@@ -104,5 +104,7 @@ class AdminPlane:
             return host.terminals.workspace_owner_of(params.pane_id), None
         if params.directory is None and len(host.registry.owners) != 1:
             raise invalid_params("`directory` is needed to find the workspace")
-        owner, top = host.grants.locate(params.directory or next(iter(host.registry.owners)))
+        directory = params.directory or next(iter(host.registry.owners))
+        is_revoke = isinstance(params, wire.RevokeParams)  # It must work after a move too.
+        owner, top = host.workspaces.locate(directory, for_revoke=is_revoke)
         return owner, None if top == owner.root.path else opened.enter_context(closing(Root(top)))

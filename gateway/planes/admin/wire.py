@@ -11,6 +11,7 @@ MAX_LINE_BYTES = 32 << 20
 MAX_TTL_SECONDS = 10 * 366 * 86400
 
 Directory = Annotated[str, Meta(max_length=4096, pattern="^/[^\\x00]*$")]
+Arguments = Annotated[list[Annotated[str, Meta(max_length=32768)]], Meta(max_length=256)]
 RequestId = int | Annotated[str, Meta(max_length=128)]
 
 
@@ -72,6 +73,7 @@ class RunParams(GrantOptions):
     name: str | None
     program: str
     environment: dict[str, str]
+    arguments: list[str] = []  # The first is enough.
 
 
 class RunPlan(msgspec.Struct):
@@ -81,10 +83,17 @@ class RunPlan(msgspec.Struct):
     surroundings: str  # As the standard library's JSON, which carries names that are not UTF-8.
     records: str
     programs: dict[str, str]
+    arguments: list[str] = []
 
 
 class RunEndParams(Params):
     key: str
+
+
+class NoticesParams(Params):
+    since: float  # Unix time.
+    root: str | None = None  # By default, all.
+    wait_seconds: Annotated[float, msgspec.Meta(ge=0, le=60)] = 0
 
 
 class AmendParams(InWorkspace):
@@ -93,9 +102,41 @@ class AmendParams(InWorkspace):
     write: tuple[str, ...] | None = None
 
 
+class StartParams(InWorkspace, kw_only=True):
+    kind: str
+    name: str | None = None
+    profile: str | None = None
+    read: list[str] = []
+    write: list[str] = []
+    ttl_seconds: Annotated[float, Meta(gt=0, le=MAX_TTL_SECONDS)] | None = None
+    arguments: Arguments = []
+    environment: dict[str, str] | None = None
+
+
+class ForkParams(StartParams, kw_only=True):
+    branch: Annotated[str, Meta(max_length=1024)] | None = None
+    base: Annotated[str, Meta(max_length=1024)] | None = None
+    allow_dirty: bool = False
+
+
 class ResumeParams(InWorkspace):
     name: str
     profile: str | None = None
+    arguments: Arguments = []
+    environment: dict[str, str] | None = None
+
+
+class AnswerParams(InWorkspace):
+    name: str
+    keys: Annotated[list[Annotated[str, Meta(max_length=32)]], Meta(min_length=1, max_length=64)]
+
+
+class WaitParams(InWorkspace):
+    agents: Annotated[list[str], Meta(min_length=1, max_length=512)]  # Names or ids.
+    any: bool
+    state: Literal["idle", "running", "waiting_input", "attention", "finished", "failed", "settled"]
+    after_seq: Annotated[int, Meta(ge=0)] | None
+    seconds: Annotated[float, Meta(ge=0, le=MAX_TTL_SECONDS)]
 
 
 class RevokeParams(InWorkspace):
@@ -120,6 +161,10 @@ class AgentInfo(msgspec.Struct):
     cwd: str
     branch: str | None
     session_id: str | None
+    workspace: str = ""
+    outcome: str | None = None  # Of its last turn: completed, failed or interrupted.
+    reason: str | None = None  # Why that failed.
+    changed_at: str | None = None
 
 
 class WorktreeParams(InWorkspace):
@@ -130,8 +175,15 @@ class AttachParams(InWorkspace):
     pane_id: int | None = None
 
 
-class WorkspaceParams(Params):
+class AddWorkspaceParams(Params):
     path: Directory
+    moved_from: Directory | None = None
+    by_first_use: bool = False
+
+
+class RemoveWorkspaceParams(Params):
+    path: Directory
+    homes: bool = False
 
 
 class NebulaAccess(msgspec.Struct, omit_defaults=True):
@@ -194,6 +246,7 @@ class WorkspaceInfo(msgspec.Struct, omit_defaults=True):
     ee_socket: str
     nebula_port_file: str | None = None
     replaced: bool = False
+    moved_from: str | None = None  # Only in the reply to the call that added it.
 
 
 class Sockets(msgspec.Struct):
@@ -233,6 +286,21 @@ class Launched(msgspec.Struct):
     strict: bool
     by_systemd: bool = False
 
+    def arguments(self) -> list[str]:
+        flags = ["--nebula-tcp"] * self.nebula_tcp + ["--strict"] * self.strict
+        return flags + [f"--config={self.config_file}"] * bool(self.config_file)
+
 
 class Stopping(msgspec.Struct):
     pid: int
+
+
+class Problem(msgspec.Struct):
+    check: Literal["daemon", "sockets", "panes"]
+    detail: str
+    fix: str
+
+
+class Health(msgspec.Struct):
+    code: str  # A digest of the source that the daemon was started with.
+    problems: list[Problem]

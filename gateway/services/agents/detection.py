@@ -3,8 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import trio
 
 from gateway.core.audit import AuditLog
+from gateway.core.config import AgentKind
 from gateway.core.errors import NotFound
 from gateway.core.registry import Registry
 from gateway.core.settings import Settings
@@ -12,8 +16,10 @@ from gateway.core.tasks import Tasks
 from gateway.services.agents import screen_rules
 from gateway.services.agents.hooks import Report
 from gateway.services.agents.kinds import identify
-from gateway.services.agents.presence import Presence
-from gateway.services.agents.roster import Agent, Roster
+from gateway.services.agents.missed_hooks import take_missed
+from gateway.services.agents.presence import Presence, TurnEnd
+from gateway.services.agents.roster import MAX_REASON_CHARACTERS, Agent, Roster
+from gateway.services.agents.screen_rules import Sighting
 from gateway.services.terminal import events
 from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.service import Observation
@@ -31,7 +37,7 @@ class StateChanged:
 @dataclass(frozen=True)
 class TurnEnded:
     agent: Agent
-    report: Report
+    end: TurnEnd
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,25 @@ class AgentClosed:
 
 
 AgentEvent = StateChanged | TurnEnded | AgentClosed
+
+
+class Look(NamedTuple):
+    """An agent's screen, and what the rules make of it."""
+
+    rows: list[str]
+    sighting: Sighting | None
+
+    @property
+    def state(self) -> str | None:
+        return self.sighting.state if self.sighting else None
+
+    @property
+    def typed(self) -> str | None:
+        return self.sighting.typed if self.sighting else None
+
+    @property
+    def is_panel(self) -> bool:
+        return bool(self.sighting and self.sighting.is_panel)
 
 
 class Detection:
@@ -90,7 +115,26 @@ class Detection:
                 presence = self._arrive(shell, agent.kind)
                 presence.state, presence.session_id = agent.state, agent.session_id
                 presence.starting, presence.had_turn = False, agent.state != "idle"
+                presence.in_turn = agent.state in ("running", "attention") and bool(
+                    agent.session_id
+                )
+                presence.was_restored = True
+                if agent.outcome:
+                    presence.last_turn = TurnEnd(agent.outcome, agent.failure or "")
                 self._terminals.show_agent(shell, presence.view(), presence.state)
+                self._hear_missed(shell, presence)
+
+    def _hear_missed(self, shell: Shell, presence: Presence) -> None:
+        """The last hook that found no daemon. One that was heard since has outdated it."""
+        if presence.was_restored:
+            report = take_missed(self._settings.paths, shell.grant, shell.pane.id)
+            if report and not presence.hooks:
+                presence.session_id = report.session_id or presence.session_id
+                self.heard(shell, presence.kind, report)
+
+    def is_still_launching(self, shell: Shell) -> bool:
+        """Whether an agent's command was typed there, and has been neither seen nor ended."""
+        return shell in self.launching and shell not in self.present
 
     def agent_in(self, shell: Shell) -> Agent | None:
         """The agent that was started in the shell, ended or not."""
@@ -119,56 +163,74 @@ class Detection:
             agent.observed = True
             self._roster.save_soon(agent)
         known = self._settings.config.kinds.get(kind)
-        self.present[shell] = Presence(kind, known.display_name if known else kind, agent)
+        is_bare_gemini = known and known.wiring == "gemini" and shell.grant.rules.trusted
+        is_wired = bool(agent and known and known.wiring and not is_bare_gemini)
+        self.present[shell] = Presence(kind, known.display_name if known else kind, agent, is_wired)
         return self.present[shell]
 
     def _leave(self, shell: Shell) -> None:
         if presence := self.present.pop(shell, None):
             self.close(presence.agent, "agent_exited")
             self._terminals.show_agent(shell, None)
+            presence.wake()
 
-    def _show(self, shell: Shell) -> None:
+    def show(self, shell: Shell) -> None:
+        """Pass on what has changed in the shell's presence."""
         presence = self.present[shell]
-        if (agent := presence.agent) is not None:
-            now = presence.state, presence.session_id or agent.session_id, shell.pane.tab.window
-            if now != (agent.state, agent.session_id, agent.window_id):
-                agent.state, agent.session_id, agent.window_id = now
-                self._roster.save_soon(agent)
+        if not presence.starting and presence.first_sign_at is None and not presence.was_restored:
+            presence.first_sign_at = trio.current_time()
+        if agent := presence.agent:
+            self._record(agent, presence, shell.pane.tab.window)
         changed = shell.agent_state != presence.state
         self._terminals.show_agent(shell, presence.view(), presence.state)
         if changed:
+            presence.wake()
             self._announce(StateChanged(shell, presence))
 
+    def _record(self, agent: Agent, presence: Presence, window_id: int) -> None:
+        outcome, message = presence.last_turn or (None, "")
+        failure = " ".join(message.split())[:MAX_REASON_CHARACTERS] if outcome == "failed" else None
+        now = presence.state, presence.session_id or agent.session_id, window_id, outcome
+        if now != (agent.state, agent.session_id, agent.window_id, agent.outcome):
+            agent.state, agent.session_id, agent.window_id, agent.outcome = now
+            agent.failure = failure
+            self._roster.save_soon(agent)
+
+    def _show_and_tell(self, shell: Shell, earlier_turn: TurnEnd | None) -> None:
+        self.show(shell)
+        presence = self.present[shell]
+        if presence.agent and presence.last_turn and presence.last_turn is not earlier_turn:
+            self._announce(TurnEnded(presence.agent, presence.last_turn))
+
     def heard(self, shell: Shell, kind: str, report: Report) -> None:
-        """Take in a hook. One from another program or session than the shell's is ignored."""
+        """Take in a hook. One from another program than the shell's agent is ignored."""
         presence = self.present.get(shell)
         if presence is None:
             if not shell.state.busy or report.effect in ("end", "none"):
                 return
             self._leaving.discard(shell)
             presence = self._arrive(shell, kind)
-        if presence.kind != kind:
+        if presence.kind != kind or presence.is_another_programs(report):
             return
-        if presence.session_id and report.session_id not in (None, presence.session_id):
-            if report.effect != "start":
-                return
-            self.close(presence.agent, "agent_replaced")
-            presence = self._arrive(shell, kind)
+        if presence.fully_hooked and kind == "codex" and not report.native:
+            return  # Its `notify` repeats the hook, and may come after the next prompt.
         if report.effect == "end":
             self._leaving.add(shell)
             self._leave(shell)
             return
+        earlier_turn = presence.last_turn
         presence.heard(report)
-        self._show(shell)
-        if presence.agent and report.effect in ("done", "failed", "interrupted"):
-            self._announce(TurnEnded(presence.agent, report))
+        self._show_and_tell(shell, earlier_turn)
+        presence.wake()
+        if presence.has_box:  # The screen may have shown already what will last.
+            self._terminals.inspect_soon(shell)
 
     def on_terminal_event(self, event: events.TerminalEvent) -> None:
         shell = event.shell
         match event:
             case events.Submitted() if presence := self.present.get(shell):
                 presence.submitted()
-                self._show(shell)
+                self.show(shell)
             case events.CommandEnded():
                 self._command_ended(shell)
             case events.ShellEnded():
@@ -194,22 +256,31 @@ class Detection:
             if not (kind := self._kind_in_front(shell)):
                 return
             self._arrive(shell, kind)
-            self._show(shell)
+            self.show(shell)
         presence = self.present[shell]
-        if not presence.fully_hooked and presence.kind in self._settings.config.kinds:
-            self._tasks.spawn("reading an agent's screen", self._read_screen, shell, presence)
+        presence.wake()
+        self._hear_missed(shell, presence)
+        if rules := self._settings.config.kinds.get(presence.kind):
+            self._tasks.spawn("reading a screen", self._read_screen, shell, presence, rules)
 
-    async def _read_screen(self, shell: Shell, presence: Presence) -> None:
-        config, seq = self._settings.config, shell.pane.seq
+    async def look(self, shell: Shell, kind: AgentKind) -> Look:
+        rows, title = await self._terminals.screen(shell)
+        return Look(rows, screen_rules.classify(self._settings.config.agents, kind, rows, title))
+
+    async def _read_screen(self, shell: Shell, presence: Presence, kind: AgentKind) -> None:
+        before = shell.pane.seq, presence.hooks
         try:
-            rows = await self._terminals.screen(shell)
+            sighting = (await self.look(shell, kind)).sighting
         except (NotFound, HostError):  # The pane or tmux has gone.
             return
-        if self.present.get(shell) is presence and (kind := config.kinds.get(presence.kind)):
-            sighting = screen_rules.classify(config.agents, kind, rows)
-            if shell.pane.seq != seq or presence.saw(sighting):  # What we read may be from before.
+        if self.present.get(shell) is presence:
+            earlier_turn, is_outdated = (
+                presence.last_turn,
+                before != (shell.pane.seq, presence.hooks),
+            )
+            if is_outdated or presence.saw(sighting, trio.current_time()):
                 self._terminals.inspect_soon(shell)
-            self._show(shell)
+            self._show_and_tell(shell, earlier_turn)
 
     def _kind_in_front(self, shell: Shell) -> str | None:
         front = process_trees.foreground(shell.pane.pid) if shell.state.busy else None

@@ -9,11 +9,24 @@ from gateway.core.errors import invalid_params
 from gateway.core.text import encodable
 from gateway.services.agents.kinds import SESSION_ID
 
-Effect = Literal["start", "work", "attention", "done", "failed", "interrupted", "end", "none"]
+Effect = Literal[
+    "start",
+    "prompt",
+    "work",
+    "background",  # It is at its input box, and will go on when a task of its own ends.
+    "attention",
+    "answered",  # A question between turns has gone.
+    "done",
+    "failed",
+    "interrupted",
+    "ended",  # A turn has, and the hook does not say how.
+    "end",
+    "none",
+]
 
 _NATIVE: dict[str, Effect] = {
     "SessionStart": "start",
-    "UserPromptSubmit": "work",
+    "UserPromptSubmit": "prompt",
     "PreToolUse": "work",
     "PostToolUse": "work",
     "PostToolUseFailure": "work",
@@ -23,24 +36,32 @@ _NATIVE: dict[str, Effect] = {
     "StopFailure": "failed",
     "Interrupt": "interrupted",
     "SessionEnd": "end",
+    # Gemini CLI's names.
+    "BeforeAgent": "prompt",
+    "BeforeTool": "work",
+    "AfterTool": "work",
+    "AfterAgent": "ended",
 }
 _EXTENSION: dict[str, Effect] = {
     "session-start": "start",
-    "prompt": "work",
+    "prompt": "prompt",
+    "answered": "answered",
     "tool-complete": "work",
     "attention": "attention",
     "done": "done",
     "session-end": "end",
 }
-_QUESTION_TOOLS = ("AskUserQuestion", "request_user_input")
+_QUESTION_TOOLS = ("AskUserQuestion", "request_user_input", "ask_user")
 
 
 class Report(NamedTuple):
     effect: Effect
     session_id: str | None
-    message: str  # The agent's last words, at the end of a turn.
-    native: bool  # Of the dialect that reports everything, so that the screen can be ignored.
+    message: str  # A prompt, or at the end of a turn the agent's last words or its error.
+    native: bool  # Of the dialect of the programs' own hooks.
     keeps_state: bool = False
+    replaces_session: bool = False  # Its session is the pane's from now on, even within a turn.
+    is_resumed: bool = False
 
 
 def read_report(payload: bytes) -> Report:
@@ -58,24 +79,34 @@ def read_report(payload: bytes) -> Report:
     session_id = session if SESSION_ID.fullmatch(session) else None
     if name := text("hook_event_name"):
         effect = _native_effect(name, fields)
-        compacted = effect == "start" and fields.get("source") == "compact"
-        return Report(effect, session_id, text("last_assistant_message"), True, compacted)
+        source = text("source") if effect == "start" else ""
+        message = text("last_assistant_message", "prompt_response", "error_details", "error")
+        return Report(
+            effect,
+            session_id,
+            text("prompt") if effect == "prompt" else message,
+            native=True,
+            keeps_state=source == "compact",
+            replaces_session=source in ("clear", "compact"),
+            is_resumed=source == "resume",
+        )
     effect = (
         "done" if text("type") == "agent-turn-complete" else _EXTENSION.get(text("kind"), "none")
     )
     if effect == "done" and (reason := text("stop_reason")) not in ("", "stop"):
         effect = "interrupted" if reason == "aborted" else "failed"
-    return Report(effect, session_id, text("message", "last-assistant-message"), False)
+    message, replaces = text("message", "last-assistant-message"), "replaces_session" in fields
+    return Report(effect, session_id, message, native=False, replaces_session=replaces)
 
 
 def _native_effect(name: str, fields: dict[str, Any]) -> Effect:
-    if name == "PreToolUse" and fields.get("tool_name") in _QUESTION_TOOLS:
+    if name in ("PreToolUse", "BeforeTool") and fields.get("tool_name") in _QUESTION_TOOLS:
         return "attention"
     if name == "Notification":
-        kind = str(fields.get("notification_type"))
+        kind = str(fields.get("notification_type")).lower()
         return "attention" if any(w in kind for w in ("permission", "input", "elicit")) else "none"
     if name == "Stop" and fields.get("background_tasks"):
-        return "work"
+        return "background"
     if name == "SessionEnd" and fields.get("reason") in ("clear", "resume"):
         return "none"  # The program stays, and its next SessionStart replaces the session.
     return _NATIVE.get(name, "none")
@@ -85,5 +116,6 @@ def reply_with(report: Report, context: str) -> bytes:
     """What a hook prints to give its agent some text, in the dialect that the report came in."""
     if not report.native:
         return context.encode()
-    output = {"hookEventName": "SessionStart", "additionalContext": context}
+    event = "SessionStart" if report.effect == "start" else "BeforeAgent"
+    output = {"hookEventName": event, "additionalContext": context}
     return msgspec.json.encode({"hookSpecificOutput": output})

@@ -1,23 +1,35 @@
-// Tells gatewayd when Pi's turns begin and end, and adds its briefing to the system prompt.
+// Tells gatewayd what Pi is doing, and gives Pi its briefing and its tools.
 import { execFile } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { homedir } from "node:os";
+import { dirname, join } from "node:path";
 
 const MARGIN_MS = 2000;
 const COMPACTION_MS = 300_000;
+const TOOL_SECONDS = 960; // Longer than any tool waits.
 
-function firstRetryDelay(): number {
-  const directory = process.env.PI_CODING_AGENT_DIR ?? `${homedir()}/.pi/agent`;
+function readJson(path: string): any {
   try {
-    return JSON.parse(readFileSync(`${directory}/settings.json`, "utf8")).retry?.baseDelayMs ?? 2000;
+    return JSON.parse(readFileSync(path, "utf8"));
   } catch {
-    return 2000;
+    return undefined;
   }
 }
 
+const setting = (name: string) =>
+  readJson(join(process.env.PI_CODING_AGENT_DIR ?? join(homedir(), ".pi/agent"), name));
+
+function savedTrust(folder: string): boolean | undefined {
+  const decision = setting("trust.json")?.[folder];
+  if (typeof decision === "boolean") return decision;
+  return dirname(folder) === folder ? undefined : savedTrust(dirname(folder));
+}
+
 export default function (pi: any) {
+  const wiring = readJson(join(process.env.GATEWAYD_GRANT_DIR ?? "", "pi.json")) ?? {};
   let queue = Promise.resolve("");
   let briefing = "";
+  let working = false;
   let failures = 0;
   let failed: object | undefined;
   let timer: NodeJS.Timeout | undefined;
@@ -30,20 +42,30 @@ export default function (pi: any) {
   const report = (event: object) => (queue = queue.then(() => send(event)).catch(() => ""));
   const event = (kind: string, ctx: any) => ({ kind, session_id: ctx.sessionManager.getSessionId() });
 
-  // Pi ends a turn with an error before it retries, and tells extensions nothing of the retry.
-  // So a failure is reported only if no new start follows in the time that a retry would take.
+  // Pi ends a turn with an error before it retries. It says when it has given up, but before
+  // version 1 it did not: there a failure counts if no start follows in the time of a retry.
+  const reportFailure = () => {
+    clearTimeout(timer);
+    if (failed) report(failed);
+    failed = undefined;
+    failures = 0;
+  };
   const reportFailureAfter = (delay: number) => {
     clearTimeout(timer);
-    if (!failed) return;
-    timer = setTimeout(() => {
-      report(failed!);
-      failed = undefined;
-      failures = 0;
-    }, delay).unref();
+    if (failed && !pi.registerMcpServer) timer = setTimeout(reportFailure, delay).unref();
   };
 
+  if (wiring.mcp) {
+    pi.registerMcpServer?.("gatewayd", { ...wiring.mcp, exposure: "direct", timeout: TOOL_SECONDS });
+  }
+  // A fork is a new folder each time, of a project that the user has already decided on.
+  pi.on("project_trust", ({ cwd }: any) => {
+    const isFork = wiring.fork_of && (cwd + "/").startsWith(wiring.root + "/");
+    const isTrusted = isFork && savedTrust(cwd) === undefined && savedTrust(wiring.fork_of);
+    return { trusted: isTrusted ? "yes" : "undecided" };
+  });
   pi.on("session_start", async (_event: any, ctx: any) => {
-    briefing = await report(event("session-start", ctx));
+    briefing = await report({ ...event("session-start", ctx), replaces_session: true });
   });
   pi.on("before_agent_start", (start: any) =>
     briefing ? { systemPrompt: `${start.systemPrompt}\n\n${briefing}` } : undefined,
@@ -51,25 +73,28 @@ export default function (pi: any) {
   pi.on("agent_start", (_event: any, ctx: any) => {
     clearTimeout(timer);
     failed = undefined;
+    working = true;
     report(event("prompt", ctx));
   });
+  pi.on("ui_prompt_start", () => void report({ kind: "attention" }));
+  pi.on("ui_prompt_end", () => void report({ kind: working ? "tool-complete" : "answered" }));
   pi.on("agent_end", (end: any, ctx: any) => {
     const last = end.messages.at(-1);
     const parts = Array.isArray(last?.content) ? last.content : [];
     const text = parts.map((part: any) => part.text ?? "").join("");
-    const done = {
-      ...event("done", ctx),
-      stop_reason: last?.stopReason,
-      message: text || last?.errorMessage,
-    };
-    if (last?.stopReason === "error") {
+    const stop_reason = ctx.signal?.aborted ? "aborted" : last?.stopReason;
+    const done = { ...event("done", ctx), stop_reason, message: last?.errorMessage || text };
+    working = false;
+    if (stop_reason === "error") {
       failed = done;
-      reportFailureAfter(firstRetryDelay() * 2 ** failures++ + MARGIN_MS);
+      const firstDelay = setting("settings.json")?.retry?.baseDelayMs ?? 2000;
+      reportFailureAfter(firstDelay * 2 ** failures++ + MARGIN_MS);
     } else {
       failures = 0;
       report(done);
     }
   });
+  pi.on("agent_settled", reportFailure);
   pi.on("session_before_compact", () => reportFailureAfter(COMPACTION_MS));
   pi.on("session_compact", () => reportFailureAfter(MARGIN_MS));
   pi.on("session_shutdown", async (shutdown: any, ctx: any) => {

@@ -1,23 +1,46 @@
-"""The state of the agent in one pane. A hook outranks the screen, which outranks the process."""
+"""The state of the agent in one pane: a state machine, told of hooks and of the screen.
 
-from dataclasses import dataclass
-from typing import Literal
+A hook outranks the screen, which outranks the process. But no program has a hook for everything:
+Escape, a slash command or a start-up dialog may bring none. So what the screen shows counts too,
+once it has lasted, where the program's input box can be told from its dialogs.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import msgspec
+import trio
 
 from gateway.services.agents.hooks import Effect, Report
-from gateway.services.agents.roster import Agent
+from gateway.services.agents.roster import Agent, Outcome
 from gateway.services.agents.screen_rules import Sighting
 from gateway.services.terminal.views import AgentView, TaskState
 
+# How long the screen must show the same before it is believed.
+TWO_LOOKS_SECONDS = 0.1
+AGAINST_A_HOOK_SECONDS = 1.5
+# For an end of which there is no trace. On a busy machine a program can look idle for a while.
+WITHOUT_A_TRACE_SECONDS = 10
+
 _STATE_AFTER: dict[Effect, TaskState] = {
     "start": "idle",
+    "prompt": "running",
     "work": "running",
+    "background": "running",
     "attention": "attention",
-    "done": "finished",
-    "failed": "idle",
-    "interrupted": "idle",
+    "answered": "idle",
 }
+_OUTCOMES: dict[Effect, Outcome] = {
+    "done": "completed",
+    "failed": "failed",
+    "interrupted": "interrupted",
+}
+
+
+class TurnEnd(NamedTuple):
+    outcome: Outcome
+    message: str  # The agent's last words, or why it failed.
 
 
 @dataclass(eq=False)
@@ -25,22 +48,42 @@ class Presence:
     kind: str
     display_name: str
     agent: Agent | None  # None for one that was started by hand.
+    is_wired: bool = False  # It was started with our hooks.
     state: TaskState = "running"
     source: Literal["hook", "screen", "process"] = "process"
     rule: str | None = None
     session_id: str | None = None
-    hook_seen: bool = False
-    fully_hooked: bool = False
-    hooks_begin_turns: bool = False
+    last_turn: TurnEnd | None = None  # None while a turn is under way, and before the first.
     starting: bool = True  # It has given no sign yet that it reads its input.
     had_turn: bool = False
     awaiting_work: bool = False  # The idle prompt on the screen is from before our submit.
+    was_restored: bool = False  # It may have sent a hook while no daemon was running.
+
+    hooks: int = 0  # How many have been heard.
+    prompts: int = 0  # How many of those said that a prompt was taken.
+    last_effect: Effect = "none"
+    last_prompt: str = ""
+    fully_hooked: bool = False
+    hooks_begin_turns: bool = False
+    in_turn: bool = False
+    owes_briefing: bool = False
+    has_queued: bool = False  # A prompt came within the turn. Claude Code begins it with no hook.
+    # A turn's end, of which only the screen tells whether it failed, or another turn follows.
+    unjudged: Report | None = None
+
+    has_box: bool = False  # Its input box has been seen.
     last_sighting: Sighting | None = None
+    sighted_since: float | None = None
     doubted: bool = False  # The last sighting contradicted a hook, and may be an old frame.
+    dialog_seen: bool = False
+
+    first_sign_at: float | None = None
+    news: trio.Event = field(default_factory=trio.Event)  # Set at the next hook or output.
+    prompting: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
 
     def view(self) -> AgentView:
         view = AgentView(
-            self.kind, self.display_name, self.session_id, self.source, self.hook_seen,
+            self.kind, self.display_name, self.session_id, self.source, self.hooks > 0,
             self.rule or msgspec.UNSET,
         )  # fmt: skip
         if agent := self.agent:
@@ -48,32 +91,159 @@ class Presence:
             return msgspec.structs.replace(view, **named, worktree=agent.worktree or msgspec.UNSET)
         return view
 
+    def wake(self) -> None:
+        self.news.set()
+        self.news = trio.Event()
+
     def submitted(self) -> None:
         self.state, self.source, self.rule = "running", "process", None
         self.had_turn = self.awaiting_work = True
-        self.starting = False
+        self.starting, self.last_turn, self.sighted_since = False, None, None
+
+    def not_taken(self) -> None:
+        """What was submitted has begun no turn."""
+        if self.awaiting_work:
+            self.state, self.awaiting_work = "idle", False
+
+    def is_another_programs(self, report: Report) -> bool:
+        """Whether it comes from a copy that the agent runs, and not after a `/clear` or `/new`."""
+        if not self.session_id or report.session_id in (None, self.session_id):
+            return False
+        return not report.replaces_session and (
+            self.in_turn or report.effect not in ("start", "prompt")
+        )
 
     def heard(self, report: Report) -> None:
-        self.hook_seen, self.starting = True, False
+        effect = report.effect
+        self.hooks, self.starting = self.hooks + 1, False
+        if effect == "prompt":
+            self.prompts, self.last_prompt = self.prompts + 1, report.message
         self.fully_hooked |= report.native
-        self.hooks_begin_turns |= report.effect == "work"
-        self.doubted = False
+        self.hooks_begin_turns |= effect in ("prompt", "work")
+        self.doubted, self.sighted_since = False, None
         self.session_id = report.session_id or self.session_id
-        # A start that arrives after our first submit must not pass for the end of that turn.
-        late_start = report.effect == "start" and self.awaiting_work
-        if report.effect in _STATE_AFTER and not report.keeps_state and not late_start:
-            self.state, self.source, self.rule = _STATE_AFTER[report.effect], "hook", None
-            self.awaiting_work = False
+        # A late start must not pass for the end of our first turn, or of a start-up dialog.
+        is_asking = self.state == "attention" and self.source == "screen"
+        late_start = effect == "start" and (self.awaiting_work or is_asking)
+        if effect == "none" or report.keeps_state or late_start:
+            return
+        self.last_effect, self.unjudged, self.awaiting_work = effect, None, False
+        self.has_queued |= effect == "prompt" and self.in_turn
+        if self.has_box and (effect == "ended" or (effect == "done" and self.has_queued)):
+            self.unjudged, self.has_queued = report, False
+        elif effect in _STATE_AFTER:
+            self._become(_STATE_AFTER[effect], "hook", None)
+            self.dialog_seen &= effect == "attention"
+            if effect != "attention":
+                self.in_turn, self.last_turn = self.state == "running", None
+        else:
+            self._end_turn(_OUTCOMES.get(effect, "completed"), report.message, "hook", None)
 
-    def saw(self, sighting: Sighting | None) -> bool:
-        """Returns whether a second look is needed."""
-        again, self.last_sighting = sighting == self.last_sighting, sighting
+    def _become(
+        self, state: TaskState, source: Literal["hook", "screen"], rule: str | None
+    ) -> None:
+        self.state, self.source, self.rule = state, source, rule
+
+    def _end_turn(
+        self, outcome: Outcome, message: str, source: Literal["hook", "screen"], rule: str | None
+    ) -> None:
+        self._become("finished" if outcome == "completed" else "idle", source, rule)
+        self.last_turn, self.unjudged = TurnEnd(outcome, message), None
+        self.in_turn = self.awaiting_work = self.dialog_seen = self.has_queued = False
+
+    def saw(self, sighting: Sighting | None, now: float) -> bool:
+        """Returns whether another look is needed."""
+        before, self.last_sighting = self.last_sighting, sighting
+        again = sighting == before
+        is_alike = sighting and before and sighting.state == before.state
+        # An answer that is still growing is work, whatever the rest of the screen says.
+        is_growing = self.in_turn and not again and sighting and sighting.state == "idle"
+        if not is_alike or is_growing or self.sighted_since is None:
+            self.sighted_since = now
+        if sighting is None:
+            return False
+        self.has_box |= sighting.typed is not None
+        is_start_up_dialog = sighting.state == "attention" and not self.had_turn
+        if self.has_box or (is_start_up_dialog and not self.in_turn):
+            return self._saw_beside_box(sighting, now - self.sighted_since)
+        return self._saw_rows(sighting, again=again)
+
+    def _saw_beside_box(self, sighting: Sighting, lasted: float) -> bool:
+        """For a program whose screens are known."""
+        if sighting.state != "attention" and sighting.typed is None and not sighting.is_panel:
+            return False
+        needed = self._seconds_to_believe(sighting)
+        if needed is None:
+            return False
+        if lasted < needed:
+            return True
+        if sighting.state != "idle" and lasted > WITHOUT_A_TRACE_SECONDS:
+            self.unjudged = None  # Another turn has followed, which will have its own end.
+        if sighting.state == "idle":
+            self._came_to_rest(sighting)
+            return False
+        if sighting.state != self.state:
+            self._become(sighting.state, "screen", sighting.rule)
+        self.dialog_seen = sighting.state == "attention"
+        if sighting.state == "running":
+            self.in_turn |= not (self.hooks or self.is_wired or self.starting)
+            self.last_turn = None
+        return False
+
+    def _seconds_to_believe(self, sighting: Sighting) -> float | None:
+        """None if it is no news, or is never believed."""
+        is_at_rest = self.state in ("idle", "finished")
+        if sighting.state == "attention":
+            return 0 if self.state == "attention" else TWO_LOOKS_SECONDS
+        if sighting.state == "running":
+            if is_at_rest and self.source == "hook":
+                return None  # An answer may look like work, and a hook would have begun the turn.
+            is_early = self.state == "attention" and not self.dialog_seen  # It is yet to be drawn.
+            return AGAINST_A_HOOK_SECONDS if is_early or is_at_rest else TWO_LOOKS_SECONDS
+        if is_at_rest or self.last_effect == "background" or (sighting.is_panel and self.in_turn):
+            return None
+        is_answered = self.dialog_seen and not self.in_turn and not self.awaiting_work
+        if self.unjudged and self.unjudged.effect == "done":
+            return AGAINST_A_HOOK_SECONDS
+        if self.starting or self.unjudged or is_answered:
+            return TWO_LOOKS_SECONDS
+        if not self.in_turn:  # While a prompt is being delivered, its hook is still expected.
+            is_delivering = self.awaiting_work and self.prompting.locked()
+            return math.inf if is_delivering else AGAINST_A_HOOK_SECONDS
+        has_trace = sighting.failure or sighting.was_interrupted or self.shows_last_prompt(sighting)
+        is_own_report_due = self.hooks and not self.fully_hooked  # Our extensions report every end.
+        if (has_trace and not is_own_report_due) or not (self.hooks or self.is_wired):
+            return AGAINST_A_HOOK_SECONDS
+        return WITHOUT_A_TRACE_SECONDS
+
+    def shows_last_prompt(self, sighting: Sighting) -> bool:
+        """In its input box, and not a hint or what a person has typed since."""
+        typed, last = ("".join(text.split()) for text in (sighting.typed or "", self.last_prompt))
+        return bool(typed) and (typed in last or typed.startswith("[Pasted"))
+
+    def _came_to_rest(self, sighting: Sighting) -> None:
+        self.starting = False
+        if not self.in_turn and not self.unjudged:  # After a start, a slash command or a menu.
+            was_finished = self.last_turn and self.last_turn.outcome == "completed"
+            self._become("finished" if was_finished else "idle", "screen", sighting.rule)
+            self.awaiting_work = self.dialog_seen = False
+        elif sighting.failure:
+            self._end_turn("failed", sighting.failure, "screen", "failed")
+        elif self.unjudged:
+            self._end_turn("completed", self.unjudged.message, "hook", None)
+        elif self.hooks or self.was_restored:  # A turn that is completed has its hook.
+            self._end_turn("interrupted", "", "screen", sighting.rule)
+        else:
+            self._end_turn("completed", "", "screen", sighting.rule)
+
+    def _saw_rows(self, sighting: Sighting, *, again: bool) -> bool:
+        """For a program of which only single rows are known, so that hooks always outrank them."""
         confirmed, self.doubted = self.doubted and again, False
-        if sighting is None or self.fully_hooked:
+        if self.fully_hooked:
             return False
         state: TaskState = sighting.state
         if state != "idle":
-            if self.hook_seen and again and not confirmed:  # Old text does not overrule a hook.
+            if self.hooks and again and not confirmed:  # Old text does not overrule a hook.
                 return False
             if state == "running" and self.source == "hook" and self.state in ("idle", "finished"):
                 # Only a hook could end the turn that this would begin, so a mistake would last.
@@ -84,12 +254,12 @@ class Presence:
                     return True
             self.had_turn |= not self.starting
             self.awaiting_work = False
-        elif self.hook_seen or self.awaiting_work:
+        elif self.hooks or self.awaiting_work:
             return False
         elif not again:
             return True
         else:
             state, self.starting = "finished" if self.had_turn else "idle", False
         if state != self.state or self.source == "process":
-            self.state, self.source, self.rule = state, "screen", sighting.rule
+            self._become(state, "screen", sighting.rule)
         return False

@@ -29,7 +29,8 @@ def as_it_was(
     if record is None:
         raise _needs_profile(agent, "the rules that it had have been forgotten")
     parent = _parent_of(registry, caller, agent)
-    if not os.path.isdir(record.root) or layout.main_checkout(record.root) != agent.workspace:
+    roots = agent.workspace, layout.checkout_within(agent.workspace, record.root)
+    if not os.path.isdir(record.root) or record.root not in roots:
         raise Refused("action_failed", f"{record.root} is no longer a checkout of this workspace")
     # If the profile has been tightened in the config since, that holds too.
     today = settings.config.profiles.get(record.profile_name) if parent.grant.is_owner else None

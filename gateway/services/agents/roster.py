@@ -1,6 +1,8 @@
 """The agents that gatewayd started, live and closed, and who may address them."""
 
+import time
 from collections.abc import Iterator
+from typing import Literal
 
 import msgspec
 import trio
@@ -18,6 +20,9 @@ from gateway.services.terminal.views import Serial, TaskState, View
 MAX_CLOSED_AGENTS = 1024
 _RECORD_KIND = "agent"
 _CLOSING_CODES = ("agent_exited", "agent_replaced", "pane_closed", "pane_exited")
+MAX_REASON_CHARACTERS = 500
+
+Outcome = Literal["completed", "failed", "interrupted"]
 
 
 class ManagedAgent(View, frozen=True):
@@ -35,7 +40,7 @@ class ManagedAgent(View, frozen=True):
 
 
 class Agent(msgspec.Struct, kw_only=True, eq=False):
-    """The stored form too. Changing it means a migration of the state."""
+    """The stored form too. A field may be added with a default. Else it needs a migration."""
 
     agent_id: str
     name: str
@@ -53,6 +58,9 @@ class Agent(msgspec.Struct, kw_only=True, eq=False):
     observed: bool = False
     state: TaskState = "running"
     closed_reason: str | None = None
+    outcome: Outcome | None = None  # Of its last turn, unless another is under way.
+    failure: str | None = None
+    changed_at: float | None = None  # When its state last did, in Unix time.
 
     @property
     def grant_key(self) -> str:
@@ -131,6 +139,7 @@ class Roster:
 
     def save_soon(self, agent: Agent) -> None:
         """A hook or a wait never waits for the disk."""
+        agent.changed_at = time.time()
         if agent not in self._unsaved:
             self._unsaved.add(agent)
             self._tasks.spawn("saving an agent", self._save_in_background, agent)

@@ -1,32 +1,38 @@
 """The agents service: starting, forking and resuming agents, and talking to them."""
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from itertools import count
 
 from msgspec import UNSET
 
 from gateway.core.audit import AuditLog
 from gateway.core.authority import Authority
+from gateway.core.config import AgentKind
 from gateway.core.errors import Refused, invalid_params
 from gateway.core.registry import Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import Tasks, open_tasks
 from gateway.core.text import readable
-from gateway.services.agents.detection import Detection
-from gateway.services.agents.hooks import read_report, reply_with
+from gateway.services.agents.detection import AgentEvent, Detection, StateChanged
+from gateway.services.agents.hooks import Report, read_report, reply_with
 from gateway.services.agents.kinds import identify, kind_called, launch_command
 from gateway.services.agents.notifying import Notifier
+from gateway.services.agents.presence import Presence
 from gateway.services.agents.resuming import as_it_was, has_same_rights
 from gateway.services.agents.roster import Agent, Roster
-from gateway.services.agents.starting import Starter, StartRequest, root_for
-from gateway.services.agents.talking import DelegationView, Talking
+from gateway.services.agents.starting import Starter, StartOptions, StartRequest, root_for
+from gateway.services.agents.talking import DelegationView, Settled, Talking
 from gateway.services.memory.briefing import briefing
 from gateway.services.memory.service import Memories
+from gateway.services.notices import Notices
 from gateway.services.repo.model import ForkRequest, Survey, Worktree
 from gateway.services.repo.service import Repositories
-from gateway.services.sandbox.service import start_directory
+from gateway.services.sandbox.briefing import read_briefing
+from gateway.services.sandbox.service import Sandboxes, start_directory
+from gateway.services.sandbox.watch import SandboxWatch
 from gateway.services.terminal.handles import PaneControl, PaneReader
 from gateway.services.terminal.service import Terminals
 from gateway.services.terminal.views import PaneRead, ProcessView, Snapshot, WaitState
@@ -42,8 +48,11 @@ class Agents:
         registry: Registry,
         state: State,
         terminals: Terminals,
+        sandboxes: Sandboxes,
         repositories: Repositories,
         memories: Memories,
+        watch: SandboxWatch,
+        notices: Notices,
         tasks: Tasks,
     ) -> None:
         self._settings, self._registry, self._state = settings, registry, state
@@ -51,9 +60,12 @@ class Agents:
         self._observation = terminals.observation()
         self._roster = Roster(registry, state, tasks)
         self._detection = Detection(settings, log, registry, self._observation, self._roster, tasks)
-        self._starter = Starter(settings, registry, state, terminals, self._roster, self._detection)
+        self._starter = Starter(
+            settings, registry, state, terminals, sandboxes, self._roster, self._detection
+        )
         self._talking = Talking(settings, log, terminals, self._detection, tasks)
-        self._notifier = Notifier(settings, log, tasks)
+        self._notifier = Notifier(settings, log, notices)
+        self._watch, self._tasks = watch, tasks
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -62,21 +74,40 @@ class Agents:
             self._observation.subscribed(self._detection.on_terminal_event),
             self._detection.subscribed(self._talking.on_agent_event),
             self._detection.subscribed(self._notifier.on_agent_event),
+            self._detection.subscribed(self._after_each_turn),
         ):
-            self._detection.restore()
+            self._observation.when_adopted(self._detection.restore)
             in_use = {a.worktree.path for a in self._roster if a.worktree and a.pane_id}
             await self._repositories.undo_interrupted_forks(in_use)
             yield
+
+    def _after_each_turn(self, event: AgentEvent) -> None:
+        if isinstance(event, StateChanged) and event.presence.state in ("idle", "finished"):
+            self._tasks.spawn("looking at a turn", self._watch.after_command, event.shell.grant)
 
     def check_kind(self, kind: str, session_id: str | None) -> None:
         """Refuse a kind that nobody could start, or resume."""
         launch_command(self._settings.config, kind, session_id)
 
+    def unused_name(self, caller: Authority, kind: str) -> str:
+        """The kind's, with a number if an agent that can still be resumed has had that."""
+        kind, _ = launch_command(self._settings.config, kind, None)
+        workspace = caller.grant.workspace.path
+        names = (f"{kind}-{number}" if number > 1 else kind for number in count(1))
+        new = (name for name in names if not self._roster.latest(workspace, name))
+        return self._registry.first_unused(caller.grant.owner, new)
+
     def vet(
-        self, caller: Authority, name: str, kind: str, session_id: str | None, profile: str | None
+        self,
+        caller: Authority,
+        name: str,
+        kind: str,
+        session_id: str | None,
+        profile: str | None,
+        options: StartOptions | None = None,
     ) -> StartRequest:
         """What `start` and `fork` take. Nothing is made or ended yet."""
-        return self._starter.vet(caller, name, kind, session_id, profile)
+        return self._starter.vet(caller, name, kind, session_id, profile, options or StartOptions())
 
     async def start(self, request: StartRequest, cwd: str | None, window_id: int | None) -> Agent:
         cwd = start_directory(request.parent, cwd)
@@ -104,22 +135,29 @@ class Agents:
             raise invalid_params("`source_cwd` must be absolute")
         caller, name = request.parent, request.grant.name
         source = start_directory(caller, source)
-        async with self._repositories.forking(caller, name, source, how) as worktree:
-            path = worktree.path
-            agent = await self._starter.start_in_new_tab(request, path, path, window_id, worktree)
+        async with self._repositories.forking(caller, name, source, how) as (worktree, root):
+            agent = await self._starter.start_in_new_tab(request, root, root, window_id, worktree)
         return agent, worktree
 
-    async def resume(self, caller: Authority, name: str, profile: str | None) -> Agent:
+    async def resume(
+        self, caller: Authority, name: str, profile: str | None, options: StartOptions
+    ) -> Agent:
         """Start an ended agent in its directory and session: as it was, or else with `profile`."""
         agent = self._roster.select(caller, name, None, closed_too=True)
         if agent.session_id is None:
             raise Refused("agent_resume_unsupported", f"{name!r} never reported a session id")
+        if not os.path.isdir(agent.cwd):
+            message = f"{name!r} cannot be resumed, since its folder {agent.cwd} is gone"
+            raise Refused("action_failed", message)
         record = await self._state.find_grant(agent.grant_key)
+        options = options if caller.grant.is_owner else options._replace(environ=None)
         if profile or (record and has_same_rights(caller.grant, record)):
-            request = self.vet(caller, agent.name, agent.kind, agent.session_id, profile)
+            request = self.vet(caller, agent.name, agent.kind, agent.session_id, profile, options)
             return await self.start(request, agent.cwd, None)
         parent, grant = as_it_was(self._settings, self._registry, caller, agent, record)
-        request = self._starter.vet(parent, agent.name, agent.kind, agent.session_id, grant)
+        request = self._starter.vet(
+            parent, agent.name, agent.kind, agent.session_id, grant, options
+        )
         return await self._starter.start_in_new_tab(request, grant.root, agent.cwd, None)
 
     def select(
@@ -134,6 +172,11 @@ class Agents:
         )
         return list({agent.name: agent for agent in seen}.values())
 
+    def of_all_workspaces(self) -> list[Agent]:
+        """The newest of each name, for the user, who may see them all."""
+        served = (a for a in self._roster if a.pane_id and a.workspace in self._registry.owners)
+        return list({(agent.workspace, agent.name): agent for agent in served}.values())
+
     async def read(self, viewer: Authority, agent: Agent, lines: int) -> PaneRead:
         return await self._talking.reader(viewer, agent).read(lines)
 
@@ -147,6 +190,9 @@ class Agents:
         paste: bool = False,
     ) -> Snapshot:
         return await self._talking.type(typist, agent, text, submit=submit, paste=paste)
+
+    async def answer(self, typist: Authority, agent: Agent, keys: Sequence[str]) -> None:
+        await self._talking.answer(typist, agent, keys)
 
     async def delegate(
         self, caller: Authority, origin: PaneControl, target: Agent, text: str
@@ -163,22 +209,42 @@ class Agents:
     ) -> Snapshot:
         return await self._talking.wait(viewer, agent, state, after_seq, seconds)
 
+    async def wait_for_several(
+        self,
+        viewer: Authority,
+        agents: Sequence[Agent],
+        state: WaitState,
+        after_seq: int | None,
+        seconds: float,
+        *,
+        any_one: bool,
+    ) -> list[Settled]:
+        return await self._talking.wait_for_several(
+            viewer, agents, state, after_seq, seconds, any_one=any_one
+        )
+
     async def wait_ready(self, viewer: Authority, agent: Agent, deadline: float) -> None:
         await self._talking.wait_ready(viewer, agent, deadline)
 
     async def hook(
         self, reporter: Authority, pane_id: int, kind_name: str, payload: bytes
     ) -> bytes:
-        """Take in what an agent reports of itself. Returns what its hook prints."""
-        pane = self._terminals.very_own(reporter, pane_id)
+        """Take in what an agent reports of itself. Returns what its hook prints.
+
+        Under `gatewayd run` it has no pane, and `pane_id` is 0.
+        """
+        pane = self._terminals.very_own(reporter, pane_id) if pane_id else None
         kind = kind_called(self._settings.config, kind_name)
         if kind is None:
             raise invalid_params("the hook names no known kind of agent")
         report = read_report(payload)
-        self._detection.heard(pane.shell, kind, report)
-        if report.effect != "start":
+        if pane:
+            self._detection.heard(pane.shell, kind, report)
+        presence = self._detection.present.get(pane.shell) if pane else None
+        if not _is_time_to_brief(self._settings.config.kinds[kind], report, presence):
             return b""
-        return reply_with(report, await briefing(self._memories, reporter))
+        parts = read_briefing(reporter.grant), await briefing(self._memories, reporter)
+        return reply_with(report, "\n\n".join(filter(None, parts)))
 
     async def processes_in(self, pane: PaneReader) -> list[ProcessView]:
         """The pane's shell and its descendants, with those that are agents marked."""
@@ -204,6 +270,18 @@ class Agents:
         return await self._repositories.survey_worktrees(owner, in_use, clean=clean)
 
 
+def _is_time_to_brief(kind: AgentKind, report: Report, presence: Presence | None) -> bool:
+    """Once in each session. Of a resumed one, Codex and Gemini CLI have kept the last briefing.
+    Gemini CLI drops what it is given at a start after `/clear`, so it gets it with a prompt."""
+    is_kept = report.is_resumed and kind.wiring in ("codex", "gemini")
+    is_start = report.effect == "start" and not is_kept
+    if presence and kind.wiring == "gemini" and presence.session_id == report.session_id:
+        is_due = presence.owes_briefing and report.effect == "prompt"
+        presence.owes_briefing = is_start or (presence.owes_briefing and not is_due and not is_kept)
+        return is_due
+    return is_start
+
+
 @asynccontextmanager
 async def open_agents(
     settings: Settings,
@@ -211,11 +289,26 @@ async def open_agents(
     registry: Registry,
     state: State,
     terminals: Terminals,
+    sandboxes: Sandboxes,
     repositories: Repositories,
     memories: Memories,
+    watch: SandboxWatch,
+    notices: Notices,
 ) -> AsyncIterator[Agents]:
     """With the agents in the adopted panes known again, and half-made forks undone."""
     async with open_tasks(log) as tasks:
-        agents = Agents(settings, log, registry, state, terminals, repositories, memories, tasks)
+        agents = Agents(
+            settings,
+            log,
+            registry,
+            state,
+            terminals,
+            sandboxes,
+            repositories,
+            memories,
+            watch,
+            notices,
+            tasks,
+        )
         async with agents.running():
             yield agents

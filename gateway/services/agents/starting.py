@@ -2,16 +2,18 @@
 
 import os
 import shlex
-from collections.abc import Awaitable, Callable
+import shutil
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 import trio
 
 from gateway.core.authority import Authority
-from gateway.core.errors import Denied, Refused, Rule
+from gateway.core.errors import Denied, Refused, Rule, invalid_params
 from gateway.core.grants import Grant, check_name
 from gateway.core.registry import NewGrant, Registry
 from gateway.core.settings import Settings
@@ -23,10 +25,25 @@ from gateway.services.agents.roster import Agent, Roster
 from gateway.services.agents.wiring import Wiring
 from gateway.services.repo import layout
 from gateway.services.repo.model import Worktree
-from gateway.services.sandbox.service import start_directory
+from gateway.services.sandbox.service import Sandboxes, start_directory, without_terminal
 from gateway.services.terminal.handles import PaneControl
 from gateway.services.terminal.keyboard import Typing
 from gateway.services.terminal.service import Terminals
+
+_MAX_TYPED_CHARACTERS = 600
+_LAUNCH_SECONDS = 10
+_NOT_RUNNABLE = (126, 127)  # The shell's exit codes.
+
+
+class StartOptions(NamedTuple):
+    """What the command line can choose beyond the Nebula API."""
+
+    arguments: Sequence[str] = ()
+    read: Sequence[str] = ()
+    write: Sequence[str] = ()
+    ttl: float | None = None
+    environ: Mapping[str, str] | None = None  # The caller's. Only the owner's counts.
+    must_run: bool = False  # Fail, and leave nothing, if the program cannot be run.
 
 
 @dataclass(frozen=True)
@@ -38,6 +55,7 @@ class StartRequest:
     kind: str
     command: list[str]
     session_id: str | None
+    options: StartOptions
 
 
 class Starter:
@@ -49,12 +67,13 @@ class Starter:
         registry: Registry,
         state: State,
         terminals: Terminals,
+        sandboxes: Sandboxes,
         roster: Roster,
         detection: Detection,
     ) -> None:
         self._settings, self._registry, self._state = settings, registry, state
         self._terminals, self._roster, self._detection = terminals, roster, detection
-        self._wiring = Wiring(settings.paths)
+        self._sandboxes = sandboxes
         self._numbers = count(1)
         self._claimed: set[int] = set()  # An agent is being started in each of these panes.
 
@@ -79,6 +98,7 @@ class Starter:
         kind: str,
         session_id: str | None,
         rights: NewGrant | str | None,
+        options: StartOptions,
     ) -> StartRequest:
         """`rights` is the grant itself, or else the name of the profile that the caller wants."""
         check_name(name)
@@ -87,16 +107,30 @@ class Starter:
         if earlier := self._registry.by_name(parent.grant.owner, name):
             self._require_replaceable(parent.grant, earlier)
         grant = rights if isinstance(rights, NewGrant) else self._child_of(parent, name, rights)
+        if options.read or options.write:
+            grant = grant._replace(profile=grant.profile.narrowed(options.read, options.write))
+        if any("\0" in word for word in options.arguments):
+            raise invalid_params("an argument of the agent's has a NUL")
+        if not parent.grant.is_owner:  # Its variables would choose mounts and programs.
+            options = options._replace(environ=None)
+        environ = without_terminal(options.environ or self._sandboxes.environment_of(parent.grant))
         if grant.profile.trusted and parent.rules.trusted:
-            command[0] = self._unplanted(command[0])
-        return StartRequest(parent, grant._replace(agent_kind=kind), kind, command, session_id)
+            command[0] = self._unplanted(command[0], environ)
+        elif options.must_run and "/" not in command[0]:
+            path = grant.profile.env.get("PATH", environ.get("PATH", os.defpath))
+            is_absolute = all(entry.startswith("/") for entry in path.split(":"))
+            if is_absolute and not shutil.which(command[0], path=path):
+                raise _not_installed(kind, f"there is no {command[0]!r} on your PATH")
+        grant = grant._replace(agent_kind=kind, ttl=options.ttl or grant.ttl)
+        return StartRequest(parent, grant, kind, command, session_id, options)
 
-    def _unplanted(self, program: str) -> str:
+    def _unplanted(self, program: str, environ: Mapping[str, str]) -> str:
         """For a shell without a sandbox, whose PATH may lead into what agents can write."""
         programs = self._settings.programs
-        if "/" not in program and programs.environment()["PATH"] == os.environ.get("PATH"):
+        path = programs.environment(environ)["PATH"]
+        if "/" not in program and path == environ.get("PATH"):
             return program
-        if found := programs.find(program):
+        if found := programs.find(shutil.which(program, path=path) or program):
             return found
         programs.refuse_planted(program)
         return program  # The shell's start-up files may know of it.
@@ -172,19 +206,46 @@ class Starter:
         grant = made.grant
         try:
             with grant.hold("agent.start"):
+                if request.options.environ:
+                    self._sandboxes.remember_environment(grant, request.options.environ)
                 agent = await self._record(request, grant, cwd, worktree)
                 pane = await get_pane(grant)
                 agent.window_id, agent.pane_id = pane.window_id, pane.id
                 await self._roster.save(agent)
-                kind = self._settings.config.kinds[request.kind]
-                words = [*request.command, *self._wiring.arguments(request.kind, kind, grant)]
                 launching = partial(self._detection.launching.add, pane.shell)
-                await pane.prompt(shlex.join(words), Typing(on_submit=launching))
+                await pane.prompt(self._command_line(request, grant), Typing(on_submit=launching))
+                if request.options.must_run:
+                    await self._require_running(request, pane)
         except BaseException:
             with trio.CancelScope(shield=True):
                 await self._abandon(grant)
             raise
         return agent
+
+    def _command_line(self, request: StartRequest, grant: Grant) -> str:
+        """What is long, or is quoted differently by each shell, goes into a script."""
+        environ, arguments = self._sandboxes.environment_of(grant), request.options.arguments
+        wiring = Wiring(self._settings.paths, grant, request.kind, environ)
+        wired = wiring.of(self._settings.config.kinds[request.kind], arguments)
+        line = shlex.join([*request.command, *wired.arguments, *arguments])
+        is_plain = len(line) <= _MAX_TYPED_CHARACTERS and line.isprintable() and "\\" not in line
+        if is_plain and not wired.env:
+            return line
+        exports = [f"export {name}={shlex.quote(value)}" for name, value in wired.env.items()]
+        script = "\n".join([*exports, f"exec {line}\n"])
+        return shlex.join(["/bin/sh", str(grant.files.write("start-agent", script.encode()))])
+
+    async def _require_running(self, request: StartRequest, pane: PaneControl) -> None:
+        detection, shell = self._detection, pane.shell
+
+        def has_come_or_gone() -> bool | None:
+            return None if detection.is_still_launching(shell) else True
+
+        with trio.move_on_after(_LAUNCH_SECONDS):
+            await self._terminals.until(has_come_or_gone)
+        if shell not in detection.launching and shell.state.status in _NOT_RUNNABLE:
+            lines, _ = await pane.last_lines(3)
+            raise _not_installed(request.kind, " ".join(lines[-2:-1]))
 
     async def _record(
         self, request: StartRequest, grant: Grant, cwd: str, worktree: Worktree | None
@@ -227,3 +288,8 @@ def root_for(parent: Authority, cwd: str) -> str:
 
 def _occupied(pane: PaneControl) -> Refused:
     return Refused("run_in_progress", f"pane {pane.id} is running something", pane.place)
+
+
+def _not_installed(kind: str, cause: str) -> Refused:
+    message = f"{kind} cannot be started: {cause}. Install it, or set kinds.{kind}.command"
+    return Refused("agent_not_installed", message)

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from itertools import count
 
@@ -15,19 +16,26 @@ from gateway.core.errors import Refused, explain, invalid_params
 from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks
 from gateway.core.text import inert_json
-from gateway.services.agents.detection import AgentClosed, AgentEvent, Detection, TurnEnded
+from gateway.services.agents.detection import (
+    AgentClosed,
+    AgentEvent,
+    Detection,
+    StateChanged,
+    TurnEnded,
+)
+from gateway.services.agents.menus import SHORT_ANSWER
 from gateway.services.agents.presence import Presence
-from gateway.services.agents.roster import Agent
-from gateway.services.terminal.handles import PaneControl, PaneReader
-from gateway.services.terminal.keyboard import Typing, check_line
+from gateway.services.agents.prompting import STARTUP_SECONDS, Prompter
+from gateway.services.agents.roster import Agent, ManagedAgent, Outcome
+from gateway.services.terminal.handles import PaneControl, PanePrompter, PaneReader
+from gateway.services.terminal.keyboard import Typing, check_line, check_paste, key_called
 from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.service import Terminals
-from gateway.services.terminal.views import Snapshot, View, WaitState
+from gateway.services.terminal.views import PaneView, Snapshot, View, WaitState
 
 MAX_DELEGATIONS = 128  # Of a grant that the owner made, with its descendants.
 MAX_RESULT_CHARACTERS = 4000
-STARTUP_SECONDS = 10
-_OUTCOMES = {"done": "completed", "interrupted": "needs attention", "failed": "failed"}
+_OUTCOMES = {"completed": "completed", "interrupted": "needs attention", "failed": "failed"}
 
 
 class Party(View, frozen=True):
@@ -46,11 +54,22 @@ class DelegationView(View, frozen=True):
     status: str = "submitted"
 
 
+class Settled(View, frozen=True):
+    """An agent at the end of a wait."""
+
+    agent: ManagedAgent
+    pane: PaneView | None
+    outcome: Outcome | None  # Of its last turn. None if it has had none, or one is under way.
+    reason: str | None  # Why that failed.
+
+
 @dataclass
 class _Delegation:
     task_id: str
     origin: PaneControl  # As its own grant, under which the result is typed.
-    presence: Presence  # A new session or program in that pane is another Presence.
+    target: PaneReader
+    presence: Presence  # The origin's. Another program in that pane is another Presence.
+    session_id: str | None
     submitted: bool = False
 
 
@@ -82,37 +101,53 @@ class Talking:
         agent.require_active()
         return self._terminals.reader(viewer, agent.pane_id)
 
-    async def _listening(self, agent: Agent, shell: Shell) -> Callable[[], None]:
-        """Wait until it reads its input. Returns a guard that keeps its text from the shell."""
-        detection, kind = self._detection, self._settings.config.kinds.get(agent.kind)
-        gives_sign = bool(kind and (kind.wiring or kind.idle))
+    async def _presence_of(self, agent: Agent, shell: Shell) -> Presence:
+        """Once its program runs, so that no text reaches the shell."""
+        detection = self._detection
 
-        def settled() -> bool | None:
+        def has_come_or_gone() -> bool | None:
             agent.require_active()
-            if presence := detection.present.get(shell):
-                is_silent_so_far = presence.starting and gives_sign
-                return None if is_silent_so_far and presence.state != "attention" else True
-            return None if shell in detection.launching else True
-
-        def guard() -> None:
-            agent.require_active()
-            if shell not in detection.present:
-                raise Refused("invalid_target", f"{agent.name!r} is not running; read its pane")
+            return None if detection.is_still_launching(shell) else True
 
         with trio.move_on_after(STARTUP_SECONDS):
-            await self._terminals.until(settled)
-        guard()
-        return guard
+            await self._terminals.until(has_come_or_gone)
+        if presence := detection.present.get(shell):
+            return presence
+        raise Refused("invalid_target", f"{agent.name!r} is not running; read its pane")
+
+    async def _prompt(
+        self,
+        pane: PanePrompter,
+        presence: Presence,
+        text: str,
+        on_submit: Callable[[], None] = lambda: None,
+    ) -> Snapshot:
+        prompter = Prompter(self._settings, self._detection, pane, presence)
+        return await prompter.prompt(text, submit=True, paste=False, on_submit=on_submit)
 
     async def type(
         self, typist: Authority, agent: Agent, text: str, *, submit: bool, paste: bool
     ) -> Snapshot:
         agent.require_active()
         pane = self._terminals.control(typist, agent.pane_id)
-        if not paste:
-            check_line(text)
-        how = Typing(submit, await self._listening(agent, pane.shell))
-        return await (pane.paste if paste else pane.prompt)(text, how)
+        check_paste(text) if paste else check_line(text)
+        presence = await self._presence_of(agent, pane.shell)
+        async with presence.prompting:
+            prompter = Prompter(self._settings, self._detection, pane, presence)
+            if SHORT_ANSWER.fullmatch(text) and not paste and await prompter.is_asking():
+                if submit:
+                    return await prompter.answer(text)
+                return await pane.prompt(text, Typing(submit=False))
+            return await prompter.prompt(text, submit=submit, paste=paste, on_submit=lambda: None)
+
+    async def answer(self, typist: Authority, agent: Agent, words: Sequence[str]) -> None:
+        """Press keys in its dialog. When this returns, the state is that after the answer."""
+        agent.require_active()
+        pane, keys = self._terminals.control(typist, agent.pane_id), list(map(key_called, words))
+        presence = await self._presence_of(agent, pane.shell)
+        async with presence.prompting:
+            prompter = Prompter(self._settings, self._detection, pane, presence)
+            await prompter.press(keys)
 
     async def wait(
         self,
@@ -122,14 +157,16 @@ class Talking:
         after_seq: int | None,
         seconds: float,
     ) -> Snapshot:
-        pane = self.reader(viewer, agent).shell.pane
+        reader = self.reader(viewer, agent)
+        pane = reader.shell.pane
 
         def check() -> Snapshot | None:
             agent.require_active()
             return self._terminals.snapshot(viewer) if pane.is_in(state, after_seq) else None
 
-        with trio.move_on_after(seconds):
-            return await self._terminals.until(check)
+        async with reader.awaited():
+            with trio.move_on_after(seconds):
+                return await self._terminals.until(check)
         details = {
             "agent_id": agent.agent_id,
             "generation": agent.generation,
@@ -138,6 +175,45 @@ class Talking:
             "observed_state_change_seq": pane.seq,
         }
         raise Refused("timeout", f"{agent.name!r} is {pane.task_state}, not {state}", details)
+
+    async def wait_for_several(
+        self,
+        viewer: Authority,
+        agents: Sequence[Agent],
+        state: WaitState,
+        after_seq: int | None,
+        seconds: float,
+        *,
+        any_one: bool,
+    ) -> list[Settled]:
+        """Those that are in the state: all at one moment or, with `any_one`, at least one."""
+
+        def live() -> list[Agent]:
+            """With `any_one`, the others are still worth waiting for when one has ended."""
+            remaining = [agent for agent in agents if not agent.closed_reason]
+            for agent in () if any_one and remaining else agents:
+                agent.require_active()
+            return remaining
+
+        readers = {agent: self.reader(viewer, agent) for agent in live()}
+
+        def check() -> list[Settled] | None:
+            found = [a for a in live() if readers[a].shell.pane.is_in(state, after_seq)]
+            if not found or not (any_one or len(found) == len(agents)):
+                return None
+            snapshot = self._terminals.snapshot(viewer)
+            return [
+                Settled(a.view(), snapshot.pane(a.pane_id), a.outcome, a.failure) for a in found
+            ]
+
+        async with AsyncExitStack() as stack:
+            for reader in readers.values():
+                await stack.enter_async_context(reader.awaited())
+            with trio.move_on_after(seconds):
+                return await self._terminals.until(check)
+        late = (a for a in live() if not readers[a].shell.pane.is_in(state, after_seq))
+        states = ", ".join(f"{agent.name!r} is {readers[agent].task_state}" for agent in late)
+        raise Refused("timeout", f"{states}, not {state}")
 
     async def wait_ready(self, viewer: Authority, agent: Agent, deadline: float) -> None:
         """Until it has started and is idle, so that a first prompt is safe to send."""
@@ -164,6 +240,10 @@ class Talking:
         self, caller: Authority, origin: PaneControl, target: Agent, text: str
     ) -> tuple[DelegationView, Snapshot]:
         check_line(text)
+        if text.lstrip().startswith("!"):
+            raise invalid_params(
+                "a task cannot begin with `!`, which agents run as a shell command"
+            )
         if origin.id == target.pane_id:
             raise invalid_params("an agent cannot delegate to itself")
         presence = self._detection.present.get(origin.shell)
@@ -179,21 +259,19 @@ class Talking:
         target.require_active()
         pane = self._terminals.prompter(caller, target.pane_id)
         task_id, source = f"delegation-{os.getpid()}-{next(self._numbers)}", _party(origin)
-        delegation = _Delegation(task_id, origin.as_its_own_grant(), presence)
+        delegation = _Delegation(
+            task_id, origin.as_its_own_grant(), pane, presence, presence.session_id
+        )
         self._delegations[target] = delegation
         try:
-            is_listening = await self._listening(target, pane.shell)
+            worker = await self._presence_of(target, pane.shell)
             destination = _party(pane)
-
-            def guard() -> None:
-                is_listening()
-                if pane.task_state == "attention":  # The text would answer for the user.
-                    raise Refused("agent_not_ready", f"{target.name!r} is waiting for a person")
 
             def submitted() -> None:
                 delegation.submitted = True
 
-            snapshot = await pane.prompt(text, Typing(guard=guard, on_submit=submitted))
+            async with worker.prompting:
+                snapshot = await self._prompt(pane, worker, text, submitted)
         except BaseException:
             self._delegations.pop(target, None)
             raise
@@ -201,9 +279,14 @@ class Talking:
 
     def on_agent_event(self, event: AgentEvent) -> None:
         match event:
-            case TurnEnded(agent, report):
-                output = report.message or f"(no final message; read pane {agent.pane_id})"
-                self._complete(agent, _OUTCOMES[report.effect], output)
+            case TurnEnded(agent, end):
+                output = end.message or f"(no final message; read pane {agent.pane_id})"
+                self._complete(agent, _OUTCOMES[end.outcome], output)
+            case StateChanged(
+                _, Presence(state="idle", source="screen", last_turn=None) as at_rest
+            ):
+                if at_rest.agent:
+                    self._complete(at_rest.agent, "failed", "(the task began no turn)")
             case AgentClosed(agent):
                 output = f"(it ended before finishing: {agent.closed_reason})"
                 self._complete(agent, "failed", output)
@@ -216,28 +299,30 @@ class Talking:
             self._tasks.spawn("delivering a result", self._deliver, delegation, text)
 
     async def _deliver(self, delegation: _Delegation, text: str) -> None:
-        origin, shell, reason = delegation.origin, delegation.origin.shell, None
+        origin, presence, reason = delegation.origin, delegation.presence, None
 
         def is_gone() -> bool:
-            return self._detection.present.get(shell) is not delegation.presence
-
-        def guard() -> None:
-            if is_gone():
-                raise Refused("origin_changed", "the agent that delegated is no longer there")
-            if origin.task_state == "attention":
-                raise Refused("origin_blocked", "it is waiting for a person")
+            is_another_session = delegation.session_id not in (None, presence.session_id)
+            return self._detection.present.get(origin.shell) is not presence or is_another_session
 
         def is_free() -> bool | None:
             return True if is_gone() or origin.task_state in ("idle", "finished") else None
 
         try:
             with origin.grant.hold("a delegation's result"):
-                await self._terminals.until(is_free)
-                while shell.typing.locked():  # Another result may be going in, and start a turn.
-                    async with shell.typing:
-                        pass
+                async with delegation.target.awaited():  # The origin will look for its commits.
                     await self._terminals.until(is_free)
-                await origin.prompt(text, Typing(guard=guard))
+                while True:
+                    await self._terminals.until(is_free)
+                    async with presence.prompting:  # Another result may have begun a turn by then.
+                        if is_gone():
+                            raise Refused("origin_changed", "the agent that delegated has gone")
+                        news = presence.news
+                        prompter = Prompter(self._settings, self._detection, origin, presence)
+                        if is_free() and await prompter.is_ready():
+                            await self._prompt(origin, presence, text)
+                            break
+                    await news.wait()  # A person may have a menu or the transcript open.
         except Exception as error:
             reason = explain(error).reason
         finally:

@@ -1,61 +1,178 @@
 """What an agent is given at launch: hooks and tools, and nothing in the user's settings."""
 
-import shlex
-from importlib.util import find_spec
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 
 from gateway.core.config import AgentKind
 from gateway.core.grants import Grant
+from gateway.services.repo.for_sandboxes import CONFIG_FILE
+from gateway.system.agent_commands import BRIEFED, HOOK_SECONDS, TOOL_SECONDS, hook_line, mcp_server
 from gateway.system.paths import GRANT_DIR_VARIABLE, PANE_VARIABLE, Paths
-from gateway.system.private_files import write_private_file
 
+_HERE = Path(__file__).parent
 _CLAUDE_EVENTS = (
     *("SessionStart", "SessionEnd", "UserPromptSubmit", "PreToolUse", "PostToolUse"),
     *("PostToolUseFailure", "PermissionRequest", "Notification", "Stop", "StopFailure"),
 )
-_CODEX_MCP = {
-    "env_vars": [GRANT_DIR_VARIABLE, PANE_VARIABLE],  # Codex passes on only those that are named.
-    "startup_timeout_sec": 30,
-    "tool_timeout_sec": 960,  # Longer than any tool waits.
-}
+# With their timeouts, which Codex caps for two.
+_CODEX_EVENTS = dict.fromkeys(
+    ("SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "PermissionRequest", "Stop"),
+    HOOK_SECONDS,
+) | {"Interrupt": 3, "SessionEnd": 3}
+_PI_COMMANDS = ("install", "remove", "uninstall", "update", "list", "config", "auth", "mcp")
+_MCP_VARIABLES = (GRANT_DIR_VARIABLE, PANE_VARIABLE)
+
+
+class Wired(NamedTuple):
+    """What is added to an agent's command, and to its environment."""
+
+    arguments: list[str] = []
+    env: dict[str, str] = {}
 
 
 class Wiring:
-    """The options that connect each kind of agent to gatewayd."""
+    """The options that connect one launch of an agent to gatewayd."""
 
-    def __init__(self, paths: Paths) -> None:
-        self._hook = paths.hook
-        self._mcp = {"command": str(paths.command), "args": ["mcp"]} if find_spec("mcp") else None
+    def __init__(self, paths: Paths, grant: Grant, name: str, environ: Mapping[str, str]) -> None:
+        self._grant, self._environ, self._is_sandboxed = grant, environ, not grant.rules.trusted
+        self._hook = [str(paths.hook), name]
+        self._hook_line, self._mcp = hook_line(paths, name), mcp_server(paths)
 
-    def arguments(self, name: str, kind: AgentKind, grant: Grant) -> list[str]:
-        hook = [str(self._hook), name]
+    def of(self, kind: AgentKind, arguments: Sequence[str] = ()) -> Wired:
+        """`arguments` are the user's own, which will follow."""
         match kind.wiring:
             case "claude":
-                run = [{"hooks": [{"type": "command", "command": shlex.join(hook), "timeout": 10}]}]
-                settings = {"hooks": dict.fromkeys(_CLAUDE_EVENTS, run)}
-                words = ["--settings", _write(grant, "claude-settings.json", settings)]
-                if self._mcp:  # Last, since the option takes all the words that follow it.
-                    servers = {"mcpServers": {"gatewayd": self._mcp}}
-                    words += ["--mcp-config", _write(grant, "claude-mcp.json", servers)]
-                return words
+                return self._claude(is_last=not arguments)
             case "codex":
-                words = _codex_setting("notify", hook)
-                if self._mcp:
-                    for key, value in (self._mcp | _CODEX_MCP).items():
-                        words += _codex_setting(f"mcp_servers.gatewayd.{key}", value)
-                return words
-            case "pi":
-                return ["-e", str(Path(__file__).with_name("pi-extension.ts"))]
-        return []
+                return self._codex()
+            case "opencode":
+                return self._opencode()
+            case "gemini":
+                return self._gemini()
+            case "pi" if not arguments or arguments[0] not in _PI_COMMANDS:  # They must come first.
+                return self._pi()
+        return Wired()
+
+    def _write(self, name: str, content: object) -> str:
+        return str(self._grant.files.write(name, msgspec.json.encode(content)))
+
+    def _hooks(self, events: Sequence[str], timeout: int) -> dict[str, object]:
+        run = {"type": "command", "command": self._hook_line, "timeout": timeout}
+        return {event: [{"hooks": [run]}] for event in events}
+
+    def _claude(self, *, is_last: bool) -> Wired:
+        hooks = self._hooks(_CLAUDE_EVENTS, HOOK_SECONDS)
+        # Set with the hooks, so that the server gives the memories if the user's replace these.
+        settings: dict[str, object] = {"hooks": hooks, "env": BRIEFED}
+        if self._is_sandboxed:
+            settings["sandbox"] = {"enabled": False}
+        words = ["--settings", self._write("claude-settings.json", settings)]
+        if not self._mcp:
+            return Wired(words)
+        server = {key: self._mcp[key] for key in ("command", "args")}
+        tools = [
+            "--mcp-config",
+            self._write("claude-mcp.json", {"mcpServers": {"gatewayd": server}}),
+        ]
+        # `--mcp-config` takes all the plain words that follow it.
+        return Wired(words + tools if is_last else tools + words)
+
+    def _codex(self) -> Wired:
+        settings: dict[str, object] = {"notify": self._hook}  # For a Codex that runs no hooks.
+        trusted = {}
+        for event, timeout in _CODEX_EVENTS.items():
+            settings[f"hooks.{event}"] = self._hooks([event], timeout)[event]
+            label = re.sub(r"\B(?=[A-Z])", "_", event).lower()
+            digest = _codex_hook_digest(label, self._hook_line, timeout)
+            trusted[f"/<session-flags>/config.toml:{label}:0:0"] = {"trusted_hash": digest}
+        settings["hooks.state"] = trusted
+        if self._mcp:
+            limits = {"startup_timeout_sec": 30, "tool_timeout_sec": TOOL_SECONDS}
+            server = self._mcp | limits | {"env_vars": _MCP_VARIABLES}
+            settings["mcp_optional_startup_grace_ms"] = 10_000  # Or its first turn lacks the tools.
+            settings |= {f"mcp_servers.gatewayd.{key}": value for key, value in server.items()}
+        if self._is_sandboxed:
+            # Codex starts no sandbox for a profile that allows everything. Unlike with
+            # `danger-full-access`, it still asks wherever the user's approval policy says so.
+            everything = {"filesystem": {":root": "write"}, "network": {"enabled": True}}
+            settings["allow_login_shell"] = False  # /etc/profile would replace the sandbox's PATH.
+            settings |= {"default_permissions": "gatewayd", "permissions.gatewayd": everything}
+        return Wired(
+            [w for key, value in settings.items() for w in ("-c", f"{key}={_toml(value)}")]
+        )
+
+    def _opencode(self) -> Wired:
+        config: dict[str, object] = {"plugin": [(_HERE / "opencode-plugin.js").as_uri()]}
+        if mcp := self._mcp:
+            server = {"type": "local", "command": [mcp["command"], *mcp["args"]]}
+            more = {"environment": mcp["env"], "timeout": TOOL_SECONDS * 1000}
+            config["mcp"] = {"gatewayd": server | more}
+        # With any plugin it waits for an `npm install`, which offline would retry for minutes.
+        env = {"npm_config_fetch_retries": "0"}
+        if "OPENCODE_CONFIG_CONTENT" in self._environ:
+            env["OPENCODE_CONFIG"] = self._write("opencode.json", config)
+        else:
+            env["OPENCODE_CONFIG_CONTENT"] = json.dumps(config)
+        for_its_commands = {name: self._environ.get(name, "") for name in env}
+        return Wired([], env | {"GATEWAYD_OPENCODE_VARIABLES": json.dumps(for_its_commands)})
+
+    def _fork_of(self) -> str | None:
+        """Only in a sandbox does the trust in a project extend to an agent's fork of it."""
+        workspace = self._grant.workspace.path
+        return workspace if self._is_sandboxed and self._grant.root.path != workspace else None
+
+    def _pi(self) -> Wired:
+        where = {"root": self._grant.root.path, "fork_of": self._fork_of()}
+        self._write("pi.json", {"mcp": self._mcp or None, **where})
+        return Wired(["-e", str(_HERE / "pi-extension.ts")])
+
+    def _gemini(self) -> Wired:
+        """Its hooks and tools come with the sandbox: see `gemini_extension`."""
+        if not self._is_sandboxed:
+            return Wired()
+        # Its shell tool turns Git's system config off, which is where a sandbox has the user's.
+        git_config = str(self._grant.directory.path / CONFIG_FILE)
+        env = {"GEMINI_SANDBOX": "false", "GIT_CONFIG_GLOBAL": git_config}
+        if (project := self._fork_of()) and _gemini_trusts(project):
+            env["GEMINI_CLI_TRUST_WORKSPACE"] = "true"
+        return Wired([], env)
 
 
-def _codex_setting(key: str, value: object) -> list[str]:
-    """The value is TOML, of which JSON's strings, numbers and arrays are a part."""
-    return ["-c", f"{key}={msgspec.json.encode(value).decode()}"]
+def _codex_hook_digest(event: str, line: str, timeout: int) -> str:
+    """Codex runs a hook only if it is told this. Its switch for all would run a project's too."""
+    hook = {"async": False, "command": line, "timeout": timeout, "type": "command"}
+    identity = msgspec.json.encode({"event_name": event, "hooks": [hook]}, order="sorted")
+    return f"sha256:{hashlib.sha256(identity).hexdigest()}"
 
 
-def _write(grant: Grant, name: str, content: object) -> str:
-    write_private_file(grant.directory.path / name, msgspec.json.encode(content))
-    return str(grant.directory.path / name)
+def _toml(value: object) -> str:
+    """On one line. JSON's strings, numbers and booleans are TOML too."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_toml(key)}={_toml(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_toml, value)) + "]"
+    return msgspec.json.encode(value).decode()
+
+
+def _json_object(file: Path) -> dict[str, Any]:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(file.read_bytes(), type=dict[str, Any])
+    return {}
+
+
+def _gemini_trusts(project: str) -> bool:
+    """The nearest of the user's rules decides."""
+    rules = _json_object(Path.home() / ".gemini/trustedFolders.json")
+    covering = {
+        len(path): level != "DO_NOT_TRUST"
+        for path, level in rules.items()
+        if Path(project).is_relative_to(Path(path).parent if level == "TRUST_PARENT" else path)
+    }
+    return bool(covering) and covering[max(covering)]

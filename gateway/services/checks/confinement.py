@@ -11,6 +11,7 @@ import msgspec
 import trio
 
 from gateway.core.config import Config, ProviderSettings
+from gateway.core.settings import Settings
 from gateway.services.checks.asp import Limit
 from gateway.services.checks.containment import Failure
 from gateway.system import installation, process_trees, toolchains
@@ -42,7 +43,7 @@ def _shipped(module: str, *args: str) -> list[str]:
 
 
 def launch_of(
-    name: str, settings: ProviderSettings, config: Config, closed: Sequence[str], proxy: Path | None
+    name: str, settings: ProviderSettings, host: Settings, closed: Sequence[str], proxy: Path | None
 ) -> tuple[Sandbox, list[str]]:
     """Its sandbox and its command line. `closed` are the workspaces and gatewayd's directories."""
     words = settings.command or settings.sarif or (settings.ruff,)
@@ -63,8 +64,10 @@ def launch_of(
         argv = _shipped("relay", str(proxy), *argv)
 
     env = {key: os.environ[key] for key in _TOOLCHAIN_VARIABLES if key in os.environ}
-    tools = toolchains.for_path(f"{os.path.dirname(program)}:{env.get('PATH', '')}", home, closed)
-    tools += map(os.path.expanduser, (*config.sandbox.toolchains, *settings.mounts))
+    path = f"{os.path.dirname(program)}:{env.get('PATH', '')}"
+    tools = toolchains.for_path(path, home, [*closed, *host.writable.given()])
+    named = map(os.path.expanduser, (*host.config.sandbox.toolchains, *settings.mounts))
+    tools += filter(host.targets.follow, named)  # Unless an agent chose where one leads.
     tools = [path for path in tools if not any(is_within(path, place) for place in closed)]
     mounts = toolchains.base_mounts([*tools, *installation.needed_paths(), program], home, closed)
     memory = settings.memory_mb * _MIB

@@ -143,9 +143,7 @@ async def _serve(
     closed = [*registry.owners, *services.settings.policy.own_places]
     with ExitStack() as resources:
         listener = resources.enter_context(closing(Listener.unix(socket))) if socket else None
-        sandbox, argv = confinement.launch_of(
-            name, settings, services.settings.config, closed, socket
-        )
+        sandbox, argv = confinement.launch_of(name, settings, services.settings, closed, socket)
         async with (
             services.launcher.spawn(sandbox, argv, "/tmp") as child,
             trio.open_nursery() as tasks,

@@ -5,6 +5,7 @@ import math
 import os
 import stat
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -14,6 +15,7 @@ from gateway.core.authority import Authority
 from gateway.core.errors import Refused
 from gateway.services.files.paths import is_clean
 from gateway.services.files.reading import stat_path
+from gateway.services.repo import layout
 from gateway.system import processes
 from gateway.system.command import Command
 from gateway.system.directories import read_file
@@ -25,7 +27,7 @@ MAX_LINE_UNITS = 4096  # UTF-16 code units, as JavaScript counts.
 _RIPGREP_OPTIONS = (
     *("--no-config", "--files-with-matches", "--null", "--no-messages", "--no-ignore-messages"),
     *("--fixed-strings", "--case-sensitive", "--encoding=none", "--file=-"),
-    *("--hidden", "--no-require-git", "--glob=!.git"),
+    *("--hidden", "--glob=!.git"),
 )
 # Searches use every core, so more of them at once only slows everyone.
 _SEARCHES_IN_A_ROOT = 4
@@ -72,7 +74,8 @@ async def _nominate(
 ) -> processes.Capture:
     # ripgrep matches within lines, and a file that holds the query holds its longest line.
     longest = max(needle.replace(b"\0", b"\n").splitlines(), key=len)
-    argv = [programs.require("rg"), *_RIPGREP_OPTIONS, "--", f"./{path}"]
+    options = *_RIPGREP_OPTIONS, *_ignore_options(authority.root.path, path)
+    argv = [programs.require("rg"), *options, "--", f"./{path}"]
     command = Command(argv, programs.environment(), authority.root.path)
     done = await processes.run(
         command, seconds=math.inf, limit=MAX_NOMINATED_BYTES, stdin=longest + b"\n"
@@ -81,6 +84,21 @@ async def _nominate(
     if done.status < 0 or (done.status == 2 and done.stderr.total and not done.stdout.total):
         raise Refused("search_failed", f"ripgrep ended with status {done.status}")
     return done.stdout
+
+
+def _ignore_options(root: str, path: str) -> list[str]:
+    """So that the `.gitignore` files of the project count, and none above it.
+
+    The home directory's often holds just `*`, for a repository of dotfiles.
+    """
+    top = layout.top_level(root)
+    if top and (top == root or not Path.home().resolve().is_relative_to(top)):
+        return []  # With the option below, ripgrep 14 and later would not stop at `top`.
+    if not any(os.path.lexists(above / ".gitignore") for above in Path(root).parents):
+        return ["--no-require-git"]
+    # To a search of a subfolder, the root is a parent too.
+    own = ["--ignore-file=.gitignore"] if path and os.path.isfile(f"{root}/.gitignore") else []
+    return ["--no-require-git", "--no-ignore-parent", *own]
 
 
 def _collect(authority: Authority, listed: bytes, needle: bytes, limit: int) -> Matches:

@@ -10,20 +10,21 @@ from typing import NamedTuple
 
 from gateway.core.audit import AuditLog
 from gateway.core.authority import Authority
-from gateway.core.errors import Denied, Invalid, NotFound, Refused, Rule
+from gateway.core.errors import Denied, Invalid, Refused, Rule
 from gateway.core.grants import OWNER, Grant, Tally, check_name
 from gateway.core.registry import NewGrant, Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import open_tasks
 from gateway.services.agents.kinds import kind_called
+from gateway.services.agents.wiring import Wired, Wiring
 from gateway.services.files.explaining import beneath, explain_access
 from gateway.services.grants.runs import RunGrants
-from gateway.services.repo import layout
 from gateway.services.sandbox.processes import GrantProcesses
 from gateway.services.sandbox.service import Sandboxes
 from gateway.services.terminal.service import Terminals
 from gateway.system.launcher import Launcher
+from gateway.system.paths import PANE_VARIABLE
 from gateway.system.sandbox import Surroundings
 
 
@@ -44,10 +45,11 @@ class Run(NamedTuple):
     surroundings: Surroundings
     records: Path
     programs: dict[str, str]
+    arguments: list[str]  # Those that wire an agent, to go before the user's own.
 
 
 class Grants:
-    """What the owner's commands do to workspaces and grants."""
+    """What the owner's commands do to grants."""
 
     def __init__(
         self,
@@ -62,19 +64,6 @@ class Grants:
         self._settings, self._registry, self._launcher = settings, registry, launcher
         self._sandboxes, self._processes = sandboxes, processes
         self._terminals, self._runs = terminals, runs
-
-    async def add_workspace(self, directory: str) -> Grant:
-        """For a linked worktree, that is its main checkout."""
-        return await self._registry.add_workspace(layout.main_checkout(os.path.realpath(directory)))
-
-    def locate(self, directory: str) -> tuple[Grant, str]:
-        """The owner of the workspace that holds `directory`, and the root that it lies in."""
-        if found := layout.locate(directory, self._registry.owners):
-            return self._registry.owners[found[0]], found[1]
-        raise NotFound(
-            "unknown_workspace",
-            "this directory is in no workspace; add it with `gatewayd workspace add`",
-        )
 
     def vet(self, owner: Authority, name: str, request: GrantRequest) -> NewGrant:
         """Refuses what `make` would. Nothing is made or ended."""
@@ -112,18 +101,28 @@ class Grants:
         name: str,
         request: GrantRequest,
         client_pid: int,
-        program: str,
+        command: Sequence[str],
         environ: Mapping[str, str],
     ) -> Run:
-        """Make a grant that ends with the client. A known agent gets its login, as in a pane."""
+        """Make a grant that ends with the client. A known agent is set up as in a pane."""
         made = await self.make(owner, name, request)
         try:
             with made.grant.hold("run.begin"):
                 await self._runs.attach(made.grant, client_pid)
-                kind = kind_called(self._settings.config, os.path.basename(program))
+                config, grant, wired = self._settings.config, made.grant, Wired()
+                kind = kind_called(config, os.path.basename(command[0])) if command else None
+                self._sandboxes.remember_environment(grant, environ)
                 found = await self._sandboxes.surroundings(made, environ, agent_kind=kind)
-                programs = self._launcher.programs_for(found)
-                return Run(made.grant, found, self._processes.records_for(made), programs)
+                if kind:
+                    wiring = Wiring(self._settings.paths, grant, kind, found.env)
+                    wired = wiring.of(config.kinds[kind], command[1:])
+                    found.env.update(wired.env)
+                    found.env.pop(PANE_VARIABLE, None)  # It is not that pane's agent.
+                programs, records = (
+                    self._launcher.programs_for(found),
+                    self._processes.records_for(made),
+                )
+                return Run(grant, found, records, programs, wired.arguments)
         except Exception:
             await self._registry.end(made.grant, "finished")
             raise

@@ -13,6 +13,7 @@ from gateway.services.memory import anchors, store
 from gateway.services.memory.model import Draft, Place
 from gateway.services.memory.store import Author, Record
 from gateway.services.memory.transfer import Line
+from gateway.system.database import Database
 from gateway.system.timestamps import timestamp
 
 MAX_PAGE_BYTES = 4 << 20
@@ -89,6 +90,16 @@ def export_page(db: Connection, authority: Authority, after: int) -> tuple[list[
         if size > MAX_PAGE_BYTES:
             break
     return records, after
+
+
+def merge(db: Connection, other: Database) -> None:
+    """Add another store's memories. Of one that both have, that store says whether it is live."""
+    update = "UPDATE memories SET forgotten = ?, superseded_by = ? WHERE id = ?"
+    with other.transaction(write=False) as source:
+        rows = "SELECT seq, forgotten, superseded_by, id FROM memories ORDER BY seq"
+        for seq, *marks in source.execute(rows):
+            if not db.execute(update, marks).rowcount:
+                store.insert(db, store.fetch(source, seq))
 
 
 def import_lines(

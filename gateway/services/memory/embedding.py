@@ -36,12 +36,8 @@ class Shelf:
 
 
 class Embedder:
-    def __init__(
-        self, settings: Settings, log: AuditLog, tasks: Tasks, *, in_background: bool = True
-    ) -> None:
-        """Without `in_background` it works only when asked to, and downloads nothing."""
+    def __init__(self, settings: Settings, log: AuditLog, tasks: Tasks) -> None:
         self._settings, self._log, self._tasks = settings, log, tasks
-        self.in_background = in_background
         self._installed = find_spec("onnxruntime") is not None
         self._in_use = settings.config.memory
         self._encoder: Encoder | None = None
@@ -84,9 +80,7 @@ class Embedder:
         def load() -> "Encoder":
             from gateway.services.memory import encoder, vectors  # noqa: F401
 
-            return encoder.Encoder(
-                settings.model, announce if settings.download and self.in_background else None
-            )
+            return encoder.Encoder(settings.model, announce if settings.download else None)
 
         try:
             self._encoder = await trio.to_thread.run_sync(

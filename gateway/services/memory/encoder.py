@@ -5,6 +5,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+# ONNX Runtime records a device id as it is imported, unless its variable is set by then. The other
+# is read by huggingface_hub and by its downloader, hf_xet.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
@@ -23,7 +27,6 @@ def _files(model: str, on_download: Callable[[], None] | None) -> tuple[str, str
         if weights is None:
             raise FileNotFoundError(f"{folder} has none of {', '.join(_WEIGHTS)}")
         return str(weights), str(folder / "tokenizer.json")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     names = _WEIGHTS[0], "tokenizer.json"
@@ -47,7 +50,7 @@ class Encoder:
         self._tokenizer = Tokenizer.from_file(vocabulary).compile()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # A pool would spin on the user's other cores.
-        onnxruntime.disable_telemetry_events()
+        onnxruntime.disable_telemetry_events()  # For versions that predate the variable.
         self._session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
         self._inputs = [given.name for given in self._session.get_inputs()]
         self.dimensions = len(self.embed("warm up"))

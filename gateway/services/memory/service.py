@@ -26,37 +26,53 @@ from gateway.services.memory.ranking import Query, rank
 from gateway.services.memory.screening import refuse_credentials
 from gateway.services.memory.transfer import Line
 from gateway.system.database import Database
-from gateway.system.paths import workspace_hash
+from gateway.system.paths import Paths
 from gateway.system.private_files import make_private_directory
 
 T = TypeVar("T")
 MAX_PACK_CANDIDATES = 200
+WARM_UP_SECONDS = 5
 _RECENT_OF_EACH_KIND = 20
 
 
 class Memories(Follower):
     """The memory service: a store for each workspace, opened on first use."""
 
-    def __init__(
-        self, directory: Path, embedder: Embedder, is_token: Callable[[str], bool]
-    ) -> None:
-        self._directory, self.embedder, self._is_token = directory, embedder, is_token
+    def __init__(self, paths: Paths, embedder: Embedder, is_token: Callable[[str], bool]) -> None:
+        self._paths, self.embedder, self._is_token = paths, embedder, is_token
         self._shelves: dict[str, Shelf] = {}
         self._opening = trio.Lock()
 
     def store_path(self, workspace: str) -> Path:
-        return self._directory / f"{workspace_hash(workspace)}.db"
+        return self._paths.memory_store(workspace)
 
     async def _shelf(self, authority: Authority) -> Shelf:
-        workspace = authority.grant.workspace.path
+        return await self._shelf_of(authority.grant.workspace.path)
+
+    async def _shelf_of(self, workspace: str) -> Shelf:
         if workspace not in self._shelves:
             async with self._opening:
                 if workspace not in self._shelves:
-                    make_private_directory(self._directory)
+                    make_private_directory(self._paths.memory_stores)
                     path = self.store_path(workspace)
                     database = await trio.to_thread.run_sync(Database, path, store.MIGRATIONS)
                     self._shelves[workspace] = Shelf(database)
         return self._shelves[workspace]
+
+    async def carry_over(self, old: str, new: str, *, keep_old: bool) -> None:
+        """Give a workspace the memories from its former path, beside any that it has."""
+        source, target = self.store_path(old), self.store_path(new)
+        if not source.exists():
+            return
+        with closing(await trio.to_thread.run_sync(Database, source, store.MIGRATIONS)) as former:
+            if target.exists():
+                shelf = await self._shelf_of(new)
+                await shelf.database.write(partial(curation.merge, other=former))
+                shelf.behind = True
+            else:
+                await trio.to_thread.run_sync(former.copy_to, target)
+        if not keep_old:
+            source.unlink()
 
     async def release(self, grant: Grant) -> None:
         if grant.is_owner and (shelf := self._shelves.pop(grant.workspace.path, None)):
@@ -84,8 +100,7 @@ class Memories(Follower):
 
         result = await shelf.database.write(commit)
         shelf.behind = True
-        if self.embedder.in_background:
-            self.embedder.vectors_of(shelf)
+        self.embedder.vectors_of(shelf)
         return result
 
     def _check(self, draft: Draft) -> None:
@@ -219,29 +234,26 @@ class Memories(Follower):
 
         return await self._read(authority, work)
 
-    async def warm_up(self, authority: Authority) -> None:
-        """For a process that will not live to do it in the background."""
+    async def warm_up(self, authority: Authority) -> bool:
+        """Wait a little for the model to load. Returns whether search by meaning now works."""
+        authority.require(Action.MEMORY_READ)
         shelf = await self._shelf(authority)
         self.embedder.vectors_of(shelf)
-        if shelf.catching_up is not None:
-            await shelf.catching_up.wait()
+        with trio.move_on_after(WARM_UP_SECONDS):
+            if shelf.catching_up is not None:
+                await shelf.catching_up.wait()
+        return self.embedder.vectors_of(shelf) is not None
 
 
 @asynccontextmanager
 async def open_memories(
-    settings: Settings,
-    log: AuditLog,
-    is_token: Callable[[str], bool],
-    *,
-    in_background: bool = True,
+    settings: Settings, log: AuditLog, is_token: Callable[[str], bool]
 ) -> AsyncIterator[Memories]:
     """`is_token` tells a live credential, which no memory may hold."""
     with ExitStack() as stores:
         async with open_tasks(log) as tasks:
-            embedder = Embedder(settings, log, tasks, in_background=in_background)
-            yield stores.enter_context(
-                closing(Memories(settings.paths.memory_stores, embedder, is_token))
-            )
+            memories = Memories(settings.paths, Embedder(settings, log, tasks), is_token)
+            yield stores.enter_context(closing(memories))
 
 
 def _by_turns(*rankings: list[int]) -> list[int]:

@@ -4,25 +4,39 @@ import os
 from collections.abc import Callable
 
 from gateway.services.repo.model import Survey
-from gateway.services.repo.worktrees import Listed, Worktrees
+from gateway.services.repo.private.service import PrivateDirectories
+from gateway.services.repo.worktrees import Listed, Worktrees, is_branch_of_fork
 from gateway.system.paths import is_within
 
 
 async def survey(
-    worktrees: Worktrees, workspace: str, in_use: Callable[[], list[str]], *, clean: bool
+    worktrees: Worktrees,
+    private: PrivateDirectories,
+    workspace: str,
+    in_use: Callable[[], list[str]],
+    branch_prefix: str,
+    *,
+    clean: bool,
 ) -> list[Survey]:
     """`in_use` gives the folders that grants and panes are in at that moment."""
     async with worktrees.changing(workspace):
-        main, *linked = await worktrees.listed(workspace)
+        first, *linked = await worktrees.listed(workspace)
+        top = worktrees.checkout(workspace, workspace).top
+        main = next((entry for entry in linked if entry.path == top), first)
         found = [Survey(entry.path, entry.branch, entry.head) for entry in linked if entry.ours]
         for entry in found:
             entry.kept_because = await _reason_to_keep(worktrees, workspace, entry, main)
+            root = entry.path + workspace.removeprefix(top)
+            if private.holds_work(entry.path) or private.holds_work(root):
+                entry.kept_because = "work that has not come out of the sandbox's Git"
             if any(is_within(place, entry.path) for place in (*in_use(), *worktrees.under_way)):
                 entry.kept_because = "in use"
             if clean and not entry.kept_because:
                 await worktrees.remove(workspace, entry.path)
+                for removed in {entry.path, root}:
+                    await private.forget(removed)
                 # A branch that the agent switched to is not ours to delete.
-                if entry.branch and entry.branch.startswith("pebrel/"):
+                if entry.branch and is_branch_of_fork(entry.branch, entry.path, branch_prefix):
                     await worktrees.delete_branch(workspace, entry.branch, entry.head)
                 entry.removed = True
     return found

@@ -5,15 +5,20 @@ Git is asked only for lists and objects. `status` and `diff` would run the repos
 
 import hashlib
 import os
+import stat
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import trio
 
 from gateway.core.errors import Refused, invalid_params
-from gateway.services.repo.git import SECONDS, Git
+from gateway.services.repo.for_sandboxes import daemon_settings
+from gateway.services.repo.git import SECONDS, Git, complaint
+from gateway.services.repo.named_files import NamedFiles
 from gateway.services.repo.pointers import Checkout
-from gateway.system import processes
+from gateway.services.repo.user_config import UserConfigs
+from gateway.system import nofollow, processes
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Mount, guarded
 
@@ -41,6 +46,13 @@ def parse_rows(rows: Sequence[str], id_column: int) -> dict[str, str]:
     return objects
 
 
+class PrivateView(NamedTuple):
+    """The Git directory that a caller's sandboxes have in place of the user's."""
+
+    mounts: list[Mount]
+    git_dir: str  # Where it is on disk.
+
+
 class Contents:
     """The repository as seen from one root. Paths are relative to that, and rows end in NUL.
 
@@ -48,9 +60,18 @@ class Contents:
     complaints are passed on only if `quotes_git`.
     """
 
-    def __init__(self, git: Git, checkout: Checkout, root: str, *, quotes_git: bool) -> None:
-        self._git, self._checkout, self._root = git, checkout, root
-        self._quotes_git = quotes_git
+    def __init__(
+        self,
+        git: Git,
+        configs: UserConfigs,
+        checkout: Checkout,
+        root: str,
+        private: PrivateView | None,
+        *,
+        quotes_git: bool,
+    ) -> None:
+        self._git, self._configs, self._checkout, self._root = git, configs, checkout, root
+        self._private, self._quotes_git = private, quotes_git
         # Named, so that Git looks for no other repository in what an agent can write.
         self._env = {"GIT_DIR": checkout.git_dir, "GIT_WORK_TREE": checkout.top}
 
@@ -67,10 +88,13 @@ class Contents:
     async def list_index(self, file: str | None = None) -> bytes:
         """`file` is another index than the usual one, as a hook is given."""
         # Git would take a file that it cannot see for an empty index, with nothing in it to deny.
-        env, usual = {}, f"{self._checkout.git_dir}/index"
+        env, git_dir = {}, self._checkout.git_dir
+        on_disk = self._private.git_dir if self._private else git_dir
+        usual = f"{on_disk}/index"
         if file:
             env["GIT_INDEX_FILE"] = file = os.path.realpath(file)
-            if not (is_within(file, self._checkout.git_dir) and os.path.isfile(file)):
+            found = nofollow.status(on_disk + file.removeprefix(git_dir))
+            if not (is_within(file, git_dir) and found and stat.S_ISREG(found.st_mode)):
                 raise invalid_params(
                     "GIT_INDEX_FILE names no file in this checkout's Git directory"
                 )
@@ -80,8 +104,11 @@ class Contents:
 
     async def list_working(self) -> bytes:
         """The files that Git tracks or would add."""
-        ignore = await self._git.ignore_file_mounts(self._checkout)
-        return self._output(await self._run("ls-files", "-coz", "--exclude-standard", also=ignore))
+        config = await self._configs.read(self._checkout)
+        named = NamedFiles(self._configs, config, self._checkout)
+        mounts, env = await trio.to_thread.run_sync(daemon_settings, config, named)
+        options = "-coz", "--exclude-standard"
+        return self._output(await self._run("ls-files", *options, env=env, also=mounts))
 
     async def hash_algorithm(self) -> str:
         done = await self._run("rev-parse", "--show-object-format")
@@ -135,6 +162,8 @@ class Contents:
                 del buffer[: left + 1]
 
     def _mounts(self) -> list[Mount]:
+        if self._private:
+            return [*guarded(self._root), *self._private.mounts]
         return [*guarded(self._checkout.top), *self._checkout.repository_mounts()]
 
     async def _run(
@@ -145,8 +174,14 @@ class Contents:
 
     def _output(self, done: processes.Finished) -> bytes:
         if done.status != 0 or done.stdout.truncated:
-            said = (
-                done.stderr.text[:500].strip() if self._quotes_git else "`git status` may say why"
-            )
+            said = complaint(done) if self._quotes_git else "`git status` may say why"
             raise Refused("git_query_failed", f"git failed: {said}")
         return bytes(done.stdout.head)
+
+
+def file_is_object(path: str, object_id: str) -> bool:
+    """Also if it differs only in its line ends. One of over 1 MiB is not compared. It blocks."""
+    content = nofollow.read(path, 1 << 20)
+    if content is None:
+        return False
+    return is_object(content, object_id) or is_object(content.replace(b"\r\n", b"\n"), object_id)

@@ -1,62 +1,154 @@
-"""What a grant's sandbox gets of Git: its directories, and a little of the user's config."""
+"""The user's Git settings for a sandbox, and its mounts when it shares the user's directory."""
 
 import os
 import re
 from contextlib import suppress
-from pathlib import Path
+from typing import NamedTuple
 
 from gateway.core.grants import Grant
-from gateway.services.repo import layout
-from gateway.system.private_files import write_private_file
+from gateway.services.repo import config_entries, layout
+from gateway.services.repo.config_entries import Entry
+from gateway.services.repo.named_files import NamedFiles
+from gateway.services.repo.pointers import SETTINGS, Checkout
+from gateway.services.repo.user_config import UserConfig
+from gateway.system import nofollow
+from gateway.system.paths import is_within
 from gateway.system.sandbox import Mount, guarded
 
-# The rest of the config may hold credentials.
-PASSED_ON = r"^(user\.(name|email)|init\.defaultbranch|core\.(autocrlf|eol)|pull\.rebase)$"
-# What tells Git to run programs, or where to find that.
-_GIT_SETTINGS = ("config", "config.worktree", "hooks", "modules", "worktrees")
-_WORKTREE_SETTINGS = ("commondir", "gitdir", "config.worktree")
-_SHARED_BY_WORKTREES = ("objects", "refs", "logs", "lfs", "reftable")
+MAX_WORKTREES = 1024
+CONFIG_FILE = "gitconfig"  # Among a grant's files.
+TRACE_FILE = ".gatewayd-git-trace"  # In the sandbox's /tmp, for `left_behind`.
+WORKTREE_SETTINGS = ("commondir", "gitdir", "config.worktree")
+RECURSE = "submodule.recurse"  # With it even `git reset --hard` writes to each submodule.
+SIGNING = ("commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated", "push.gpgsign")
+# `git gc` would fail on their reflogs, which are read-only, and take them for gone.
+_LEAVE_OTHER_WORKTREES = [
+    Entry(f"gc.{name}", "never")
+    for name in ("reflogexpire", "reflogexpireunreachable", "worktreepruneexpire")
+]
+# Ignoring a mask is not enough: `git add -f` and a `!` in `.gitignore` both get past that.
+# One that is committed as an empty file passes, since even `git status` would fail on it.
+_REFUSE_MASKS = [
+    Entry(
+        "filter.gatewayd-mask.clean",
+        "{ test -s %f || git cat-file -e HEAD:%f 2>/dev/null; } && exec cat; echo gatewayd: %f is "
+        "a secret that is masked here, so it cannot be added. Leave it out >&2; exit 1",
+    ),
+    Entry("filter.gatewayd-mask.smudge", "cat"),
+    Entry("filter.gatewayd-mask.required", "true"),
+]
 
 
-def git_mounts(root: str, workspace: str, *, write: bool) -> list[Mount]:
-    """`.git` is a mount point even when writable, so that it cannot be renamed away."""
-    dot_git = f"{root}/.git"
-    if os.path.isdir(dot_git):
-        if not write:
-            return guarded(dot_git)
-        if not os.path.islink(dot_git):
-            with suppress(OSError):
-                os.mkdir(f"{dot_git}/hooks")  # Or the sandbox could make it.
-        settings = [mount for name in _GIT_SETTINGS for mount in guarded(f"{dot_git}/{name}")]
-        return guarded(dot_git, write=True) + settings
-    linked = layout.linked_worktree(root)
-    if linked is None or (linked.main_checkout or root) != workspace:
-        return guarded(dot_git)
-    mounts = guarded(dot_git) + guarded(linked.common_dir)
-    if write:
-        writable = [linked.git_dir, *(f"{linked.common_dir}/{n}" for n in _SHARED_BY_WORKTREES)]
-        mounts += [mount for path in writable for mount in guarded(path, write=True)]
-        mounts += [m for name in _WORKTREE_SETTINGS for m in guarded(f"{linked.git_dir}/{name}")]
+class GitPart(NamedTuple):
+    """Git's part of a sandbox's description."""
+
+    directories: list[Mount]
+    is_private: bool  # Whether its Git directory is its own.
+    other_mounts: list[Mount]
+    programs: list[str]
+    notices: list[str]
+    config: UserConfig
+    ignored: bytes  # The user's own ignore and attributes files.
+    attributes: bytes
+    switched_off: list[str]  # Keys of the user's settings that cannot work in a sandbox.
+
+
+def shared_mounts(checkout: Checkout, *, write: bool) -> list[Mount]:
+    """The user's own Git directory. It is a mount point, so that it cannot be renamed away."""
+    dot_git = f"{checkout.top}/.git"
+    mounts = guarded(dot_git) if os.path.isfile(dot_git) else []
+    if not write:
+        return mounts + checkout.repository_mounts()
+    with suppress(OSError):
+        os.mkdir(f"{checkout.common}/hooks")  # Or the sandbox could make it.
+    mounts += checkout.writable_mounts() + guarded(f"{checkout.common}/worktrees")
+    # A worktree that lies in the root is the sandbox's to work in.
+    for name in nofollow.names(f"{checkout.common}/worktrees", MAX_WORKTREES):
+        git_dir = f"{checkout.common}/worktrees/{name}"
+        if is_within(layout.follow_pointer(git_dir, "gitdir") or "/", checkout.top):
+            mounts += guarded(git_dir, write=True)
+            mounts += [m for file in WORKTREE_SETTINGS for m in guarded(f"{git_dir}/{file}")]
     return mounts
 
 
-def write_ignore_file(grant: Grant, masked: list[str]) -> Path:
-    """Masked secrets are ignored, so that `git add -A` does not commit one as an empty file."""
-    patterns = ["/" + re.sub(r"[^\w/.-]", r"\\\g<0>", path) for path in masked if "\n" not in path]
-    personal, file = b"", grant.directory.path / "gitignore"
-    with suppress(OSError):
-        personal = (Path.home() / ".config/git/ignore").read_bytes()
-    write_private_file(file, personal + os.fsencode("\n" + "\n".join(patterns) + "\n"))
-    return file
+def bare_mounts(root: str) -> list[Mount]:
+    """The pins of a root that is itself a bare repository."""
+    names = (*SETTINGS, "worktrees") if layout.is_git_directory(root) else ()
+    return [mount for name in names for mount in guarded(f"{root}/{name}")]
 
 
-def write_config(file: Path, ignore_file: Path, users: dict[str, str]) -> None:
-    """It serves as Git's system config, which a repository's own overrides."""
-    settings = {"include.path": "/etc/gitconfig", "core.excludesFile": str(ignore_file), **users}
-    write_private_file(file, os.fsencode("".join(map(_setting, settings.items()))))
+def switched_off(config: UserConfig, checkout: Checkout | None) -> list[str]:
+    has_submodules = checkout and os.path.exists(f"{checkout.top}/.gitmodules")
+    keys = (*SIGNING, RECURSE) if has_submodules else SIGNING
+    return [key for key in keys if config_entries.is_true(config.last(key))]
 
 
-def _setting(item: tuple[str, str]) -> str:
-    section, key = item[0].split(".")
-    value = item[1].replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-    return f'[{section}]\n\t{key} = "{value}"\n'
+def environment(grant: Grant, part: GitPart, masked: list[str], *, traced: bool) -> dict[str, str]:
+    """Write the user's settings as Git's system config. Returns the variables that name it."""
+    patterns = [_pattern(f"{grant.root.path}/{path}") for path in masked]
+    ignored = os.fsencode("".join(f"\n{pattern}" for pattern in patterns))
+    refused = os.fsencode("".join(f"\n{pattern} filter=gatewayd-mask" for pattern in patterns))
+    ours = [
+        Entry("core.excludesfile", str(grant.files.write("gitignore", part.ignored + ignored))),
+        Entry(
+            "core.attributesfile",
+            str(grant.files.write("gitattributes", part.attributes + refused)),
+        ),
+        *(Entry(key, "false") for key in part.switched_off),
+    ]
+    if part.is_private and part.config.last("lfs.storage"):
+        ours.append(Entry("lfs.storage", "lfs"))
+    entries = [*part.config.personal, *ours, *(_REFUSE_MASKS if masked else ())]
+    if not part.is_private:
+        entries += _LEAVE_OTHER_WORKTREES
+    if traced:
+        entries += [
+            Entry("trace2.eventtarget", f"/tmp/{TRACE_FILE}"),
+            Entry("trace2.eventnesting", "1"),
+        ]
+    file = grant.files.write(CONFIG_FILE, os.fsencode(config_entries.render(entries)))
+    in_repository = {entry.key for entry in part.config.of_repository}
+    overrides = _as_variables([entry for entry in ours if entry.key in in_repository])
+    if part.is_private:  # Above one folder of a checkout, `.git` lies on another mount.
+        overrides["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
+    return overrides | {"GIT_CONFIG_SYSTEM": str(file)}
+
+
+def daemon_settings(config: UserConfig, named: NamedFiles) -> tuple[list[Mount], dict[str, str]]:
+    """The user's settings for the daemon's own Git, which has no network. It blocks."""
+    ours = {
+        "core.excludesFile": named.rules("core.excludesfile", "ignore"),
+        "core.attributesFile": named.rules("core.attributesfile", "attributes"),
+    }
+    offline = [Entry("lfs.skipdownloaderrors", "true"), Entry("lfs.transfer.maxretries", "1")]
+    files = {key: os.fsdecode(content) for key, content in ours.items()}
+    quick = Entry("checkout.workers", "4")  # It comes first, so the user's own setting wins.
+    files["config"] = config_entries.render([quick, *config.personal, *offline])
+    mounts = [Mount("text", f"/.gatewayd-git/{name}", content=text) for name, text in files.items()]
+    env = _as_variables([Entry(key, f"/.gatewayd-git/{key}") for key in ours])
+    env["GIT_CONFIG_SYSTEM"] = "/.gatewayd-git/config"
+    if storage := named.lfs_storage():
+        mounts += guarded(storage, write=True)
+    return mounts + config.included_by_repository(), env
+
+
+def _as_variables(entries: list[Entry]) -> dict[str, str]:
+    """Only the environment outranks a repository's own config."""
+    env = {"GIT_CONFIG_COUNT": str(len(entries))} if entries else {}
+    for number, entry in enumerate(entries):
+        env |= {
+            f"GIT_CONFIG_KEY_{number}": entry.key,
+            f"GIT_CONFIG_VALUE_{number}": entry.value or "",
+        }
+    return env
+
+
+def literal_pattern(relative: str) -> str:
+    """For an ignore, attributes or sparse-checkout file. These cannot hold a space or a newline."""
+    escaped = re.sub(r"[\\*?\[]", r"\\\g<0>", relative)
+    return "/" + re.sub(r"[ \t\r\n]", "[[:space:]]", escaped)
+
+
+def _pattern(path: str) -> str:
+    """A pattern is relative to the checkout that holds the file, which may be a nested one."""
+    return literal_pattern(os.path.relpath(path, layout.top_level(os.path.dirname(path)) or "/"))

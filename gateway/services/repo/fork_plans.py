@@ -6,13 +6,17 @@ from functools import partial
 
 from gateway.core.authority import Authority
 from gateway.core.errors import Denied, Refused, Rule, invalid_params
+from gateway.core.tasks import together
 from gateway.core.text import CONTROL_CHARACTER
 from gateway.services.repo import layout
 from gateway.services.repo.model import ForkRequest, Worktree
 from gateway.services.repo.worktrees import MAX_DETAIL, Worktrees, require_success
 from gateway.system.paths import is_within
+from gateway.system.processes import Finished
 
 _MAX_SLUG_BYTES = 48
+
+_MAX_NAMED = 5
 
 
 def slug(name: str) -> str:
@@ -31,36 +35,50 @@ async def plan_fork(
     name: str,
     source: str,
     request: ForkRequest,
+    branch_prefix: str,
 ) -> Worktree:
     branch, base, path = request.branch, request.base, request.path
     for given in (branch, base, path):
         if given is not None and (not given.strip() or CONTROL_CHARACTER.search(given)):
             raise invalid_params("`branch`, `base` and `path` are not blank, and have no controls")
     workspace, root = caller.grant.workspace.path, _source_root(caller, source)
-    path = _destination(caller, path or f"{workspace}-worktrees/{slug(name)}")
-    git = partial(worktrees.read, root, workspace)
+    path = _destination(caller, path or f"{_usual_folder(workspace)}/{slug(name)}")
+    if layout.top_level(workspace) != workspace and not await worktrees.tracks(workspace, root):
+        raise Refused("unsupported_repository", f"Git tracks no file in {root}, so it has no fork")
+    branch, answers = branch or branch_prefix + slug(name), dict[str, Finished]()
+
+    async def ask(command: str, *args: str) -> None:
+        read = worktrees.read_with_files if command == "status" else worktrees.read
+        answers[command] = await read(root, workspace, command, *args)
+
+    questions = [
+        ("rev-parse", "--verify", "--end-of-options", f"{base or 'HEAD'}^{{commit}}"),
+        ("check-ref-format", "--branch", branch),
+        ("show-ref", "--verify", f"refs/heads/{branch}"),
+    ]
     if not request.allow_dirty:
-        options = "--porcelain", "--untracked-files=normal"
-        found = await worktrees.read_with_files(root, workspace, "status", *options)
+        questions.append(("status", "--porcelain", "--untracked-files=normal", "--", "."))
+    await together(*(partial(ask, *question) for question in questions))
+    if found := answers.get("status"):
         if not caller.rules.trusted:  # Git may quote a secret, which it could see and they cannot.
-            found.stderr.head.clear()
+            found.stderr.head[:] = b"`git status` may say why"
         if status := require_success(found, "git_query_failed", cwd=root):
             details = {"source_root": root, "status": status[:MAX_DETAIL]}
-            raise Refused("dirty_source", f"{root} has uncommitted changes", details)
-    revision = f"{base or 'HEAD'}^{{commit}}"
-    found = await git("rev-parse", "--verify", "--end-of-options", revision)
-    commit = require_success(found, "invalid_base", cwd=root)
+            raise Refused("dirty_source", _describe_changes(root, status), details)
+    commit = require_success(answers["rev-parse"], "invalid_base", cwd=root)
     if not re.fullmatch("[0-9a-f]{40,64}", commit):
         raise Refused("invalid_base", "`base` does not name one commit")
-    branch = branch or f"pebrel/{slug(name)}"
-    found = await git("check-ref-format", "--branch", branch)
-    if require_success(found, "invalid_branch", branch=branch) != branch:
+    if require_success(answers["check-ref-format"], "invalid_branch", branch=branch) != branch:
         raise Refused("invalid_branch", "`branch` must be a plain name")
-    if (await git("show-ref", "--verify", f"refs/heads/{branch}")).status == 0:
+    if answers["show-ref"].status == 0:
         raise Refused("branch_conflict", f"the branch {branch} exists", {"branch": branch})
     if os.path.lexists(path):
         raise Refused("worktree_path_conflict", f"{path} exists", {"path": path})
     return Worktree(workspace, root, path, branch, commit)
+
+
+def _usual_folder(workspace: str) -> str:
+    return f"{layout.top_level(workspace)}{layout.FORKS_SUFFIX}"
 
 
 def _destination(caller: Authority, path: str) -> str:
@@ -68,7 +86,7 @@ def _destination(caller: Authority, path: str) -> str:
         raise invalid_params("`path` must be absolute")
     parent, name = os.path.split(os.path.normpath(path))
     parent, grant = os.path.realpath(parent), caller.grant
-    usual = f"{grant.workspace.path}-worktrees"
+    usual = _usual_folder(grant.workspace.path)
     path = os.path.join(parent, name)
     if any(is_within(path, own) for own in caller.policy.own_places) or (
         not grant.rules.trusted and parent != os.path.realpath(usual)
@@ -79,6 +97,10 @@ def _destination(caller: Authority, path: str) -> str:
             "leave `path` out",
             Rule("root", subject=path),
         )
+    top = layout.top_level(grant.workspace.path)
+    is_ordinary = top and layout.git_directory(top) == f"{top}/.git"
+    if not is_ordinary and parent != os.path.realpath(usual):
+        raise invalid_params(f"a fork of this repository is known as one only in {usual}")
     # Tools that run in the worktrees beside it would load `../.git`, `../.cargo` and the like.
     if not grant.rules.trusted and (name.startswith(".") or name == "node_modules"):
         raise Denied(
@@ -91,13 +113,12 @@ def _destination(caller: Authority, path: str) -> str:
 
 
 def _source_root(caller: Authority, source: str) -> str:
-    grant, root = caller.grant, layout.top_level(source)
-    workspace = grant.workspace.path
-    if root is None:
+    grant = caller.grant
+    if layout.top_level(source) is None:
         raise Refused(
             "not_a_git_worktree", f"{source} is not in a Git checkout", {"context": {"cwd": source}}
         )
-    if layout.main_checkout(root) != workspace or not os.path.isdir(f"{workspace}/.git"):
+    if (root := layout.checkout_within(grant.workspace.path, source)) is None:
         raise Refused("unsupported_repository", "only the workspace's own repository can be forked")
     if not grant.rules.trusted and (root != grant.root.path or not grant.rules.may_commit):
         raise Denied(
@@ -107,3 +128,12 @@ def _source_root(caller: Authority, source: str) -> str:
             Rule("write", grant.name, "write", ".git"),
         )
     return root
+
+
+def _describe_changes(root: str, status: str) -> str:
+    names = [line.split(maxsplit=1)[-1][:100] for line in status.splitlines() if line.strip()]
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return (
+        f"{root} has uncommitted changes: {', '.join(names[:_MAX_NAMED])}{more}. "
+        "Commit them, or leave them behind with `--allow-dirty`"
+    )

@@ -15,6 +15,7 @@ from gateway.core.audit import AuditLog
 from gateway.core.errors import Refused, explain
 from gateway.core.state import State
 from gateway.core.tasks import Tasks
+from gateway.services.repo import layout
 from gateway.services.repo.leftovers import names_in, remove_leftovers
 from gateway.services.repo.model import Worktree
 from gateway.services.repo.worktrees import LOCK_REASON, Listed, Worktrees, require_success
@@ -42,9 +43,10 @@ class Forks:
         self._checking_out: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
 
     @asynccontextmanager
-    async def creating(self, worktree: Worktree) -> AsyncIterator[None]:
+    async def creating(self, worktree: Worktree) -> AsyncIterator[list[str]]:
         """Make the branch and the worktree. If the block fails or the daemon dies, both go.
 
+        It yields what the user should know of the worktree.
         What must not be cut short is done by a task of the daemon's, so it holds up no revoke.
         """
         made, wanted = _Fork(worktree, f"gatewayd fork {secrets.token_hex(8)}"), trio.CancelScope()
@@ -58,8 +60,8 @@ class Forks:
         try:
             await self._tasks.see_through("making a worktree", create)
             async with self._checking_out.setdefault(workspace, trio.Lock()):
-                await self._worktrees.check_out(workspace, worktree.path, worktree.branch)
-            yield
+                notices = await self._worktrees.check_out(workspace, worktree.path, worktree.branch)
+            yield notices
         except BaseException as error:
             wanted.cancel()
             was_cancelled = not isinstance(error, Exception)
@@ -143,9 +145,10 @@ class Forks:
     async def _recover(self, made: _Fork) -> None:
         """Anything may have happened since the crash, so only what is provably untouched goes."""
         workspace, _, path, branch, commit, _ = msgspec.structs.astuple(made.worktree)
-        if not os.path.isdir(f"{workspace}/.git") or os.path.realpath(path) != path:
+        if not layout.top_level(workspace) or os.path.realpath(path) != path:
             return
-        await trio.to_thread.run_sync(remove_leftovers, made.worktree, made.mark)
+        common = self._worktrees.checkout(workspace, workspace).common
+        await trio.to_thread.run_sync(remove_leftovers, common, made.worktree, made.mark)
         log = "log", "--walk-reflogs", "--no-show-signature", "--format=%gs", f"refs/heads/{branch}"
         reflog = await self._worktrees.read(workspace, workspace, *log, "--")
         made.branch = reflog.stdout.text == f"{made.mark}\n"

@@ -5,26 +5,31 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
+import msgspec
+import trio
+
+from gateway.core.errors import Refused
 from gateway.core.settings import Settings
-from gateway.services.repo.pointers import Checkout
 from gateway.system import processes, toolchains
 from gateway.system.command import Command
+from gateway.system.directories import signature
 from gateway.system.launcher import Launcher
-from gateway.system.paths import is_within
 from gateway.system.sandbox import Mount, Sandbox
+from gateway.system.system_mounts import is_system
 
 SECONDS = 120
 MAX_OUTPUT_BYTES = 256 << 20
 _SCRATCH_BYTES = 256 << 20
-_MAX_CONFIG_FILES = 64
-_USER_SCOPES = ("system", "global", "command")
+MAX_COMPLAINT = 600
 _SAFE_OPTIONS = ("-c", "core.fsmonitor=false", "-c", "core.hooksPath=/dev/null", "--no-pager")
+_GIT_FUNCTION = f'git() {{ "$0" {" ".join(_SAFE_OPTIONS)} "$@"; }}'
 _ENVIRONMENT = {
     # Looking up a missing object in a partial clone would run the remote's transport.
     "GIT_ALLOW_PROTOCOL": "none",
     "GIT_NO_LAZY_FETCH": "1",
     "GIT_LITERAL_PATHSPECS": "1",
     "GIT_OPTIONAL_LOCKS": "0",
+    "GIT_NO_REPLACE_OBJECTS": "1",
     "GIT_TERMINAL_PROMPT": "0",
     "LC_ALL": "C",
     "PATH": "/usr/local/bin:/usr/bin:/bin",
@@ -38,78 +43,103 @@ class Git:
     def __init__(self, settings: Settings, launcher: Launcher) -> None:
         self._settings, self._launcher = settings, launcher
         self._home = str(Path.home())
+        self._known_settings: tuple[str, set[str]] = "", set()
 
     async def start(
         self, mounts: Sequence[Mount], cwd: str, *args: str, env: Mapping[str, str] = {}
     ) -> AbstractAsyncContextManager[processes.Child]:
-        await self._launcher.require_sandbox()
-        program = self._settings.programs.require("git")
-        tools = toolchains.installation(os.path.dirname(program), self._home)
-        base = toolchains.base_mounts(tools, self._home, ())
-        scratch = Mount("scratch", "/tmp", size=_SCRATCH_BYTES)
-        sandbox = Sandbox([*base, scratch, *mounts], {**_ENVIRONMENT, **env})
+        program, sandbox = await self._sandbox(mounts, env)
         return self._launcher.spawn(sandbox, [program, *_SAFE_OPTIONS, *args], cwd)
 
     async def run(
-        self, mounts: Sequence[Mount], cwd: str, *args: str, env: Mapping[str, str] = {}
+        self,
+        mounts: Sequence[Mount],
+        cwd: str,
+        *args: str,
+        env: Mapping[str, str] = {},
+        stdin: bytes = b"",
     ) -> processes.Finished:
         starting = await self.start(mounts, cwd, *args, env=env)
-        return await processes.finish(starting, SECONDS, MAX_OUTPUT_BYTES)
+        return await processes.finish(starting, SECONDS, MAX_OUTPUT_BYTES, stdin)
 
-    async def user_settings(self, checkout: Checkout | None, keys: str) -> dict[str, str]:
-        """What the user's own config says, for this checkout, of the keys that match a regex."""
-        files, has_conditions = await self._user_config_files()
-        query, env = ("--show-scope", "-z", "--get-regexp", keys), self._config_environment()
-        if checkout and has_conditions:  # Only then does the repository matter.
-            mounts = checkout.repository_mounts()
-            mounts += [
-                Mount("read", path)
-                for path in files
-                if not (toolchains.is_system(path) or any(is_within(path, m.path) for m in mounts))
-            ]
-            env["GIT_DIR"] = checkout.git_dir
-            done = await self.run(mounts, "/", "config", *query, env=env)
-        else:
-            done = await self._read_config(query, env)
-        fields = os.fsdecode(bytes(done.stdout.head))
-        scopes, rows = fields.split("\0")[:-1:2], fields.split("\0")[1::2]
-        theirs = (r for scope, r in zip(scopes, rows, strict=False) if scope in _USER_SCOPES)
-        return dict(row.partition("\n")[::2] for row in theirs)
+    async def script(
+        self,
+        mounts: Sequence[Mount],
+        cwd: str,
+        script: str,
+        *args: str,
+        env: Mapping[str, str] = {},
+        stdin: bytes = b"",
+        holds_locks: bool = False,
+    ) -> processes.Finished:
+        """Several commands for the price of one sandbox. It stops at the first that fails.
 
-    async def ignore_file_mounts(self, checkout: Checkout | None) -> list[Mount]:
-        """The user's global ignore file, where the Git in the sandbox looks for one."""
-        named = await self.user_settings(checkout, r"^core\.excludesfile$")
-        file = os.path.expanduser(
-            named.get("core.excludesfile", f"{self._config_home()}/git/ignore")
+        `script` is a constant: names go in `args`. A Git that is killed leaves its lock files, so
+        one that `holds_locks` goes on to its end if the call is cancelled or the daemon dies.
+        """
+        program, sandbox = await self._sandbox(mounts, env)
+        sandbox = msgspec.structs.replace(sandbox, ends_with_parent=not holds_locks)
+        argv = ["/bin/sh", "-ec", f"{_GIT_FUNCTION}\n{script}", program, *args]
+        await trio.lowlevel.checkpoint_if_cancelled()
+        with trio.CancelScope(shield=holds_locks):
+            starting = self._launcher.spawn(sandbox, argv, cwd)
+            return await processes.finish(starting, SECONDS, MAX_OUTPUT_BYTES, stdin)
+        raise AssertionError("nothing cancels that scope")
+
+    async def _sandbox(
+        self, mounts: Sequence[Mount], env: Mapping[str, str]
+    ) -> tuple[str, Sandbox]:
+        await self._launcher.require_sandbox()
+        program = self._settings.programs.require("git")
+        tools = (
+            [] if is_system(os.path.realpath(program)) else self._tools(os.path.dirname(program))
         )
-        return [Mount("read", "/tmp/.config/git/ignore", file)] if os.path.isfile(file) else []
+        base = toolchains.base_mounts([*tools, program], self._home, ())
+        scratch = Mount("scratch", "/tmp", size=_SCRATCH_BYTES)
+        return program, Sandbox([*base, scratch, *mounts], {**_ENVIRONMENT, **env})
 
-    def _config_home(self) -> str:
-        return os.environ.get("XDG_CONFIG_HOME") or f"{self._home}/.config"
+    def _tools(self, path: str) -> list[str]:
+        return toolchains.for_path(path, self._home, self._settings.writable.given())
 
-    def _config_environment(self) -> dict[str, str]:
-        """The daemon may have been started from a hook, so GIT_DIR and the like are left out."""
-        chosen = {k: v for k, v in os.environ.items() if k.startswith("GIT_CONFIG_")}
-        return chosen | {"HOME": self._home, "XDG_CONFIG_HOME": self._config_home()}
+    def for_filters(self, programs: Sequence[str]) -> tuple[list[Mount], dict[str, str]]:
+        """The mounts and variables with which Git finds the user's filters, such as git-lfs."""
+        safe = self._settings.programs
+        folders = [os.path.dirname(program) for program in programs if safe.find(program)]
+        path = ":".join([safe.environment()["PATH"], *folders])
+        tools = [
+            *self._tools(path),
+            *map(os.path.expanduser, self._settings.config.sandbox.toolchains),
+        ]
+        shown = toolchains.outermost(tools, self._home)
+        return [Mount("read", tool) for tool in shown], {"PATH": path}
 
-    async def _user_config_files(self) -> tuple[list[str], bool]:
-        """With every file that they could include; and whether any is included on a condition."""
-        usual = f"{self._home}/.gitconfig", f"{self._config_home()}/git/config", "/etc/gitconfig"
-        named = (os.environ.get(f"GIT_CONFIG_{scope}", "") for scope in ("GLOBAL", "SYSTEM"))
-        files, has_conditions = [path for path in (*usual, *named) if os.path.isfile(path)], False
-        query = "--no-includes", "--type=path", "-z", "--get-regexp", r"^include(if\..*)?\.path$"
-        for file in files:  # It grows as it goes.
-            done = await self._read_config(("--file", file, *query), {"HOME": self._home})
-            for row in os.fsdecode(bytes(done.stdout.head)).split("\0")[:-1]:
-                key, _, included = row.partition("\n")
-                has_conditions |= key != "include.path"
-                path = os.path.normpath(os.path.join(os.path.dirname(file), included))
-                if path not in files and os.path.isfile(path) and len(files) < _MAX_CONFIG_FILES:
-                    files.append(path)
-        return files, has_conditions
+    async def knows_setting(self, key: str) -> bool:
+        """`key` is in lower case. Git is asked again once it has been replaced."""
+        program = os.path.realpath(self._settings.programs.require("git"))
+        if (version := str(signature(os.stat(program)))) != self._known_settings[0]:
+            listed = output(await self.run([], "/", "help", "--config"))
+            self._known_settings = version, set(os.fsdecode(listed).lower().split())
+        return key in self._known_settings[1]
 
-    async def _read_config(self, query: Sequence[str], env: dict[str, str]) -> processes.Finished:
-        """The one Git that runs outside a sandbox. It is in no repository, and only reads."""
-        argv = [self._settings.programs.require("git"), "config", *query]
-        command = Command(argv, env | {"GIT_DIR": os.devnull}, "/")
-        return await processes.run(command, seconds=SECONDS, limit=1 << 20)
+    async def parse_config(
+        self, *options: str, content: bytes = b"", env: Mapping[str, str] = {}
+    ) -> processes.Finished:
+        """The one Git that runs outside a sandbox. It is in no repository, and follows nothing."""
+        argv = [self._settings.programs.require("git"), "config", "--no-includes", "-z", "--list"]
+        command = Command([*argv, *options], {**env, "GIT_DIR": os.devnull, "LC_ALL": "C"}, "/")
+        return await processes.run(command, seconds=SECONDS, limit=4 << 20, stdin=content)
+
+
+def complaint(done: processes.Finished) -> str:
+    """Why Git failed, in its own words and on one line."""
+    if done.timed_out:
+        return f"Git did not finish within {SECONDS} s"
+    lines = (line for line in done.stderr.text.splitlines() if not line.startswith("hint:"))
+    return " ".join(" ".join(lines).split())[:MAX_COMPLAINT] or f"Git exited with {done.status}"
+
+
+def output(done: processes.Finished) -> bytes:
+    """What a Git printed that must not have failed."""
+    if done.status != 0 or done.stdout.truncated:
+        raise Refused("git_query_failed", f"git failed: {complaint(done)}")
+    return bytes(done.stdout.head)

@@ -1,25 +1,25 @@
 """The shape of a Git checkout, read from its files. No Git process and no repository code runs."""
 
 import os
+import re
 from collections.abc import Container
 from contextlib import suppress
 from typing import NamedTuple
 
+from gateway.system import nofollow
 from gateway.system.directories import DIRECTORY_FLAGS, read_file
+from gateway.system.paths import is_within
 
 _MAX_POINTER_BYTES = 8192
 _MAX_ALTERNATES = 32
+FORKS_SUFFIX = "-worktrees"  # Forks are made beside a checkout, in a folder with this suffix.
+# A record for HEAD in a reftable: its name and type, an update index, and what it holds.
+_HEAD_RECORD = re.compile(rb"\x00(?:\x21HEAD|\x23HEAD[\x80-\xff]*[\0-\x7f]([\0-\x7f]))")
 
 
 class LinkedWorktree(NamedTuple):
     git_dir: str  # COMMON/worktrees/NAME
     common_dir: str
-
-    @property
-    def main_checkout(self) -> str | None:
-        """None for the worktree of a bare repository."""
-        parent, name = os.path.split(self.common_dir)
-        return parent if name == ".git" else None
 
 
 def top_level(directory: str) -> str | None:
@@ -42,25 +42,47 @@ def linked_worktree(top: str) -> LinkedWorktree | None:
     return LinkedWorktree(git_dir, os.path.dirname(worktrees))
 
 
+def is_git_directory(path: str) -> bool:
+    """Whether Git, started in it, would take it for a repository."""
+    parts = ("commondir",) if os.path.lexists(f"{path}/commondir") else ("objects", "refs")
+    return all(os.path.lexists(f"{path}/{name}") for name in ("HEAD", *parts))
+
+
 def main_checkout(top: str) -> str:
-    """The main checkout of the repository that `top` is a worktree of, else `top` itself."""
-    linked = linked_worktree(top)
-    return (linked and linked.main_checkout) or top
+    """The checkout that `top` is a linked worktree of, else `top` itself.
+
+    A Git directory that is not called `.git` does not say where its checkout is, and a bare one
+    has none. Then only a fork is known, by the folder that it lies in.
+    """
+    if (linked := linked_worktree(top)) is None:
+        return top
+    parent, name = os.path.split(linked.common_dir)
+    if name == ".git":
+        return parent
+    source, is_fork, rest = os.path.dirname(top).rpartition(FORKS_SUFFIX)
+    if is_fork and not rest and common_directory(git_directory(source)) == linked.common_dir:
+        return source
+    return top
 
 
 def checkout_within(workspace: str, path: str) -> str | None:
-    """The workspace's own checkout, or the worktree of it, that holds `path`."""
+    """The root that holds `path`: the workspace, or its counterpart in a linked worktree."""
     top = top_level(path)
-    return top if top and main_checkout(top) == workspace else None
+    if top is None or (main := main_checkout(top)) != top_level(workspace):
+        return None
+    root = top + workspace.removeprefix(main)
+    return root if is_within(path, root) else None
 
 
 def locate(directory: str, workspaces: Container[str]) -> tuple[str, str] | None:
     """The workspace that `directory` belongs to, and the root of it in which it lies."""
     directory = os.path.realpath(directory)
     top = top_level(directory)
+    main = main_checkout(top) if top else None
     while directory not in workspaces:
-        if directory == top and (main := main_checkout(top)) in workspaces:
-            return main, top
+        counterpart = f"{main}{directory.removeprefix(top or '')}"
+        if top and is_within(directory, top) and counterpart in workspaces:
+            return counterpart, directory
         if directory == "/":
             return None
         directory = os.path.dirname(directory)
@@ -97,20 +119,54 @@ def pointer_targets(top: str, *, with_alternates: bool) -> list[str]:
         with suppress(OSError), os.scandir(folder) as entries:
             links = [entry.path for entry in entries if entry.is_symlink()]
             targets += [os.path.normpath(os.path.join(folder, os.readlink(p))) for p in links]
-    borrowers = [f"{common}/objects"] if with_alternates else []
-    for objects in borrowers:  # It grows as it goes.
-        for line in _text(os.path.realpath(f"{objects}/info"), "alternates").splitlines():
-            lender = os.path.normpath(os.path.join(objects, line.replace("\0", "")))
-            if line and not line.startswith("#") and len(borrowers) <= _MAX_ALTERNATES:
-                borrowers += [lender] if lender not in borrowers else []
-    targets += borrowers[1:]
+    targets += lenders(f"{common}/objects") if with_alternates else []
     return sorted({*targets, *map(os.path.realpath, targets)})
+
+
+def lenders(objects: str) -> list[str]:
+    """The object stores that this one borrows from, through `alternates`."""
+    stores = [objects]
+    for store in stores:  # It grows as it goes.
+        for line in _text(os.path.realpath(f"{store}/info"), "alternates").splitlines():
+            lender = os.path.normpath(os.path.join(store, line.replace("\0", "")))
+            if line and not line.startswith("#") and len(stores) <= _MAX_ALTERNATES:
+                stores += [lender] if lender not in stores else []
+    return stores[1:]
+
+
+def name_aside(name: str) -> str:
+    """What a planted file is renamed to, so that Git no longer finds it and the user still can."""
+    return f"{name}.set-aside-by-gatewayd-{os.urandom(3).hex()}"
+
+
+def birthmark(top: str) -> int | None:
+    """What tells one clone from all others, and is kept when `mv` copies it to another disk.
+
+    It is the nanosecond at which Git wrote a file that it never writes again.
+    """
+    with suppress(OSError):
+        written = os.lstat(f"{top}/.git/description").st_mtime_ns
+        if written % 1_000_000:  # Archives and some file systems round it, and then it is common.
+            return written
+    return None
 
 
 def branch(git_dir: str) -> str:
     """The branch that is checked out; empty when HEAD is detached."""
     kind, _, name = _first_line(git_dir, "HEAD").partition("refs/heads/")
+    if name == ".invalid":
+        name = _head_in_reftable(f"{git_dir}/reftable").removeprefix("refs/heads/")
     return os.fsencode(name).decode(errors="replace") if kind == "ref: " else ""
+
+
+def _head_in_reftable(folder: str) -> str:
+    """Names are sorted, so HEAD is among the first records of the newest table that has it."""
+    for table in reversed(_text(folder, "tables.list").split()):
+        if "/" not in table:
+            with suppress(OSError), nofollow.open_regular(f"{folder}/{table}") as file:
+                if found := _HEAD_RECORD.search(start := file.read(1024)):
+                    return os.fsdecode(start[found.end() :][: ord(found[1] or b"\0")])
+    return ""
 
 
 def _first_line(directory: str, name: str) -> str:

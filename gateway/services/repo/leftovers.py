@@ -18,13 +18,13 @@ def names_in(folder: str) -> list[str]:
     return os.listdir(folder) if os.path.lexists(folder) else []
 
 
-def remove_leftovers(worktree: Worktree, mark: str) -> None:
+def remove_leftovers(common: str, worktree: Worktree, mark: str) -> None:
     """It blocks. `mark` is the reflog message with which the branch was being made."""
-    git_dir = os.open(f"{worktree.repo_root}/.git", DIRECTORY_FLAGS)
+    git_dir = os.open(common, DIRECTORY_FLAGS)
     try:
         _unlock_branch(git_dir, worktree, mark)
         if not _lacks(git_dir, "worktrees") and set(names_in(worktree.path)) <= {".git"}:
-            _unregister_unused(git_dir, worktree)
+            _unregister_unused(git_dir, common, worktree)
     finally:
         os.close(git_dir)
 
@@ -41,7 +41,7 @@ def _unlock_branch(git_dir: int, worktree: Worktree, mark: str) -> None:
     _remove(git_dir, lock)
 
 
-def _unregister_unused(git_dir: int, worktree: Worktree) -> None:
+def _unregister_unused(git_dir: int, common: str, worktree: Worktree) -> None:
     """Remove our entry if no checkout began. Half of one can make every `git worktree` fail."""
     path = worktree.path
     entries = os.open("worktrees", DIRECTORY_FLAGS, dir_fd=git_dir)
@@ -49,7 +49,7 @@ def _unregister_unused(git_dir: int, worktree: Worktree) -> None:
         for name in os.listdir(entries):
             reason, pointer = _text(entries, f"{name}/locked"), _text(entries, f"{name}/gitdir")
             if reason == LOCK_REASON:
-                entry = f"{worktree.repo_root}/.git/worktrees/{name}"  # A pointer may be relative.
+                entry = f"{common}/worktrees/{name}"  # A pointer may be relative.
                 ours = not pointer or os.path.normpath(Path(entry, pointer)) == f"{path}/.git"
             else:  # Git makes the folder, and then `locked` before anything else.
                 ours = name == os.path.basename(path) and not reason and pointer is None

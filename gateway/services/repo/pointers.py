@@ -17,10 +17,16 @@ from gateway.core.errors import Refused
 from gateway.core.grants import Grant
 from gateway.core.registry import Follower
 from gateway.core.settings import Settings
+from gateway.core.workspaces import Root
 from gateway.services.repo import layout
+from gateway.system.directories import DirectoryId
 from gateway.system.paths import is_within, workspace_hash
 from gateway.system.private_files import make_private_directory, write_private_file
 from gateway.system.sandbox import Mount, guarded
+
+# What tells Git to run programs, or where to find that.
+SETTINGS = ("commondir", "config", "config.worktree", "hooks", "modules")
+_MAY_BE_SHARED = ("objects", "refs", "logs", "logs/refs", "lfs", "reftable", "rr-cache")
 
 
 class _Noted(msgspec.Struct):
@@ -28,13 +34,46 @@ class _Noted(msgspec.Struct):
     top: str | None
     targets: list[str]
 
+    def is_of(self, root: Root) -> bool:
+        return DirectoryId.parse(self.identity).matches(DirectoryId.of(root.fd))
+
 
 class Checkout(NamedTuple):
     """A checkout, and the places beyond it that are believed to hold its repository."""
 
     top: str
     git_dir: str
+    common: str  # What its worktrees share. It is `git_dir`, except in a linked worktree.
     elsewhere: list[str]
+
+    @property
+    def is_linked(self) -> bool:
+        return self.common != self.git_dir
+
+    def believed(self, path: str) -> str | None:
+        """The real path, if that is a part of the repository."""
+        real = os.path.realpath(path)
+        return real if any(is_within(real, p) for p in (self.git_dir, *self.elsewhere)) else None
+
+    def lender_of_refs(self) -> str | None:
+        """Where a `commondir` that the user wrote into a main checkout's `.git` leads."""
+        target = None if self.is_linked else layout.follow_pointer(self.git_dir, "commondir")
+        return target if target in self.elsewhere and not is_within(target, self.git_dir) else None
+
+    def writable_mounts(self) -> list[Mount]:
+        """The repository, writable apart from its settings. Without the working tree."""
+        stores = [self.common, *filter(None, [self.lender_of_refs()])]
+        # Some tools share a repository through symlinks. Git locks the real `packed-refs`.
+        if packed := self.believed(f"{self.common}/packed-refs"):
+            stores += filter(layout.is_git_directory, {os.path.dirname(packed)} - {self.common})
+        parts = filter(None, (self.believed(f"{self.common}/{name}") for name in _MAY_BE_SHARED))
+        linked = [path for path in parts if not is_within(path, self.common)]
+        mounts = self.repository_mounts()
+        mounts += [
+            m for path in (*stores, self.git_dir, *linked) for m in guarded(path, write=True)
+        ]
+        mounts += [m for store in stores for name in SETTINGS for m in guarded(f"{store}/{name}")]
+        return mounts
 
     def repository_mounts(self) -> list[Mount]:
         """Read-only, and without the working tree."""
@@ -63,7 +102,7 @@ class Pointers(Follower):
         top = layout.top_level(workspace)
         # An agent in another worktree of the repository can write its objects, and so `alternates`.
         is_shared = top and self._writable.given_with(layout.objects_directory(top))
-        if (given or is_shared) and stored and stored.identity == grant.root.identity:
+        if (given or is_shared) and stored and stored.is_of(grant.root):
             self._noted[workspace] = stored
             return
         with_alternates = bool(given or not is_shared)
@@ -72,9 +111,19 @@ class Pointers(Follower):
             targets = [path for path in targets if is_within(path, given)]
         self._noted[workspace] = noted = _Noted(grant.root.identity, top, targets)
         if noted != stored:
-            make_private_directory(self._folder)
-            # Unlike msgspec, the standard library carries a name that is not UTF-8.
-            write_private_file(file, json.dumps(msgspec.to_builtins(noted)).encode())
+            _store(file, noted)
+
+    def carry_over(self, old: str, new: str) -> None:
+        """A move does not make a planted pointer believed. What was believed may move along."""
+        stored, top = _load(self._folder / workspace_hash(old)), layout.top_level(new)
+        if stored and top and (identity := DirectoryId.at(new)):
+            moved = [os.path.normpath(f"{new}/{os.path.relpath(t, old)}") for t in stored.targets]
+            targets = [
+                target
+                for target in layout.pointer_targets(top, with_alternates=True)
+                if target in (*stored.targets, *moved) or is_within(target, new)
+            ]
+            _store(self._folder / workspace_hash(new), _Noted(str(identity), top, targets))
 
     async def release(self, grant: Grant) -> None:
         if grant.is_owner:
@@ -86,8 +135,9 @@ class Pointers(Follower):
         if top is None:
             return None
         noted, git_dir = self._noted.get(workspace), layout.git_directory(top)
-        is_worktree = top != workspace and layout.main_checkout(top) == workspace
-        elsewhere = [f"{workspace}/.git"] if is_worktree else []
+        main = noted.top if noted and noted.top else workspace
+        is_worktree = top != main and layout.main_checkout(top) == main
+        elsewhere = [f"{main}/.git"] if is_worktree and os.path.isdir(f"{main}/.git") else []
         if noted and (is_worktree or top == noted.top):
             elsewhere += noted.targets
         if not any(is_within(git_dir, place) for place in (top, workspace, *elsewhere)):
@@ -97,10 +147,18 @@ class Pointers(Follower):
                 f"in, so it is not followed; if that was your doing, remove "
                 f"{self._folder / workspace_hash(workspace)} and add the workspace again",
             )
-        common = layout.common_directory(git_dir)
+        linked = layout.linked_worktree(top)
+        common = linked.common_dir if linked else git_dir
         if is_within(common, top) or is_within(common, workspace):
             elsewhere.append(common)
-        return Checkout(top, git_dir, elsewhere)
+        is_believed = any(is_within(common, place) for place in elsewhere)
+        return Checkout(top, git_dir, common if is_believed else git_dir, elsewhere)
+
+
+def _store(file: Path, noted: _Noted) -> None:
+    make_private_directory(file.parent)
+    # Unlike msgspec, the standard library carries a name that is not UTF-8.
+    write_private_file(file, json.dumps(msgspec.to_builtins(noted)).encode())
 
 
 def _load(file: Path) -> _Noted | None:

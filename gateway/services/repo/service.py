@@ -1,7 +1,11 @@
 """The repository service: what the other services may ask of a workspace's Git."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+import os
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
+
+import trio
 
 from gateway.core.audit import AuditLog
 from gateway.core.authority import Authority
@@ -11,19 +15,35 @@ from gateway.core.registry import Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import Tasks, open_tasks
+from gateway.services.notices import Notices, Place
 from gateway.services.repo import for_sandboxes, layout
 from gateway.services.repo.cleaning import survey
-from gateway.services.repo.contents import Contents
+from gateway.services.repo.contents import Contents, PrivateView, parse_rows
+from gateway.services.repo.for_sandboxes import GitPart
 from gateway.services.repo.fork_plans import plan_fork
 from gateway.services.repo.forks import Forks
 from gateway.services.repo.git import Git
+from gateway.services.repo.hazards import GitHazards, Start, note_start
 from gateway.services.repo.model import ForkRequest, Survey, Worktree
+from gateway.services.repo.named_files import NamedFiles
 from gateway.services.repo.pointers import Checkout, Pointers
+from gateway.services.repo.private.service import PrivateDirectories
+from gateway.services.repo.private.settings import rights_of
+from gateway.services.repo.user_config import UserConfig, UserConfigs
 from gateway.services.repo.worktrees import Worktrees
 from gateway.system.errors import HostError
+from gateway.system.folder_events import FolderEvents
 from gateway.system.launcher import Launcher
 from gateway.system.paths import is_within
-from gateway.system.sandbox import Mount
+from gateway.system.sandbox import Mount, guarded
+
+# What is said once for each workspace, by the kind of record that remembers it.
+_SAID_ONCE = {
+    "told-of-signing": "commits and tags made in a sandbox are unsigned, since your key is hidden "
+    "from it",
+    "told-of-submodules": "`submodule.recurse` is off in a sandbox, where submodules are read-only."
+    " After a switch or merge there, run `git submodule update` outside",
+}
 
 
 class Repositories:
@@ -36,21 +56,46 @@ class Repositories:
         state: State,
         launcher: Launcher,
         pointers: Pointers,
+        events: FolderEvents,
+        notices: Notices,
         tasks: Tasks,
     ) -> None:
+        self._settings, self._state, self._notices = settings, state, notices
         self._pointers, self._git = pointers, Git(settings, launcher)
-        self._worktrees = Worktrees(self._git, settings.programs)
+        self._configs = UserConfigs(settings, self._git)
+        self._worktrees = Worktrees(self._git, self._configs, pointers, settings.programs)
         self._forks = Forks(log, state, self._worktrees, tasks)
+        self._private = PrivateDirectories(
+            settings, log, self._git, self._configs, pointers, events, notices, tasks
+        )
+
+    @contextmanager
+    def following(self, registry: Registry) -> Iterator[None]:
+        with registry.followed_by(self._private):
+            self._private.restore(registry.grants())
+            yield
 
     def _checkout(self, authority: Authority) -> Checkout | None:
         return self._pointers.checkout(authority.grant.workspace.path, authority.root.path)
 
+    def carry_over(self, old: str, new: str) -> None:
+        """For a workspace that has moved, before it is added at its new path."""
+        self._pointers.carry_over(old, new)
+
     def contents(self, authority: Authority) -> Contents | None:
         """None for a root that is not in Git."""
-        if (checkout := self._checkout(authority)) is None:
+        return self._contents(authority.grant, authority.root.path)
+
+    def _contents(self, grant: Grant, root: str) -> Contents | None:
+        if (checkout := self._pointers.checkout(grant.workspace.path, root)) is None:
             return None
-        root, is_trusted = authority.root.path, authority.rules.trusted
-        return Contents(self._git, checkout, root, quotes_git=is_trusted)
+        view = None
+        if directory := self._private.used_by(grant):
+            # A hook's `gatewayd check --staged` is about an index that has not come out yet.
+            mounts = directory.sandbox_mounts(rights_of(grant), write=False)
+            view = PrivateView(mounts, directory.git_dir)
+        is_trusted = grant.rules.trusted
+        return Contents(self._git, self._configs, checkout, root, view, quotes_git=is_trusted)
 
     async def tracked_paths(self, authority: Authority) -> list[str]:
         """Relative to the root. There are none if Git cannot say."""
@@ -68,35 +113,137 @@ class Repositories:
         if is_within(directory, grant.root.path):
             with suppress(Refused):
                 if checkout := self._pointers.checkout(grant.workspace.path, directory):
-                    return layout.branch(checkout.git_dir)
+                    private = self._private.used_by(grant)
+                    is_its_own = private and private.checkout.top == checkout.top
+                    return layout.branch(
+                        private.git_dir if private and is_its_own else checkout.git_dir
+                    )
         return ""
 
-    def sandbox_mounts(self, authority: Authority) -> list[Mount]:
-        """The Git directories, for a sandbox that can read its whole root."""
-        root, workspace = authority.root.path, authority.grant.workspace.path
-        return for_sandboxes.git_mounts(root, workspace, write=authority.rules.may_commit)
+    async def for_sandbox(self, authority: Authority, *, sees_whole_root: bool) -> GitPart:
+        """The user's settings, and for one that sees its whole root the Git directories."""
+        root, checkout, notices = authority.root.path, None, []
+        try:
+            checkout = self._checkout(authority)
+            if checkout and checkout.top != root and not await self._is_part_of(authority):
+                if checkout.top != os.path.realpath(os.path.expanduser("~")):  # Dotfiles.
+                    notices.append(f"Git does not work here: {checkout.top} tracks no file in it")
+                checkout = None
+        except Refused as error:
+            notices.append(f"Git does not work here: {error}")
+        config = UserConfig()
+        with suppress(HostError):  # Git is not installed.
+            config = await self._configs.read(checkout)
+        files = NamedFiles(self._configs, config, checkout)
+        named = await trio.to_thread.run_sync(
+            files.for_sandbox, root, partial(_is_project_file, authority, checkout)
+        )
+        is_private = bool(checkout and (checkout.is_linked or checkout.top != root))
+        mounts = named.mounts
+        if not sees_whole_root:
+            directories = []
+        elif checkout is None:
+            directories = guarded(f"{root}/.git") + for_sandboxes.bare_mounts(root)
+        elif is_private:
+            directories, empty = await self._private.lend(authority.grant, checkout, config, named)
+            if empty:
+                notices.append(
+                    f"the submodule {empty[0]} is empty, and read-only here. To fill it, run "
+                    "`git submodule update --init` outside the sandbox"
+                )
+        else:
+            directories = for_sandboxes.shared_mounts(checkout, write=authority.rules.may_commit)
+            if named.lfs_storage and not is_within(named.lfs_storage, checkout.common):
+                directories += guarded(named.lfs_storage, write=authority.rules.may_commit)
+            shown = [root, *(mount.path for mount in directories)]
+            directories += [
+                Mount("text", file, content=text) for file, text in config.covers(checkout).items()
+            ]
+            included = config.included_by_repository()
+            mounts += [m for m in included if not any(is_within(m.path, place) for place in shown)]
+        rules = (
+            files.rules("core.excludesfile", "ignore"),
+            files.rules("core.attributesfile", "attributes"),
+        )
+        off = for_sandboxes.switched_off(config, checkout)
+        notices += [*config.notices, *files.notices, *await self._say_once(authority, off)]
+        return GitPart(
+            directories, is_private, mounts, named.programs, notices, config, *rules, off
+        )
 
-    async def sandbox_environment(self, authority: Authority, masked: list[str]) -> dict[str, str]:
-        """The variables that give Git in a sandbox the user's name, and have it ignore masks."""
-        config = authority.grant.directory.path / "gitconfig"
-        ignore_file = for_sandboxes.write_ignore_file(authority.grant, masked)
-        if not config.exists():
-            checkout, users = None, {}
-            with suppress(GatewayError):
-                checkout = self._checkout(authority)
-            with suppress(HostError):  # Git is not installed.
-                users = await self._git.user_settings(checkout, for_sandboxes.PASSED_ON)
-            for_sandboxes.write_config(config, ignore_file, users)
-        return {"GIT_CONFIG_SYSTEM": str(config)}
+    async def config_covers(
+        self, grant: Grant, replaced: Sequence[str], covers: Mapping[str, str]
+    ) -> Mapping[str, str]:
+        """`covers`, brought up to date for the `replaced` files that are the user's Git config."""
+        with suppress(GatewayError, HostError):  # Then the old ones are better than none.
+            checkout = self._pointers.checkout(grant.workspace.path, grant.root.path)
+            if checkout and any(is_within(path, checkout.common) for path in replaced):
+                config = await self._configs.read(checkout)
+                others = {path: text for path, text in covers.items() if path not in config.files}
+                return others | config.covers(checkout)
+        return covers
+
+    async def _is_part_of(self, authority: Authority) -> bool:
+        """Whether a root that lies in a larger checkout is given its history."""
+        workspace, root = authority.grant.workspace.path, authority.root.path
+        try:
+            return self._private.exists(root) or await self._worktrees.tracks(workspace, root)
+        except HostError:  # Git is not installed.
+            return False
+
+    async def _say_once(self, authority: Authority, switched_off: list[str]) -> list[str]:
+        workspace, notices = authority.grant.workspace.path, []
+        for key in switched_off if authority.rules.may_commit else ():
+            kind = "told-of-signing" if key in for_sandboxes.SIGNING else "told-of-submodules"
+            if not await self._state.find_record(kind, workspace):
+                await self._state.put_record(kind, workspace, b"true")
+                notices.append(_SAID_ONCE[kind])
+        return notices
+
+    async def bring_out(self, root: str) -> None:
+        """What Git in the root's sandboxes has done is in the user's repository when this returns,
+        or the user has been told why not."""
+        await self._private.settle(root, "inside")
+
+    async def bring_in(self, root: str) -> None:
+        """The same for what the user has done."""
+        await self._private.settle(root, "outside")
+
+    async def note_start(self, workspace: str, root: str) -> Start | None:
+        """How the root's Git directory is now, for `hazards`."""
+        with suppress(Refused):
+            if checkout := self._pointers.checkout(workspace, root):
+                return await trio.to_thread.run_sync(note_start, checkout)
+        return None
+
+    def hazards(self, root: str, start: Start | None) -> GitHazards:
+        return GitHazards(self._git, self._configs, root, start)
+
+    async def index_entries(self, grant: Grant, paths: Sequence[str]) -> dict[str, str]:
+        """The object ids of the files at and beneath these paths. None if Git cannot say."""
+        with suppress(GatewayError, HostError):
+            if contents := self._contents(grant, grant.root.path):
+                rows = await contents.list_tracked(paths)
+                return parse_rows(os.fsdecode(rows).split("\0")[:-1], 1)
+        return {}
 
     @asynccontextmanager
     async def forking(
         self, caller: Authority, name: str, source: str, request: ForkRequest
-    ) -> AsyncIterator[Worktree]:
-        """Make a branch and a worktree. If the block fails or the daemon dies, both go."""
-        worktree = await plan_fork(self._worktrees, caller, name, source, request)
-        async with self._forks.creating(worktree):
-            yield worktree
+    ) -> AsyncIterator[tuple[Worktree, str]]:
+        """Make a branch and a worktree. If the block fails or the daemon dies, both go.
+
+        It yields the worktree, and the workspace's counterpart in it.
+        """
+        workspace = caller.grant.workspace.path
+        await self.bring_out(layout.checkout_within(workspace, source) or source)
+        prefix = self._settings.config.agents.branch_prefix
+        worktree = await plan_fork(self._worktrees, caller, name, source, request, prefix)
+        root = worktree.path + workspace.removeprefix(layout.top_level(workspace) or "")
+        async with self._forks.creating(worktree) as notices:
+            yield worktree, root
+        for text in notices:
+            self._notices.report(Place(workspace, worktree.source_root), "fork.incomplete", text)
 
     async def undo_interrupted_forks(self, in_use: set[str]) -> None:
         await self._forks.undo_interrupted(in_use)
@@ -105,12 +252,26 @@ class Repositories:
         self, owner: Authority, in_use: Callable[[], list[str]], *, clean: bool
     ) -> list[Survey]:
         owner.require_owner("listing and cleaning worktrees")
-        return await survey(self._worktrees, owner.grant.workspace.path, in_use, clean=clean)
+        workspace = owner.grant.workspace.path
+        prefix = self._settings.config.agents.branch_prefix
+        return await survey(self._worktrees, self._private, workspace, in_use, prefix, clean=clean)
+
+
+def _is_project_file(authority: Authority, checkout: Checkout | None, path: str) -> bool:
+    workspace, tops = authority.grant.workspace, [checkout.top] if checkout else []
+    top = next((top for top in (workspace.path, *tops) if is_within(path, top)), None)
+    return top is not None and not authority.policy.is_secret(workspace, os.path.relpath(path, top))
 
 
 @asynccontextmanager
 async def open_repositories(
-    settings: Settings, log: AuditLog, registry: Registry, state: State, launcher: Launcher
+    settings: Settings,
+    log: AuditLog,
+    registry: Registry,
+    state: State,
+    launcher: Launcher,
+    events: FolderEvents,
+    notices: Notices,
 ) -> AsyncIterator[Repositories]:
     pointers = Pointers(settings)
     for owner in registry.owners.values():
@@ -119,5 +280,8 @@ async def open_repositories(
         except (GatewayError, OSError) as error:  # One workspace must not stop the others.
             log.report_fault(f"noting where the Git of {owner.root.path} is", error)
     async with open_tasks(log) as tasks:
-        with registry.followed_by(pointers):
-            yield Repositories(settings, log, state, launcher, pointers, tasks)
+        repositories = Repositories(
+            settings, log, state, launcher, pointers, events, notices, tasks
+        )
+        with registry.followed_by(pointers), repositories.following(registry):
+            yield repositories

@@ -4,16 +4,22 @@ import errno
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import trio
 
+from gateway.core.config import DEFAULT_BRANCH_PREFIX
 from gateway.core.errors import Refused
-from gateway.services.repo import layout
-from gateway.services.repo.for_sandboxes import git_mounts
-from gateway.services.repo.git import Git
+from gateway.services.repo import layout, submodules
+from gateway.services.repo.for_sandboxes import WORKTREE_SETTINGS, daemon_settings, shared_mounts
+from gateway.services.repo.git import Git, complaint
+from gateway.services.repo.named_files import NamedFiles
+from gateway.services.repo.pointers import Checkout, Pointers
+from gateway.services.repo.user_config import UserConfigs
 from gateway.system.directories import DIRECTORY_FLAGS, read_file
+from gateway.system.paths import is_within
 from gateway.system.processes import Finished
 from gateway.system.programs import Programs
 from gateway.system.removal import remove_folder
@@ -22,6 +28,14 @@ from gateway.system.sandbox import Mount, guarded
 # Locked, or a `git worktree prune` that cannot see it would unregister it. It marks ours, too.
 LOCK_REASON = "made by gatewayd"
 MAX_DETAIL = 4096
+# The index comes first, so that a recovery can tell half a checkout from work.
+_CHECK_OUT = """
+git read-tree HEAD
+git read-tree --reset -u HEAD
+if GIT_LITERAL_PATHSPECS=0 git ls-files ':(attr:filter=lfs)' | grep -q .; then
+    git lfs ls-files || true
+fi
+"""
 _UNFINISHED = ("rebase-merge", "rebase-apply", "sequencer", "MERGE_HEAD")
 
 
@@ -29,8 +43,17 @@ def require_success(done: Finished, reason: str, **context: str) -> str:
     if done.status != 0:
         stdout, stderr = done.stdout.text[:MAX_DETAIL], done.stderr.text[:MAX_DETAIL]
         details = {"status": done.status, "stdout": stdout, "stderr": stderr, "context": context}
-        raise Refused(reason, f"git failed ({reason.replace('_', ' ')})", details)
+        raise Refused(
+            reason, f"git failed ({reason.replace('_', ' ')}): {complaint(done)}", details
+        )
     return done.stdout.text.rstrip("\n")
+
+
+def _without_files(checkout: Checkout) -> list[Mount]:
+    mounts, dot_git = shared_mounts(checkout, write=False), f"{checkout.top}/.git"
+    if os.path.islink(dot_git) and not any(is_within(dot_git, mount.path) for mount in mounts):
+        mounts.append(Mount("link", dot_git, checkout.git_dir))
+    return mounts
 
 
 class Listed(NamedTuple):
@@ -43,10 +66,18 @@ class Listed(NamedTuple):
 class Worktrees:
     """The commands that forks and cleaning are made of."""
 
-    def __init__(self, git: Git, programs: Programs) -> None:
-        self._git, self._programs = git, programs
+    def __init__(
+        self, git: Git, configs: UserConfigs, pointers: Pointers, programs: Programs
+    ) -> None:
+        self._git, self._configs, self._pointers, self._programs = git, configs, pointers, programs
         self._locks: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
         self.under_way: set[str] = set()  # Made, and with no agent in them yet.
+
+    def checkout(self, workspace: str, root: str) -> Checkout:
+        if checkout := self._pointers.checkout(workspace, root):
+            return checkout
+        details = {"context": {"cwd": root}}
+        raise Refused("not_a_git_worktree", f"{root} is not in a Git checkout", details)
 
     def changing(self, workspace: str) -> trio.Lock:
         """Git fails rather than waits when two change one repository's files."""
@@ -54,21 +85,45 @@ class Worktrees:
 
     async def read(self, root: str, workspace: str, *args: str) -> Finished:
         """Without the working tree, whose secrets a symlink in `.git` could have Git quote."""
-        return await self._git.run(git_mounts(root, workspace, write=False), root, *args)
+        checkout = self.checkout(workspace, root)
+        return await self._git.run(_without_files(checkout), checkout.top, *args)
 
     async def read_with_files(self, root: str, workspace: str, *args: str) -> Finished:
-        mounts = [*guarded(root), *git_mounts(root, workspace, write=False)]
-        return await self._git.run(
-            [*mounts, *await self._git.ignore_file_mounts(None)], root, *args
-        )
+        checkout = self.checkout(workspace, root)
+        mounts, env = await self.as_the_user(checkout)
+        mounts = [*guarded(checkout.top), *shared_mounts(checkout, write=False), *mounts]
+        return await self._git.run(mounts, root, *args, env=env)
+
+    async def as_the_user(self, checkout: Checkout) -> tuple[list[Mount], dict[str, str]]:
+        """What gives Git the user's settings and filters, for a command that touches files."""
+        config = await self._configs.read(checkout)
+        named = NamedFiles(self._configs, config, checkout)
+        mounts, env = await trio.to_thread.run_sync(daemon_settings, config, named)
+        if any(entry.key.startswith("filter.") for entry in config.entries):
+            tools, path = await trio.to_thread.run_sync(
+                self._git.for_filters, named.filter_programs()
+            )
+            mounts, env = tools + mounts, env | path
+        # git-lfs stores each file that it is asked about.
+        if (lfs := checkout.believed(f"{checkout.common}/lfs")) and os.path.isdir(lfs):
+            return mounts + guarded(lfs, write=True), env
+        return mounts, env | {"GIT_CONFIG_PARAMETERS": "'lfs.storage=/tmp/lfs'"}
 
     async def change(self, workspace: str, *args: str, also: Sequence[Mount] = ()) -> Finished:
         """Most of `.git` is writable here, so this is only for commands that run no filter."""
-        mounts = [*guarded(f"{workspace}/.git", write=True), *also]
-        # Git would append to these through a reflog that an agent has made a symlink.
-        for name in ("config", "config.worktree", "hooks", "modules"):
-            mounts += guarded(f"{workspace}/.git/{name}")
-        return await self._git.run(mounts, workspace, *args)
+        checkout = self.checkout(workspace, workspace)
+        mounts = [*_without_files(checkout), *checkout.writable_mounts(), *also]
+        # Relative paths need an extension in the config, which Git cannot write here.
+        absolute = "-c", "worktree.useRelativePaths=false"
+        return await self._git.run(mounts, checkout.top, *absolute, *args)
+
+    async def tracks(self, workspace: str, root: str) -> bool:
+        """Whether a folder of a larger checkout is a part of it, and does not merely lie there."""
+        top = self.checkout(workspace, root).top
+        if is_within(os.path.realpath(Path.home()), top):  # A repository of dotfiles.
+            return False
+        listed = await self.read(root, workspace, "ls-files", "--", os.path.relpath(root, top))
+        return bool(listed.stdout.total)
 
     async def listed(self, workspace: str) -> list[Listed]:
         """The main checkout comes first."""
@@ -88,13 +143,13 @@ class Worktrees:
         """
         # An agent can write the list of worktrees, so it may name any folder.
         linked = layout.linked_worktree(path)
-        if linked is None or linked.main_checkout != workspace:
+        if linked is None or layout.main_checkout(path) != layout.top_level(workspace):
             return "not a worktree of this repository"
         if any(os.path.lexists(f"{linked.git_dir}/{name}") for name in _UNFINISHED):
             return "unfinished merge or rebase"
-        if os.path.lexists(f"{linked.git_dir}/modules") or await trio.to_thread.run_sync(
-            _holds_a_repository, path
-        ):
+        nested = await trio.to_thread.run_sync(_repositories_in, path)
+        modules = f"{linked.git_dir}/modules"
+        if nested is None or not await submodules.are_untouched(self._git, modules, nested):
             return "holds another repository"
         options = ["--porcelain", "-z", "--untracked-files=normal", "--ignore-submodules=none"]
         status = await self.read_with_files(
@@ -125,12 +180,29 @@ class Worktrees:
             _falls_short_of, whole.stdout.head, path, name
         )
 
-    async def check_out(self, workspace: str, path: str, branch: str) -> None:
-        mounts = [*guarded(path, write=True), *git_mounts(path, workspace, write=True)]
-        # The index comes first, so that a recovery can tell half a checkout from work.
-        for options in ((), ("--reset", "-u")):
-            done = await self._git.run(mounts, path, "read-tree", *options, "HEAD")
-            require_success(done, "worktree_create_failed", path=path, branch=branch)
+    async def check_out(self, workspace: str, path: str, branch: str) -> list[str]:
+        """Returns what the user should know of the result."""
+        checkout = self.checkout(workspace, path)
+        mounts, env = await self.as_the_user(checkout)
+        git_dir = checkout.git_dir
+        mounts = [
+            *guarded(path, write=True),
+            *shared_mounts(checkout, write=False),
+            *guarded(git_dir, write=True),
+            *(mount for name in WORKTREE_SETTINGS for mount in guarded(f"{git_dir}/{name}")),
+            *mounts,
+        ]
+        done = await self._git.script(mounts, path, _CHECK_OUT, env=env)
+        require_success(done, "worktree_create_failed", path=path, branch=branch)
+        notices = await submodules.fill(
+            self._git, checkout, self.checkout(workspace, workspace), mounts, env
+        )
+        if pointers := re.findall(r"^\w+ - (.*)$", done.stdout.text, re.MULTILINE):
+            notices.append(
+                f"{len(pointers)} LFS files in {path}, such as {pointers[0]}, are only pointers, "
+                "since their content is not on this machine. Run `git lfs pull` there"
+            )
+        return notices
 
     async def remove_folder(self, path: str) -> None:
         await remove_folder(self._programs, path)
@@ -158,20 +230,28 @@ def _falls_short_of(whole: bytearray, root: str, name: str) -> bool:
         os.close(folder)
 
 
-def _holds_a_repository(root: str) -> bool:
-    """Its commits are in no branch of ours, and `status` is silent if it is ignored or added."""
-    folders = [root]
+def _repositories_in(root: str) -> list[str] | None:
+    """Their commits are in no branch of ours, and `status` is silent if one is ignored or added.
+
+    None if a folder is too deep to look into.
+    """
+    found, folders = [], [root]
     while folders:
         trio.from_thread.check_cancelled()
         folder = folders.pop()
         try:
             with os.scandir(folder) as entries:
                 for entry in entries:
-                    if entry.name == ".git" and folder != root:
-                        return True
-                    if entry.is_dir(follow_symlinks=False):
+                    if entry.name == ".git":
+                        found += [folder] if folder != root else []
+                    elif entry.is_dir(follow_symlinks=False):
                         folders.append(entry.path)
         except OSError as error:
-            if error.errno == errno.ENAMETOOLONG:  # Too deep to look into, so it may hold one.
-                return True
-    return False
+            if error.errno == errno.ENAMETOOLONG:
+                return None
+    return found
+
+
+def is_branch_of_fork(branch: str, path: str, prefix: str) -> bool:
+    """A prefix such as `feature/` is also on the user's branches, so the name must match too."""
+    return branch.startswith(DEFAULT_BRANCH_PREFIX) or branch == prefix + os.path.basename(path)

@@ -1,10 +1,9 @@
 """From a grant to the description of its sandbox."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import trio
@@ -13,21 +12,38 @@ from gateway.core.authority import Authority
 from gateway.core.config import AgentKind
 from gateway.core.errors import Refused
 from gateway.core.registry import Registry
-from gateway.core.rules import Rules
 from gateway.core.settings import Settings
 from gateway.core.state import State
+from gateway.services.repo import for_sandboxes
+from gateway.services.repo.for_sandboxes import GitPart
 from gateway.services.repo.service import Repositories
 from gateway.services.sandbox import private
 from gateway.services.sandbox.crowding import is_crowded
-from gateway.services.sandbox.protection import ProtectedPaths
+from gateway.services.sandbox.followed_files import Followed
+from gateway.services.sandbox.host_files import HostFiles
+from gateway.services.sandbox.project_settings import with_private_settings
+from gateway.services.sandbox.protection import (
+    ProtectedPaths,
+    Protection,
+    Search,
+    untracked_among,
+    with_submodule_pointers,
+)
 from gateway.services.sandbox.tree import Reach, folders_above, mount_tree
-from gateway.system import installation, toolchains
+from gateway.system import installation
 from gateway.system.launcher import Launcher
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Limits, Mount, Sandbox, guarded, hidden
 
-_URL_WITH_PASSWORD = re.compile(r"://[^/\s]*@")
-_NAMES_CERTIFICATES = re.compile(r"CERT|CA_BUNDLE|CAINFO")
+
+class Plan(NamedTuple):
+    """A sandbox's description, and what was learned on the way to it."""
+
+    sandbox: Sandbox
+    search: Search | None  # If it was of the whole root.
+    writes_root: bool
+    followed: Followed
+    masked: list[str]  # The secrets that read as empty, relative to the root.
 
 
 class Planner:
@@ -41,14 +57,15 @@ class Planner:
         launcher: Launcher,
         repositories: Repositories,
     ) -> None:
-        self._settings, self._paths, self._registry = settings, settings.paths, registry
+        self._settings, self._paths = settings, settings.paths
+        self._host_files = HostFiles(settings, registry)
         self._launcher, self._repositories = launcher, repositories
         self._protected = ProtectedPaths(state, repositories)
         self._home = str(Path.home())
 
     async def plan(
         self, authority: Authority, environ: Mapping[str, str], kind: AgentKind | None
-    ) -> Sandbox:
+    ) -> Plan:
         """The allowed variables come from `environ`. An agent's `kind` adds its own needs."""
         grant, rules, root = authority.grant, authority.rules, authority.root.path
         if is_within(os.path.realpath(self._home), root):
@@ -59,75 +76,48 @@ class Planner:
             )
         reach = Reach.of(root, rules)
         await self._launcher.require_sandbox()
-        protected = await self._protected.find(authority, reach.readable)
-        git = self._repositories.sandbox_mounts(authority) if root in reach.readable else []
+        git = await self._repositories.for_sandbox(
+            authority, sees_whole_root=root in reach.readable
+        )
+        search = await self._protected.find(authority, reach.readable)
+        protected = await self._to_protect(authority, search, git)
         tracked = await self._repositories.tracked_paths(authority) if is_crowded(protected) else []
-        tree = await trio.to_thread.run_sync(mount_tree, reach, protected, git, tracked)
+        tree = await trio.to_thread.run_sync(mount_tree, reach, protected, git.directories, tracked)
 
-        env = self._environment(rules, environ, kind)
-        env |= await self._repositories.sandbox_environment(authority, tree.masked)
-        owners = list(self._registry.owners)
-        mounts = await trio.to_thread.run_sync(self._base_mounts, root, owners, env)
-        outside = [*(_agent_state_mounts(kind) if kind else ()), *_profile_mounts(rules)]
-        self._settings.writable.remember(m.path for m in (*outside, *git) if m.kind == "write")
-        mounts += [*private.private_mounts(self._paths, grant, self._home), *outside, *tree.mounts]
-        areas = [root, *(mount.path for mount in outside if mount.kind == "write")]
-        mounts, pinned = _with_installation_read_only(mounts, areas)
+        host = await self._host_files.plan(authority, environ, kind, git.programs)
+        of_root = tree.mounts
+        if kind and kind.project_writable:
+            stores = private.stores_of(self._paths, grant, rules)
+            of_root = await trio.to_thread.run_sync(
+                with_private_settings, of_root, kind, root, stores, host.followed
+            )
+        is_traced = bool(git.directories and protected.read_only and rules.may_commit)
+        env = host.env | for_sandboxes.environment(grant, git, tree.masked, traced=is_traced)
+        users_git = [m.path for m in git.directories if m.kind == "write" and not m.source]
+        self._settings.writable.remember([*host.shared, *users_git])
+        mounts, pinned = _with_installation_read_only(
+            host.mounts + git.other_mounts + of_root, [root, *host.shared]
+        )
         mounts += _masks(mounts, authority.policy.own_places)
         mounts.append(Mount("read", str(self._paths.api)))
         mounts.append(Mount("read", str(grant.directory.path), guarded=True))
         limits = Limits(rules.max_processes, rules.shared_memory_mb << 20)
-        return Sandbox(
-            mounts, env, rules.network, sorted({*tree.pinned, *pinned}), limits, tree.notices
+        notices = [*tree.notices, *host.notices, *git.notices]
+        sandbox = Sandbox(
+            mounts, env, rules.network, sorted({*tree.pinned, *pinned}), limits, notices
         )
+        of_whole_root = search if root in reach.readable else None
+        return Plan(sandbox, of_whole_root, bool(reach.writable), host.followed, tree.masked)
 
-    def _environment(
-        self, rules: Rules, environ: Mapping[str, str], kind: AgentKind | None
-    ) -> dict[str, str]:
-        usual = self._settings.config.sandbox.pass_env
-        asked = (*rules.pass_env, *(kind.pass_env if kind else ()))
-        env = {
-            name: value
-            for name, value in environ.items()
-            if any(fnmatchcase(name, pattern) for pattern in asked)
-            or (any(fnmatchcase(name, p) for p in usual) and not _URL_WITH_PASSWORD.search(value))
-        }
-        # uv warns at each install that it cannot link from its cache, which is another mount.
-        env |= {"HOME": self._home, "UV_LINK_MODE": "copy", **rules.env}
-        if kind and (moved := os.environ.get(kind.state_variable)):
-            env[kind.state_variable] = os.path.abspath(moved)
-        return env
-
-    def _base_mounts(self, root: str, workspaces: list[str], env: Mapping[str, str]) -> list[Mount]:
-        forks = (f"{workspace}-worktrees" for workspace in workspaces)
-        agents_write = [*workspaces, *forks, root, *self._paths.own]
-        tools = toolchains.for_path(env.get("PATH", ""), self._home, agents_write)
-        tools += [os.path.expanduser(path) for path in self._settings.config.sandbox.toolchains]
-        tools += [v for k, v in env.items() if _NAMES_CERTIFICATES.search(k) and v.startswith("/")]
-        tools = [p for p in tools if not any(is_within(p, place) for place in agents_write)]
-        tools += [path for path in installation.needed_paths() if not is_within(path, root)]
-        closed = [*(path for path in workspaces if path != root), f"{self._home}/.ssh"]
-        return toolchains.base_mounts(tools, self._home, closed)
-
-
-def _profile_mounts(rules: Rules) -> list[Mount]:
-    mounts = [Mount("read", path) for path in rules.mounts]
-    mounts += [Mount("write", path) for path in rules.writable_mounts]
-    return [mount for mount in mounts if os.path.exists(mount.path)]
-
-
-def _agent_state_mounts(kind: AgentKind) -> list[Mount]:
-    places = [os.path.expanduser(place) for place in kind.state]
-    if moved := os.environ.get(kind.state_variable):
-        places = [os.path.abspath(moved) + "/"]
-    mounts = []
-    for place in places:
-        if place.endswith("/"):  # Made now, so that a first login is kept too.
-            os.makedirs(place, 0o700, exist_ok=True)
-        if os.path.exists(place):
-            mounts.append(Mount("write", place.rstrip("/")))
-            mounts += [m for name in kind.state_read_only for m in guarded(place + name)]
-    return mounts
+    async def _to_protect(self, authority: Authority, search: Search, git: GitPart) -> Protection:
+        root, paths = authority.root.path, search.protection.read_only
+        if git.is_private and git.directories and paths:
+            tracked = await self._repositories.index_entries(authority.grant, paths)
+            paths = await trio.to_thread.run_sync(untracked_among, root, paths, tracked)
+            search = search._replace(protection=search.protection._replace(read_only=paths))
+        if search.repositories in ([], [root]):
+            return search.protection
+        return await trio.to_thread.run_sync(with_submodule_pointers, root, search)
 
 
 def _with_installation_read_only(

@@ -1,13 +1,17 @@
-"""A sandbox's own home and /tmp."""
+"""A sandbox's own home, /tmp and stores."""
 
+import dataclasses
 import hashlib
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from gateway.core.grants import Grant
-from gateway.system.paths import Paths, is_within, workspace_hash
+from gateway.core.rules import Rules
+from gateway.system import mount_points
+from gateway.system.paths import Paths
 from gateway.system.private_files import make_private_directory
 from gateway.system.sandbox import Mount
 
@@ -18,7 +22,18 @@ def home_of(paths: Paths, grant: Grant) -> Path:
     rights = msgspec.json.encode([(g.name, g.record.profile.identity()) for g in grant.lineage])
     label = "".join(c for c in grant.name if c.isalnum())[:24]
     name = f"{label}-{hashlib.sha256(rights).hexdigest()[:12]}"
-    return paths.cache / "homes" / workspace_hash(grant.workspace.path) / name
+    return paths.sandbox_homes(grant.workspace.path) / name
+
+
+def stores_of(paths: Paths, grant: Grant, rules: Rules) -> Path:
+    """Grants of equal rights share it. With other rights one could leave code for another."""
+    rights = {field.name: getattr(rules, field.name) for field in dataclasses.fields(rules)}
+    del rights["max_processes"], rights["shared_memory_mb"]  # Limits open nothing.
+    rights["read"] = {globs.patterns for _, globs in rules.read}
+    rights["write"] = {globs.patterns for _, globs in rules.write}
+    digest = hashlib.sha256(msgspec.json.encode(rights, order="sorted")).hexdigest()
+    # No home has such a name, since a home's label has no dot.
+    return paths.sandbox_homes(grant.workspace.path) / f"stores.{digest[:16]}"
 
 
 def tmp_of(paths: Paths, grant: Grant) -> Path:
@@ -34,12 +49,26 @@ def private_mounts(paths: Paths, grant: Grant, home: str) -> list[Mount]:
 
 
 def clear_mount_points(mounts: list[Mount]) -> None:
-    """bubblewrap makes mount points in these folders, and must find no symlink on the way."""
-    for private in (m for m in mounts if m.kind == "write" and m.source):
-        for mount in mounts:
-            if mount is not private and is_within(mount.path, private.path):
-                path = private.source
-                for name in mount.path.removeprefix(private.path).strip("/").split("/"):
-                    path = f"{path}/{name}"
-                    if os.path.islink(path):
-                        os.unlink(path)
+    """bubblewrap makes mount points in the private folders. It must find no symlink on the way,
+    and nothing of another type, with which one grant could stop the launches of the others."""
+    by_path = {mount.path: mount for mount in mounts}
+    for path, mount in by_path.items():
+        above = os.path.dirname(path)
+        while above not in by_path and above != "/":
+            above = os.path.dirname(above)
+        outer = by_path.get(above)
+        # A guarded source is the user's own folder.
+        if not outer or outer.kind != "write" or not outer.source or outer.guarded:
+            continue
+        if mount.kind in ("read", "write"):
+            if not os.path.exists(mount.source or path):
+                continue
+            is_folder = os.path.isdir(mount.source or path)
+        else:
+            is_folder = mount.kind in ("hide-folder", "scratch")
+        inside = path.removeprefix(f"{above}/")
+        with (
+            suppress(OSError),  # It is being changed just now. bubblewrap says so if that matters.
+            mount_points.parent_of(outer.source, inside, make=True) as (parent, name),
+        ):
+            mount_points.make_way(parent, name, is_folder=is_folder)

@@ -49,6 +49,10 @@ class GrantProcesses(Follower):
             with suppress(OSError, HostError):
                 self._records.add(grant.record.key, _label(grant), process)
 
+    def running(self, grant: Grant) -> set[Identity]:
+        """The first process of each of its panes and runs. Some may have exited."""
+        return {*self._records.running(grant.record.key), *self._seen.get(grant, ())}
+
     def forget_exited(self, grant: Grant) -> None:
         if not grant.ended:
             self._seen[grant] = set(filter(Identity.exists, self._seen[grant]))

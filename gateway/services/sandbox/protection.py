@@ -1,8 +1,10 @@
 """Finding the protected paths of a root. Mounts cover only what exists at launch."""
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -16,7 +18,9 @@ from gateway.core.policy import PathPolicy
 from gateway.core.state import State
 from gateway.core.workspaces import Root
 from gateway.services.repo.contents import is_object, parse_rows
+from gateway.services.repo.layout import follow_pointer, is_git_directory
 from gateway.services.repo.service import Repositories
+from gateway.system import nofollow
 from gateway.system.directories import read_file
 from gateway.system.errors import HostError
 from gateway.system.paths import is_within
@@ -25,6 +29,9 @@ from gateway.system.paths import is_within
 MAX_DEPTH = 64
 MAX_FOLDER_BYTES = 2048
 _NOT_SEARCHED = frozenset({".git", "node_modules", "site-packages", "__pycache__"})
+_MARK_A_REPOSITORY = frozenset({".git", "HEAD"})
+_OF_HOOK_MANAGERS = (".husky", ".githooks")
+_MAX_ENTRIES = 4096
 _RECORD_KIND = "masked-secrets"
 _MAX_COMPARED_BYTES = 1 << 20
 
@@ -35,6 +42,14 @@ class Protection(NamedTuple):
     secrets: list[str]
     read_only: list[str]
     unlisted: list[str]  # Folders that could not be searched, so may hold anything.
+
+
+class Search(NamedTuple):
+    """What one walk of a root has found."""
+
+    protection: Protection
+    repositories: list[str]  # The folders that hold a `.git`, or are a Git directory. Absolute.
+    odd: list[str]  # Relative paths that should be read-only, and are symlinks.
 
 
 class _Masked(msgspec.Struct):
@@ -49,7 +64,7 @@ class _Searches:
     turn: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
     own_thread: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(1))
     begun: int = 0
-    latest: dict[object, tuple[int, Protection]] = field(default_factory=dict)
+    latest: dict[object, tuple[int, Search]] = field(default_factory=dict)
 
 
 class ProtectedPaths:
@@ -59,7 +74,7 @@ class ProtectedPaths:
         self._state, self._repositories = state, repositories
         self._by_root: WeakValueDictionary[str, _Searches] = WeakValueDictionary()
 
-    async def find(self, authority: Authority, readable: list[str]) -> Protection:
+    async def find(self, authority: Authority, readable: list[str]) -> Search:
         """Those within the `readable` folders, by a search that began after this call."""
         searches = self._by_root.setdefault(authority.root.path, _Searches())
         begun_before, key = searches.begun, (authority.policy, *readable)
@@ -72,13 +87,14 @@ class ProtectedPaths:
 
     async def _search(
         self, authority: Authority, readable: list[str], thread: trio.CapacityLimiter
-    ) -> Protection:
+    ) -> Search:
         root = authority.root
-        found = await trio.to_thread.run_sync(
-            _walk, authority.policy, root, readable, limiter=thread
+        search = await trio.to_thread.run_sync(
+            walk, authority.policy, root, readable, limiter=thread
         )
+        found = search.protection
         if not found.secrets:
-            return found
+            return search
         index = b""
         with suppress(GatewayError, HostError):  # Then nothing counts as tracked.
             if contents := self._repositories.contents(authority):
@@ -89,7 +105,7 @@ class ProtectedPaths:
         )
         if record != stored:
             await self._state.put_record(_RECORD_KIND, root.path, record)
-        return found._replace(secrets=secrets)
+        return search._replace(protection=found._replace(secrets=secrets))
 
 
 def _choose_masks(
@@ -124,7 +140,8 @@ def is_too_deep(folder: str) -> bool:
     return folder.count("/") > MAX_DEPTH or len(os.fsencode(folder)) > MAX_FOLDER_BYTES
 
 
-def _walk(policy: PathPolicy, root: Root, readable: list[str]) -> Protection:
+def walk(policy: PathPolicy, root: Root, readable: list[str]) -> Search:
+    """It blocks."""
     is_candidate = quick_test(policy.secrets, policy.key_files, policy.read_only)
 
     def is_readable(path: str) -> bool:
@@ -134,6 +151,7 @@ def _walk(policy: PathPolicy, root: Root, readable: list[str]) -> Protection:
         return any(is_within(folder, f"{root.path}/{path}") for folder in readable)
 
     found, folders = Protection([], [], []), [""]
+    marked, odd = set[str](), []
     while folders:
         trio.from_thread.check_cancelled()
         folder = folders.pop()
@@ -155,6 +173,8 @@ def _walk(policy: PathPolicy, root: Root, readable: list[str]) -> Protection:
         with entries:
             for entry in entries:
                 path = folder + entry.name
+                if entry.name in _MARK_A_REPOSITORY:
+                    marked.add(f"{root.path}/{folder}".removesuffix("/"))
                 if entry.is_dir(follow_symlinks=False):
                     if entry.name in _NOT_SEARCHED or f"{root.path}/{path}" in policy.own_places:
                         continue
@@ -170,7 +190,38 @@ def _walk(policy: PathPolicy, root: Root, readable: list[str]) -> Protection:
                         continue
                     is_protected = policy.read_only.covers(path)
                 else:
+                    if entry.name != ".git" and policy.read_only.covers(path):
+                        odd.append(path)
                     continue
                 if is_protected and not (folder and policy.read_only.covers(folder)):
                     found.read_only.append(path)
-    return Protection(*(sorted(set(paths)) for paths in found))
+    repositories = [f for f in marked if os.path.lexists(f"{f}/.git") or is_git_directory(f)]
+    protection = Protection(*(sorted(set(paths)) for paths in found))
+    return Search(protection, sorted(repositories), sorted(odd))
+
+
+def with_submodule_pointers(root: str, search: Search) -> Protection:
+    """A submodule's `.git` file says which config the user's `git status` obeys. It blocks."""
+    pointers = [
+        os.path.relpath(f"{folder}/.git", root)
+        for folder in search.repositories
+        if folder != root and "/modules/" in (follow_pointer(folder, ".git", "gitdir: ") or "")
+    ]
+    return search.protection._replace(read_only=[*search.protection.read_only, *pointers])
+
+
+def untracked_among(root: str, paths: list[str], tracked: Collection[str]) -> list[str]:
+    """The pins of a root in which Git must be free to change what it tracks. It blocks."""
+    holding_tracked = {str(folder) for path in tracked for folder in PurePath(path).parents}
+    pins, ahead = [], []
+    for path in paths:  # Hook managers write to their folder each time they set themselves up.
+        if os.path.basename(path) not in _OF_HOOK_MANAGERS:
+            ahead.append((path, True))
+    while ahead:
+        path, is_outermost = ahead.pop()
+        if (is_outermost or path in holding_tracked) and nofollow.is_folder(f"{root}/{path}"):
+            names = nofollow.names(f"{root}/{path}", _MAX_ENTRIES)
+            ahead += [(f"{path}/{name}", False) for name in names]
+        elif path not in tracked:
+            pins.append(path)
+    return sorted(pins)

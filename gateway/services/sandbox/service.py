@@ -1,8 +1,6 @@
 """The sandbox service: the surroundings in which a grant's programs start."""
 
 import os
-import shlex
-import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -22,10 +20,12 @@ from gateway.core.tasks import Tasks, open_tasks
 from gateway.services.repo import layout
 from gateway.services.repo.service import Repositories
 from gateway.services.sandbox import private
+from gateway.services.sandbox.briefing import write_briefing
 from gateway.services.sandbox.planner import Planner
+from gateway.services.sandbox.watch import SandboxWatch
 from gateway.system.launcher import Launcher
 from gateway.system.paths import GRANT_DIR_VARIABLE, GRANT_KEY_VARIABLE, is_within
-from gateway.system.private_files import make_private_directory, write_private_file
+from gateway.system.private_files import make_private_directory
 from gateway.system.removal import remove_folder
 from gateway.system.sandbox import Sandbox, Surroundings, Unconfined
 
@@ -34,11 +34,11 @@ _OF_ANOTHER_TERMINAL = ("TMUX", "TERM_", "PEBREL_", "NEBULA_", "GATEWAYD_GRANT",
 _SET_BY_SHELLS = frozenset({"TERM", "PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "_"})
 
 
-def host_environment() -> dict[str, str]:
-    """The daemon's own, without what describes the terminal that it was started in."""
+def without_terminal(environ: Mapping[str, str]) -> dict[str, str]:
+    """Without what describes the terminal that it comes from."""
     return {
         name: value
-        for name, value in os.environ.items()
+        for name, value in environ.items()
         if name not in _SET_BY_SHELLS and not name.startswith(_OF_ANOTHER_TERMINAL)
     }
 
@@ -73,26 +73,26 @@ class Sandboxes(Follower):
         log: AuditLog,
         registry: Registry,
         planner: Planner,
+        watch: SandboxWatch,
         tasks: Tasks,
         tcp_port: int | None,
     ) -> None:
         self._settings, self._paths, self._log = settings, settings.paths, log
         self._credentials, self._planner, self._tasks = registry.credentials, planner, tasks
-        self._tcp_port = tcp_port
+        self._watch, self._tcp_port = watch, tcp_port
         self._trash = self._paths.cache / "trash"
         self._removing = trio.CapacityLimiter(2)
+        self._environments: dict[Grant, dict[str, str]] = {}  # Never stored: they hold keys.
 
-    def install_commands(self) -> None:
-        """A directory with only gatewayd's two commands, to put on PATH without our Python."""
-        hook = Path(gateway.__file__).with_name("hook.py")
-        scripts = {
-            self._paths.command: [sys.executable, "-P", "-m", "gateway"],
-            self._paths.hook: [os.path.realpath(sys.executable), "-I", "-S", str(hook)],
-        }
-        for path, words in scripts.items():
-            make_private_directory(path.parent)
-            script = f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n'
-            write_private_file(path, os.fsencode(script), 0o700)
+    def remember_environment(self, grant: Grant, owners: Mapping[str, str]) -> None:
+        """The owner's, when they made the grant. It holds for its descendants too."""
+        if not grant.ended:
+            self._environments[grant] = without_terminal(owners)
+
+    def environment_of(self, grant: Grant) -> dict[str, str]:
+        """What the grant's launches are planned from. Unless one is remembered, the daemon's."""
+        known = (self._environments[each] for each in grant.lineage if each in self._environments)
+        return next(known, None) or without_terminal(os.environ)
 
     async def surroundings(
         self,
@@ -111,13 +111,13 @@ class Sandboxes(Follower):
             env = {**environ, **authority.rules.env}
             return Unconfined(env | self._identity(grant, pane_id, env))
         kind = self._settings.config.kinds.get(agent_kind or grant.record.agent_kind or "")
-        sandbox = await self._planner.plan(authority, environ, kind)
+        plan = await self._planner.plan(authority, environ, kind)
+        await self._watch.before_launch(grant, plan)
+        if kind:
+            write_briefing(authority, plan.masked)
+        sandbox = plan.sandbox
         sandbox.env.update(self._identity(grant, pane_id, sandbox.env))
         private.clear_mount_points(sandbox.mounts)
-        for notice in sandbox.notices:
-            self._log.warning(
-                "sandbox.reduced", workspace=grant.workspace.path, grant=grant.name, detail=notice
-            )
         return sandbox
 
     def make_ready_again(self, sandbox: Sandbox) -> bool:
@@ -161,7 +161,11 @@ class Sandboxes(Follower):
         return told
 
     async def release(self, grant: Grant) -> None:
+        self._environments.pop(grant, None)
         self._discard(private.tmp_of(self._paths, grant))
+
+    def discard_homes(self, workspace: str) -> None:
+        self._discard(self._paths.sandbox_homes(workspace))
 
     def _discard(self, folder: Path) -> None:
         """In the background: how long it takes is up to the agent that filled it."""
@@ -190,11 +194,12 @@ async def open_sandboxes(
     state: State,
     launcher: Launcher,
     repositories: Repositories,
+    watch: SandboxWatch,
     tcp_port: int | None,
 ) -> AsyncIterator[Sandboxes]:
     planner = Planner(settings, registry, state, launcher, repositories)
     async with open_tasks(log) as tasks:
-        sandboxes = Sandboxes(settings, log, registry, planner, tasks, tcp_port)
+        sandboxes = Sandboxes(settings, log, registry, planner, watch, tasks, tcp_port)
         with registry.followed_by(sandboxes):
             sandboxes.sweep(registry)
             yield sandboxes

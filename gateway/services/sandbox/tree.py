@@ -69,7 +69,7 @@ def mount_tree(reach: Reach, found: Protection, git: list[Mount], tracked: list[
     protected, crowded = fit(root, found._replace(read_only=read_only), tracked)
     notices = [folder.notice for folder in crowded]
     if git and any(folder.misses_tracked for folder in crowded):
-        git = [msgspec.structs.replace(mount, kind="read") for mount in git]
+        git = [msgspec.structs.replace(m, kind="read") if m.kind == "write" else m for m in git]
         notices.append("Git is read-only here, since a commit would delete what is missing")
     mounts = [Mount("hide-folder", root)]
     mounts += [mount for path in reach.readable for mount in guarded(path)]

@@ -7,13 +7,14 @@ from contextlib import suppress
 import msgspec
 import trio
 
+from gateway.core.grants import Grant
 from gateway.core.tasks import Tasks
 from gateway.core.text import readable
 from gateway.services.repo.service import Repositories
 from gateway.services.terminal import escapes
 from gateway.services.terminal.events import CommandEnded, Inspected
 from gateway.services.terminal.pane import Pane, PaneRecord, Shell
-from gateway.services.terminal.server import Server
+from gateway.services.terminal.server import ROOT_OPTION, Server
 from gateway.services.terminal.shell_state import SETTLE_SECONDS, Front, Next
 from gateway.services.terminal.shells import MARK_VARIABLE, is_bare_shell
 from gateway.services.terminal.world import World
@@ -56,6 +57,8 @@ class Activity:
                 shell.state.command_started()
                 self._just_started.add(shell)
                 self._world.update(shell.pane)
+            case escapes.LineRejected(shell.stored.mark) if shell.state.awaits_start:
+                self._tasks.spawn("cancelling a line", self.cancel_line, shell)
             case escapes.PromptShown(shell.stored.mark, status):
                 was_ready = shell.state.ready
                 next_step = shell.state.prompt_shown(trio.current_time(), status)
@@ -64,6 +67,12 @@ class Activity:
                 self._follow(shell, next_step)
                 self._world.update(shell.pane)
                 self._has_started(shell, is_news=not was_ready)
+
+    async def cancel_line(self, shell: Shell) -> None:
+        """Press Ctrl-C on a line of ours, which the next one would otherwise be added to."""
+        if not shell.has_ended and shell.state.awaits_start:
+            with suppress(HostError):  # The pane or tmux has gone, which the next sync will see.
+                await self._server.write(shell.pane.tmux_id, b"\x03")
 
     def _has_started(self, shell: Shell, *, is_news: bool) -> None:
         shell.launch_resources.close()
@@ -145,3 +154,11 @@ def _front(shell: Shell, found: process_trees.Foreground) -> Front:
 def storing(tmux_id: str, record: PaneRecord) -> list[str]:
     """The tmux command that stores a record. It is in hex: versions differ in what they escape."""
     return ["set-option", "-p", "-t", tmux_id, "@gatewayd_pane", msgspec.json.encode(record).hex()]
+
+
+def marking_root(tmux_id: str, grant: Grant) -> list[str]:
+    """The tmux command that says where a person's new shell starts, beside this pane.
+
+    That is not where the pane's own shell is: an agent could lead it into a repository of its own.
+    """
+    return ["set-option", "-p", "-t", tmux_id, ROOT_OPTION, readable(grant.root.path)]

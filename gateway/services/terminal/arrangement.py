@@ -110,9 +110,11 @@ class Arrangement:
         async def lay_out() -> None:
             await self._mirror.sync()
             shell.require_open()
-            if isinstance(pane.tab.layout, layout.Leaf):
+            if not pane.tab.layout.is_exact:
+                raise Refused("invalid_state", "no pane can be resized while one in its tab floats")
+            if isinstance(pane.tab.layout.tree, layout.Leaf):
                 raise Refused("invalid_state", "a pane that is not split cannot be resized")
-            tree = layout.with_share(pane.tab.layout, pane.tmux_id, share)
+            tree = layout.with_share(pane.tab.layout.tree, pane.tmux_id, share)
             await self._server.run(["select-layout", "-t", pane.tmux_id, layout.render(tree)])
 
         await self._mirror.change(lay_out)

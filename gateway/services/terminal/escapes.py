@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 _LONGEST = 96
 _SEQUENCE = re.compile(
-    rb"\x1b(?:\]133;(?P<phase>[CD])(?:;(?P<status>\d{0,3}))?;gatewayd=(?P<mark>\w{1,32})\x07"
+    rb"\x1b(?:\]133;(?P<phase>[CDR])(?:;(?P<status>\d{0,3}))?;gatewayd=(?P<mark>\w{1,32})\x07"
     rb"|\[\?(?P<modes>[\d;]{1,64})(?P<switch>[hl])"
     rb"|(?P<reset>c)"
     rb"|\][02];)"
@@ -22,6 +22,12 @@ class PromptShown(NamedTuple):
     status: int | None  # Of the command before it.
 
 
+class LineRejected(NamedTuple):
+    """The shell could not parse the line, and keeps it for editing."""
+
+    mark: str
+
+
 class BracketedPaste(NamedTuple):
     on: bool
 
@@ -30,7 +36,7 @@ class TitleSet(NamedTuple):
     pass
 
 
-Sequence = CommandStarted | PromptShown | BracketedPaste | TitleSet
+Sequence = CommandStarted | PromptShown | LineRejected | BracketedPaste | TitleSet
 
 
 class Scanner:
@@ -48,6 +54,8 @@ class Scanner:
             end = match.end()
             if match["phase"] == b"C":
                 yield CommandStarted(match["mark"].decode())
+            elif match["phase"] == b"R":
+                yield LineRejected(match["mark"].decode())
             elif match["phase"]:
                 status = int(match["status"]) if match["status"] else None
                 yield PromptShown(match["mark"].decode(), status)

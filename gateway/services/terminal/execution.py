@@ -10,7 +10,7 @@ import trio
 from gateway.core.authority import Authority
 from gateway.core.errors import Refused, invalid_params
 from gateway.core.text import CONTROL_CHARACTER, readable
-from gateway.services.sandbox.service import Sandboxes, host_environment
+from gateway.services.sandbox.service import Sandboxes
 from gateway.services.terminal.pane import Planned, Shell
 from gateway.system.launcher import Launcher, start_failure
 from gateway.system.processes import Finished
@@ -67,7 +67,7 @@ class Executor:
         if planned and planned.rules is rules and self._sandboxes.make_ready_again(planned.sandbox):
             return planned.sandbox
         found = await self._sandboxes.surroundings(
-            holder, host_environment(), pane_id=shell.pane.id
+            holder, self._sandboxes.environment_of(holder.grant), pane_id=shell.pane.id
         )
         if isinstance(found, Sandbox):
             shell.planned = Planned(found, rules)

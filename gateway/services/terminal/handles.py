@@ -5,6 +5,7 @@ changes. Once the pane has been given to another grant, the handle refuses every
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Final
 
@@ -13,6 +14,7 @@ import trio
 from gateway.core.authority import Authority
 from gateway.core.errors import Refused
 from gateway.core.grants import Grant
+from gateway.services.sandbox.watch import SandboxWatch
 from gateway.services.terminal import screen
 from gateway.services.terminal.arrangement import Arrangement
 from gateway.services.terminal.execution import Executed, Executor
@@ -23,7 +25,7 @@ from gateway.services.terminal.server import Server
 from gateway.services.terminal.shell_state import Run
 from gateway.services.terminal.views import PaneRead, RunOutcome, Snapshot, TaskState, WaitState
 from gateway.services.terminal.waits import Waits
-from gateway.system import process_trees
+from gateway.system import process_trees, ttys
 
 _PLAINLY = Typing()
 
@@ -38,6 +40,7 @@ class Parts:
     keyboard: Keyboard
     waits: Waits
     executor: Executor
+    watch: SandboxWatch
 
 
 class PaneReader:
@@ -79,35 +82,60 @@ class PaneReader:
         raise Refused("process_query_failed", "the pane's processes cannot be read", details)
 
     async def wait(self, state: WaitState, after_seq: int | None, seconds: float) -> Snapshot:
-        return await self._parts.waits.for_state(
-            self._authority, self.shell, state, after_seq, seconds
-        )
+        async with self.awaited():
+            return await self._parts.waits.for_state(
+                self._authority, self.shell, state, after_seq, seconds
+            )
+
+    def awaited(self) -> AbstractAsyncContextManager[None]:
+        """For a block that waits on the pane. When it ends, the pane's Git work has come out."""
+        return self._parts.watch.waiting_for(self.grant)
 
 
 class PanePrompter(PaneReader):
-    """A pane that the grant may also give a line to. For a delegation, that may be a sibling's."""
+    """A pane that the grant may also type in. For a delegation, that may be a sibling's."""
 
     async def prompt(self, text: str, how: Typing = _PLAINLY) -> Snapshot:
+        await self._parts.watch.before_command(self.grant)
         return await self._parts.keyboard.prompt(self._authority, self.shell, text, how)
 
-
-class PaneControl(PanePrompter):
-    """A pane that the grant may drive: its own or a descendant's."""
-
     async def paste(self, text: str, how: Typing = _PLAINLY) -> Snapshot:
+        await self._parts.watch.before_command(self.grant)
         return await self._parts.keyboard.paste(self._authority, self.shell, text, how)
 
     async def press(self, key: Key, repeat: int) -> int:
         return await self._parts.keyboard.press(self._authority, self.shell, key, repeat)
 
+    async def confirm(self, key: Key, how: Typing) -> Snapshot:
+        return await self._parts.keyboard.confirm(self._authority, self.shell, key, how)
+
+    def reads_by_line(self) -> bool:
+        """As a plain program does, and no full-screen one."""
+        return ttys.reads_by_line(self.shell.pane.tty)
+
+    def has_unread_input(self) -> bool:
+        return ttys.has_unread_input(self.shell.pane.tty)
+
+
+class PaneControl(PanePrompter):
+    """A pane that the grant may drive: its own or a descendant's."""
+
     async def start_run(self, command: str) -> tuple[Run, Snapshot]:
+        await self._parts.watch.before_command(self.grant)
         return await self._parts.waits.start_run(self._authority, self.shell, command)
 
     async def finish_run(self, run: Run, seconds: float) -> RunOutcome:
-        return await self._parts.waits.finish_run(self.shell, run, trio.current_time() + seconds)
+        async with self.awaited():
+            return await self._parts.waits.finish_run(
+                self.shell, run, trio.current_time() + seconds
+            )
 
     async def execute(self, argv: Sequence[str], seconds: float, limit: int) -> Executed:
-        return await self._parts.executor.execute(self._authority, self.shell, argv, seconds, limit)
+        await self._parts.watch.before_command(self.grant)
+        async with self.awaited():
+            return await self._parts.executor.execute(
+                self._authority, self.shell, argv, seconds, limit
+            )
 
     async def split(self, *, across: bool) -> "PaneControl":
         shell = await self._parts.lifecycle.split(self._authority, self.shell, across=across)

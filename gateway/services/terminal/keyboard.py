@@ -1,7 +1,7 @@
 """Typing into a pane. Calls on one pane take turns, so their text never mixes."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 import trio
@@ -10,7 +10,7 @@ from gateway.core.authority import Authority
 from gateway.core.errors import Refused, invalid_params
 from gateway.core.text import CONTROL_CHARACTER
 from gateway.services.terminal.events import Submitted
-from gateway.services.terminal.keys import encode_key
+from gateway.services.terminal.keys import NAMES, encode_key
 from gateway.services.terminal.mirror import Mirror
 from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.shell_state import Run
@@ -23,6 +23,7 @@ _LINE_EDITOR_SECONDS = 0.5
 _ECHO_SECONDS = 0.5
 # Agents take an Enter that follows text more closely than this for part of a paste.
 _QUIET_SECONDS = 0.15
+_OTHER_NAMES = {"esc": "escape", "return": "enter"}
 _NOT_PASTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
@@ -32,6 +33,7 @@ class Typing(NamedTuple):
     submit: bool = True
     guard: Callable[[], None] = lambda: None  # May refuse before the text, and again before Enter.
     on_submit: Callable[[], Run | None] = lambda: None  # A run that it returns gets the exit code.
+    before_enter: Callable[[], Awaitable[None]] | None = None  # May wait, and may refuse.
 
 
 class Key(NamedTuple):
@@ -39,6 +41,23 @@ class Key(NamedTuple):
     shift: bool = False
     alt: bool = False
     control: bool = False
+    is_character: bool = False  # Then `name` is what it types.
+
+
+def key_called(word: str) -> Key:
+    """From what a person writes: `enter`, `ctrl-c`, `shift+tab`, `2` or `y`."""
+    if word.lower() == "space" or (len(word) == 1 and word.isprintable()):
+        return Key(word if len(word) == 1 else " ", is_character=True)
+    *held, name = word.lower().replace("+", "-").replace("ctrl-", "control-").split("-")
+    name = _OTHER_NAMES.get(name, name)
+    if name not in NAMES or not set(held) <= {"shift", "alt", "control"}:
+        raise invalid_params(
+            f"{word!r} is no key; give one character, or a name such as enter, escape, up, down, "
+            "left, right, tab, space or ctrl-c"
+        )
+    key = Key(name, "shift" in held, "alt" in held, "control" in held)
+    _encoded(key, application=False)  # Refuse it now, and not after the keys before it.
+    return key
 
 
 def check_line(text: str, *, blank_ok: bool = True) -> None:
@@ -48,6 +67,14 @@ def check_line(text: str, *, blank_ok: bool = True) -> None:
         )
     if not blank_ok and not text.strip():
         raise invalid_params("the text is blank")
+
+
+def check_paste(text: str) -> None:
+    if len(text.encode()) > MAX_TEXT_BYTES or not text.strip() or _NOT_PASTABLE.search(text):
+        raise invalid_params(
+            f"a paste is not blank, at most {MAX_TEXT_BYTES} bytes, "
+            "and has no control characters but line ends and tabs"
+        )
 
 
 class Keyboard:
@@ -66,11 +93,7 @@ class Keyboard:
             return await self._type(typist, shell, text.encode(), how)
 
     async def paste(self, typist: Authority, shell: Shell, text: str, how: Typing) -> Snapshot:
-        if len(text.encode()) > MAX_TEXT_BYTES or not text.strip() or _NOT_PASTABLE.search(text):
-            raise invalid_params(
-                f"a paste is not blank, at most {MAX_TEXT_BYTES} bytes, "
-                "and has no control characters but line ends and tabs"
-            )
+        check_paste(text)
         body = text.replace("\r\n", "\r").replace("\n", "\r").encode()
         async with shell.typing:
             await self._first_prompt(shell)
@@ -88,9 +111,7 @@ class Keyboard:
             await self._first_prompt(shell)
             query = ["display-message", "-p", "-t", shell.pane.tmux_id, "#{keypad_cursor_flag}"]
             application = await self._server.run(query) == [[b"1"]]
-            data = repeat * encode_key(
-                key.name, shift=key.shift, alt=key.alt, control=key.control, application=application
-            )
+            data = repeat * _encoded(key, application=application)
             _require_way_in(typist, shell)
             await self._server.write(shell.pane.tmux_id, data)
         return len(data)
@@ -113,19 +134,39 @@ class Keyboard:
             shell.printed = trio.Event()
             await self._server.write(tmux_id, data)
             await _echo_settled(shell)
+            if how.before_enter:
+                await how.before_enter()
             _require_way_in(typist, shell)
             how.guard()
             data = b""
+        return await self._submit(typist, shell, data + b"\r", how)
+
+    async def confirm(self, typist: Authority, shell: Shell, key: Key, how: Typing) -> Snapshot:
+        """Press the key that ends a dialog, which counts as a submit."""
+        async with shell.typing:
+            _require_way_in(typist, shell)
+            how.guard()
+            return await self._submit(typist, shell, _encoded(key, application=False), how)
+
+    async def _submit(self, typist: Authority, shell: Shell, data: bytes, how: Typing) -> Snapshot:
         shell.state.submitted(trio.current_time(), how.on_submit())
         self._world.announce(Submitted(shell))
         self._world.update(shell.pane)
         snapshot = self._world.snapshot(typist)
         try:
-            await self._server.write(tmux_id, data + b"\r")
+            await self._server.write(shell.pane.tmux_id, data)
         finally:  # It is sent even if we are cancelled.
             shell.state.enter_arrived(trio.current_time())
             self._activity.inspect_soon(shell)
         return snapshot
+
+
+def _encoded(key: Key, *, application: bool) -> bytes:
+    if key.is_character:
+        return key.name.encode()
+    return encode_key(
+        key.name, shift=key.shift, alt=key.alt, control=key.control, application=application
+    )
 
 
 def _require_way_in(typist: Authority, shell: Shell) -> None:

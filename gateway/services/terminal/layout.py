@@ -5,10 +5,11 @@ is stored in tmux itself, and outlives the daemon.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-_CELL = re.compile(r"(\d{1,5})x(\d{1,5}),\d{1,5},\d{1,5}(?:,(\d{1,10})(?![\dx])|([{\[]))")
+_CELL = re.compile(r"(\d{1,5})x(\d{1,5}),-?\d{1,5},-?\d{1,5}(?:,(\d{1,10})(?![\dx])|([{\[]))")
 _MAX_CELLS = 400  # Bounds the depth of every walk below.
 
 
@@ -47,31 +48,63 @@ def _join(across: bool, first: Node, second: Node) -> Split:
     return Split(first.width, first.height + 1 + second.height, across, first, second)
 
 
+class Layout(NamedTuple):
+    tree: Node
+    is_exact: bool  # Whether tmux has just this tree, and so could be given a changed one.
+
+
+def of_tab(layout: str, panes: Sequence[Leaf]) -> Layout:
+    """A tree that has each of the tab's `panes`, whatever tmux's `layout` says.
+
+    Those that float (tmux 3.7) are shown below the rest. So are all, if the string is not known.
+    """
+    try:
+        tiled = [parse(layout)]
+    except ValueError:
+        tiled = []
+    placed = {leaf.pane for tree in tiled for leaf in leaves(tree)}
+    trees = [*tiled, *(pane for pane in panes if pane.pane not in placed)]
+    is_exact = bool(tiled) and len(trees) == 1
+    while len(trees) > 1:  # In pairs, so that many panes make no deep tree.
+        pairs = zip(trees[::2], trees[1::2], strict=False)
+        trees = [_join(False, *pair) for pair in pairs] + trees[len(trees) // 2 * 2 :]
+    return Layout(trees[0], is_exact)
+
+
 def parse(layout: str) -> Node:
-    """Raises ValueError."""
+    """The panes that do not float. Raises ValueError."""
     if layout.count("x") > _MAX_CELLS:
         raise ValueError("the layout has too many cells")
-    node, end = _parse_cell(layout, layout.find(",") + 1)
-    if end != len(layout):
+    # Floating panes are listed at the end, in `<…>`, and are among the others too.
+    tiled, _, suffix = layout.partition("<")
+    floating = {f"%{cell[3]}" for cell in _CELL.finditer(suffix)}
+    node, end = _parse_cell(tiled, tiled.find(",") + 1, floating)
+    if end != len(tiled):
         raise ValueError("the layout goes on past its end")
+    if node is None:
+        raise ValueError("every pane of the layout floats")
     return node
 
 
-def _parse_cell(layout: str, at: int) -> tuple[Node, int]:
+def _parse_cell(layout: str, at: int, floating: Container[str]) -> tuple[Node | None, int]:
     cell = _CELL.match(layout, at)
     if not cell:
         raise ValueError(f"no cell at {at} of the layout")
+    size = int(cell[1]), int(cell[2])
     if cell[3]:
-        return Leaf(int(cell[1]), int(cell[2]), f"%{cell[3]}"), cell.end()
+        return None if f"%{cell[3]}" in floating else Leaf(*size, f"%{cell[3]}"), cell.end()
     across, children, at = cell[4] == "{", list[Node](), cell.end() - 1
-    while not children or layout.startswith(",", at):
-        child, at = _parse_cell(layout, at + 1)
-        children.append(child)
+    while at < cell.end() or layout.startswith(",", at):
+        child, at = _parse_cell(layout, at + 1, floating)
+        children += [child] if child else []
     if not layout.startswith("}" if across else "]", at):
         raise ValueError("a split of the layout is not closed")
-    node = children.pop()
-    while children:
+    node = children.pop() if children else None
+    while node and children:
         node = _join(across, children.pop(), node)
+    # While a pane is zoomed, nothing else tells that some float.
+    if node and (node.width, node.height) != size:
+        raise ValueError("the cells of a split do not fill it")
     return node, at + 1
 
 

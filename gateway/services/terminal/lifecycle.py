@@ -1,6 +1,5 @@
 """Opening panes, giving them to another grant, and closing them."""
 
-import os
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -17,7 +16,7 @@ from gateway.core.state import State
 from gateway.core.tasks import Tasks
 from gateway.core.text import readable
 from gateway.services.sandbox.processes import GrantProcesses
-from gateway.services.sandbox.service import Sandboxes, host_environment, start_directory
+from gateway.services.sandbox.service import Sandboxes, start_directory
 from gateway.services.terminal import layout
 from gateway.services.terminal.activity import storing
 from gateway.services.terminal.listing import list_panes
@@ -74,7 +73,8 @@ class Lifecycle:
     ) -> _Prepared:
         cwd, mark = start_directory(authority, cwd), secrets.token_hex(6)
         program = find_shell(self._settings.programs, shell, self._settings.config.terminal.shell)
-        command = integrate(program, mark, os.environ if authority.rules.trusted else {})
+        environ = self._sandboxes.environment_of(authority.grant) if authority.rules.trusted else {}
+        command = integrate(program, mark, environ)
         pane_id = pane_id or await self._state.next_number("pane")
         key = authority.grant.record.key
         record = PaneRecord(pane_id, key, mark, command.integrated, readable(cwd))
@@ -84,11 +84,12 @@ class Lifecycle:
         self, authority: Authority, pane_id: int
     ) -> tuple[Surroundings, Planned | None]:
         rules = authority.rules
-        found = await self._sandboxes.surroundings(authority, host_environment(), pane_id=pane_id)
+        environ = self._sandboxes.environment_of(authority.grant)
+        found = await self._sandboxes.surroundings(authority, environ, pane_id=pane_id)
         return found, Planned(found, rules) if isinstance(found, Sandbox) else None
 
-    async def _start(self, prepared: _Prepared, before: list[str], *after: list[str]) -> str:
-        """Start the shell with the tmux command that begins `before`. Returns the pane's id."""
+    async def _start(self, prepared: _Prepared, before: list[list[str]], *after: list[str]) -> str:
+        """Start the shell with the tmux command that `before` ends with. Returns the pane's id."""
         authority, record, shell, cwd, surroundings, planned = prepared
         while planned and planned.rules is not authority.rules:  # Amended while it waited its turn.
             surroundings, planned = await self._plan(authority, record.id)
@@ -105,7 +106,7 @@ class Lifecycle:
             variables = (command.env or {}).items()
             options = [word for name, value in variables for word in ("-e", f"{name}={value}")]
             *_, (tmux_id,) = await self._server.run(
-                [*before, *options, "--", *command.argv], *after
+                *before[:-1], [*before[-1], *options, "--", *command.argv], *after
             )
             new = NewShell(record, authority.grant, planned, resources.pop_all())
         self._mirror.expect(tmux_id.decode(), new)
@@ -147,7 +148,7 @@ class Lifecycle:
                 "#{pane_id}",
             ]
             try:
-                tmux_id = await self._start(prepared, words)
+                tmux_id = await self._start(prepared, [words])
                 with suppress(TmuxRefused):
                     await server.run(
                         ["set-option", "-w", "-t", tmux_id, "@gatewayd_window", window]
@@ -178,10 +179,11 @@ class Lifecycle:
                 raise Refused("too_many_panes", f"at most {MAX_PANES_PER_TAB} panes in a tab")
             before, way = beside.tab.layout, "-h" if across else "-v"
             words = ["split-window", way, "-t", beside.tmux_id, "-P", "-F", "#{pane_id}"]
-            tmux_id = await self._start(prepared, words)
-            tree = layout.with_split(before, beside.tmux_id, tmux_id, across=across)
-            with suppress(TmuxRefused):  # A pane has exited meanwhile.
-                await self._server.run(["select-layout", "-t", tmux_id, layout.render(tree)])
+            tmux_id = await self._start(prepared, [words])
+            if before.is_exact:
+                tree = layout.with_split(before.tree, beside.tmux_id, tmux_id, across=across)
+                with suppress(TmuxRefused):  # A pane has exited meanwhile.
+                    await self._server.run(["select-layout", "-t", tmux_id, layout.render(tree)])
 
         await self._mirror.change(create)
         shell = self._started(prepared.record)
@@ -208,8 +210,8 @@ class Lifecycle:
 
         async def respawn() -> None:
             async with self._replacing(old):
-                placeholder = [*_respawning(pane), "--", *self._server.placeholder()]
-                await self._server.run(placeholder, *_wiping(pane, record))
+                commands = _respawning(pane, "--", *self._server.placeholder())
+                await self._server.run(*commands, *_wiping(pane, record))
                 self._mirror.expect(pane.tmux_id, NewShell(record, holder.grant))
 
         await self._mirror.change(respawn)
@@ -272,15 +274,17 @@ async def busy_with(shell: Shell) -> str | None:
 
 def fit_terminals(pane: Pane) -> None:
     """Give the terminals of the pane's tab their sizes now."""
-    tab = pane.tab
-    sizes = {leaf.pane: leaf for leaf in layout.leaves(tab.layout)}
-    for member in tab.panes:
-        size = tab.layout if tab.zoomed and member.tmux_id == tab.focused else sizes[member.tmux_id]
-        ttys.set_size(member.tty, size.width, size.height)
+    for member in pane.tab.panes:
+        ttys.set_size(member.tty, member.width, member.height)
 
 
-def _respawning(pane: Pane) -> list[str]:
-    return ["respawn-pane", "-k", "-t", pane.tmux_id]
+def _respawning(pane: Pane, *words: str) -> list[list[str]]:
+    """tmux crashes if it respawns a pane with output still queued for us. A pause drops that."""
+    return [
+        ["refresh-client", "-A", f"{pane.tmux_id}:pause"],
+        ["refresh-client", "-A", f"{pane.tmux_id}:continue"],
+        ["respawn-pane", "-k", "-t", pane.tmux_id, *words],
+    ]
 
 
 def _wiping(pane: Pane, record: PaneRecord) -> list[list[str]]:

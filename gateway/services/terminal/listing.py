@@ -1,17 +1,20 @@
 """Asking tmux what panes it has."""
 
+import re
 import secrets
 
 import msgspec
 
-from gateway.services.terminal.server import PLACEHOLDER_SECONDS, SESSION, Server
+from gateway.services.terminal.server import FIRST_SESSION, PLACEHOLDER_SECONDS, SESSION, Server
 from gateway.system.paths import PANE_VARIABLE
+from gateway.system.tmux import TmuxRefused
 
 
 class Row(msgspec.Struct):
     pane: str
     pid: int
     tty: str
+    width: int
     height: int
     focused: bool
     record: str
@@ -28,8 +31,8 @@ class Row(msgspec.Struct):
 
 
 _FORMATS = (
-    *("#{pane_id}", "#{pane_pid}", "#{pane_tty}", "#{pane_height}", "#{pane_active}"),
-    "#{@gatewayd_pane}",
+    *("#{pane_id}", "#{pane_pid}", "#{pane_tty}", "#{pane_width}", "#{pane_height}"),
+    *("#{pane_active}", "#{@gatewayd_pane}"),
     f"#{{m:*{PANE_VARIABLE}=*,#{{pane_start_command}}}}",
     f"#{{m:*sleep* {PLACEHOLDER_SECONDS},#{{pane_start_command}}}}",
     "#{?#{==:#{pane_title},#{host}},,#{pane_title}}",
@@ -39,11 +42,19 @@ _FORMATS = (
     "#{?automatic-rename,#{@gatewayd_name},#{window_name}}",
 )
 _SEPARATOR = f"|{secrets.token_hex(4)}|"  # A pane chooses its title, but cannot guess this.
+_ESCAPED_DOLLAR = re.compile(rb"\\\$(?=[A-Za-z_{])")
 _FORMAT = _SEPARATOR.join(_FORMATS)
 
 
 async def list_panes(server: Server) -> list[Row]:
-    (lines,) = await server.run(["list-panes", "-s", "-t", f"={SESSION}:", "-F", _FORMAT])
+    listing = ["list-panes", "-s", "-t", f"={SESSION}:", "-F", _FORMAT]
+    try:
+        (lines,) = await server.run(listing)
+    except TmuxRefused:  # A person has renamed the session, and all our commands go by its name.
+        await server.run(["rename-session", "-t", FIRST_SESSION, SESSION])
+        (lines,) = await server.run(listing)
+    if server.escapes_dollars:
+        lines = [_ESCAPED_DOLLAR.sub(b"$", line) for line in lines]
     rows = [line.decode(errors="replace").split(_SEPARATOR) for line in lines]
     fields = [
         dict(zip(Row.__struct_fields__, r, strict=True)) for r in rows if len(r) == len(_FORMATS)

@@ -3,11 +3,13 @@
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import msgspec
 import trio
 
+from gateway.core.errors import explain
 from gateway.core.grants import Grant, Tally
 from gateway.core.registry import Follower, Registry
 from gateway.core.settings import Settings
@@ -16,7 +18,7 @@ from gateway.core.tasks import Tasks
 from gateway.services.repo.service import Repositories
 from gateway.services.sandbox.processes import GrantProcesses
 from gateway.services.terminal import layout
-from gateway.services.terminal.activity import Activity, storing
+from gateway.services.terminal.activity import Activity, marking_root, storing
 from gateway.services.terminal.events import ShellEnded
 from gateway.services.terminal.listing import Row, list_panes
 from gateway.services.terminal.pane import NewShell, Pane, PaneRecord, Shell, Tab
@@ -28,6 +30,7 @@ from gateway.system.tmux import TmuxGone, TmuxRefused
 from gateway.system.tmux_protocol import Notice, Output
 
 T = TypeVar("T")
+ADOPT_SECONDS = 3
 _EARLY_OUTPUTS = 64
 _STRAY_SECONDS = 1
 _IRRELEVANT = ("%begin", "%end", "%paste-buffer", "%pane-mode", "%client")
@@ -58,6 +61,7 @@ class Mirror(Follower):
         )
         self._turn = trio.Semaphore(1)  # Unlike a lock, it can pass to another task.
         self._sync_due = False
+        self._after_adoption: list[Callable[[], None]] = []
         self._current_tab = ""
         self._shape: object = []
 
@@ -80,6 +84,35 @@ class Mirror(Follower):
             self._sync_due = False
             await self.sync()
 
+    async def adopt(self) -> None:
+        """Take in the panes that outlived the last daemon.
+
+        If tmux fails or is slow, the daemon starts without them. Calls about panes are then
+        refused with the cause, until tmux answers.
+        """
+        self.world.unknown_because, tried = self.server.describe_silence, trio.Event()
+
+        async def first_sync() -> None:
+            try:
+                await self._sync_in_background()
+            finally:
+                tried.set()
+
+        self._tasks.spawn("adopting the panes", first_sync)
+        with trio.move_on_after(ADOPT_SECONDS):
+            await tried.wait()
+
+    async def restore_socket(self) -> None:
+        await self.server.restore_socket()
+        if self.world.unknown_because and not self.server.connected:
+            self._sync_soon()
+
+    def when_adopted(self, then: Callable[[], None]) -> None:
+        if self.world.unknown_because:
+            self._after_adoption.append(then)
+        else:
+            then()
+
     async def refresh(self) -> None:
         await self._in_turn(self.sync)
 
@@ -91,7 +124,7 @@ class Mirror(Follower):
         """
 
         async def change_and_sync() -> T:
-            if not self.server.connected:
+            if not self.server.connected or self.world.unknown_because:
                 await self.sync()
             try:
                 return await work()
@@ -107,6 +140,8 @@ class Mirror(Follower):
             finally:
                 self._turn.release()
 
+        if not self._turn.value:  # The adoption may be what holds it.
+            self.world.require_known()
         await self._turn.acquire()
         return await self._tasks.see_through("changing tmux", run)
 
@@ -136,6 +171,17 @@ class Mirror(Follower):
 
     async def sync(self) -> None:
         """Only within `change`, or with the turn held."""
+        try:
+            await self._take_in_all()
+        except Exception as error:
+            if self.world.unknown_because:
+                self.world.unknown_because = partial(str, explain(error))
+            raise
+        self.world.unknown_because = None
+        while self._after_adoption:
+            self._after_adoption.pop(0)()
+
+    async def _take_in_all(self) -> None:
         rows = await self._rows()
         known = {pane.tmux_id: pane for pane in self.world.panes.values()}
         tabs = {tab.tmux_id: tab for tab in self.world.tabs}
@@ -151,12 +197,10 @@ class Mirror(Follower):
         self._apply(rows, known | fresh, tabs)
 
     async def _rows(self) -> list[Row]:
-        with suppress(TmuxGone, TmuxRefused):
-            if self.server.connected:
-                return await list_panes(self.server)
-        with suppress(TmuxGone, TmuxRefused):
-            if await self.server.connect(create=False):  # Only our client may have been ended.
-                return await list_panes(self.server)
+        for _ in range(2):  # Only our client may have been ended.
+            with suppress(TmuxGone, TmuxRefused):
+                is_there = await self.server.connect(create=False)
+                return await list_panes(self.server) if is_there else []
         return []
 
     async def _take_in(self, row: Row, tabs: dict[str, Tab]) -> Pane | None:
@@ -164,7 +208,10 @@ class Mirror(Follower):
         last = last_used(self.world.tabs) if self.world.tabs else None
         new = self._expected.get(row.pane)
         if new is None and row.record:
-            record = msgspec.json.decode(bytes.fromhex(row.record), type=PaneRecord)
+            try:
+                record = msgspec.json.decode(bytes.fromhex(row.record), type=PaneRecord)
+            except ValueError:  # Nothing says whose it is. Its grant's end still kills it.
+                return None
             grant = self._registry.by_key(record.grant)
             new = NewShell(record, grant) if grant else None
         elif new is None and not row.is_ours:  # Or else the daemon died while making it.
@@ -190,7 +237,7 @@ class Mirror(Follower):
         pane = Pane(new, row.pane, tabs[row.tab])
         pane.pid = row.pid
         if not row.record:
-            await self.server.run(storing(row.pane, new.record))
+            await self.server.run(storing(row.pane, new.record), marking_root(row.pane, new.grant))
         elif row.pane not in self._expected:
             self.activity.adopt(pane)
         return pane
@@ -201,7 +248,7 @@ class Mirror(Follower):
         return PaneRecord(pane_id, owner.record.key, PERSON_MARK, integrated, owner.root.path)
 
     async def _make_tab(self, row: Row, window: int, tabs: dict[str, Tab]) -> None:
-        tabs[row.tab] = Tab(row.tab, window, layout.parse(row.layout))
+        tabs[row.tab] = Tab(row.tab, window, _layout_of([row]))
         if row.window != str(window):
             with suppress(TmuxGone, TmuxRefused):
                 await self.server.run(
@@ -234,7 +281,7 @@ class Mirror(Follower):
             if expected or not pane.view or pane.title != row.title:
                 pane.title = row.title
                 changed |= pane.refresh_view()
-            pane.pid, pane.tty, pane.height = row.pid, row.tty, row.height
+            pane.pid, pane.tty, pane.width, pane.height = row.pid, row.tty, row.width, row.height
         for pane in [p for p in world.panes.values() if p.tmux_id not in self._by_tmux_id]:
             world.remove(pane)
             self._processes.forget_exited(pane.shell.grant)
@@ -258,13 +305,21 @@ class Mirror(Follower):
 
     def _arrange(self, rows: list[Row], panes: dict[str, Pane], tabs: dict[str, Tab]) -> None:
         self.world.tabs = []
+        by_tab = defaultdict(list)
+        for row in rows:
+            by_tab[row.tab].append(row)
         for row in rows:
             tab, pane = tabs[row.tab], panes[row.pane]
             if not self.world.tabs or self.world.tabs[-1] is not tab:
                 self.world.tabs.append(tab)
-                tab.panes, tab.layout = [], layout.parse(row.layout)
+                tab.panes, tab.layout = [], _layout_of(by_tab[row.tab])
                 tab.name, tab.bell, tab.zoomed = row.name, row.bell, row.zoomed
             tab.panes.append(pane)
             pane.tab = tab
             if row.focused:
                 tab.focused = row.pane
+
+
+def _layout_of(rows: list[Row]) -> layout.Layout:
+    """Of the tab that has these panes."""
+    return layout.of_tab(rows[0].layout, [layout.Leaf(r.width, r.height, r.pane) for r in rows])

@@ -14,7 +14,7 @@ from gateway.core.rules import Rules
 from gateway.core.text import readable
 from gateway.services.terminal import views
 from gateway.services.terminal.escapes import Scanner
-from gateway.services.terminal.layout import Node
+from gateway.services.terminal.layout import Layout
 from gateway.services.terminal.shell_state import ShellState
 from gateway.system.sandbox import Sandbox
 
@@ -36,7 +36,7 @@ class PaneRecord(msgspec.Struct, frozen=True):
 class Tab:
     tmux_id: str
     window: int
-    layout: Node
+    layout: Layout
     name: str = ""
     bell: bool = False
     zoomed: bool = False
@@ -115,7 +115,8 @@ class Pane:
         self.tmux_id: Final = tmux_id
         self.tab = tab
         self.shell = Shell(self, first)
-        self.pid, self.tty, self.height, self.title = 0, "", 0, ""
+        self.pid, self.tty, self.title = 0, "", ""
+        self.width = self.height = 0
         self.task_state: views.TaskState = "idle"
         self.seq = first.record.seq
         self.end: views.Lifecycle | None = None

@@ -49,3 +49,17 @@ async def last_lines(server: Server, shell: Shell, lines: int) -> tuple[list[str
     """The last `lines` lines above the blank rows at the bottom, and how many rows were read."""
     read = await read_pane(server, shell, min(lines + _BLANK_ROWS_SCANNED, MAX_LINES))
     return read.text.rstrip().splitlines()[-lines:], read.returned_lines
+
+
+async def on_view(server: Server, shell: Shell) -> tuple[list[str], str]:
+    """The screen's rows, with wrapped ones joined, and the pane's title at the same moment."""
+    shell.require_open()
+    try:
+        rows, title = await server.run(
+            ["capture-pane", "-p", "-J", "-t", shell.pane.tmux_id],
+            ["display-message", "-p", "-t", shell.pane.tmux_id, "#{pane_title}"],
+        )
+    except (TmuxRefused, TmuxGone):
+        raise NotFound("target_not_found", f"pane {shell.pane.id} has ended") from None
+    texts = [row.decode(errors="ignore").rstrip() for row in (*rows, b"".join(title))]
+    return texts[:-1], texts[-1]

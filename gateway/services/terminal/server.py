@@ -1,29 +1,37 @@
 """The private tmux server. It starts with the first pane, ends with the last, and outlives us."""
 
 import os
+import re
 import shlex
-import signal
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import trio
 
 from gateway.core.errors import Refused
 from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks
-from gateway.services.sandbox.service import TERMINAL_TYPE, host_environment
+from gateway.services.sandbox.service import TERMINAL_TYPE, without_terminal
 from gateway.services.terminal.shells import find_shell, integrate
-from gateway.system import processes
+from gateway.system import processes, tmux_server
 from gateway.system.command import Command
 from gateway.system.errors import HostError
+from gateway.system.killing import is_running, wait_gone
 from gateway.system.private_files import make_private_directory
+from gateway.system.process_identity import Identity
 from gateway.system.sockets import is_served
-from gateway.system.tmux import REPLY_SECONDS, ControlClient, TmuxGone
+from gateway.system.tmux import ControlClient, TmuxGone, TmuxSilent
 from gateway.system.tmux_protocol import Notice, Output, Word
 
 SESSION = "gatewayd"
 PERSON_MARK = "person"  # Of the shells that a person starts while attached.
 # A session needs a window, and a pane's first output is lost unless we are attached already.
 PLACEHOLDER_SECONDS = "59.017"  # It is known by this number.
+FIRST_SESSION = "$0"  # The id of the one that we start the server with.
+_LEAVING_SECONDS = 2  # What a server may need to exit after its last pane.
+_IN_OWN_SCOPE = ("--user", "--scope", "--quiet", "--collect", "--description=gatewayd's panes")
+ROOT_OPTION = "@gatewayd_root"
+_NEW_SHELLS = {"c": ("new-window",), '"': ("split-window",), "%": ("split-window", "-h")}
 _OPTIONS = {
     "default-terminal": TERMINAL_TYPE,
     "renumber-windows": "on",
@@ -51,7 +59,12 @@ class Server:
         self._settings, self._socket, self._tasks = settings, settings.paths.tmux_socket, tasks
         self._on_event = on_event
         self._client: ControlClient | None = None
+        self._process: Identity | None = None
+        self._has_looked = False  # For a server that outlived the last daemon.
+        self._program = ""  # That of the client.
+        self._is_configured = False
         self._paste_options = ["-d", "-r"]
+        self.escapes_dollars = False
         self.default_shell_is_integrated = False
 
     @property
@@ -60,15 +73,7 @@ class Server:
 
     def command_line(self, *words: str) -> list[str]:
         """Its own socket and no config file: the user's tmux is never touched."""
-        return [
-            self._settings.programs.require("tmux"),
-            "-u",
-            "-S",
-            str(self._socket),
-            "-f",
-            os.devnull,
-            *words,
-        ]
+        return [self._program, "-u", "-S", str(self._socket), "-f", os.devnull, *words]
 
     def placeholder(self) -> list[str]:
         """A command that holds a pane open, and does nothing with its input."""
@@ -77,7 +82,19 @@ class Server:
     async def run(self, *commands: Sequence[Word]) -> list[list[bytes]]:
         if self._client is None:
             raise TmuxGone
-        return await self._client.run(*commands)
+        try:
+            return await self._client.run(*commands)
+        except TmuxSilent:
+            raise TmuxSilent(self.describe_silence()) from None
+
+    def describe_silence(self) -> str:
+        server = self._process
+        if server is None or not is_running(server):
+            return "tmux does not answer"
+        return (
+            f"tmux (pid {server.pid}) does not answer; run: kill -CONT {server.pid}, in case it is "
+            f"stopped, or else kill -9 {server.pid}, which ends its panes"
+        )
 
     async def write(self, pane: str, data: bytes) -> None:
         """A pasted buffer arrives exactly, whatever its size and even in copy mode."""
@@ -88,35 +105,107 @@ class Server:
 
     async def connect(self, *, create: bool) -> bool:
         """Attach to the server that is there, else start one if `create`."""
-        if not self.connected and is_served(self._socket):
-            await self._attach("attach-session", "-E", "-t", f"={SESSION}")
+        if not self.connected:
+            await self._attach_to_running()
         if not self.connected and create:
-            make_private_directory(self._socket.parent)
-            await self._attach("new-session", "-s", SESSION, "--", *self.placeholder())
-            if not self.connected:
-                raise TmuxGone("tmux would not start; `gatewayd doctor` may say why")
+            await self._start()
+        if self._client and self.connected and not self._is_configured:
+            await self._wait_attached(self._client)
+            await self._configure()
         return self.connected
 
     async def restore_socket(self) -> None:
-        """On this signal tmux makes its socket again."""
-        if self.connected and not self._socket.exists():
-            ((pid,),) = await self.run(["display-message", "-p", "#{pid}"])
-            os.kill(int(pid), signal.SIGUSR1)
+        """If it has been deleted under a running server. A second server would hide that one."""
+        if not self._has_looked:
+            await self._look_for_earlier_server()
+        if not is_served(self._socket) and self._process and is_running(self._process):
+            await tmux_server.reopen_socket(self._process, self._socket)
 
-    async def _attach(self, *words: str) -> None:
+    async def _look_for_earlier_server(self) -> None:
+        """The last daemon may have had another runtime directory."""
+        socket = tmux_server.last_socket(self._settings.paths)
+        found = await trio.to_thread.run_sync(tmux_server.started_for, socket)
+        if found and not self._has_looked:
+            self._process, self._socket = found, socket
+        self._has_looked = True
+
+    async def _attach_to_running(self) -> None:
+        await self.restore_socket()
+        self._process = server = tmux_server.serving(self._socket) or self._process
+        if server is None or not is_running(server):
+            return
+        for program in self._programs_for(server) if is_served(self._socket) else ():
+            client = await self._attach(program, "attach-session", "-E", "-t", f"={SESSION}")
+            if client.has_answered and not self.connected:  # A person may have renamed it.
+                client = await self._attach(program, "attach-session", "-E", "-t", FIRST_SESSION)
+            if client.has_answered:  # It refuses if our session has ended and another keeps it up.
+                return
+        with trio.move_on_after(_LEAVING_SECONDS):
+            await wait_gone(server)
+            return
+        raise TmuxSilent(self.describe_silence())
+
+    def _programs_for(self, server: Identity) -> list[str]:
+        """The server's own comes first: after an upgrade, the installed one may hang on it."""
+        installed = self._settings.programs.find("tmux")
+        programs = [installed] if installed else []
+        if own := tmux_server.program_of(server):
+            link, origin = own
+            with suppress(OSError):
+                is_installed = installed and os.path.samefile(link, installed)
+                if not is_installed and not self._settings.writable.holding(origin):
+                    programs.insert(0, link)
+        return programs or [self._settings.programs.require("tmux")]
+
+    async def _start(self) -> None:
+        self._socket = self._settings.paths.tmux_socket
+        make_private_directory(self._socket.parent)
+        tmux_server.note_socket(self._settings.paths)
+        tmux = self._settings.programs.require("tmux")
+        words = "new-session", "-s", SESSION, "--", *self.placeholder()
+        # A tmux built for systemd ties its panes to the unit that it runs in, which would be ours.
+        if self._settings.by_systemd and (run := self._settings.programs.find("systemd-run")):
+            await self._attach(tmux, *words, through=[run, *_IN_OWN_SCOPE])
+        if not self.connected:
+            await self._attach(tmux, *words)
+        if not self.connected:
+            raise TmuxGone("tmux would not start; `gatewayd doctor` may say why")
+        self._process = tmux_server.serving(self._socket)
+
+    async def _attach(
+        self, program: str, *words: str, through: Sequence[str] = ()
+    ) -> ControlClient:
+        self._program, self._is_configured = program, False
+        env = self._settings.programs.environment(without_terminal(os.environ))
         # An orphaned client can wait for ever to deliver its output, and keeps the server alive.
-        env = self._settings.programs.environment(host_environment())
-        command = Command(self.command_line("-C", *words), env, "/", dies_with_us=True)
+        command = Command([*through, *self.command_line("-C", *words)], env, "/", dies_with_us=True)
         client = await self._tasks.start("reading from tmux", self._serve, command)
         assert isinstance(client, ControlClient)
-        with trio.move_on_after(REPLY_SECONDS):
-            await client.attached.wait()
         self._client = client
-        if self.connected:
-            usage, *_ = await self.run(["list-commands", "paste-buffer"], *self._options())
-            # Newer versions would show control characters as text.
-            escapes = b"S" in b"".join(usage).partition(b"]")[0]
-            self._paste_options = ["-d", "-r", *["-S"] * escapes]
+        await self._wait_attached(client)
+        return client
+
+    async def _wait_attached(self, client: ControlClient) -> None:
+        try:
+            await client.wait_attached()
+        except TmuxSilent:
+            raise TmuxSilent(self.describe_silence()) from None
+
+    async def _configure(self) -> None:
+        usage, (version,), *_ = await self.run(
+            ["list-commands", "paste-buffer"],
+            ["display-message", "-p", "#{version} $x"],
+            *self._options(),
+        )
+        # Newer versions would show control characters as text.
+        escapes = b"S" in b"".join(usage).partition(b"]")[0]
+        self._paste_options = ["-d", "-r", *["-S"] * escapes]
+        self.escapes_dollars = version.endswith(b"\\$x")  # As 3.4 does, in all that it prints.
+        if re.match(rb"3\.2\D", version):  # It sizes windows for us, as for a screen of 80 by 24.
+            terminal = self._settings.config.terminal
+            size = f"{terminal.columns}x{terminal.rows}"
+            await self.run(["refresh-client", "-f", "ignore-size"], ["refresh-client", "-C", size])
+        self._is_configured = True
 
     async def _serve(self, command: Command, started: Callable[[ControlClient], None]) -> None:
         async with processes.spawn(command) as child:
@@ -125,7 +214,8 @@ class Server:
             try:
                 await client.pump(self._on_event)
             finally:
-                self._on_event(Notice("%exit"))
+                if client.has_attached:  # Or each refusal would bring another try.
+                    self._on_event(Notice("%exit"))
 
     def _options(self) -> list[list[str]]:
         terminal = self._settings.config.terminal
@@ -133,7 +223,7 @@ class Server:
             "history-limit": str(terminal.history_lines),
             "default-size": f"{terminal.columns}x{terminal.rows}",
         }
-        programs, host = self._settings.programs, host_environment()
+        programs, host = self._settings.programs, without_terminal(os.environ)
         try:
             shell = integrate(find_shell(programs, None, terminal.shell), PERSON_MARK, os.environ)
             self.default_shell_is_integrated = shell.integrated
@@ -144,4 +234,6 @@ class Server:
             options["default-command"] = shlex.join(["exec", *words])
         except (Refused, HostError):
             pass  # A client that names another shell can still work.
-        return [["set-option", "-gq", name, value] for name, value in options.items()]
+        commands = [["set-option", "-gq", name, value] for name, value in options.items()]
+        there = "-c", f"#{{{ROOT_OPTION}}}"
+        return commands + [["bind-key", key, *words, *there] for key, words in _NEW_SHELLS.items()]

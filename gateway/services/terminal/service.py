@@ -17,6 +17,7 @@ from gateway.core.tasks import open_tasks
 from gateway.services.repo.service import Repositories
 from gateway.services.sandbox.processes import GrantProcesses
 from gateway.services.sandbox.service import Sandboxes
+from gateway.services.sandbox.watch import SandboxWatch
 from gateway.services.terminal.arrangement import Arrangement
 from gateway.services.terminal.events import TerminalEvent
 from gateway.services.terminal.execution import Executor
@@ -25,14 +26,16 @@ from gateway.services.terminal.keyboard import Keyboard
 from gateway.services.terminal.lifecycle import Lifecycle
 from gateway.services.terminal.mirror import Mirror
 from gateway.services.terminal.pane import Shell
-from gateway.services.terminal.screen import MAX_LINES, read_pane
+from gateway.services.terminal.screen import on_view
 from gateway.services.terminal.server import SESSION
 from gateway.services.terminal.views import AgentView, Snapshot, TaskState
 from gateway.services.terminal.waits import Waits
 from gateway.services.terminal.world import EndedPane, require_own
 from gateway.system.launcher import Launcher
+from gateway.system.tmux import TmuxGone
 
 T = TypeVar("T")
+_ANSWER_SECONDS = 5
 
 
 class Window(NamedTuple):
@@ -52,14 +55,18 @@ class Observation:
     ) -> AbstractContextManager[None]:
         return self._world.subscribed(subscriber)
 
+    def when_adopted(self, then: Callable[[], None]) -> None:
+        """Call `then` once the panes that outlived the last daemon are known, which may be now."""
+        self._mirror.when_adopted(then)
+
     def shells(self) -> dict[int, Shell]:
         """By the id of their pane."""
+        self._world.require_known()
         return {pane_id: pane.shell for pane_id, pane in self._world.panes.items()}
 
-    async def screen(self, shell: Shell) -> list[str]:
-        """The rows that are on view, without scrollback."""
-        lines = min(shell.pane.height, MAX_LINES)
-        return (await read_pane(self._mirror.server, shell, lines)).text.splitlines()
+    async def screen(self, shell: Shell) -> tuple[list[str], str]:
+        """The rows that are on view, without scrollback, and the title that goes with them."""
+        return await on_view(self._mirror.server, shell)
 
     def inspect_soon(self, shell: Shell) -> None:
         self._mirror.activity.inspect_soon(shell)
@@ -113,7 +120,9 @@ class Terminals:
         return pane
 
     def has_panes(self, grant: Grant) -> bool:
-        return any(grant.governs(pane.shell.grant) for pane in self._world.panes.values())
+        """Or may have, while tmux has not said."""
+        holders = (pane.shell.grant for pane in self._world.panes.values())
+        return bool(self._world.unknown_because) or any(map(grant.governs, holders))
 
     async def new_window(
         self, opener: Authority, cwd: str | None, shell: str | None
@@ -194,7 +203,14 @@ class Terminals:
         return Observation(self._mirror)
 
     async def restore_socket(self) -> None:
-        await self._parts.server.restore_socket()
+        await self._mirror.restore_socket()
+
+    async def require_working(self) -> None:
+        """Fail, with the remedy, unless tmux answers soon."""
+        with trio.move_on_after(_ANSWER_SECONDS):
+            await self._mirror.refresh()
+            return
+        raise TmuxGone(self._parts.server.describe_silence())
 
 
 @asynccontextmanager
@@ -206,6 +222,7 @@ async def open_terminals(
     launcher: Launcher,
     repositories: Repositories,
     sandboxes: Sandboxes,
+    watch: SandboxWatch,
     processes: GrantProcesses,
 ) -> AsyncIterator[Terminals]:
     """It adopts the panes that outlived the last daemon, and at the end leaves them running."""
@@ -219,7 +236,8 @@ async def open_terminals(
             keyboard=keyboard,
             waits=Waits(mirror, keyboard),
             executor=Executor(launcher, sandboxes),
+            watch=watch,
         )
         with registry.followed_by(mirror):
-            await mirror.refresh()
+            await mirror.adopt()
             yield Terminals(mirror, parts)

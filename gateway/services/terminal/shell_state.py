@@ -63,6 +63,7 @@ class ShellState:
         self._in_doubt_since: float | None = None
         self._program: str | None = None
         self._run: Run | None = None
+        self._status: int | None = None
 
     @property
     def ready(self) -> bool:
@@ -73,6 +74,11 @@ class ShellState:
     def busy(self) -> bool:
         """From a submit, or a command's start, until its end."""
         return self._busy
+
+    @property
+    def awaits_start(self) -> bool:
+        """Whether a line was submitted that the shell has not begun to run."""
+        return self._busy and not self._started
 
     @property
     def reports(self) -> bool:
@@ -96,6 +102,11 @@ class ShellState:
     def run(self) -> Run | None:
         """The latest, ended or not."""
         return self._run
+
+    @property
+    def status(self) -> int | None:
+        """The exit code of the last command, if that is known."""
+        return self._status
 
     # What the caller did.
 
@@ -176,7 +187,7 @@ class ShellState:
         """An exit code that is not known is never passed off as 0."""
         self._busy = self._started = self._nested = False
         self._in_doubt_since = self._program = None
-        run = self._run
+        run, self._status = self._run, status
         if run is None or run.outcome:
             return
         if status is None:

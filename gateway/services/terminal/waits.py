@@ -1,5 +1,6 @@
 """Waiting for panes, running commands in their shells, and following every change."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -15,6 +16,7 @@ from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.screen import last_lines
 from gateway.services.terminal.shell_state import Run
 from gateway.services.terminal.views import Lifecycle, RunOutcome, Snapshot, WaitState
+from gateway.system import process_trees
 
 SUBSCRIBER_QUEUE = 16
 START_SECONDS = 3
@@ -35,7 +37,7 @@ class Waits:
 
     def __init__(self, mirror: Mirror, keyboard: Keyboard) -> None:
         self._world, self._server, self._keyboard = mirror.world, mirror.server, keyboard
-        self._run_ids = count(1)
+        self._activity, self._run_ids = mirror.activity, count(1)
 
     async def for_state(
         self,
@@ -115,7 +117,15 @@ class Waits:
             "shell_integration": "unconfirmed",
             "tail": "\n".join(before),
         }
-        raise Refused("run_not_started", "the shell has not started it; is a quote open?", details)
+        message = "the shell has not started it; is a quote open?"
+        front = process_trees.foreground(shell.pane.pid)
+        # To fish, a loop or an `if` in the syntax of other shells is an unfinished command.
+        if front and front.argv and os.path.basename(front.argv[0]) == "fish":
+            await self._activity.cancel_line(shell)
+            with trio.move_on_after(START_SECONDS):
+                await self._world.until(lambda: run.outcome)
+            message = "fish took the line for unfinished, so it was cancelled; use fish's syntax"
+        raise Refused("run_not_started", message, details)
 
     @contextmanager
     def subscribe(

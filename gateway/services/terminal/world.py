@@ -18,6 +18,7 @@ from gateway.services.terminal import views
 from gateway.services.terminal.events import ShellEnded, TerminalEvent
 from gateway.services.terminal.layout import Leaf, Node
 from gateway.services.terminal.pane import Pane, Tab
+from gateway.system.tmux import TmuxGone
 
 T = TypeVar("T")
 MAX_LIFECYCLES = 256
@@ -40,9 +41,16 @@ class World:
         self.panes: dict[int, Pane] = {}
         self.ended: deque[EndedPane] = deque(maxlen=MAX_LIFECYCLES)
         self.revision = 1
+        # Why the panes that outlived the last daemon are not known yet. None once they are.
+        self.unknown_because: Callable[[], str] | None = None
         self._watchers: dict[Callable[[], None], None] = {}
         self._subscribers: list[Callable[[TerminalEvent], None]] = []
         self._uses, self._endings = count(1), count(1)
+
+    def require_known(self) -> None:
+        """Or a pane that is running would be reported as gone."""
+        if self.unknown_because:
+            raise TmuxGone(self.unknown_because())
 
     def sees(self, viewer: Authority, pane: Pane) -> bool:
         holder = pane.shell.grant
@@ -50,6 +58,7 @@ class World:
 
     def find(self, viewer: Authority, pane_id: int, window_id: int | None = None) -> Pane:
         """A pane that `viewer` may look at."""
+        self.require_known()
         pane, message = self.panes.get(pane_id), f"there is no pane {pane_id}"
         if pane and not self.sees(viewer, pane):
             raise Hidden("target_not_found", message, Rule("own_panes", subject=f"pane {pane_id}"))
@@ -65,6 +74,7 @@ class World:
 
     def tabs_of(self, viewer: Authority, window_id: int | None) -> list[Tab]:
         """The visible tabs of a window; by default, of the one last used."""
+        self.require_known()
         tabs = [tab for tab in self.tabs if self.visible_panes(viewer, tab)]
         if tabs and window_id is None:
             window_id = last_used(tabs).window
@@ -155,6 +165,7 @@ class World:
         return outcome[0]
 
     def snapshot(self, viewer: Authority) -> views.Snapshot:
+        self.require_known()
         windows: dict[int, dict[Tab, list[Pane]]] = {}
         for tab in self.tabs:
             if panes := self.visible_panes(viewer, tab):
@@ -211,7 +222,7 @@ def _tab(index: int, tab: Tab, panes: list[Pane], active: bool) -> views.TabView
         bell=tab.bell,
         focused_pane_id=focused.id,
         zoomed_pane_id=focused.id if tab.zoomed and focused.tmux_id == tab.focused else None,
-        layout=_layout(tab.layout, {pane.tmux_id: pane.id for pane in panes}),
+        layout=_layout(tab.layout.tree, {pane.tmux_id: pane.id for pane in panes}),
         panes=[
             pane.view if pane is focused else msgspec.structs.replace(pane.view, active=False)
             for pane in panes

@@ -1,10 +1,10 @@
-import shutil
 import sys
 
 import pytest
 
 from tests.support.clients import Closed, Refusal
 from tests.support.daemon import eventually
+from tests.support.needs import need_program
 from tests.support.processes import is_alive
 
 # Prints what it was sent, once it has `size` bytes, into the file `got`.
@@ -45,12 +45,18 @@ def record(daemon, nebula, size):
     [
         ("bash", ".bashrc", "read -t 0.5 eaten; PS1='mine> '; PROMPT_COMMAND='true'"),
         ("zsh", ".zshrc", "read -t 0.5 eaten; PS1='mine> '; precmd() { true }"),
+        ("zsh", ".zshrc", "PS1='mine> '; mine() { true }; precmd_functions=(mine)"),
+        ("zsh", ".zshrc", "setopt ksh_arrays no_unset; PS1='mine> '; preexec_functions=()"),
+        (
+            "fish",
+            ".config/fish/config.fish",
+            "fish_vi_key_bindings; function fish_prompt; echo 'mine> '; end",
+        ),
         ("fish", ".config/fish/config.fish", "sleep 0.5; function fish_prompt; echo 'mine> '; end"),
     ],
 )
 def test_shells_keep_their_prompt_and_report(daemon, nebula, shell, file, content):
-    if not shutil.which(shell):
-        pytest.skip(f"{shell} is not installed")
+    need_program(shell)
     (daemon.user_home / ".local/share/fish/generated_completions").mkdir(parents=True)
     (daemon.user_home / file).parent.mkdir(parents=True, exist_ok=True)
     (daemon.user_home / file).write_text(content)
@@ -64,6 +70,24 @@ def test_shells_keep_their_prompt_and_report(daemon, nebula, shell, file, conten
     assert (shown["cwd"], shown["branch"]) == (str(daemon.workspace / "sub dir"), "main")
     assert (shown["task_state"], shown["state_change_seq"]) == ("idle", 5)
     assert "mine> " in nebula.screen(pane)
+    assert run(nebula, pane, f"source ~/{file}; sh -c 'exit 7'")["exit_code"] == 7
+    assert run(nebula, pane, "true")["exit_code"] == 0
+
+
+@pytest.mark.parametrize("line", ["echo )", "echo $?", "for i in 1 2; do echo $i; done"])
+def test_a_line_that_fish_cannot_parse_leaves_the_pane_usable(daemon, nebula, line):
+    need_program("fish")
+    (daemon.user_home / ".local/share/fish/generated_completions").mkdir(parents=True)
+    pane = nebula.new_pane(shell="fish")
+    with pytest.raises(Refusal, match=r"ran no command|use fish's syntax"):
+        run(nebula, pane, line)
+    assert nebula.panes()[pane]["task_state"] == "idle"
+    assert run(nebula, pane, "sh -c 'exit 3'")["exit_code"] == 3
+
+    nebula.call("pane.prompt", pane_id=pane, text="begin")  # More lines may follow a prompt.
+    eventually(lambda: "begin" in nebula.screen(pane))
+    nebula.call("pane.send_key", pane_id=pane, key="c", modifiers={"control": True})
+    nebula.call("pane.wait", pane_id=pane, state="idle", timeout_ms=20_000)
 
 
 def test_a_run_of_ten_seconds_reports_its_exit_code(nebula):
@@ -177,6 +201,7 @@ def test_keys(daemon, nebula):
     assert (daemon.workspace / "got").read_bytes() == expected
 
     pager = nebula.new_pane()
+    need_program("less")
     nebula.call("pane.prompt", pane_id=pager, text="seq 1000 | less")
     eventually(lambda: nebula.screen(pager).rstrip().endswith("49\n:"))
     nebula.call("pane.send_key", pane_id=pager, key="down", repeat=3)
@@ -295,7 +320,8 @@ def test_a_shell_that_replaces_itself_is_not_running_for_ever(daemon, nebula):
         run(nebula, pane, "exec bash", timeout_ms=5000)
     daemon.kill()
     daemon.start()
-    for silent in (pane, *([nebula.new_pane(shell="zsh")] if shutil.which("zsh") else [])):
+    need_program("zsh")
+    for silent in (pane, nebula.new_pane(shell="zsh")):
         with pytest.raises(Refusal, match="shell_integration_unavailable"):
             run(nebula, silent, "touch typed")
         nebula.call("pane.prompt", pane_id=silent, text="sleep 0.3; echo do''ne")

@@ -140,13 +140,14 @@ def test_text_for_tmux_stays_text(unstarted):
         assert tabs(nebula)[0]["label"] == name
     nebula.call("tab.rename", tab_index=0, name=nasty)
     nebula.call("pane.run", pane_id=second, command="""printf '\\e]2;%s\\a' "$ODD" """)
-    assert nebula.panes()[second]["title"].startswith("#(touch $GATEWAYD_WITNESS) #{pane_id}")
+    # From 3.7, tmux itself replaces the first character.
+    assert nebula.panes()[second]["title"][1:].startswith("(touch $GATEWAYD_WITNESS) #{pane_id}")
     nebula.call("pane.prompt", pane_id=pane, text="head -1 > got")
     nebula.call("pane.prompt", pane_id=pane, text=nasty)
     nebula.call("pane.wait", pane_id=pane, state="idle", timeout_ms=10_000)
     assert (folder / "got").read_text() == nasty + "\n"
     status = "display", "-p", "#{E:window-status-current-format}"
-    eventually(lambda: "#(touch" in daemon.tmux(*status))  # tmux renames twice a second at most.
+    eventually(lambda: "(touch" in daemon.tmux(*status))  # tmux renames twice a second at most.
     assert not witness.exists()
 
 

@@ -56,7 +56,7 @@ def test_a_result_is_never_given_to_another_identity(daemon, owner):
     daemon.cli("agent", "delegate", "worker", "show busy", "--origin", "lead")
     new_session = {"hook_event_name": "SessionStart", "session_id": "new"}
     owner.call("agent.prompt", agent="lead", text=f"hook {json.dumps(new_session)}")
-    eventually(lambda: not owner.call("agent.get", agent="lead")["agent"]["active"])
+    eventually(lambda: owner.call("agent.get", agent="lead")["agent"]["session_id"] == "new")
     turn(owner, "worker", "finish")
     assert (
         eventually(lambda: daemon.events(event="delegation.dropped"))[0]["reason"]

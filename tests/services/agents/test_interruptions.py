@@ -29,6 +29,7 @@ def slow_checkout(daemon):
     daemon.git("commit", "-qm", "slow")
     until = f"until test -e {daemon.workspace}/.git/go; do sleep 0.05; done; cat"
     daemon.git("config", "filter.slow.smudge", until)
+    daemon.git("config", "checkout.workers", "1")  # Several would leave `file` for last.
 
 
 def begin_fork(daemon, client, name):

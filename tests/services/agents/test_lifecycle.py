@@ -12,7 +12,7 @@ from tests.support.clients import Refusal
 from tests.support.daemon import eventually
 
 RESUMES = {"codex": "resume x-session-1", "cursor": "--resume=x-session-1"}
-RESUMES |= dict.fromkeys(("claude", "omp"), "--resume x-session-1")
+RESUMES |= dict.fromkeys(("claude", "gemini", "omp"), "--resume x-session-1")
 RESUMES |= dict.fromkeys(("opencode", "pi", "kimi"), "--session x-session-1")
 
 
@@ -47,9 +47,9 @@ def test_an_agent_has_its_own_grant_and_only_its_own_state(daemon, owner):
     turn(
         owner,
         "first",
-        "sh echo kept > ~/.claude/login; echo x > ~/.claude/settings.json; ls -a ~ > seen",
+        "sh ls -a ~ > seen; cd ~/.claude; echo kept > .credentials.json; echo x > settings.json",
     )
-    assert (daemon.user_home / ".claude/login").read_text() == "kept\n"
+    assert (daemon.user_home / ".claude/.credentials.json").read_text() == "kept\n"
     assert settings.read_text() == "{}"
     assert ".codex" not in (daemon.workspace / "seen").read_text()
 
@@ -89,13 +89,15 @@ def test_identity_errors_also_during_a_wait(owner):
         agent="a",
         text=f"hook {json.dumps(stranger | {'hook_event_name': 'SessionStart'})}",
     )
-    with pytest.raises(Refusal, match="agent_replaced"):
+    eventually(lambda: owner.call("agent.get", agent="a")["agent"]["session_id"] == "another")
+    owner.call("agent.prompt", agent="a", text="exit")
+    with pytest.raises(Refusal, match="agent_exited"):
         owner.finish(call)
     with pytest.raises(Refusal, match="agent_not_found"):
         owner.call("agent.prompt", agent="a", text="x")
 
     second = start(owner, "a")
-    with pytest.raises(Refusal, match="agent_replaced"):
+    with pytest.raises(Refusal, match="agent_exited"):
         wait(owner, "a", "idle", generation=1)
     call = waiting(second)
     owner.call("agent.prompt", agent="a", text="exit")

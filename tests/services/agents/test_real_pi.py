@@ -10,9 +10,10 @@ import pytest
 
 from tests.support.agents import commit_a_file, start, turn
 from tests.support.daemon import eventually
+from tests.support.needs import need
 
 PI = os.environ.get("GATEWAYD_TEST_PI")
-pytestmark = pytest.mark.skipif(not PI, reason="set GATEWAYD_TEST_PI, as scripts/test does")
+need(PI and os.path.exists(PI), "Node.js, and Pi at $GATEWAYD_TEST_PI, where scripts/test puts it")
 COMMANDS = {
     "Ask the worker": "gatewayd agent delegate worker 'Add a line'",
     "Add a line": "echo two >> file && git commit -qam 'Add a line' && echo committed",

@@ -51,6 +51,11 @@ def inside_a_file(cut):
     (cut.folder / "file").write_bytes((cut.folder / "file").read_bytes()[:1])
 
 
+def inside_a_file_of_each_worker(cut):
+    inside_a_file(cut)
+    (cut.folder / ".gitattributes").write_bytes(b"")
+
+
 def inside_the_entry(cut):
     cut.before_the_checkout()
     (cut.entry / "HEAD").write_text("0" * 40 + "\n")
@@ -74,6 +79,7 @@ def with_the_branch_locked(cut):
     [
         between_files,
         inside_a_file,
+        inside_a_file_of_each_worker,
         inside_the_entry,
         at_the_start_of_the_entry,
         with_the_branch_locked,

@@ -1,11 +1,16 @@
+from pathlib import Path
+
 import pytest
 
-from gateway.core.config import Config
+from gateway.core.config import AgentKind, Config
 from gateway.services.agents.kinds import identify
+from gateway.services.agents.menus import menu_on
 from gateway.services.agents.screen_rules import classify
 from gateway.services.repo.fork_plans import slug
+from tests.support.real_agents import KINDS
 
 CONFIG = Config()
+SCREENS = Path(__file__).with_name("screens")  # See tests/agents/capture_screens.py.
 PROSE = "This step needs approval first (y/n)."
 
 
@@ -48,3 +53,45 @@ def test_slugs():
         "设备",
         "agent-240c8dec",
     ]
+
+
+def captured(kind, name):
+    title, *rows = (SCREENS / kind / f"{name}.txt").read_text().split("\n")
+    return rows, classify(CONFIG.agents, CONFIG.kinds[kind], rows, title)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_screens_of_the_real_programs(kind):
+    names = [file.stem for file in (SCREENS / kind).iterdir()]
+    assert len(names) >= 7
+    seen = {name: captured(kind, name)[1] for name in names}
+    assert {name: s and s.state for name, s in seen.items()} == {n: n.split("-")[0] for n in names}
+    assert seen["idle-with-text"].typed == "One Two"
+    assert seen["idle-after-prose"].failure is None
+    if CONFIG.kinds[kind].failed:
+        assert "out of credit" in seen["idle-after-failure"].failure
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "yes", "no"),
+    [
+        ("claude", "permission", 0, 2),
+        ("claude", "trust", 1, 0),
+        ("codex", "permission", 0, 2),
+        ("codex", "trust", 0, None),
+        ("gemini", "permission", 0, 2),
+        ("gemini", "trust", 0, 2),
+        ("pi", "permission", 0, 1),
+        ("pi", "trust", 0, 3),
+    ],
+)
+def test_menus_of_the_real_programs(kind, name, yes, no):
+    menu = menu_on(captured(kind, f"attention-{name}")[0])
+    assert (menu.selected, menu.index_for("y"), menu.index_for("No")) == (0, yes, no)
+    assert (menu.index_for("2"), menu.index_for("9"), menu.index_for("0")) == (1, None, None)
+
+
+@pytest.mark.parametrize(("pattern", "cause"), [("^> .*", "a group called"), ("(", "missing")])
+def test_a_bad_input_box_is_refused(pattern, cause):
+    with pytest.raises(ValueError, match=f"`input_box`.*{cause}"):
+        AgentKind(input_box=pattern)

@@ -59,7 +59,8 @@ def test_a_sarif_linter_and_none_at_all(project):
     daemon = project.start()
     assert "[providers]" in daemon.cli("check", status=3).stdout
     daemon.stop()
-    daemon.cli("check", status=3)
+    daemon.configure("daemon.autostart = false")
+    assert "not running" in daemon.cli("check", status=3).stderr
     daemon.configure("""
         [providers.bandit]
         sarif = ["bandit", "--quiet", "--format", "sarif"]

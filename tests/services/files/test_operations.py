@@ -215,3 +215,18 @@ def test_a_restart_removes_the_temporary_file_of_a_crash(tmp_path):
     (tmp_path / "kept").touch()
     Leftovers(tmp_path / "notes").sweep()
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["kept", "notes"]
+
+
+@pytest.mark.parametrize("is_repository", [True, False])
+def test_search_obeys_no_gitignore_above_the_project(unstarted, is_repository):
+    daemon, project = unstarted, unstarted.user_home / "project"
+    daemon.git("init", "-q", cwd=daemon.user_home)
+    (daemon.user_home / ".gitignore").write_text("*\n")  # As for a repository of dotfiles.
+    daemon.make_repository(project) if is_repository else project.mkdir()
+    (project / "src").mkdir()
+    for name, content in {".gitignore": "*.log", "src/a": "needle", "src/a.log": "needle"}.items():
+        (project / name).write_text(content)
+    pi = daemon.start(cwd=project).pi(daemon.grant("a", project))
+    for path in (".", "src"):
+        found = pi.call("search", path=path, query="needle")["matches"]
+        assert [match["path"] for match in found] == ["src/a"]

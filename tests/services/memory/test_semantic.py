@@ -3,13 +3,19 @@
 import os
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
-import numpy as np
 import pytest
 
-from gateway.services.memory.encoder import Encoder
 from tests.support.daemon import eventually
+from tests.support.needs import need_extra
+
+need_extra("semantic")
+import numpy as np  # noqa: E402
+
+from gateway.services.memory.encoder import Encoder  # noqa: E402
 
 NOTES = [
     "Our automobile fleet is serviced each spring",
@@ -35,7 +41,7 @@ def test_the_encoder_gives_the_models_published_similarities(model_cache):
     assert [a @ b, a @ c, b @ c] == pytest.approx([0.666, 0.105, 0.141], abs=0.03)
 
 
-def test_hybrid_search_finds_meaning_also_without_a_daemon(unstarted, model_cache):
+def test_hybrid_search_finds_meaning_also_on_first_use(unstarted, model_cache):
     unstarted.env["HF_HUB_CACHE"] = str(model_cache)
     daemon = unstarted.start()
     ee = daemon.ee()
@@ -112,3 +118,17 @@ def test_a_download_is_announced_and_can_be_turned_off(unstarted):
         eventually(lambda ee=ee: ee.search("x")["embeddings"] == "off")
         assert len(unstarted.events(event="model.download")) == announced
         unstarted.stop()
+
+
+def test_no_library_records_telemetry(unstarted, model_cache):
+    """Left to itself, ONNX Runtime writes a device id and its events under the home directory."""
+    unstarted.env |= {"HF_HUB_CACHE": str(model_cache), "HF_HUB_DISABLE_TELEMETRY": "0"}
+    before = set(unstarted.user_home.rglob("*"))
+    settle(unstarted.start().ee())
+    unstarted.stop()
+    assert set(unstarted.user_home.rglob("*")) == before
+
+    # The hub's downloader reads the same variable.
+    script = "import gateway.services.memory.encoder, huggingface_hub.constants as hub\n"
+    script += "assert hub.HF_HUB_DISABLE_TELEMETRY"
+    subprocess.run([sys.executable, "-c", script], env=unstarted.env, check=True)

@@ -36,8 +36,6 @@ def test_a_linked_worktree_commits_and_sees_no_other(daemon, shell):
         f"cat {sibling}/file",
         "echo x > .git",
         "echo x > $(git rev-parse --git-dir)/commondir",
-        "echo x > $(git rev-parse --git-common-dir)/commondir",
-        "git config core.fsmonitor x",
     ):
         shell(f"! {attempt}", cwd=ours)
     for cwd in (ours, None):

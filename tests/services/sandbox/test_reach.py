@@ -110,7 +110,7 @@ def test_toolchains_work_without_the_credentials_beside_them(unstarted, shell):
     (home / ".local/bin/tool").symlink_to(tool)
     beside = [
         ".cargo/credentials.toml",
-        "node/etc/npmrc",
+        "node/etc/credentials",
         ".local/share/uv/credentials/c",
         ".netrc",
     ]
@@ -193,8 +193,13 @@ def test_protected_paths_in_a_shell(daemon, shell):
 
     shell("git add -A && git commit -qm all")
     assert ".env\n" not in daemon.git("ls-files")
-    shell("git add -f .env && git commit -qm forced")  # Tracked now, but only as an empty file.
-    assert shell("cat .env").stdout == ""
+    shell("! git add -f .env")
+    secret = (ws / ".env").read_text()
+    (ws / ".env").write_text("")
+    daemon.git("add", "-f", ".env")
+    daemon.git("commit", "-qm", "Tracked, but only as an empty file")
+    (ws / ".env").write_text(secret)
+    assert shell("cat .env; git status -s").stdout == ""
 
     nebula = daemon.nebula(daemon.grant())
     pane = nebula.new_pane()

@@ -104,3 +104,16 @@ def test_a_parked_pane_is_closed_when_the_start_fails(daemon):
     with pytest.raises(Refusal, match="globs_not_subtrees"):
         owner.call("agent.start", name="a", kind="pi", pane_id=pane, profile="odd")
     eventually(lambda: owner.panes() == {})
+
+
+def test_a_pane_that_floods_while_it_is_handed_over_ends_no_other_pane(daemon):
+    owner, low = daemon.nebula(), daemon.nebula(daemon.grant("low"))
+    bystander = owner.new_pane()
+    for number in range(5):
+        pane = low.new_pane()
+        # A shell does not count as a program that the pane is busy with.
+        flood = "(bash -c 'while :; do printf %070000d 0; done' &)"
+        low.call("pane.prompt", pane_id=pane, text=flood)
+        eventually(lambda pane=pane: "00000000" in low.screen(pane))
+        assert start(owner, f"a{number}", "pi", pane_id=pane)["pane_id"] == pane
+    assert owner.call("pane.run", pane_id=bystander, command="true")["run"]["exit_code"] == 0

@@ -93,3 +93,22 @@ def test_a_word_in_capitals_is_found_in_either_case(word):
         for query in (word, word.replace("İ", "I").lower()):
             match = terms.match_expression(query)
             assert db.execute("SELECT rowid FROM terms(?)", [match]).fetchall() == [(1,)]
+
+
+FLOATING = "80x24,0,0[80x12,0,0{40x12,0,0,0,39x12,41,0,4},80x11,0,13,2,40x6,-4,2,1]"
+
+
+@pytest.mark.parametrize(
+    ("text", "panes"),
+    [
+        (f"5f87,{FLOATING}<40x6,-4,2,1>", "%0 %4 %2 %1"),
+        (f"38b5,{FLOATING}", "%0 %4 %2 %1"),  # While one is zoomed.
+        ("2c33,80x24,0,0[40x6,4,2,1,40x6,8,4,3]<40x6,8,4,3,40x6,4,2,1>", "%1 %3"),
+        ('{"V":2,"L":{}}', "%0 %1 %2"),
+    ],
+)
+def test_every_pane_has_a_place_though_it_floats_or_the_format_is_new(text, panes):
+    """The first three are as tmux 3.7 prints them."""
+    found = layout.of_tab(text, [layout.Leaf(40, 6, pane) for pane in panes.split()])
+    assert [leaf.pane for leaf in layout.leaves(found.tree)] == panes.split()
+    assert not found.is_exact

@@ -1,0 +1,130 @@
+"""Starting the daemon, and adding the repository, for a command that finds either missing."""
+
+import os
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from gateway.cli.output import complain
+from gateway.cli.serve import default_workspaces
+from gateway.client import AdminClient, ClientError, NotRunning
+from gateway.planes.admin.wire import Launched, WorkspaceInfo
+from gateway.system.paths import Paths, is_inside_a_grant
+
+T = TypeVar("T")
+
+
+def on_first_use(workspace: str, call: Callable[[], T]) -> T:
+    """The result of `call`, which is made again if the daemon or the workspace was missing."""
+    try:
+        return call()
+    except ClientError as error:
+        was_running = not isinstance(error, NotRunning)
+        is_missing = not was_running or error.code == "unknown_workspace"
+        if not is_missing or is_inside_a_grant() or not _is_turned_on():
+            raise
+    _set_up(workspace, was_running=was_running)
+    return call()
+
+
+def _options() -> Launched:
+    """Those of the running daemon, or else of the last one."""
+    with suppress(ClientError):
+        return AdminClient().call("launched", {}, Launched)
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return msgspec.json.decode(Paths().last_options.read_bytes(), type=Launched)
+    return Launched(None, nebula_tcp=False, strict=False)
+
+
+def _is_turned_on() -> bool:
+    from gateway.core.config_file import load_config
+
+    named = _options().config_file
+    return load_config(Path(named or Paths().config_file), required=bool(named)).daemon.autostart
+
+
+def _set_up(workspace: str, *, was_running: bool) -> None:
+    from gateway.cli import launching
+
+    paths, done = Paths(), []
+    with launching.sole_starter(paths):
+        try:
+            if not launching.is_serving(paths):
+                done.append(_start(paths))
+            if added := _add_if_missing(workspace, paths, was_running=was_running):
+                done.append(added)
+        finally:
+            if done:
+                complain("; ".join(done))
+
+
+def _start(paths: Paths) -> str:
+    """Returns what was done, in words."""
+    from gateway.cli import launching, service
+
+    arguments = _options().arguments()
+    has_service = not arguments and service.is_installed_for(paths)
+    if has_service and launching.start_service(paths):
+        return "started the user service"
+    launching.spawn(paths, arguments)
+    if has_service:
+        return "started the daemon, since the user service would not start"
+    return (
+        f"started the daemon, with {' '.join(arguments)} as before"
+        if arguments
+        else "started the daemon"
+    )
+
+
+def _add_if_missing(workspace: str, paths: Paths, *, was_running: bool) -> str | None:
+    """A new directory at a workspace's path is added only as `gatewayd start` there would."""
+    from gateway.cli.workspaces import describe_added
+
+    admin = AdminClient(workspace)
+    try:
+        admin.access()
+    except ClientError as error:
+        is_replaced = error.code == "workspace_replaced" and not was_running
+        if not admin.directory or not (is_replaced or error.code == "unknown_workspace"):
+            raise
+    else:
+        return None
+    added = admin.call("workspace.add", _project_at(workspace, paths), WorkspaceInfo)
+    return describe_added(added) + " anew, which ends its old grants" * is_replaced
+
+
+def _project_at(workspace: str, paths: Paths) -> dict[str, object]:
+    """What to add. A sandbox sees all of its workspace, so a wider folder must be named."""
+    from gateway.services.repo.layout import main_checkout, top_level
+
+    here, home = os.path.realpath(workspace), Path.home().resolve()
+    found = next(iter(default_workspaces(here)), None)
+    if workspace != ".":
+        return {"path": found or here}
+    if found and not home.is_relative_to(main_checkout(found)):
+        if found == top_level(here):
+            return {"path": found}
+        is_private = here.startswith(f"{home}/.")  # Such as ~/.ssh.
+        is_wide = _is_shared(here) or _holds_a_repository(here)
+        # An earlier release kept memories for any folder, with no daemon and no workspace.
+        if paths.memory_store(here).exists() or not (is_private or is_wide):
+            return {"path": found, "by_first_use": True}
+    raise ClientError(
+        "unknown_workspace",
+        f"{here} does not look like one project; go into one, or add it with "
+        "`gatewayd workspace add .`",
+    )
+
+
+def _is_shared(folder: str) -> bool:
+    """As /tmp and /usr/bin are."""
+    found = os.stat(folder)
+    return found.st_uid != os.geteuid() or bool(found.st_mode & stat.S_ISVTX)
+
+
+def _holds_a_repository(folder: str) -> bool:
+    return any(os.path.lexists(f"{folder}/{name}/.git") for name in os.listdir(folder))

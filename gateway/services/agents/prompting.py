@@ -1,0 +1,308 @@
+"""Getting a prompt into an agent's input box, and never into one of its dialogs."""
+
+import math
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+import trio
+
+from gateway.core.config import AgentKind
+from gateway.core.errors import Refused
+from gateway.core.settings import Settings
+from gateway.services.agents.detection import Detection, Look
+from gateway.services.agents.menus import menu_on
+from gateway.services.agents.presence import AGAINST_A_HOOK_SECONDS, Presence
+from gateway.services.terminal.handles import PanePrompter
+from gateway.services.terminal.keyboard import Key, Typing
+from gateway.services.terminal.views import Snapshot
+
+STARTUP_SECONDS = 30
+REACTION_SECONDS = 10  # For an agent that has started to show its box, or what was put there.
+# A program that has sent a hook and shows no box that we know may be of another version.
+UNKNOWN_BOX_SECONDS, UNKNOWN_BOX_BY_LINE_SECONDS = 10, 3
+ENTER_SECONDS, ENTERS = 3, 4  # A program may take Enter for a line break, or for a completion.
+SHOWN_ROWS = 20
+_KEY_PAUSE_SECONDS = 0.15  # Keys that arrive together are taken for a paste, or for one sequence.
+_DEAF_SECONDS, _STEADY_SECONDS = 0.7, 1
+_ANSWER_SECONDS = 3  # After that it is asking the next thing.
+_COMPARED_CHARACTERS = 12
+_NO_PROMPTS = ("/", "!")  # These begin a command of the program's own, or of a shell.
+# After these, Enter would choose a completion or continue the line.
+_CHANGES_ENTER = re.compile(r"((^|\s)[@$]\S*|\\)\Z")
+_ENTER, _ESCAPE = Key("enter"), Key("escape")
+
+
+class _Dropped(Exception):
+    """The program has read the text, and its input box has stayed as it was."""
+
+
+class Prompter:
+    """One prompt or answer for the agent that is in a pane now. Only one is under way at a time."""
+
+    def __init__(
+        self, settings: Settings, detection: Detection, pane: PanePrompter, presence: Presence
+    ) -> None:
+        self._detection, self._pane, self._presence = detection, pane, presence
+        self._kind = settings.config.kinds.get(presence.kind) or AgentKind()
+        self._name = presence.agent.name if presence.agent else presence.kind
+        self._last = Look([], None)
+
+    def _require_present(self) -> None:
+        if self._presence.agent:
+            self._presence.agent.require_active()
+        if self._detection.present.get(self._pane.shell) is not self._presence:
+            raise Refused("invalid_target", f"{self._name!r} is not running; read its pane")
+
+    async def _look(self) -> Look:
+        self._require_present()
+        self._last = await self._detection.look(self._pane.shell, self._kind)
+        return self._last
+
+    async def _until(self, seconds: float, holds: Callable[[Look], bool]) -> bool:
+        """It looks now, after each hook or output, and when the time is up."""
+        deadline = trio.current_time() + seconds
+        while True:
+            news = self._presence.news
+            if holds(await self._look()):
+                return True
+            if trio.current_time() >= deadline:
+                return False
+            with trio.move_on_at(deadline):
+                await news.wait()
+
+    def _refuse(self, code: str, why: str) -> NoReturn:
+        screen = "\n".join([row for row in self._last.rows if row.strip()][-SHOWN_ROWS:])
+        details = {**self._pane.place, "task_state": self._pane.task_state, "screen": screen}
+        raise Refused(code, f"{self._name!r} {why}. Its screen:\n{screen}", details)
+
+    def _refuse_to_answer(self, what_happened: str = "") -> NoReturn:
+        name = shlex.quote(self._name)
+        self._refuse(
+            "agent_not_ready",
+            f"is waiting for a person{what_happened}; answer with `gatewayd attach {name}` or "
+            f"`gatewayd agent answer {name} KEY...`",
+        )
+
+    def _asks(self, look: Look) -> bool:
+        is_known = self._presence.has_box or not self._presence.hooks
+        return self._presence.state == "attention" or (look.state == "attention" and is_known)
+
+    async def is_asking(self) -> bool:
+        """Its state lags behind its screen, so the two are given time to agree."""
+
+        def is_settled(look: Look) -> bool:
+            agrees = look.typed is None and self._presence.state == "attention"
+            return agrees or not self._asks(look)
+
+        await self._until(2 * AGAINST_A_HOOK_SECONDS, is_settled)
+        return self._asks(self._last)
+
+    async def _wait_for_box(self) -> None:
+        pane, presence, kind = self._pane, self._presence, self._kind
+
+        def has_given_sign(look: Look) -> bool:
+            if self._asks(look) or not (kind.wiring or kind.idle):
+                return True
+            is_blank = not any(map(str.strip, look.rows)) and not pane.reads_by_line()
+            return not presence.starting and not (is_blank and kind.input_box)
+
+        def shows_box(look: Look) -> bool:
+            if look.typed is not None or look.is_panel or self._asks(look):
+                return True
+            takes_lines = pane.reads_by_line() and pane.shell.state.bracketed_paste
+            return not presence.has_box and (takes_lines or not kind.input_box)
+
+        def left_of(seconds: float) -> float:
+            return (presence.first_sign_at or -math.inf) + seconds - trio.current_time()
+
+        deadline = trio.current_time() + STARTUP_SECONDS
+        while True:
+            if not await self._until(deadline - trio.current_time(), has_given_sign):
+                self._refuse("agent_not_ready", f"showed no input box in {STARTUP_SECONDS} s")
+            if presence.has_box:
+                await self._until(REACTION_SECONDS, shows_box)
+            elif not await self._until(left_of(UNKNOWN_BOX_BY_LINE_SECONDS), shows_box):
+                await self._until(
+                    0 if pane.reads_by_line() else left_of(UNKNOWN_BOX_SECONDS), shows_box
+                )
+            is_new = not presence.had_turn and left_of(REACTION_SECONDS) > 0
+            if has_given_sign(self._last) and not (is_new and await self._box_goes_again()):
+                break
+        if await self.is_asking():
+            self._refuse_to_answer()
+        await self._clear_the_way()
+        if presence.has_box and self._last.typed is None:
+            self._refuse("agent_not_ready", "does not show its input box")
+        if self._last.sighting and self._last.sighting.is_shell:
+            self._refuse(
+                "agent_not_ready", "would run the text as a shell command; leave that mode"
+            )
+
+    async def is_ready(self) -> bool:
+        """Whether a prompt would go in now. For a caller that can wait longer than one does."""
+        try:
+            await self._wait_for_box()
+        except Refused as refusal:
+            if refusal.reason != "agent_not_ready":
+                raise
+            return False
+        return True
+
+    async def _box_goes_again(self) -> bool:
+        """A program may show it, and then take it away to load a session or to ask something."""
+        hooks = self._presence.hooks
+        return self._last.typed is not None and await self._until(
+            _STEADY_SECONDS, lambda look: look.typed is None or self._presence.hooks != hooks
+        )
+
+    async def _clear_the_way(self) -> None:
+        last_turn, left = self._presence.last_turn, self._last.typed
+        was_interrupted = last_turn and last_turn.outcome == "interrupted"
+        if self._last.is_panel:
+            await self._pane.press(_ESCAPE, 1)
+            await self._until(REACTION_SECONDS, lambda look: look.typed is not None)
+        elif self._kind.restores_prompt and was_interrupted and self._shows_last_prompt():
+            await self._pane.press(Key("c", control=True), 1)
+            await self._until(REACTION_SECONDS, lambda look: look.typed != left)
+
+    def _shows_last_prompt(self) -> bool:
+        return bool(self._last.sighting and self._presence.shows_last_prompt(self._last.sighting))
+
+    async def prompt(
+        self, text: str, *, submit: bool, paste: bool, on_submit: Callable[[], None]
+    ) -> Snapshot:
+        """When it returns, a program whose input box or hooks are known has taken the prompt."""
+        attempt = partial(self._attempt, text, submit=submit, paste=paste, on_submit=on_submit)
+        with suppress(_Dropped):  # A program that is loading its session can show a deaf box.
+            return await attempt(may_repeat=not self._presence.had_turn)
+        return await attempt(may_repeat=False)
+
+    async def _attempt(
+        self,
+        text: str,
+        *,
+        submit: bool,
+        paste: bool,
+        on_submit: Callable[[], None],
+        may_repeat: bool,
+    ) -> Snapshot:
+        pane, presence = self._pane, self._presence
+        await self._wait_for_box()
+        before, shown = self._last.typed, ""
+        hooks, prompts, was_at_rest = presence.hooks, presence.prompts, presence.state != "running"
+
+        def guard() -> None:
+            self._require_present()
+            if presence.state == "attention":
+                self._refuse_to_answer()
+
+        def has_arrived(look: Look) -> bool:
+            return before is None or self._asks(look) or look.typed not in (None, before)
+
+        async def before_enter() -> None:
+            nonlocal shown, hooks, prompts
+            is_there = await self._until(REACTION_SECONDS, has_arrived)
+            if self._asks(self._last):
+                self._refuse_to_answer(" now, and the text may be left in its input box")
+            if not is_there and may_repeat and not pane.has_unread_input():
+                raise _Dropped
+            if not is_there:
+                self._refuse("prompt_not_delivered", "did not take the text into its input box")
+            shown, hooks, prompts = self._last.typed or "", presence.hooks, presence.prompts
+
+        is_full_screen = not pane.reads_by_line()
+        paste |= is_full_screen and pane.shell.state.bracketed_paste and bool(text.strip())
+        if submit and before is not None and _CHANGES_ENTER.search(text[-200:]):
+            text += " "
+        is_blank = not text.strip()
+        how = Typing(submit, guard, on_submit, None if is_blank else before_enter)
+        snapshot = await (pane.paste if paste else pane.prompt)(text, how)
+        if not submit or is_blank:
+            return snapshot
+        if before is not None:
+            await self._confirm_by_box(before, shown, prompts)
+        if is_full_screen and was_at_rest and not text.lstrip().startswith(_NO_PROMPTS):
+            if presence.hooks:
+                await self._confirm_by_hook(hooks)
+            elif presence.has_box:  # Its hooks may be turned off, or come only with a prompt.
+                presence.in_turn = presence.state == "running"
+        return snapshot
+
+    async def _confirm_by_box(self, before: str, shown: str, prompts: int) -> None:
+        ends = shown[:_COMPARED_CHARACTERS], shown[-_COMPARED_CHARACTERS:]
+
+        def is_taken(look: Look) -> bool:
+            if self._presence.prompts > prompts or look.is_panel or self._asks(look):
+                return True
+            typed = look.typed
+            return typed is not None and (typed == before or not any(end in typed for end in ends))
+
+        for enters_left in reversed(range(ENTERS)):
+            try:
+                if await self._until(ENTER_SECONDS, is_taken) or self._last.typed is None:
+                    return
+            except Refused:  # It has exited, as `/exit` makes it.
+                if shown.startswith("/") or self._presence.prompts > prompts:
+                    return
+                raise
+            if enters_left and not self._pane.has_unread_input():
+                await self._pane.press(_ENTER, 1)
+        self._refuse("prompt_not_delivered", "has left the text in its input box")
+
+    async def _confirm_by_hook(self, hooks: int) -> None:
+        presence = self._presence
+
+        def has_begun(look: Look) -> bool:
+            return presence.hooks > hooks or self._asks(look)
+
+        would_report = presence.fully_hooked or presence.hooks_begin_turns or presence.has_box
+        if not would_report or await self._until(STARTUP_SECONDS, has_begun):
+            return
+        if self._last.state != "running":
+            presence.not_taken()
+            self._detection.show(self._pane.shell)
+            self._refuse("prompt_not_delivered", "has not reported that it took the prompt")
+
+    async def _wait_for_dialog(self) -> None:
+        """The hook comes before it is drawn, and at first it ignores keys, against accidents."""
+        if self._presence.has_box:
+            await self._until(_ANSWER_SECONDS, lambda look: look.state == "attention")
+        if not self._pane.reads_by_line():
+            await trio.sleep(_DEAF_SECONDS)
+
+    async def answer(self, word: str) -> Snapshot:
+        """Give a short answer, such as `no` or `2`, the meaning that it has to a person."""
+        await self._wait_for_dialog()
+        pane, menu = self._pane, menu_on((await self._look()).rows)
+        how = Typing(guard=self._require_present)
+        if pane.reads_by_line() or not self._kind.input_box:
+            return await pane.prompt(word, how)
+        wanted = menu.index_for(word) if menu else None
+        if wanted is None and word.lower() in ("n", "no"):
+            return await pane.confirm(_ESCAPE, how)
+        if not menu and word.lower() in ("y", "yes", "1"):
+            return await pane.confirm(_ENTER, how)
+        if not menu or wanted is None:
+            self._refuse_to_answer(f", and has no choice that {word!r} stands for")
+        if steps := wanted - menu.selected:
+            await pane.press(Key("down" if steps > 0 else "up"), abs(steps))
+            moved = menu._replace(selected=wanted)
+            if not await self._until(REACTION_SECONDS, lambda look: menu_on(look.rows) == moved):
+                self._refuse_to_answer(f", and did not select {menu.choices[wanted]!r}")
+        return await pane.confirm(_ENTER, how)
+
+    async def press(self, keys: Sequence[Key]) -> None:
+        """Keys that a person has chosen. It returns once the state shows what came of them."""
+        if not await self.is_asking() and self._last.typed is not None:
+            self._refuse("agent_not_asking", "is not asking anything")
+        await self._wait_for_dialog()
+        for key in keys:
+            self._require_present()
+            await self._pane.press(key, 1)
+            await trio.sleep(_KEY_PAUSE_SECONDS)
+        with suppress(Refused):  # The answer has made it exit.
+            await self._until(_ANSWER_SECONDS, lambda _: self._presence.state != "attention")

@@ -1,0 +1,85 @@
+"""Git's settings as data: reading what Git lists, writing a file, and leaving out credentials."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gateway.core.secret_formats import name_of_secret_in
+
+_CREDENTIAL_KEY = re.compile(
+    r"credential\..*|core\.askpass|http\.(.*\.)?(extraheader|cookiefile|sslkey|(proxy)?sslcert.*)"
+    r"|.*\.[^.]*(token|passw(or)?d|passphrase|secret|api-?key|access-?key|private-?key)[^.]*"
+    r"|.*\.([^.]*-)?(pass|smtppass|auth|oauth|pat)",
+    re.DOTALL,
+)
+# Over HTTP a user name alone is often a token. Over SSH it is only a name.
+_LOGIN_IN_URL = re.compile(r"(?<=://)(?<!ssh://)[^/\s]*@|(?<=://)[^/\s:]*:[^/\s]*@")
+_LOGIN_IN_PROXY = re.compile(r"^[^/\s]*@")
+_IN_COMMAND = re.compile(r"authorization: ?\w+ +\w|\b(password|token|secret)=[^\s$]", re.IGNORECASE)
+_INCLUDE = re.compile(r"include(if\..*)?\.path", re.DOTALL)
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
+
+
+class Entry(NamedTuple):
+    """One line of a config file."""
+
+    key: str  # The section and the name are in lower case.
+    value: str | None  # None for a name alone, which means true.
+    scope: str = ""
+    file: str = ""
+
+    @property
+    def is_include(self) -> bool:
+        return bool(_INCLUDE.fullmatch(self.key))
+
+
+def parse(listing: bytes | bytearray, *, with_origins: bool = False) -> list[Entry]:
+    """What `git config --list -z` prints, perhaps with `--show-scope --show-origin`."""
+    fields, step = os.fsdecode(bytes(listing)).split("\0")[:-1], 3 if with_origins else 1
+    entries = []
+    for start in range(0, len(fields) - step + 1, step):
+        key, has_value, value = fields[start + step - 1].partition("\n")
+        scope, origin = fields[start : start + 2] if with_origins else ("", "")
+        file = os.path.normpath(origin[5:]) if origin.startswith("file:") else ""
+        entries.append(Entry(key, value if has_value else None, scope, file))
+    return entries
+
+
+def render(entries: Iterable[Entry]) -> str:
+    lines, last_header = [], ""
+    for entry in entries:
+        path, _, name = entry.key.rpartition(".")
+        section, has_subsection, subsection = path.partition(".")
+        quoted = f' "{subsection.translate(_ESCAPES)}"' if has_subsection else ""
+        if (header := f"[{section}{quoted}]\n") != last_header:
+            lines.append(last_header := header)
+        value = "" if entry.value is None else f' = "{entry.value.translate(_ESCAPES)}"'
+        lines.append(f"\t{name}{value}\n")
+    return "".join(lines)
+
+
+def without_credentials(entries: Iterable[Entry]) -> list[Entry]:
+    """A URL stays, without its login. Any other entry that holds a secret goes."""
+    kept = []
+    for entry in entries:
+        key, value = _LOGIN_IN_URL.sub("", entry.key), _LOGIN_IN_URL.sub("", entry.value or "")
+        if key.endswith(".proxy"):
+            value = _LOGIN_IN_PROXY.sub("", value)
+        is_command_name = key.startswith("alias.")
+        if (_CREDENTIAL_KEY.fullmatch(key) and not is_command_name) or _IN_COMMAND.search(value):
+            continue
+        if not name_of_secret_in(f"{key} {value}"):
+            kept.append(entry._replace(key=key, value=entry.value and value))
+    return kept
+
+
+def last(entries: Iterable[Entry], key: str) -> Entry | None:
+    """The one that is in force."""
+    return next((entry for entry in reversed(list(entries)) if entry.key == key), None)
+
+
+def is_true(entry: Entry | None) -> bool:
+    if entry is None:
+        return False
+    return entry.value is None or entry.value.lower() not in ("", "false", "no", "off", "0")

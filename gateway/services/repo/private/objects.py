@@ -1,0 +1,127 @@
+"""Bringing the sandbox's objects into the user's repository, each of them checked."""
+
+import hashlib
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+
+import trio
+
+from gateway.services.repo.git import complaint, output
+from gateway.services.repo.private.directory import PrivateDirectory
+from gateway.system import nofollow
+
+MAX_LFS_OBJECTS = 1_000_000
+_MAX_PACK_FILES = 65536
+_UNPACK_LIMIT = 100  # As in `git fetch`: fewer objects than this are stored loose.
+_KEEP = "gatewayd"
+_PACK = """
+git rev-list --objects --ignore-missing --missing=allow-any --stdin >/tmp/objects
+git pack-objects --quiet --local --delta-base-offset --stdout </tmp/objects >"$GIT_DIR/pack"
+"""
+_UNPACK = "git unpack-objects -q --strict </pack"
+_CONNECTED = 'git rev-list --objects --quiet --stdin "$@"'
+# After the user's `git gc`, a reflog inside may lead to a commit whose parents have gone.
+_MEND_REFLOGS = """
+git rev-list --objects --quiet --missing=allow-promisor --reflog --not --all ||
+    git reflog expire --stale-fix --expire=never --expire-unreachable=never --all
+"""
+
+
+def users_packs(directory: PrivateDirectory) -> list[str]:
+    return nofollow.names(f"{directory.users_objects}/pack", _MAX_PACK_FILES)
+
+
+class Delivery:
+    """The objects of one comparison of the two sides. `finish` it once the refs hold them."""
+
+    def __init__(self, directory: PrivateDirectory, known: Collection[str]) -> None:
+        """`known` are commits that the user has, at which Git's walks can stop."""
+        self._directory, self._known = directory, known
+        self._packs = users_packs(directory)
+        self._is_partial = any(name.endswith(".promisor") for name in self._packs)
+        self._has_loose = self._has_kept = False
+
+    def _is_collecting(self) -> bool:
+        return os.path.lexists(f"{self._directory.checkout.common}/gc.pid")
+
+    async def send(self, tips: set[str], blobs: set[str], mentioned: set[str]) -> str | None:
+        """Returns Git's complaint if they do not pass. Those only `mentioned` need not exist."""
+        if not (tips or blobs or mentioned):
+            return None
+        directory, stop_at = self._directory, [f"^{commit}" for commit in self._known]
+        packed = await directory.inside(_PACK, stdin=_lines([*tips, *blobs, *mentioned, *stop_at]))
+        if packed.status != 0:
+            return complaint(packed)
+        with open(directory.workshop / "pack", "rb") as pack:
+            count = int.from_bytes(pack.read(12)[8:], "big")
+        if not count:
+            store = "true"
+        elif count < _UNPACK_LIMIT and not (self._is_partial or self._is_collecting()):
+            store, self._has_loose = _UNPACK, True
+        else:
+            store, self._has_kept = self._index_pack(), True
+        # A partial clone lacks blobs by design, and only Git knows which it may lack.
+        needed = _lines([*tips, *(() if self._is_partial else blobs), *stop_at])
+        options = ["--missing=allow-promisor"] if self._is_partial else []
+        done = await directory.outside(f"{store}\n{_CONNECTED}", *options, stdin=needed, write=True)
+        if done.status != 0:
+            return complaint(done)
+        await trio.to_thread.run_sync(_copy_lfs_objects, directory)
+        return None
+
+    def _index_pack(self) -> str:
+        check = "--fsck-objects" if self._is_partial else "--strict"
+        return f"git index-pack --stdin --keep={_KEEP} {check} </pack >/dev/null"
+
+    async def finish(self) -> None:
+        """A `git gc --prune=now` deletes the loose objects that nothing held when it began.
+
+        It never deletes a pack that came later, so if one may have been running, they go in again.
+        """
+        directory = self._directory
+        if self._has_loose and (self._is_collecting() or users_packs(directory) != self._packs):
+            output(await directory.outside(self._index_pack(), write=True))
+            self._has_kept = True
+        for name in users_packs(directory) if self._has_kept else ():
+            path = f"{directory.users_objects}/pack/{name}"
+            if name.endswith(".keep") and nofollow.read(path, 64) == f"{_KEEP}\n".encode():
+                nofollow.remove(path)
+
+
+async def mend_reflogs(directory: PrivateDirectory) -> None:
+    await directory.inside(_MEND_REFLOGS, with_checkout=True, holds_locks=True)
+
+
+def _lines(words: list[str]) -> bytes:
+    return "".join(f"{word}\n" for word in words).encode()
+
+
+def _copy_lfs_objects(directory: PrivateDirectory) -> None:
+    """Those that the user lacks, if they are what their names say. It blocks."""
+    store = directory.users_lfs()
+    for entry in (
+        nofollow.walk(f"{directory.folder}/objects/lfs/objects", MAX_LFS_OBJECTS) if store else ()
+    ):
+        name = entry.name
+        target = f"{store}/objects/{name[:2]}/{name[2:4]}/{name}"
+        is_new = re.fullmatch("[0-9a-f]{64}", name) and not os.path.lexists(target)
+        if is_new and entry.is_file(follow_symlinks=False):
+            with suppress(_NotItsName):
+                _copy_checked(entry.path, target)
+
+
+class _NotItsName(Exception):
+    """The content of an LFS object has another hash."""
+
+
+def _copy_checked(path: str, target: str) -> None:
+    found = hashlib.sha256()
+    with nofollow.open_regular(path) as source, nofollow.replacing(target) as copy:
+        while chunk := source.read(1 << 20):
+            trio.from_thread.check_cancelled()
+            found.update(chunk)
+            copy.write(chunk)
+        if found.hexdigest() != os.path.basename(target):
+            raise _NotItsName

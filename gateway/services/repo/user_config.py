@@ -1,0 +1,208 @@
+"""Reading the Git configuration that is in force for the user, with its includes resolved."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gateway.core.settings import Settings
+from gateway.services.repo import config_entries
+from gateway.services.repo.config_entries import Entry
+from gateway.services.repo.git import Git, complaint, output
+from gateway.services.repo.pointers import Checkout
+from gateway.system import nofollow
+from gateway.system.directories import signature
+from gateway.system.paths import is_within
+from gateway.system.sandbox import Mount
+from gateway.system.system_mounts import is_system
+
+MAX_FILES = 64
+MAX_FILE_BYTES = 1 << 20
+_MAX_CACHED = 256
+_MAX_CACHED_BYTES = 64 << 10
+_OF_REPOSITORY = ("local", "worktree")
+_WITH_ORIGINS = "--show-scope", "--show-origin"
+
+
+@dataclass
+class UserConfig:
+    """The settings for one checkout. They hold credentials."""
+
+    entries: list[Entry] = field(default_factory=list)
+    files: dict[str, list[Entry]] = field(default_factory=dict)  # Each as it is written.
+    notices: list[str] = field(default_factory=list)
+    signatures: dict[str, object] = field(default_factory=dict)  # Of all that it depends on.
+
+    @property
+    def personal(self) -> list[Entry]:
+        """Those that hold in every repository, fit for a sandbox."""
+        return self._fit(entry for entry in self.entries if entry.scope not in _OF_REPOSITORY)
+
+    @property
+    def of_repository(self) -> list[Entry]:
+        return self._fit(entry for entry in self.entries if entry.scope in _OF_REPOSITORY)
+
+    def _fit(self, entries: Iterable[Entry]) -> list[Entry]:
+        return config_entries.without_credentials(e for e in entries if not e.is_include)
+
+    def last(self, key: str) -> Entry | None:
+        return config_entries.last(self.entries, key)
+
+    def covers(self, checkout: Checkout) -> dict[str, str]:
+        """The files in the Git directory that hold credentials, each as it is without them."""
+        return {
+            file: config_entries.render(kept)
+            for file, rows in self.files.items()
+            if is_within(file, checkout.common) and os.path.realpath(file) == file
+            if (kept := config_entries.without_credentials(rows)) != rows
+        }
+
+    def included_by_repository(self) -> list[Mount]:
+        """The files that the repository's own config includes, without their credentials."""
+        return [
+            Mount(
+                "text",
+                file,
+                content=config_entries.render(config_entries.without_credentials(rows)),
+            )
+            for file, rows in self.files.items()
+            if rows and rows[0].scope == "included" and not is_system(file)
+        ]
+
+    def is_current(self) -> bool:
+        return all(_signature(path) == known for path, known in self.signatures.items())
+
+
+class UserConfigs:
+    """It keeps what it has read until one of the files changes."""
+
+    def __init__(self, settings: Settings, git: Git) -> None:
+        self._settings, self._git = settings, git
+        self._home = str(Path.home())
+        self.config_home = os.environ.get("XDG_CONFIG_HOME") or f"{self._home}/.config"
+        self._cached: dict[str, UserConfig] = {}
+        self._parsed: dict[bytes, list[Entry]] = {}
+
+    async def read(self, checkout: Checkout | None) -> UserConfig:
+        key = checkout.git_dir if checkout else ""
+        if (config := self._cached.get(key)) is None or not config.is_current():
+            config = await self._read(checkout)
+            if len(self._cached) >= _MAX_CACHED:
+                self._cached.clear()
+            self._cached[key] = config
+        return config
+
+    async def parse(self, content: bytes) -> list[Entry] | None:
+        """The entries of one file. None if Git cannot read it."""
+        key = hashlib.sha256(content).digest()
+        if key not in self._parsed:
+            done = await self._git.parse_config("--file", "-", content=content)
+            if done.status != 0:
+                return None
+            entries = config_entries.parse(done.stdout.head)
+            if len(content) > _MAX_CACHED_BYTES:
+                return entries
+            if len(self._parsed) >= 2 * _MAX_CACHED:
+                self._parsed.clear()
+            self._parsed[key] = entries
+        return self._parsed[key]
+
+    def follow(self, path: str, named_in: str, checkout: Checkout | None) -> str | None:
+        """The real path of a file that a setting names, unless an agent may have chosen it."""
+        believed = checkout and checkout.believed(path)
+        return believed or self._settings.targets.follow(path, named_in or None)
+
+    def path_in(self, entry: Entry, relative_to: str) -> str:
+        value = os.path.expanduser(entry.value or "")
+        return os.path.normpath(os.path.join(relative_to, value))
+
+    async def _read(self, checkout: Checkout | None) -> UserConfig:
+        # The daemon may have been started from a hook, so GIT_DIR and the like are left out.
+        env = {k: v for k, v in os.environ.items() if k.startswith("GIT_CONFIG_")}
+        env |= {"HOME": self._home, "XDG_CONFIG_HOME": self.config_home}
+        config = UserConfig(signatures={"/etc/gitconfig": _signature("/etc/gitconfig")})
+        # Where the system's file is depends on how Git was built.
+        asked = await self._git.parse_config(
+            *_WITH_ORIGINS, env=env | {"GIT_CONFIG_GLOBAL": os.devnull}
+        )
+        found = config_entries.parse(asked.stdout.head, with_origins=True)
+        usual = [f"{self.config_home}/git/config", f"{self._home}/.gitconfig"]
+        scopes = {entry.file: "system" for entry in found if entry.file}
+        scopes |= dict.fromkeys(
+            [named] if (named := env.get("GIT_CONFIG_GLOBAL")) else usual, "global"
+        )
+        if checkout:
+            scopes[f"{checkout.common}/config"] = "local"
+            scopes[f"{checkout.git_dir}/config.worktree"] = "worktree"
+        for file, scope in scopes.items():
+            await self._load(config, checkout, file, scope, "")
+        entries = [entry for rows in config.files.values() for entry in rows]
+        if any(entry.is_include for entry in entries):
+            config.entries = await self._resolve_includes(config, checkout, env)
+            return config
+        if not config_entries.is_true(config_entries.last(entries, "extensions.worktreeconfig")):
+            entries = [entry for entry in entries if entry.scope != "worktree"]
+        config.entries = entries + [entry for entry in found if not entry.file]
+        return config
+
+    async def _load(
+        self, config: UserConfig, checkout: Checkout | None, file: str, scope: str, named_in: str
+    ) -> None:
+        """Add a file, and all that it could include."""
+        if file in config.files:
+            return
+        config.signatures[file] = _signature(file)
+        if not os.path.isfile(file):
+            return
+        real = self.follow(file, named_in, checkout)
+        content = nofollow.read(real, MAX_FILE_BYTES) if real else None
+        if content is None or len(config.files) >= MAX_FILES:
+            why = (
+                "it cannot be read, or is past a limit" if real else not_followed(named_in or file)
+            )
+            config.notices.append(f"Git's settings in {file} are left out: {why}")
+            return
+        if (rows := await self.parse(content)) is None:
+            said = complaint(await self._git.parse_config("--file", "-", content=content))
+            config.notices.append(f"Git's settings in {file} are left out: {said}")
+            return
+        config.files[file] = [row._replace(scope=scope, file=file) for row in rows]
+        inner_scope = "included" if scope in (*_OF_REPOSITORY, "included") else scope
+        for entry in config.files[file]:
+            if entry.is_include and entry.value:
+                included = self.path_in(entry, os.path.dirname(file))
+                await self._load(config, checkout, included, inner_scope, file)
+
+    async def _resolve_includes(
+        self, config: UserConfig, checkout: Checkout | None, env: dict[str, str]
+    ) -> list[Entry]:
+        """Git judges their conditions, in a sandbox that has only the files which were loaded."""
+        mounts = checkout.repository_mounts() if checkout else []
+        shown = [mount.path for mount in mounts]
+        for file, rows in config.files.items():
+            if not is_system(file) and not any(is_within(file, path) for path in shown):
+                mounts.append(Mount("text", file, content=config_entries.render(rows)))
+            elif (real := os.path.realpath(file)) != file and not is_system(real):
+                mounts.append(Mount("text", real, content=config_entries.render(rows)))
+        if checkout and any("onbranch:" in e.key for rows in config.files.values() for e in rows):
+            for name in ("HEAD", "reftable/tables.list"):
+                config.signatures[f"{checkout.git_dir}/{name}"] = _signature(
+                    f"{checkout.git_dir}/{name}"
+                )
+        env = env | {"GIT_DIR": checkout.git_dir if checkout else os.devnull}
+        done = await self._git.script(
+            mounts, "/", '"$0" config -z --list "$@"', *_WITH_ORIGINS, env=env
+        )
+        return config_entries.parse(output(done), with_origins=True)
+
+
+def not_followed(pointer: str) -> str:
+    return f"an agent could have changed {pointer} to lead there"
+
+
+def _signature(path: str) -> object:
+    try:
+        return signature(os.stat(path))
+    except OSError:
+        return None

@@ -1,0 +1,225 @@
+"""An agent's own files, such as `~/.claude`, as its sandbox sees them.
+
+A folder of settings is a private one inside. Of the user's entries it has the login and the
+history to write, copies of the files that the program rewrites, and the rest read-only. So nothing
+that a sandbox writes there is obeyed by the same program outside.
+"""
+
+import os
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+from gateway.core.config import AgentKind
+from gateway.services.sandbox import gemini_extension, host_secrets
+from gateway.services.sandbox.followed_files import Followed
+from gateway.services.sandbox.host_view import HostView
+from gateway.system import layering, nofollow, settings_copy, shared_login
+from gateway.system.layering import Entry
+from gateway.system.paths import is_within, workspace_hash
+from gateway.system.private_files import make_private_directory
+from gateway.system.sandbox import Mount
+from gateway.system.settings_copy import Copy
+from gateway.system.shared_login import Login
+
+# Transcripts fill these folders, so the search for symlinks stops, nearest the top first.
+MAX_LEVELS = 4
+MAX_ENTRIES = 4000
+MAX_MOUNTS = 256  # For the entries of one folder of settings.
+
+
+class AgentState:
+    """It adds one kind's files to a view. `stores` is shared by grants of equal rights."""
+
+    def __init__(self, view: HostView, kind: AgentKind, stores: Path) -> None:
+        self._view, self._kind, self._stores = view, kind, stores
+        self.followed = Followed([], [], [], [])
+        self.env: dict[str, str] = {}
+        self.login_variables: dict[str, str] = {}  # Those of the user's environment outrank them.
+
+    def show(self, environ: Mapping[str, str]) -> None:
+        kind, view = self._kind, self._view
+        places = {os.path.expanduser(place): place in kind.settings for place in kind.state}
+        if moved := environ.get(kind.state_variable):
+            self.env[kind.state_variable] = os.path.abspath(moved)
+            places = {os.path.abspath(moved) + "/": bool(kind.settings)}
+        for place, is_settings in places.items():
+            path = os.path.normpath(place)
+            if place.endswith("/") and not os.path.lexists(path):
+                os.makedirs(path, 0o700, exist_ok=True)  # Now, so that a first login is kept too.
+            real, inside = view.follow(path), view.landing(path)
+            if not is_settings or self._is_writable_anyway(inside):
+                if real and (point := view.show(path, real, write=True)) and os.path.isdir(real):
+                    self._show_shared(point, real)
+            elif view.may_cover(inside):
+                if not place.endswith("/"):
+                    self._show_copy(inside, real)
+                elif real:
+                    self._show_settings(inside, real)
+
+    def _is_writable_anyway(self, inside: str) -> bool:
+        """As a profile's `writable_mounts` can make it."""
+        over = self._view.mount_over(inside)
+        return bool(over and over.kind == "write" and self._view.on_host(inside))
+
+    def _own_folder(self, inside: str) -> str:
+        folder = self._stores / f"agent-{workspace_hash(inside)}"
+        make_private_directory(folder)
+        return os.path.realpath(folder)
+
+    def _copy(self, users: str, own: str, base: str) -> None:
+        self.followed.copies.append(Copy(users, own, base))
+        if os.path.basename(own) == ".claude.json":
+            content = nofollow.read(users, settings_copy.MAX_BYTES) or b""
+            if key := settings_copy.api_key_in(content):
+                self.login_variables["ANTHROPIC_API_KEY"] = key
+
+    def _show_copy(self, inside: str, real: str | None) -> None:
+        own = f"{self._own_folder(inside)}/{os.path.basename(inside)}"
+        if real:
+            self._copy(real, own, f"{own}.base")
+            self._view.put(Mount("write", inside, own))
+
+    def _show_shared(self, inside: str, real: str) -> None:
+        """A folder that is the user's own, but for its read-only and private entries."""
+        kind, view = self._kind, self._view
+        writable = _plain((*kind.logins, *kind.state_writable))
+        if kind.wiring == "opencode":
+            self.followed.watched_logins.append(os.path.realpath(f"{real}/auth.json"))
+        links = links_in(real, MAX_LEVELS, last=writable)
+        for _, path, target in view.dangling(inside, [k for k in links if _is_under(k, writable)]):
+            view.show(path, target, write=not view.is_in_checkout(target))
+        self._show_link_targets(inside, links)
+        self._cover_private_folders(inside)
+
+    def _show_settings(self, inside: str, real: str) -> None:
+        kind, view = self._kind, self._view
+        own = self._own_folder(inside)
+        entries = self._entries(real)
+        layering.update(Path(own), real, entries)
+        view.put_layer(Mount("write", inside, own), real, entries)
+        for name in (name for name, entry in entries.items() if entry.kind == "mount"):
+            view.put(_mount("read", f"{inside}/{name}", f"{real}/{name}"), f"{real}/{name}")
+        for name in kind.state_copied:
+            if name not in kind.state_read_only and not name.endswith("/"):
+                if users := view.follow(f"{real}/{name}"):
+                    self._copy(users, f"{own}/{name}", f"{own}.base/{name}")
+                elif not os.path.lexists(f"{real}/{name}"):
+                    self._copy(f"{real}/{name}", f"{own}/{name}", f"{own}.base/{name}")
+        for name in kind.state_writable:
+            self._share(f"{inside}/{name}", f"{real}/{name}")
+        if kind.wiring == "gemini":
+            gemini_extension.install(view.settings.paths, own)
+        for name in kind.logins:
+            self._share_login(inside, real, own, name)
+        links = links_in(real, MAX_LEVELS, last=_plain((*kind.state_writable, *kind.state_private)))
+        self._show_link_targets(inside, [k for k in links if k.partition("/")[0] in entries])
+        self._cover_private_folders(inside)
+
+    def _entries(self, real: str) -> dict[str, Entry]:
+        """What is shown read-only, and what is in the folders that are copied."""
+        kind = self._kind
+        copied = [name for name in kind.state_copied if name not in kind.state_read_only]
+        folders = _plain(tuple(name for name in copied if name.endswith("/")))
+        others = (shared_login.FOLDER, *kind.logins, *kind.state_writable, *kind.state_private)
+        left_out = _plain((*others, *copied))
+
+        def depth_of(path: str) -> int:
+            if path.partition("/")[0] in folders:
+                return 2
+            return 0 if any(fnmatchcase(path, pattern) for pattern in left_out) else 1
+
+        entries = layering.entries_of(real, depth_of) or {}
+        for name, entry in entries.items():
+            if entry.kind == "copy" and "/" not in name:  # It may be a login that we do not know.
+                entries[name] = Entry("mount", "")
+        if len(entries) > MAX_MOUNTS:
+            self._view.tell(f"{real!a} has over {MAX_MOUNTS} entries, and only so many are shown")
+            return dict(sorted(entries.items(), key=lambda item: len(item[0]))[:MAX_MOUNTS])
+        return entries
+
+    def _share(self, inside: str, users: str) -> None:
+        """History. It is made now, since a mount needs something to show."""
+        view, path = self._view, users.rstrip("/")
+        with suppress(OSError):
+            if users.endswith("/"):
+                os.mkdir(path, 0o700)
+            elif users.endswith(".jsonl"):
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+        if (real := view.follow(path)) and not view.is_closed(real):
+            is_writable = real == path or not view.is_in_checkout(real)
+            view.put(_mount("write" if is_writable else "read", inside.rstrip("/"), real), real)
+            view.shared += [real] * is_writable
+
+    def _share_login(self, inside: str, real: str, own: str, name: str) -> None:
+        view, path = self._view, f"{real}/{name}"
+        users = view.follow(path) if os.path.islink(path) else path
+        if not users or view.is_closed(users):
+            return
+        is_in_checkout = users != path and view.is_in_checkout(users)
+        can_be_linked = self._kind.wiring != "codex"
+        is_elsewhere = os.stat(os.path.dirname(users)).st_dev != os.stat(real).st_dev
+        if is_in_checkout or (can_be_linked and is_elsewhere):
+            view.put(_mount("read" if is_in_checkout else "write", f"{inside}/{name}", users))
+            view.tell(f"{path!a} is a symlink to where a refresh of its token may fail inside")
+            return
+        folder = f"{real}/{shared_login.FOLDER}"
+        self.followed.watched_logins.append(users)
+        self.followed.logins.append(Login(users, folder, f"{own}/{name}", can_be_linked))
+        view.put(_mount("write", shared_login.INSIDE, shared_login.mounted_part(folder)))
+
+    def _show_link_targets(self, inside: str, links: list[str]) -> None:
+        kind, view = self._kind, self._view
+        # Directly in the folder, a file such as `.env` is the agent's own login.
+        for link, path, target in view.dangling(inside, [k for k in links if "/" not in k]):
+            is_secret = host_secrets.is_secret(view.settings.policy, target)
+            if is_secret and os.path.isfile(target) and os.path.basename(target) == link:
+                view.show(path, target)
+        view.show_link_targets(inside, links)
+        pinned = [*kind.state_read_only, *(k for k in links if _is_under(k, kind.state_read_only))]
+        for name in pinned:
+            place = view.landing(f"{inside}/{name}")
+            real = view.on_host(place) or ""
+            if self._is_writable_anyway(place) and (os.path.isdir(real) or os.path.isfile(real)):
+                view.show(place, real, guarded=True)
+
+    def _cover_private_folders(self, inside: str) -> None:
+        """Those that lie in a folder of the user's, and hold what the program runs."""
+        for name in (name.rstrip("/") for name in self._kind.state_private if name.endswith("/")):
+            path = f"{inside}/{name}"
+            if (real := self._view.on_host(path)) and self._is_writable_anyway(path):
+                with suppress(FileExistsError):
+                    os.mkdir(real, 0o700)
+                self._view.put(Mount("write", path, self._own_folder(path)))
+
+
+def _mount(kind: Literal["read", "write"], inside: str, real: str) -> Mount:
+    return Mount(kind, inside, "" if inside == real else real, guarded=True)
+
+
+def _plain(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name.rstrip("/") for name in names)
+
+
+def _is_under(link: str, names: tuple[str, ...]) -> bool:
+    return any(is_within(link, name) for name in names)
+
+
+def links_in(folder: str, levels: int, last: tuple[str, ...] = ()) -> list[str]:
+    """The relative paths of the symlinks near the top. The folders in `last` are not searched."""
+    links: list[str] = []
+    ahead, room = deque([""]), MAX_ENTRIES
+    while ahead and room > 0:
+        above = ahead.popleft()
+        with suppress(OSError), os.scandir(f"{folder}/{above}") as listing:
+            for entry in islice(listing, room):
+                room, path = room - 1, above + entry.name
+                if entry.is_symlink():
+                    links.append(path)
+                elif entry.is_dir() and path.count("/") + 1 < levels and path not in last:
+                    ahead.append(path + "/")
+    return links

@@ -1,0 +1,110 @@
+"""Finding the secrets and symlinks in a folder that is mounted beside the root."""
+
+import os
+from collections import Counter
+from collections.abc import Container
+from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+import trio
+
+from gateway.core.globs import quick_test
+from gateway.core.policy import PathPolicy
+from gateway.system.toolchains import read_real_file
+
+MAX_DEPTH = 64  # A deeper or longer folder is hidden: a mount's path must fit the kernel's limit.
+MAX_FOLDER_BYTES = 2048
+_MAX_KEY_FILE_BYTES = 1 << 20
+_NOT_SEARCHED = frozenset({".git", "node_modules", "site-packages", "__pycache__"})
+
+
+class Found(NamedTuple):
+    """Paths relative to the folder. Those of folders end in a slash."""
+
+    secrets: list[str]
+    unlisted: list[str]  # Folders that could not be searched, so may hold anything.
+    links: list[str]
+
+
+def is_secret(policy: PathPolicy, real: str, *names: str) -> bool:
+    """Whether the policy covers what is at `real`, by that path or by one of its other `names`."""
+    paths = [path.lstrip("/") for path in (real, *names)]
+    if os.path.isdir(real):
+        return any(policy.secrets.covers(f"{path}/") for path in paths)
+    if any(map(policy.secrets.covers, paths)):
+        return True
+    if not any(map(policy.key_files.covers, paths)):
+        return False
+    try:
+        return b"PRIVATE KEY-----" in read_real_file(real, _MAX_KEY_FILE_BYTES)
+    except OSError:
+        return True
+
+
+def search(
+    policy: PathPolicy, real: str, named: str, skipped: Container[str], levels: int | None = None
+) -> Found:
+    """Search the folder `real`, which the user knows as `named`, to `levels` folders down.
+
+    It runs in a worker thread, and ends when the launch is cancelled.
+    """
+    is_candidate = quick_test(policy.secrets, policy.key_files)
+    is_all_in_doubt = is_candidate(real) or is_candidate(named)
+    found, folders = Found([], [], []), [""]
+    while folders:
+        trio.from_thread.check_cancelled()
+        folder = folders.pop()
+        try:
+            if folder.count("/") > MAX_DEPTH or len(os.fsencode(folder)) > MAX_FOLDER_BYTES:
+                raise PermissionError
+            entries = os.scandir(f"{real}/{folder}")
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:
+            found.unlisted.append(folder)
+            continue
+        with entries:
+            for entry in entries:
+                path = folder + entry.name
+                is_folder = entry.is_dir(follow_symlinks=False)
+                if entry.is_symlink():
+                    found.links.append(path)
+                elif entry.path in skipped or not (is_folder or entry.is_file()):
+                    continue
+                elif (is_all_in_doubt or is_candidate(path)) and is_secret(
+                    policy, entry.path, path, f"{named}/{path}"
+                ):
+                    found.secrets.append(f"{path}/" if is_folder else path)
+                elif is_folder and entry.name not in _NOT_SEARCHED and folder.count("/") != levels:
+                    folders.append(path + "/")
+    return found
+
+
+def folders_above(path: str) -> list[str]:
+    """Of a relative path, without the top. Each ends in a slash."""
+    return [f"{folder}/" for folder in PurePosixPath(path).parents[:-1]]
+
+
+def fit(real: str, masks: list[str], room: int) -> tuple[list[str], list[str]]:
+    """At most `room` masks, counting the folders above; and those that stand for many others."""
+
+    def is_over() -> bool:
+        return len({*masks, *(up for path in masks for up in folders_above(path))}) > max(room, 1)
+
+    if is_over():
+        masks = [path for path in masks if not _is_empty_file(f"{real}/{path}")]
+    crowded: list[str] = []
+    while is_over():
+        counts = Counter(up for path in masks for up in folders_above(path))
+        # The deepest folder that holds over half of them, or else the top.
+        folder = max((up for up, n in counts.items() if 2 * n > len(masks)), key=len, default="")
+        masks = [*(path for path in masks if not path.startswith(folder)), folder]
+        crowded.append(folder)
+    return masks, [folder for folder in crowded if folder in masks]
+
+
+def _is_empty_file(path: str) -> bool:
+    with suppress(OSError):
+        return not path.endswith("/") and os.lstat(path).st_size == 0
+    return False

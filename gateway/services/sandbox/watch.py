@@ -1,0 +1,143 @@
+"""What is done before and after a sandbox's commands."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+from gateway.core.audit import AuditLog
+from gateway.core.errors import Refused
+from gateway.core.grants import Grant
+from gateway.core.registry import Follower, Registry
+from gateway.core.settings import Settings
+from gateway.core.tasks import open_tasks
+from gateway.services.notices import Notices, Place
+from gateway.services.repo import left_behind
+from gateway.services.repo.for_sandboxes import TRACE_FILE
+from gateway.services.repo.service import Repositories
+from gateway.services.sandbox import private
+from gateway.services.sandbox.followed_files import FollowedFiles
+from gateway.services.sandbox.hazards import HazardWatch
+from gateway.services.sandbox.pins import Pins
+from gateway.services.sandbox.planner import Plan
+from gateway.system import nofollow
+from gateway.system.folder_events import FolderEvents
+
+
+class SandboxWatch(Follower):
+    """It keeps Git in step and the pins in place, and tells the user what a sandbox has left."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        log: AuditLog,
+        repositories: Repositories,
+        notices: Notices,
+        pins: Pins,
+        hazards: HazardWatch,
+        followed: FollowedFiles,
+    ) -> None:
+        self._paths, self._log, self._repositories = settings.paths, log, repositories
+        self._notices, self._pins, self._hazards = notices, pins, hazards
+        self._followed = followed
+        self._traces_read: dict[Grant, int] = {}  # How far, of each grant's Git trace.
+
+    async def before_launch(self, grant: Grant, plan: Plan) -> None:
+        if plan.writes_root:
+            await self._hazards.before_launch(grant, plan.search)
+        await self._followed.keep(grant, plan.followed)
+        self._pins.keep(grant, plan.sandbox)
+        for notice in plan.sandbox.notices:
+            self._log.warning(
+                "sandbox.reduced", workspace=grant.workspace.path, grant=grant.name, detail=notice
+            )
+            self._notices.remember(Place(grant.workspace.path, grant.root.path), notice)
+
+    async def before_command(self, grant: Grant) -> None:
+        """Then the grant's Git has what the user has done."""
+        await self._repositories.bring_in(grant.root.path)
+        await self._followed.catch_up()
+
+    async def after_command(self, grant: Grant) -> None:
+        """Then the user's Git has what the grant has done, and nothing that it has planted."""
+        await self._repositories.bring_out(grant.root.path)
+        await self._hazards.after_command(grant.root.path)
+        await self._followed.catch_up()
+        await self._report_left_behind(grant)
+
+    @asynccontextmanager
+    async def waiting_for(self, grant: Grant) -> AsyncIterator[None]:
+        """`after_command` when the block ends, also with a timeout or because a pane has."""
+        try:
+            yield
+        except Refused:
+            await self.after_command(grant)
+            raise
+        await self.after_command(grant)
+
+    async def before_end(self, grant: Grant) -> None:
+        """An ending grant gets only seconds for this, so one that may wait does it first."""
+        await self._repositories.bring_out(grant.root.path)
+        await self._report_left_behind(grant)
+
+    async def _report_left_behind(self, grant: Grant) -> None:
+        trace = f"{private.tmp_of(self._paths, grant).resolve()}/{TRACE_FILE}"
+        found, start, root = (
+            nofollow.status(trace),
+            self._traces_read.get(grant, 0),
+            grant.root.path,
+        )
+        if not found or found.st_size == start:
+            return
+        pinned = [path.removeprefix(f"{root}/") for path in self._pins.paths(grant)]
+        pinned = [path for path in pinned if not path.startswith(("/", ".git/"))]
+        failures, end = await trio.to_thread.run_sync(left_behind.read_trace, trace, start, pinned)
+        if not grant.closed.is_set():
+            self._traces_read[grant] = end
+        for failure in failures:
+            index = await self._repositories.index_entries(grant, failure.paths)
+            if text := await trio.to_thread.run_sync(left_behind.explain, root, failure, index):
+                place, headline = Place(grant.workspace.path, root), "Git was left half done"
+                self._notices.report(place, "git.left_behind", text, headline=headline)
+
+    async def release(self, grant: Grant) -> None:
+        with trio.move_on_after(1):  # Its /tmp is about to go.
+            await self._report_left_behind(grant)
+        self._traces_read.pop(grant, None)
+
+    async def notices_since(self, moment: float, root: str | None, seconds: float) -> list[str]:
+        """Of one root, or of all. It waits that long for the searches after grants that ended."""
+        with trio.move_on_after(seconds) as waiting:
+            await self._hazards.wait_for_last_looks(root)
+        late = "the search for what the sandbox left goes on; `gatewayd logs` will have its result"
+        return self._notices.since(moment, root) + [late] * waiting.cancelled_caught
+
+
+@asynccontextmanager
+async def open_sandbox_watch(
+    settings: Settings,
+    log: AuditLog,
+    registry: Registry,
+    repositories: Repositories,
+    events: FolderEvents,
+    notices: Notices,
+) -> AsyncIterator[SandboxWatch]:
+    async with open_tasks(log) as tasks:
+        pins, hazards = (
+            Pins(repositories, events, notices),
+            HazardWatch(settings, repositories, events, notices, tasks),
+        )
+        followed = FollowedFiles(events, notices)
+        watch = SandboxWatch(settings, log, repositories, notices, pins, hazards, followed)
+        with (
+            registry.followed_by(watch),
+            registry.followed_by(pins),
+            registry.followed_by(hazards),
+            registry.followed_by(followed),
+        ):
+            followed.restore(registry.grants())
+            tasks.spawn("keeping agents' files in step", followed.run)
+            pins.restore(registry.grants())
+            hazards.restore(registry.grants())
+            tasks.spawn("keeping pins in place", pins.run)
+            yield watch

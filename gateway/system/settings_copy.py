@@ -1,0 +1,79 @@
+"""A sandbox's own copy of one of the user's settings files, which takes in the user's changes."""
+
+import json
+import os
+import stat
+from contextlib import suppress
+from typing import NamedTuple
+
+from gateway.system import nofollow
+
+MAX_BYTES = 64 << 20
+# Claude Code keeps a Console login among its settings. The sandbox gets it as a variable.
+API_KEY = "primaryApiKey"
+_ABSENT = object()
+
+
+class Copy(NamedTuple):
+    """Real paths."""
+
+    users: str
+    own: str
+    base: str  # The user's file as it last was, where no sandbox can write.
+
+
+def refresh(copy: Copy) -> None:
+    """The copy is written in place, since it may be mounted. It blocks."""
+    users, base = nofollow.read(copy.users, MAX_BYTES), nofollow.read(copy.base, MAX_BYTES)
+    if users is None:
+        if base is not None and not os.path.lexists(copy.users):
+            nofollow.remove(copy.own)
+            nofollow.remove(copy.base)
+        return
+    users, own = _without_login(users), nofollow.read(copy.own, MAX_BYTES)
+    if users == base and own:
+        return
+    if own is None or not os.access(copy.own, os.W_OK):
+        nofollow.remove(copy.own)
+    content = users if not own or own == base else merged(base or b"{}", users, own)
+    flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+    with nofollow.parent_of(copy.own, create=True) as (folder, name):
+        fd = os.open(name, flags, 0o600, dir_fd=folder)
+    with open(fd, "wb") as file:
+        os.fchmod(fd, 0o600 | os.lstat(copy.users).st_mode & stat.S_IXUSR)  # Git compares it.
+        file.write(content)
+        file.truncate()
+    nofollow.write(copy.base, users, 0o600)
+
+
+def api_key_in(content: bytes) -> str | None:
+    with suppress(ValueError, RecursionError, AttributeError):
+        if API_KEY.encode() in content and isinstance(key := json.loads(content).get(API_KEY), str):
+            return key
+    return None
+
+
+def _without_login(content: bytes) -> bytes:
+    if api_key_in(content) is None:
+        return content
+    return json.dumps({k: v for k, v in json.loads(content).items() if k != API_KEY}).encode()
+
+
+def merged(base: bytes, users: bytes, own: bytes) -> bytes:
+    """Of JSON, the sandbox's changes stay where the user has made none. Else the user's wins."""
+    try:
+        return json.dumps(_merge(*map(json.loads, (base, users, own))), indent=2).encode()
+    except (ValueError, RecursionError):
+        return users
+
+
+def _merge(base: object, users: object, own: object) -> object:
+    if users == base:
+        return own
+    if not isinstance(users, dict) or not isinstance(own, dict):
+        return users
+    old = base if isinstance(base, dict) else {}
+    values = {
+        key: _merge(*(side.get(key, _ABSENT) for side in (old, users, own))) for key in own | users
+    }
+    return {key: value for key, value in values.items() if value is not _ABSENT}

@@ -1,0 +1,215 @@
+"""The user's Git configuration inside, and the tools that hang on it."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from gateway.services.repo import config_entries
+from gateway.services.repo.config_entries import Entry
+from tests.support.checkouts import commit, fork, sh
+from tests.support.daemon import eventually
+from tests.support.needs import need_tool
+
+
+@pytest.fixture(params=["main", "tree"])
+def either(request):
+    return request.getfixturevalue(request.param)
+
+
+def with_tool(daemon, name):
+    daemon.stop()
+    daemon.env["PATH"] += f":{os.path.dirname(need_tool(name))}"
+    daemon.start()
+
+
+def test_the_effective_settings_come_in(either):
+    either.outside(
+        "mkdir -p ~/dotfiles ~/.config/git; mv ~/.gitconfig ~/dotfiles/git;"
+        " ln -s dotfiles/git ~/.gitconfig;"
+        "printf '[user]\\r\\n\\temail = work@example.invalid\\r\\n' > ~/dotfiles/work;"
+        f"git config --global includeIf.gitdir:{either.daemon.workspace}/.path '~/dotfiles/work';"
+        "git config --global includeIf.gitdir:/other/.path '~/dotfiles/other';"
+        "git config -f ~/dotfiles/other user.email other@example.invalid;"
+        "git config --global alias.hi '!echo \"a\\b\"; echo c';"
+        " git config --global some.new.key 'é #;';"
+        "echo '*.private' > ~/.config/git/ignore; echo '*.txt eol=crlf' > ~/attributes;"
+        "git config --global core.attributesFile '~/attributes'; touch a.private"
+    )
+    script = (
+        "git config user.email; git hi; git config some.new.key; git status -s;"
+        " git check-attr eol a.txt"
+    )
+    assert either.run(script).stdout == either.outside(script)
+    assert "work@" in either.outside(script)
+
+
+def test_credentials_stay_out(main, tree):
+    for scope in ("--global", "--local"):
+        main.outside(
+            f"git config {scope} credential.helper 'store SECRET';"
+            f" git config {scope} github.token SECRET;"
+            f"git config {scope} http.https://h.invalid.extraHeader 'Authorization: SECRET';"
+            f"git config {scope} url.https://SECRET@h.invalid/.insteadOf h:;"
+            f"git config {scope} remote.r.url https://me:SECRET@h.invalid/r"
+        )
+    for checkout in (tree, main):
+        listed = checkout.run("git config --list; cat $(git rev-parse --git-path config)").stdout
+        assert "SECRET" not in listed
+        assert "remote.r.url=https://h.invalid/r" in listed
+
+
+def test_a_running_sandbox_follows_the_config_without_its_credentials(main):
+    main.outside("git remote add r https://me:SECRET@h.invalid/first")
+    main.open()
+    for url in ("me:SECRET@h.invalid/second", "h.invalid/third", "SECRET@h.invalid/fourth"):
+        main.outside(f"git remote set-url r https://{url}")
+        shown = f"test ! -w .git/config && grep -q https://{url.split('@')[-1]} .git/config"
+        eventually(lambda shown=shown: main.typed(shown) == 0)
+        assert main.typed("grep SECRET .git/config") == 1
+
+
+@pytest.mark.parametrize("url", ["ssh://git@h.invalid/r", "git@h.invalid:r", "/srv/a@b/r"])
+def test_a_user_name_for_ssh_is_no_credential(url):
+    assert config_entries.without_credentials([Entry("remote.r.url", url)])[0].value == url
+
+
+@pytest.mark.parametrize("scope", ["--global", "--local"])
+def test_commits_are_unsigned_and_that_is_said_once(either, scope):
+    either.outside(f"for key in commit.gpgSign tag.gpgSign; do git config {scope} $key true; done")
+    assert "unsigned" in either.run(f"{commit('a')}; git tag -m v v1").stderr
+    assert either.run(commit("b")).stderr == ""
+
+
+def test_a_mask_cannot_be_committed(either):
+    either.outside("echo secret > .env; echo '!.env' > .gitignore; echo '*.log' > ~/ignored")
+    either.outside("git config core.excludesFile ~/ignored; touch a.log")
+    assert ".env is a secret that is masked" in either.run("! git add -f .env; ! git add -A").stderr
+    either.run("rm .gitignore; echo x > new; git add -A; git commit -qm all")
+    assert either.outside("git ls-files") == "first\nnew\n"
+
+
+def test_hooks_run_from_wherever_they_are(main, either):
+    main.outside(
+        "mkdir ~/hooks; printf '#!/bin/sh\\necho from home' > ~/hooks/pre-commit;"
+        " chmod +x ~/hooks/*;"
+        "printf '#!/bin/sh\\necho linked' > hook; chmod +x hook;"
+        " ln -s ../../hook .git/hooks/pre-commit"
+    )
+    assert either.run(commit("a")).stderr == "linked\n"
+    main.outside("git config --global core.hooksPath '~/hooks'")
+    assert either.run(commit("b")).stderr == "from home\n"
+
+
+def test_a_linked_folder_of_hooks_and_the_files_that_they_name(main, either):
+    either.run("true")
+    main.outside(
+        """mkdir hooks; echo 'cat "$(dirname $(readlink -f $0))/says"' > hooks/pre-commit;"""
+        "chmod +x hooks/*; echo linked > hooks/says; rm -r .git/hooks; ln -s ../hooks .git/hooks"
+    )
+    assert "linked\n" in either.run(commit("a")).stderr
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "include.path",
+        "core.excludesFile",
+        "core.hooksPath",
+        "commit.template",
+        "lfs.storage",
+        "link",
+    ],
+)
+def test_a_pointer_that_a_sandbox_wrote_shows_it_nothing(main, tree, setting):
+    key = main.daemon.user_home / ".ssh/id"
+    main.outside(
+        "mkdir ~/.ssh; printf '[a]\\nb = SECRET' > ~/.ssh/id; git config include.path ../more"
+    )
+    if setting == "link":
+        main.run(f"ln -s {key} more")
+    else:
+        is_folder = setting in ("core.hooksPath", "lfs.storage")
+        main.run(f"git config -f more {setting} {key.parent if is_folder else key}")
+    look = f"cat {key} $GATEWAYD_GRANT_DIR/git* 2>&1 || true; git config --list 2>&1 || true"
+    for checkout in (main, tree):
+        assert "SECRET" not in checkout.run(look).stdout
+
+
+def test_git_lfs(main):
+    daemon = main.daemon
+    with_tool(daemon, "git-lfs")
+    main.outside(
+        "git lfs install; git lfs track '*.bin'; head -c 9000 /dev/urandom > old.bin;"
+        "git add -A; git commit -qm lfs; touch -d '1 minute ago' old.bin"
+    )
+    work, said = fork(daemon)
+    assert (said, (work.path / "old.bin").read_bytes()) == (
+        "",
+        (main.path / "old.bin").read_bytes(),
+    )
+    for name, checkout in (("a", work), ("b", main)):
+        done = checkout.run(
+            f"head -c 9000 /dev/urandom > {name}.bin; git add -A; git commit -qm {name}"
+        )
+        assert done.stderr == ""
+        assert checkout.outside(f"git status -s; git show :{name}.bin").startswith(
+            "version https://"
+        )
+    work.run("rm old.bin; git checkout -q old.bin; test $(wc -c < old.bin) = 9000")
+    main.outside("git merge -q pebrel/f; git lfs fsck")
+    assert (main.path / "a.bin").read_bytes() == (work.path / "a.bin").read_bytes()
+
+    main.outside("rm -r .git/lfs/objects")
+    done = daemon.cli("agent", "start", "idle", "--name", "g", "--worktree")
+    assert "are only pointers" in done.stderr
+
+
+def test_lfs_with_its_store_elsewhere(either):
+    with_tool(either.daemon, "git-lfs")
+    add_and_remove = "{0}; git rm -q *.bin; git commit -qm gone"
+    either.outside(
+        "git lfs install; git config --global lfs.storage ~/store; git lfs track '*.bin';"
+        f"git add -A; {add_and_remove.format(commit('theirs.bin'))}"
+    )
+    either.run(add_and_remove.format(commit("ours.bin")))
+    assert either.outside("git cat-file --filters HEAD~:ours.bin") == "ours.bin\n"
+    assert either.run("git cat-file --filters HEAD~3:theirs.bin").stdout == "theirs.bin\n"
+
+
+def test_lfs_migrate(tree):
+    with_tool(tree.daemon, "git-lfs")
+    tree.outside(f"git lfs install; {commit('a.bin')}")
+    tree.run("git lfs migrate import --include=a.bin --include-ref=work --exclude-ref=main --yes")
+    assert tree.outside("git lfs ls-files -n; git lfs fsck >&2") == "a.bin\n"
+
+
+def test_husky_sets_itself_up_in_a_fork(main):
+    with_tool(main.daemon, "husky")
+    main.outside(
+        "mkdir .husky; echo 'echo refused; false' > .husky/pre-commit; git add -A; git commit -qm h"
+    )
+    work, _ = fork(main.daemon)
+    work.run("husky; git config core.hooksPath")
+    assert "refused" in work.run("husky; ! git commit --allow-empty -m x").stderr
+    main.outside("! git config core.hooksPath")
+
+
+def test_pre_commit_runs_from_the_main_checkouts_environment(main):
+    python = Path(need_tool("pre-commit")).with_name("python")
+    (main.path / ".pre-commit-config.yaml").write_text(
+        "repos:\n- repo: local\n  hooks:\n"
+        "  - {id: x, name: no bad files, entry: bad, language: fail, files: bad}\n"
+    )
+    main.outside(
+        f"{python} -m venv --without-pip .venv; echo .venv > .gitignore; git add -A;"
+        " git commit -qm c;"
+        f"""site=$({python} -c 'import sysconfig; print(sysconfig.get_path("purelib"))');"""
+        "for name in pre_commit cfgv identify nodeenv yaml virtualenv; do"
+        " cp -r $site/$name* .venv/lib/*/site-packages; done;"
+        " .venv/bin/python -m pre_commit install"
+    )
+    work, _ = fork(main.daemon)
+    assert "Failed" in work.run(f"! ({commit('bad')}); git rm -qf bad").stderr
+    work.run(commit("good"))
+    assert sh(main.daemon, work.path, "git log -1 --format=%s") == "good\n"
