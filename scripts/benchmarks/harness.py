@@ -37,8 +37,13 @@ class Daemon:
         self.workspace = self.make_repository("ws")
         self.process = None
 
+    def command(self, *argv, cwd=None, stdin=b""):
+        """What it printed, with the daemon's environment. By default it runs in the workspace."""
+        where = {"cwd": cwd or self.workspace, "env": self.env}
+        return subprocess.run(argv, input=stdin, check=True, capture_output=True, **where).stdout
+
     def make_repository(self, name):
-        subprocess.run(["git", "init", "-q", self.base / name], env=self.env, check=True)
+        self.command("git", "init", "-q", name, cwd=self.base)
         return self.base / name
 
     def make_large_repository(self, name):
@@ -80,6 +85,10 @@ class Daemon:
             self.process.wait()
 
     def close(self):
+        if self.process and self.process.poll() is None:
+            # This waits for the shells, which write their history as they end.
+            revoke = [GATEWAYD, "revoke", "--all"]
+            subprocess.run(revoke, cwd=self.workspace, env=self.env, capture_output=True)
         self.stop()
         tmux = ["tmux", "-S", self.home / "run" / "tmux.sock", "kill-server"]
         subprocess.run(tmux, env=self.env, capture_output=True)

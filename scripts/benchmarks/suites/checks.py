@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import subprocess
 
 from benchmarks.clients import Pi
 from benchmarks.harness import compare, scratch_daemon
@@ -27,8 +26,8 @@ def run(options):
         def ruff():
             for text in (BEFORE, next(versions)):
                 options = ["--no-cache", "--output-format=json", f"--stdin-filename={PATH}"]
-                done = _command(daemon, "ruff", "check", "--exit-zero", *options, text=text)
-                _require(b"old_mistake" in done.stdout, done)
+                said = daemon.command("ruff", "check", "--exit-zero", *options, stdin=text.encode())
+                _require(b"old_mistake" in said, said)
 
         def evaluate():
             after = next(versions)
@@ -43,7 +42,7 @@ def run(options):
 
         def check():
             (daemon.workspace / PATH).write_text(next(versions))
-            _command(daemon, "gatewayd", "check")
+            daemon.command("gatewayd", "check")
 
         rounds = options.rounds
         yield Row("host/evaluateChangeset", *compare(rounds, 5, evaluate, ruff), at_most=3)
@@ -63,14 +62,9 @@ def _fill(daemon):
         (folder / f"module{number}.py").write_text(f"{CLEAN}\n\nNUMBER = {number}\n")
     (daemon.workspace / PATH).write_text(BEFORE)
     (daemon.workspace / "pyproject.toml").write_text(SETTINGS)
-    _command(daemon, "git", "add", ".")
+    daemon.command("git", "add", ".")
     settings = ["-c", "user.name=Bench", "-c", "user.email=bench@example.invalid"]
-    _command(daemon, "git", *settings, "-c", "gc.auto=0", "commit", "-qm", "first")
-
-
-def _command(daemon, *argv, text=""):
-    where = {"cwd": daemon.workspace, "env": daemon.env}
-    return subprocess.run(argv, input=text.encode(), capture_output=True, check=True, **where)
+    daemon.command("git", *settings, "-c", "gc.auto=0", "commit", "-qm", "first")
 
 
 def _id(text):

@@ -1,7 +1,6 @@
 """How long a revoke takes while another grant keeps the daemon busy starting sandboxes."""
 
 import select
-import subprocess
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -17,10 +16,10 @@ HEAD_START_SECONDS = 0.3  # For the launches to be well under way.
 def run(options):
     with scratch_daemon() as daemon:
         large = daemon.make_large_repository("large")
-        _command(daemon, "git", "-C", large, "add", ".")
+        daemon.command("git", "-C", large, "add", ".")
         daemon.start().admin().call("workspace.add", {"path": str(large)}, dict)
         ways = {
-            "gatewayd revoke": partial(_command, daemon, "gatewayd", "revoke", "victim"),
+            "gatewayd revoke": partial(daemon.command, "gatewayd", "revoke", "victim"),
             "revoke on the socket": partial(daemon.admin().revoke, "victim"),
         }
         for label, revoke in ways.items():
@@ -45,7 +44,3 @@ def _time(daemon, large, revoke, launches):
         if calls and len(answered) == len(calls):
             raise RuntimeError("the launches were over before the revoke was")
     return seconds
-
-
-def _command(daemon, *argv):
-    subprocess.run(argv, cwd=daemon.workspace, env=daemon.env, check=True, capture_output=True)

@@ -25,9 +25,7 @@ def run(options):
 
 
 def _rows(rounds, daemon, label, workspace):
-    def command(*argv):
-        subprocess.run(argv, cwd=workspace, env=daemon.env, check=True, capture_output=True)
-
+    command = partial(daemon.command, cwd=workspace)
     nebula = Nebula(daemon.grant("bench", workspace))
     pane = nebula.call("tab.new")["action"]["pane_id"]
 
