@@ -35,12 +35,14 @@ from gateway.planes.endpoints import Endpoints, open_endpoints
 from gateway.planes.nebula.plane import NebulaPlane
 from gateway.planes.nebula.tcp import TcpEndpoint, stock_port_file
 from gateway.planes.pi.plane import PiPlane
+from gateway.services.agents.finishing import Finishing
 from gateway.services.agents.service import Agents, open_agents
 from gateway.services.checks.process import Services as ProviderServices
 from gateway.services.checks.service import Checks, open_checks
 from gateway.services.files.writing import Writer
 from gateway.services.grants.service import Grants, open_grants
 from gateway.services.grants.workspaces import Workspaces
+from gateway.services.history.service import History, open_history
 from gateway.services.memory.service import Memories, open_memories
 from gateway.services.notices import open_notices
 from gateway.services.repo.service import open_repositories
@@ -103,6 +105,8 @@ class _Services(NamedTuple):
     agents: Agents
     checks: Checks
     writer: Writer
+    history: History
+    finishing: Finishing
 
 
 class _Tcp(NamedTuple):
@@ -159,7 +163,7 @@ async def _run(
                         async with open_tasks(core.log) as tasks:
                             tasks.spawn("keeping the sockets in place", sockets.upkeep.run)
                             while await anext(signals) == signal.SIGHUP:
-                                _reload_on_signal(options, core)
+                                _reload_on_signal(sockets.host.reload)
                     endpoints.stop_all()
                     with trio.move_on_after(DRAIN_SECONDS):
                         await core.dispatcher.drain()
@@ -221,26 +225,41 @@ async def _open_services(core: _Core, tcp: _Tcp | None) -> AsyncIterator[_Servic
         open_folder_events() as events,
         open_notices(settings, log) as notices,
         open_repositories(*common, launcher, events, notices) as repositories,
-        open_sandbox_watch(settings, log, registry, repositories, events, notices) as watch,
-        open_sandboxes(*common, launcher, repositories, watch, port) as sandboxes,
+        open_history(settings, log, registry, repositories, notices) as history,
+        open_sandbox_watch(
+            settings, log, registry, repositories, events, notices, history
+        ) as watch,
+        open_sandboxes(*common, launcher, repositories, watch, history, port) as sandboxes,
         open_terminals(*common, launcher, repositories, sandboxes, watch, processes) as terminals,
-        open_grants(*common, launcher, sandboxes, processes, terminals) as grants,
+        open_grants(*common, launcher, sandboxes, processes, terminals, history) as grants,
         open_memories(settings, log, registry.credentials.is_token) as memories,
         open_agents(
-            *common, terminals, sandboxes, repositories, memories, watch, notices
+            *common, launcher, terminals, sandboxes, repositories, memories, watch, notices, history
         ) as agents,
         open_tasks(log) as providers,
         open_checks(
             ProviderServices(settings, log, dispatcher, registry, launcher, providers), repositories
         ) as checks,
+        open_tasks(log) as merges,
     ):
-        writer = Writer(settings.paths.state / "staged", checks.gate_write)
+        writer = Writer(settings.paths.state / "staged", checks.gate_write, history.before_write)
+        finishing = Finishing(log, registry, repositories, agents, checks, history, merges)
         with registry.followed_by(memories):
-            workspaces = Workspaces(*common, repositories, sandboxes, memories)
+            workspaces = Workspaces(*common, repositories, sandboxes, memories, history)
             await workspaces.restore()
             lifelines = Lifelines(settings, log, registry, processes)
             yield _Services(
-                workspaces, lifelines, watch, terminals, grants, memories, agents, checks, writer
+                workspaces,
+                lifelines,
+                watch,
+                terminals,
+                grants,
+                memories,
+                agents,
+                checks,
+                writer,
+                history,
+                finishing,
             )
 
 
@@ -250,7 +269,7 @@ def _note_options(paths: Paths, launched: Launched) -> None:
         write_private_file(paths.last_options, msgspec.json.encode(launched))
 
 
-def _reload(options: Options, core: _Core) -> None:
+def _reload(options: Options, core: _Core, history: History) -> None:
     """A bad file is refused, and the old config stays."""
     try:
         config = options.load_config(core.settings.paths)
@@ -260,12 +279,13 @@ def _reload(options: Options, core: _Core) -> None:
         error.args = (f"keeping the old config: {error}",)
         raise
     core.log_file.settings = config.log
+    history.prune_now()
     core.log.info("config.reloaded")
 
 
-def _reload_on_signal(options: Options, core: _Core) -> None:
+def _reload_on_signal(reload: Callable[[], None]) -> None:
     try:
-        _reload(options, core)
+        reload()
     except GatewayError as error:
         with suppress(OSError):  # The signal may have meant that our terminal has gone.
             print(f"gatewayd: {error}", file=sys.stderr)
@@ -316,6 +336,8 @@ class _Sockets(Follower):
             agents=services.agents,
             checks=services.checks,
             writer=services.writer,
+            history=services.history,
+            finishing=services.finishing,
             describe_pi=self._pi.describe,
             is_pi_bound=self._pi.is_bound,
             tcp_port=tcp.endpoint.port if tcp else None,
@@ -327,7 +349,7 @@ class _Sockets(Follower):
                 by_systemd=settings.by_systemd,
             ),
             stop=serving.cancel,
-            reload=partial(_reload, options, core),
+            reload=partial(_reload, options, core, services.history),
             examine=partial(
                 health.examine, settings, self.upkeep, services.lifelines, services.terminals, code
             ),

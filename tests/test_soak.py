@@ -17,7 +17,7 @@ from tests.support.processes import is_alive
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
-@pytest.mark.parametrize("run", ["crowd", "crashes", "disks", "upsets", "clock", "limits"])
+@pytest.mark.parametrize("run", ["crowd", "crashes", "undos", "disks", "upsets", "clock", "limits"])
 def test_short_run(run):
     if program := {"disks": "unshare", "clock": "faketime"}.get(run):
         need_program(program)

@@ -53,6 +53,11 @@ _COMMANDS = {
         ("pi", "pi:app", "Open sessions on a running Pi Daemon."),
         ("mcp", "mcp:mcp", "Offer a grant's tools to an MCP client, on stdio."),
     ],
+    "Review": [
+        ("diff", "history:diff", "Show what a grant or an agent has changed."),
+        ("undo", "history:undo", "Take back its last turn or run."),
+        ("checkpoints", "history:checkpoints", "List the moments that undo can go back to."),
+    ],
     "Insight": [
         ("watch", "watch:watch", "A live view of agents, grants and denials."),
         ("logs", "logs:logs", "Print, filter or follow the log."),

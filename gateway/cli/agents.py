@@ -2,16 +2,20 @@
 
 import os
 import time
+from contextlib import suppress
 from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
+from gateway.cli.changes import summarize
 from gateway.cli.first_use import on_first_use
 from gateway.cli.grants import revoke
 from gateway.cli.logs import local_time
 from gateway.cli.notices import print_notices
 from gateway.cli.options import (
+    AllowedSecrets,
     Json,
+    Mounts,
     ReadGlobs,
     Timeout,
     Ttl,
@@ -19,11 +23,12 @@ from gateway.cli.options import (
     Workspace,
     WriteGlobs,
     environment,
+    extras,
     refuse_stray_words,
     seconds,
     text_or_input,
 )
-from gateway.cli.output import complain, print_json, print_table, say
+from gateway.cli.output import complain, print_json, print_table, say, show_progress
 from gateway.cli.terminals import last_lines, pane_in, rows_for, terminals, typing_method
 from gateway.client import AdminClient, ClientError, NotRunning
 from gateway.client.transport import DEFAULT_TIMEOUT
@@ -36,6 +41,10 @@ app = App(
     name="agent", help="Start coding agents, each under a grant of its own, and talk to them."
 )
 
+app.command("gateway.cli.agent_log:log", name="log", help="Show what it did, turn by turn.")
+app.command("gateway.cli.finishing:merge", name="merge", help="Merge its branch, and remove it.")
+app.command("gateway.cli.finishing:discard", name="discard", help="Remove it, with its fork.")
+
 _MAY_BE_DASH = Parameter(allow_leading_hyphen=True)
 _RESTART_SECONDS, _RETRY_SECONDS = 60, 0.2
 _DAEMON_HAS_GONE = ("not_running", "connection_lost", "shutting_down")
@@ -44,6 +53,15 @@ _ENDED_BY_ITSELF = "pane_exited"  # As after a reboot. `agent stop` closes the p
 
 def agents_in(workspace: str) -> list[AgentInfo]:
     return AdminClient(workspace).call_here("agents", {}, list[AgentInfo])
+
+
+def agents_with_changes(workspace: str) -> list[AgentInfo]:
+    try:
+        return AdminClient(workspace).call_here("agents", {"changes": True}, list[AgentInfo])
+    except ClientError as error:
+        if error.code != "invalid_params":
+            raise
+    return agents_in(workspace)  # The daemon is of an earlier release.
 
 
 def _announce(action: dict[str, Any], *, json: bool) -> None:
@@ -84,6 +102,8 @@ def start(
     profile: str | None = None,
     read: ReadGlobs = (),
     write: WriteGlobs = (),
+    allow_secret: AllowedSecrets = (),
+    mount: Mounts = (),
     ttl: Ttl = None,
     workspace: Workspace = ".",
     json: Json = False,
@@ -99,7 +119,7 @@ def start(
         base: The commit that its worktree starts from. By default, `HEAD`.
         branch: The name of its worktree's branch.
         allow_dirty: Fork although there are uncommitted changes, which stay behind.
-        profile: Its grant's profile. By default `agents.profile` of the config.
+        profile: Its grant's profile. By default the workspace's in the config, or `agents.profile`.
     """
     refuse_stray_words(arguments, needs_dashes=True)
     text = None if prompt is None else text_or_input(prompt)
@@ -108,7 +128,8 @@ def start(
     params: dict[str, Any] = {"kind": kind, "name": name, "profile": profile}
     params |= {"read": read, "write": write, "ttl_seconds": None if ttl is None else seconds(ttl)}
     params |= {"arguments": arguments, "environment": _owners_environment()}
-    method, admin = "agent.start", AdminClient(workspace, timeout=None)
+    params |= extras(allow_secret, mount)
+    method, admin = "agent.start", AdminClient(workspace, timeout=None, on_progress=show_progress)
     if worktree or base is not None or branch is not None:
         method = "agent.fork"
         params |= {"base": base, "branch": branch, "allow_dirty": allow_dirty}
@@ -130,6 +151,8 @@ def resume(
     *arguments: str,
     all: bool = False,
     profile: str | None = None,
+    allow_secret: AllowedSecrets = (),
+    mount: Mounts = (),
     workspace: Workspace = ".",
     json: Json = False,
 ) -> int:
@@ -148,10 +171,13 @@ def resume(
     def resumed(name: str, workspace: str) -> dict[str, Any]:
         params: dict[str, Any] = {"name": name, "profile": profile, "arguments": arguments}
         params["environment"] = _owners_environment()
-        return AdminClient(workspace).call_here("agent.resume", params, dict[str, Any])
+        admin = AdminClient(workspace, on_progress=show_progress)
+        return admin.call_here("agent.resume", params | extras(allow_secret, mount), dict[str, Any])
 
+    began = time.time()
     if name is not None:
         _announce(resumed(name, workspace), json=json)
+        print_notices(began)
         return 0
     known, everywhere = _agents_here_or_everywhere(workspace, everywhere=False)
     lost, actions = list(filter(_was_lost, known)), []
@@ -167,6 +193,7 @@ def resume(
         print_json(actions)
     elif not lost:
         say("no agent has lost its pane")
+    print_notices(began)
     return int(len(actions) < len(lost))
 
 
@@ -185,6 +212,11 @@ def list_all(
         everywhere: Those of every workspace, as it does anyway outside one.
     """
     known, everywhere = _agents_here_or_everywhere(workspace, everywhere=everywhere)
+    for place in dict.fromkeys(agent.workspace for agent in known) if everywhere else [workspace]:
+        with suppress(ClientError):  # It may have been replaced or removed.
+            changes = {agent.name: agent.changes for agent in agents_with_changes(place)}
+            for agent in (a for a in known if not everywhere or a.workspace == place):
+                agent.changes = changes.get(agent.name)
     agents = [agent for agent in known if agent.active or all]
     if json:
         print_json(agents)
@@ -196,6 +228,7 @@ def list_all(
         "PANE": [agent.pane_id for agent in agents],
         "PROFILE": [agent.profile for agent in agents],
         "BRANCH": [agent.branch for agent in agents],
+        "CHANGES": [summarize(agent.changes) for agent in agents],
     }
     if all:
         columns["SINCE"] = [since(agent) for agent in agents]
@@ -247,7 +280,9 @@ def send(
         name: The agent's name.
         text: The prompt, or `-` to read it from standard input.
     """
-    sent = _send(workspace, name, text_or_input(text))
+    text, began = text_or_input(text), time.time()
+    sent = _send(workspace, name, text)
+    print_notices(began)
     if json:
         pane = pane_in(sent["snapshot"], sent["action"]["agent"]["pane_id"])
         print_json(sent["action"] | {"state_change_seq": pane["state_change_seq"]})

@@ -4,11 +4,22 @@ import os
 import time
 
 from gateway.cli.notices import print_notices
-from gateway.cli.options import Json, ProfileName, ReadGlobs, Ttl, Workspace, WriteGlobs, seconds
+from gateway.cli.options import (
+    AllowedSecrets,
+    Json,
+    Mounts,
+    ProfileName,
+    ReadGlobs,
+    Ttl,
+    Workspace,
+    WriteGlobs,
+    extras,
+    seconds,
+)
 from gateway.cli.output import complain, counted, print_json, print_table, say
 from gateway.client import AdminClient, ClientError, NotRunning
 from gateway.core.errors import invalid_params
-from gateway.planes.admin.wire import Amended, GrantInfo, Revoked, Status
+from gateway.planes.admin.wire import Amended, Granted, GrantInfo, Revoked, Status
 from gateway.system.paths import GRANT_DIR_VARIABLE, Paths
 
 _REVOKES_AT_ONCE = 32
@@ -19,9 +30,11 @@ def grant(
     name: str,
     /,
     *,
-    profile: ProfileName = "agent",
+    profile: ProfileName = None,
     read: ReadGlobs = (),
     write: WriteGlobs = (),
+    allow_secret: AllowedSecrets = (),
+    mount: Mounts = (),
     ttl: Ttl = None,
     pi_host: str = "local",
     replace: bool = False,
@@ -35,15 +48,17 @@ def grant(
         pi_host: The `hostInstanceId` of the Pi Daemon that will bind.
         replace: End the earlier grant even if it has live panes.
     """
-    made = AdminClient(workspace).grant(
-        name,
-        profile=profile,
-        read=read,
-        write=write,
-        ttl_seconds=None if ttl is None else seconds(ttl),
-        pi_host=pi_host,
-        replace=replace,
-    )
+    params = {
+        "name": name,
+        **({} if profile is None else {"profile": profile}),
+        **extras(allow_secret, mount),
+        "read": read,
+        "write": write,
+        "ttl_seconds": None if ttl is None else seconds(ttl),
+        "pi_host": pi_host,
+        "replace": replace,
+    }
+    made = AdminClient(workspace).call_here("grant", params, Granted)
     if json:
         print_json(made)
         return

@@ -10,15 +10,17 @@ from cyclopts import Parameter
 
 from gateway.core.errors import invalid_params
 from gateway.core.text import readable
+from gateway.system.paths import split_mounts
 
 Json = Annotated[bool, Parameter(help="Print JSON.")]
 Workspace = Annotated[
     str, Parameter(help="A directory in the workspace. By default, the current one.")
 ]
 ProfileName = Annotated[
-    str,
+    str | None,
     Parameter(
-        help="`agent` (the default), `read-only`, `reviewer`, `trusted` or one from the config."
+        help="`agent`, `read-only`, `reviewer`, `trusted` or one from the config. "
+        "By default the workspace's in the config, or else `agent`."
     ),
 ]
 ReadGlobs = Annotated[tuple[str, ...], Parameter(help="Read only what matches. Repeatable.")]
@@ -26,6 +28,14 @@ WriteGlobs = Annotated[
     tuple[str, ...], Parameter(help="Write only what matches. Repeatable. By default, as `--read`.")
 ]
 Ttl = Annotated[str | None, Parameter(help="End the grant after this long: `90s`, `30m`, `8h`.")]
+AllowedSecrets = Annotated[
+    tuple[str, ...], Parameter(help="Do not hide the secrets that match this glob. Repeatable.")
+]
+Mounts = Annotated[
+    tuple[str, ...],
+    Parameter(help="Show `DIR` in the sandbox too, or with `DIR:rw` writable. Repeatable."),
+]
+Yes = Annotated[bool, Parameter(help="Do not ask first.")]
 Timeout = Annotated[str, Parameter(help="How long to wait, such as `30s` or `1h`.")]
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -72,3 +82,13 @@ def text_or_input(text: str) -> str:
 def environment() -> dict[str, str]:
     """Ours, as far as JSON can carry it."""
     return {k: v for k, v in os.environ.items() if readable(k + v) == k + v}
+
+
+def extras(allow_secrets: Sequence[str], mounts: Sequence[str]) -> dict[str, Sequence[str]]:
+    """The parameters for `--allow-secret` and `--mount`, as far as they were given."""
+    read_only, writable = split_mounts(mounts, os.getcwd()) if mounts else ((), ())
+    for path in (*read_only, *writable):
+        if not os.path.exists(path):
+            raise invalid_params(f"{path} does not exist, so it cannot be mounted")
+    given = {"allow_secrets": allow_secrets, "mounts": read_only, "writable_mounts": writable}
+    return {key: values for key, values in given.items() if values}

@@ -26,6 +26,10 @@ def complain(message: str) -> None:
     print("gatewayd:", plain(message, keep="\n"), file=sys.stderr)
 
 
+def show_progress(text: str) -> None:
+    print(plain(text, keep="\n\t\r"), end="", file=sys.stderr, flush=True)
+
+
 @contextmanager
 def until_the_reader_leaves() -> Iterator[None]:
     """A reader such as `head` ends the block, and leaves the exit status as it would have been."""

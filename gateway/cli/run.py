@@ -14,17 +14,20 @@ import msgspec
 from gateway.cli.first_use import on_first_use
 from gateway.cli.notices import print_notices
 from gateway.cli.options import (
+    AllowedSecrets,
     Json,
+    Mounts,
     ProfileName,
     ReadGlobs,
     Ttl,
     Workspace,
     WriteGlobs,
     environment,
+    extras,
     refuse_stray_words,
     seconds,
 )
-from gateway.cli.output import complain, print_json, print_table
+from gateway.cli.output import complain, print_json, print_table, show_progress
 from gateway.client import AdminClient, NotRunning
 from gateway.core.errors import invalid_params
 from gateway.core.text import readable
@@ -45,9 +48,11 @@ _MEANINGS = {"read": "read", "write": "write", "hide-file": "masked", "hide-fold
 def run(
     *command: str,
     name: str | None = None,
-    profile: ProfileName = "agent",
+    profile: ProfileName = None,
     read: ReadGlobs = (),
     write: WriteGlobs = (),
+    allow_secret: AllowedSecrets = (),
+    mount: Mounts = (),
     ttl: Ttl = None,
     replace: bool = False,
     dry_run: bool = False,
@@ -65,15 +70,17 @@ def run(
     refuse_stray_words(command)
     if not command and not dry_run:
         raise invalid_params("give a command, as in `gatewayd run -- bash`")
-    admin = AdminClient(workspace)
+    admin = AdminClient(workspace, on_progress=show_progress)
     params = {
         "name": name,
-        "profile": profile,
+        **({} if profile is None else {"profile": profile}),
+        **extras(allow_secret, mount),
         "read": read,
         "write": write,
         "ttl_seconds": None if ttl is None else seconds(ttl),
         "replace": replace,
         "program": command[0] if command else "",
+        **({"dry_run": True} if dry_run else {}),
         "environment": environment(),
         "arguments": [readable(word) for word in command[1:2]],
     }
@@ -81,7 +88,7 @@ def run(
     plan = on_first_use(workspace, lambda: admin.call_here("run.begin", params, RunPlan))
     surroundings: Surroundings = msgspec.convert(loads(plan.surroundings), Surroundings)
     status, failure = 0, None
-    said = surroundings.notices if isinstance(surroundings, Sandbox) else []
+    said = plan.warnings + (surroundings.notices if isinstance(surroundings, Sandbox) else [])
     try:
         for notice in said:
             complain(notice)

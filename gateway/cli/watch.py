@@ -13,7 +13,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from gateway.cli.agents import agents_in, last_turn, since
+from gateway.cli.agents import agents_with_changes, last_turn, since
+from gateway.cli.changes import summarize
 from gateway.cli.logs import local_time, log_file
 from gateway.cli.output import plain
 from gateway.client import AdminClient, ClientError
@@ -24,7 +25,17 @@ from gateway.system.lock import wait_exited
 _DENIALS = 8
 _HEADING_ROWS = 8  # Of the three tables, with the gaps between them.
 _PAUSE_SECONDS = 0.2  # Between redraws, so that a burst of events costs one.
-_AGENT_COLUMNS = "NAME", "KIND", "STATE", "PANE", "BRANCH", "PROJECT", "SINCE", "LAST TURN"
+_AGENT_COLUMNS = (
+    "NAME",
+    "KIND",
+    "STATE",
+    "PANE",
+    "BRANCH",
+    "CHANGES",
+    "PROJECT",
+    "SINCE",
+    "LAST TURN",
+)
 _STYLES = {"attention": "bold red", "running": "yellow", "finished": "green"}
 
 
@@ -103,10 +114,20 @@ def view(denials: deque[Event], height: int = sys.maxsize) -> tuple[RenderableTy
     agents = []
     for workspace in status.workspaces:
         with suppress(ClientError):  # It may have been replaced or removed.
-            found = agents_in(workspace.path)
+            found = agents_with_changes(workspace.path)
             project = os.path.basename(workspace.path)
             agents += [
-                (a.name, a.kind, a.state, a.pane_id, a.branch, project, since(a), last_turn(a))
+                (
+                    a.name,
+                    a.kind,
+                    a.state,
+                    a.pane_id,
+                    a.branch,
+                    summarize(a.changes),
+                    project,
+                    since(a),
+                    last_turn(a),
+                )
                 for a in found
                 if a.active
             ]

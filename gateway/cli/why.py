@@ -24,6 +24,8 @@ def why(
 ) -> int:
     """Name the rule that decides a file call, or that decided a request. Exits 0 allowed, 1 denied.
 
+    Where the grant's shell gets another answer, it gives that too.
+
     Args:
         name: A grant's name; or alone, a request id from the log.
         operation: `read` or `write`.
@@ -39,6 +41,11 @@ def why(
     verdict = "allowed" if found.allowed else "denied"
     with until_the_reader_leaves():
         print_json(found) if json else print(f"{verdict}: {plain(found.rule)}")
+        if found.shell and not json:
+            verdict = "allowed" if found.shell.allowed else "denied"
+            print(
+                f"That is for file calls. In its shell it is {verdict}: {plain(found.shell.rule)}"
+            )
     return 0 if found.allowed else 1
 
 

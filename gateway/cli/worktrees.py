@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import msgspec
 from cyclopts import App
 
+from gateway.cli.changes import summarize
 from gateway.cli.options import Json, Workspace
 from gateway.cli.output import print_json, print_table
 from gateway.client import AdminClient
+from gateway.services.history.views import Summary
 
 app = App(name="worktree", help="List or clean up the worktrees that agents were forked into.")
 
@@ -17,10 +20,14 @@ def _survey(workspace: str, *, clean: bool, json: bool) -> None:
         print_json(found)
         return
     rows = [
-        (w["path"], w["branch"], "removed" if w["removed"] else w["kept_because"] or "merged")
+        (
+            *(w["path"], w["branch"], w.get("agent")),
+            summarize(msgspec.convert(w.get("changes"), Summary | None)),
+            "removed" if w["removed"] else w["kept_because"] or "merged",
+        )
         for w in found
     ]
-    print_table([("WORKTREE", "BRANCH", "STATE"), *rows])
+    print_table([("WORKTREE", "BRANCH", "AGENT", "CHANGES", "STATE"), *rows])
 
 
 @app.command(name="list")

@@ -1,7 +1,7 @@
 """The admin socket or, inside a pane, that grant's control socket."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,7 +33,9 @@ class AdminClient:
         *,
         socket: str | os.PathLike[str] | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
+        on_progress: Callable[[str], None] | None = None,
     ) -> None:
+        self._on_progress = on_progress
         self.directory = ""
         with suppress(FileNotFoundError):  # `status` and `stop` work from a deleted directory too.
             self.directory = os.path.realpath(directory)
@@ -47,14 +49,16 @@ class AdminClient:
         self,
         name: str,
         *,
-        profile: str = "agent",
+        profile: str | None = None,
         read: Sequence[str] = (),
         write: Sequence[str] = (),
         ttl_seconds: float | None = None,
         pi_host: str = "local",
         replace: bool = False,
     ) -> wire.Granted:
-        params = {"name": name, "profile": profile, "read": read, "write": write}
+        """`profile` is by default the workspace's in the config, or else `agent`."""
+        params: dict[str, Any] = {"name": name, "read": read, "write": write}
+        params |= {} if profile is None else {"profile": profile}
         more = {"ttl_seconds": ttl_seconds, "pi_host": pi_host, "replace": replace}
         return self.call_here("grant", params | more, wire.Granted)
 
@@ -80,6 +84,10 @@ class AdminClient:
         request = {"jsonrpc": "2.0", "id": os.urandom(4).hex(), "method": method, "params": params}
         with self._connect() as transport:
             reply = msgspec.json.decode(transport.exchange(encode_line(request)))
+            while reply.get("method") == "progress":
+                if self._on_progress:
+                    self._on_progress(reply["params"]["text"])
+                reply = msgspec.json.decode(transport.receive())
         if error := reply.get("error"):
             if error["data"]["reason"] == "method_not_found":
                 error["message"] += "; if gatewayd has been upgraded, run `gatewayd restart`"

@@ -1,18 +1,21 @@
 """The settings. `conf/config.toml` shows every default."""
 
+import os
 import re
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, field
 
 from gateway.core.errors import Invalid
 from gateway.core.globs import compiled
+from gateway.system.paths import split_mounts
 
 _MIB = 1 << 20
+Extensible = TypeVar("Extensible", "Profile", "Extras")
 DEFAULT_BRANCH_PREFIX = "pebrel/"  # That of the Nebula protocol.
 
 
@@ -49,7 +52,23 @@ _FIRST_PROFILE_KEYS = _words(
     "actions read write trusted siblings gate_writes agent_kinds network git_read_only mounts"
     " writable_mounts pass_env env"
 )
-_PROFILE_LIMITS = ("max_processes", "shared_memory_mb")
+KEYS_THAT_OPEN_NOTHING = ("max_processes", "shared_memory_mb", "checkpoints")
+
+
+class Extras(Section, frozen=True, omit_defaults=True):
+    """What a project's settings, or the owner's flags, add to a profile."""
+
+    mounts: tuple[HostPath, ...] = ()
+    writable_mounts: tuple[HostPath, ...] = ()
+    allow_secrets: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.mounts or self.writable_mounts or self.allow_secrets)
+
+    def added_to(self, earlier: Extensible) -> Extensible:
+        added: dict[str, tuple[str, ...]] = msgspec.structs.asdict(self)
+        both = {key: tuple(dict.fromkeys(getattr(earlier, key) + added[key])) for key in added}
+        return msgspec.structs.replace(earlier, **both)
 
 
 class Profile(Section, frozen=True):
@@ -70,22 +89,24 @@ class Profile(Section, frozen=True):
     env: dict[VariableName, Annotated[str, Meta(pattern=r"^[^\x00]*$")]] = {}
     max_processes: Annotated[int, Meta(ge=16, le=1 << 22)] = 4096  # In one sandbox, with threads.
     shared_memory_mb: Annotated[int, Meta(ge=1, le=1 << 20)] = 1024  # The size of its /dev/shm.
+    allow_secrets: tuple[str, ...] = ()  # Globs of the secrets that are not hidden from it.
+    checkpoints: bool = True
 
     def __post_init__(self) -> None:
-        _check_globs(self, "read", "write")
+        _check_globs(self, "read", "write", "allow_secrets")
 
     def identity(self) -> dict[str, object]:
         """The values from which a sandbox's home and an agent's sibling group get their names.
 
         A key that a release adds counts only where it is set, so an upgrade renames neither.
-        Limits never count: they open nothing.
+        Keys that open nothing never count.
         """
         defaults = type(self)()
         return {
             key: value
             for key, value in msgspec.structs.asdict(self).items()
             if key in _FIRST_PROFILE_KEYS
-            or (key not in _PROFILE_LIMITS and value != getattr(defaults, key))
+            or (key not in KEYS_THAT_OPEN_NOTHING and value != getattr(defaults, key))
         }
 
     def narrowed(self, read: Sequence[str], write: Sequence[str]) -> "Profile":
@@ -326,6 +347,29 @@ class ProviderSettings(Section, frozen=True):
             raise ValueError("`sarif` needs `files`, the globs of what the linter reads")
 
 
+class Checkpoints(Section, frozen=True):
+    max_file_mb: Annotated[int, Meta(ge=1, le=512)] = 32
+    max_store_mb: Annotated[int, Meta(ge=1)] = 4096  # Of each workspace.
+    keep_days: Annotated[float, Meta(gt=0, le=36_500)] = 14
+
+
+Line = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00\n]*$")]
+
+
+class Project(Section, frozen=True):
+    """The settings of one workspace."""
+
+    profile: str | None = None  # Of the grants and agents for which none is named.
+    mounts: tuple[Line, ...] = ()  # As `--mount` takes them.
+    allow_secrets: tuple[str, ...] = ()
+    copy: tuple[Line, ...] = ()  # Into each new worktree. They are lines of an ignore file.
+    setup: Annotated[str, Meta(pattern=r"^[^\x00]*$")] = ""  # A shell command, run there.
+    setup_seconds: Annotated[float, Meta(gt=0, le=86_400)] = 1800
+
+    def __post_init__(self) -> None:
+        _check_globs(self, "allow_secrets")
+
+
 def _built_in_providers() -> dict[str, ProviderSettings]:
     return {"ruff": ProviderSettings(ruff="ruff", edit=True)}
 
@@ -344,9 +388,25 @@ class Config(Section, frozen=True):
     checks: CheckBudgets = CheckBudgets()
     providers: dict[str, ProviderSettings] = field(default_factory=_built_in_providers)
     profiles: dict[str, Profile] = field(default_factory=BUILT_IN_PROFILES.copy)
+    checkpoints: Checkpoints = Checkpoints()
+    workspaces: dict[str, Project] = {}
 
     def profile(self, name: str) -> Profile:
         if name not in self.profiles:
             known = ", ".join(sorted(self.profiles))
             raise Invalid("unknown_profile", f"no profile is called {name!r}; there are: {known}")
         return self.profiles[name]
+
+    def project(self, workspace: str) -> Project:
+        found = (
+            project
+            for path, project in self.workspaces.items()
+            if os.path.realpath(os.path.expanduser(path)) == workspace
+        )
+        return next(found, Project())
+
+    def profile_in(self, workspace: str, name: str) -> Profile:
+        """With what that project adds."""
+        project = self.project(workspace)
+        read_only, writable = split_mounts(project.mounts, workspace)
+        return Extras(read_only, writable, project.allow_secrets).added_to(self.profile(name))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gateway.core.config import AgentKind, Config, Profile, ProviderSettings, Section
+from gateway.core.config import AgentKind, Config, Profile, Project, ProviderSettings, Section
 from gateway.core.errors import Invalid, Refused
 from gateway.system.paths import Paths, is_within
 
@@ -19,6 +19,7 @@ _NAMED_TABLES: dict[str, type[Section]] = {
     "profiles": Profile,
     "kinds": AgentKind,
     "providers": ProviderSettings,
+    "workspaces": Project,
 }
 
 
@@ -62,6 +63,11 @@ def _parse(document: dict[str, Any]) -> Config:
     config = msgspec.structs.replace(_convert(document, Config, ""), **tables)
     if config.agents.profile not in config.profiles:
         raise ValueError(f"agents.profile: there is no profile {config.agents.profile!r}")
+    for path, project in config.workspaces.items():
+        if not path.startswith(("/", "~/")) or "\0" in path:
+            raise ValueError(f"workspaces.{path}: the path must start with `/` or `~/`")
+        if project.profile is not None and project.profile not in config.profiles:
+            raise ValueError(f"workspaces.{path}.profile: there is no profile {project.profile!r}")
     return config
 
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 import trio
 
-from gateway.core.config import Profile
+from gateway.core.config import Extras, Profile
 from gateway.core.errors import Denied, Ended, Rule, invalid_params
 from gateway.core.globs import compiled
 from gateway.core.grant_files import GrantFiles
@@ -36,19 +36,24 @@ _ENDINGS = {
 
 
 class Amendment(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The profile keys that the owner has changed on a live grant. None leaves a key as it is."""
+    """What the owner has changed of one grant's profile. None leaves a key as it is."""
 
     read: tuple[str, ...] | None = None
     write: tuple[str, ...] | None = None
+    extras: Extras = Extras()
 
     def check(self) -> None:
         """Refuse a bad glob."""
-        for patterns in (self.read, self.write):
+        for patterns in (self.read, self.write, self.extras.allow_secrets):
             compiled(patterns or ())
 
     def applied_to(self, earlier: Amendable) -> Amendable:
-        changes = {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
-        return msgspec.structs.replace(earlier, **changes)
+        globs = {"read": self.read, "write": self.write}
+        changes: dict[str, object] = {key: v for key, v in globs.items() if v is not None}
+        if isinstance(earlier, Amendment):
+            changes["extras"] = self.extras.added_to(earlier.extras)
+            return msgspec.structs.replace(earlier, **changes)
+        return self.extras.added_to(msgspec.structs.replace(earlier, **changes))
 
 
 class GrantRecord(msgspec.Struct, frozen=True, kw_only=True):

@@ -14,6 +14,8 @@ from gateway.system.directories import read_file
 from gateway.system.paths import is_within
 
 _MAX_KEY_FILE_BYTES = 1 << 20
+_CHANGE_LIST = "change that list in the config or grant with `--profile trusted`"
+_ALLOW_SECRET = "grant with `--allow-secret`, or list it in the workspace's `allow_secrets`"
 # Listings deny often and explain never, so the explanation is made on demand.
 Objection = Callable[[], Denied]
 
@@ -43,7 +45,7 @@ class PathPolicy:
         for holder, globs in rules.read:
             if not (globs.reaches(path) if directory else globs.covers(path)):
                 return lambda: _out_of_scope("read", path, holder, globs)
-        if not rules.trusted and self.is_secret(root, path + "/" if directory else path):
+        if not rules.trusted and self.hides(rules, root, path + "/" if directory else path):
             return lambda: self._secret("read", path + "/" if directory else path)
         return None
 
@@ -67,10 +69,13 @@ class PathPolicy:
             return lambda: _installed(path)
         if self.read_only.covers(path):
             rule = Rule("protected.read_only", None, "write", path, self.read_only.deciding(path))
-            return lambda: _protected("can make other programs run code", rule)
-        if self.is_secret(root, path):  # Nobody should overwrite what they cannot see.
+            return lambda: _protected("can make other programs run code", rule, _CHANGE_LIST)
+        if self.hides(rules, root, path):  # Nobody should overwrite what they cannot see.
             return lambda: self._secret("write", path)
         return None
+
+    def hides(self, rules: Rules, root: Root, path: str) -> bool:
+        return self.is_secret(root, path) and not rules.allows_secret(path)
 
     def is_secret(self, root: Root, path: str) -> bool:
         if self.secrets.covers(path):
@@ -89,9 +94,9 @@ class PathPolicy:
     def _secret(self, operation: str, path: str) -> Denied:
         if self.secrets.covers(path):
             rule = Rule("protected.secrets", None, operation, path, self.secrets.deciding(path))
-            return _protected("is a secret", rule)
+            return _protected("is a secret", rule, _ALLOW_SECRET)
         rule = Rule("protected.key_files", None, operation, path, self.key_files.deciding(path))
-        return _protected("holds a private key", rule)
+        return _protected("holds a private key", rule, _ALLOW_SECRET)
 
 
 def _own(operation: str, path: str) -> Denied:
@@ -111,11 +116,10 @@ def _installed(path: str) -> Denied:
     )
 
 
-def _protected(finding: str, rule: Rule) -> Denied:
+def _protected(finding: str, rule: Rule, remedy: str) -> Denied:
     return Denied(
         "protected_path",
-        f"{rule.subject} {finding} (rule {rule.name}: {rule.pattern}); to allow it, change that "
-        "list in the config or grant with `--profile trusted`",
+        f"{rule.subject} {finding} (rule {rule.name}: {rule.pattern}); to allow it, {remedy}",
         rule,
     )
 

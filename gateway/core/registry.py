@@ -231,6 +231,7 @@ class Registry:
         """
         parent = maker.grant
         check_name(new.name)
+        new.amendment.check()
         if len(parent.lineage) >= MAX_DEPTH:
             raise Refused("too_deep", f"grants nest at most {MAX_DEPTH} deep")
         full_name = parent.workspace.path, new.name

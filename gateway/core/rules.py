@@ -39,6 +39,8 @@ class Rules:
     env: Mapping[str, str]
     max_processes: int
     shared_memory_mb: int
+    allow_secrets: tuple[Scope, ...]  # Unlike for `read`, none allows nothing.
+    checkpoints: bool
 
     @classmethod
     def of(cls, holder: str, profile: Profile) -> "Rules":
@@ -58,6 +60,10 @@ class Rules:
             env=profile.env,
             max_processes=profile.max_processes,
             shared_memory_mb=profile.shared_memory_mb,
+            allow_secrets=(Scope(holder, compiled(allowed)),)
+            if (allowed := profile.allow_secrets)
+            else (),
+            checkpoints=profile.checkpoints,
         )
 
     @property
@@ -66,6 +72,13 @@ class Rules:
         whole_root = all("" in (globs.subtrees() or ()) for _, globs in self.read + self.write)
         files = {Action.FILES_READ, Action.FILES_WRITE}
         return whole_root and files <= self.actions and not self.git_read_only
+
+    def allows_secret(self, path: str) -> bool:
+        scopes = self.allow_secrets
+        return bool(scopes) and all(
+            globs.covers(path) or (path.endswith("/") and globs.reaches(path[:-1]))
+            for _, globs in scopes
+        )
 
     def within(self, outer: "Rules") -> "Rules":
         """What both allow. Trusted rules have no sandbox, so they put no bound on one."""
@@ -76,6 +89,7 @@ class Rules:
             kinds = self.agent_kinds & outer.agent_kinds
         writable = _inside(self.writable_mounts, bound.writable_mounts)
         only_readable = (*self.mounts, *(p for p in self.writable_mounts if p not in writable))
+        secrets = self.allow_secrets + (() if outer.trusted else outer.allow_secrets)
         return Rules(
             actions=self.actions & outer.actions,
             read=self.read + outer.read,
@@ -92,6 +106,8 @@ class Rules:
             env=self.env,
             max_processes=min(self.max_processes, bound.max_processes),
             shared_memory_mb=min(self.shared_memory_mb, bound.shared_memory_mb),
+            allow_secrets=secrets if self.allow_secrets and bound.allow_secrets else (),
+            checkpoints=self.checkpoints,
         )
 
 

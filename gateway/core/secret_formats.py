@@ -22,8 +22,31 @@ _FORMATS = {
     "a gatewayd handle": rf"{HANDLE_PREFIX}[\w-]{{43}}",
 }
 _PATTERNS = {what: re.compile(pattern, re.ASCII) for what, pattern in _FORMATS.items()}
+REMOVED = "[removed]"
+_KEY_BLOCK = re.compile(r"(?s)-----BEGIN [A-Z ]{0,32}PRIVATE KEY.*?(?:-----END [A-Z ]*-----|\Z)")
+_WHOLE = [re.compile(rf"(?:{pattern})[\w+/=-]*", re.ASCII) for pattern in _FORMATS.values()]
+_VALUE = r"""(?:"[^"$\n]{1,4096}"|'[^'\n]{1,4096}'|[^\s"'$&;|][^\s"'&;|]*)"""
+_NAMED = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(://[^\s/:@]{0,256}:)[^\s/@]{1,4096}(?=@)",
+        r"(\b(?:authorization: ?\w{1,16}|bearer|[\w-]{0,24}(?:api-key|token):) {1,4})[\w.+/=-]{8,}",
+        rf"((?:token|secret|passw(?:or)?d|api[_-]?key|access[_-]?key)=){_VALUE}",
+        rf"(--(?:token|password|api-key) {{1,4}}){_VALUE}",
+    )
+]
 
 
 def name_of_secret_in(text: str) -> str | None:
     """Such as "a GitHub token"."""
     return next((what for what, pattern in _PATTERNS.items() if pattern.search(text)), None)
+
+
+def redact(text: str) -> str:
+    """With a mark in place of each credential that is known by its form, or by what names it."""
+    text = _KEY_BLOCK.sub(REMOVED, text)
+    for pattern in _WHOLE:
+        text = pattern.sub(REMOVED, text)
+    for pattern in _NAMED:
+        text = pattern.sub(rf"\1{REMOVED}", text)
+    return text

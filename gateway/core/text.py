@@ -1,6 +1,7 @@
 """Text from clients, files and programs: what in it is unsafe to pass on."""
 
 import re
+from collections.abc import Sequence
 
 # For character classes.
 CONTROLS = "\x00-\x1f\x7f-\x9f"
@@ -24,3 +25,9 @@ def readable(name: str) -> str:
 def encodable(text: str) -> str:
     """Without the halves of characters that a client's JSON can hold."""
     return text.encode(errors="replace").decode()
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """For a message: the first few, and how many more there are."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(readable(name)[:200] for name in names[:most]) + more

@@ -40,13 +40,14 @@ class Notices:
         self._settings, self._log, self._tasks, self._running = settings, log, tasks, 0
         self._recent: deque[_Notice] = deque(maxlen=MAX_KEPT)
 
-    def report(self, place: Place, event: str, text: str, *, headline: str | None = None) -> None:
-        """With a `headline`, it is a desktop notification too."""
+    def report(self, place: Place, event: str, text: str, *, headline: str | None = None) -> str:
+        """With a `headline`, it is a desktop notification too. Returns the text as it was told."""
         text = CONTROL_CHARACTER.sub(" ", readable(text))[:MAX_CHARACTERS]
         self._log.warning(event, workspace=place.workspace, target=place.root, detail=text)
         self.remember(place, text)
         if headline:
             self.notify(headline, text, {"STATE": event, "WORKSPACE": place.workspace})
+        return text
 
     def remember(self, place: Place, text: str) -> None:
         """For `since` alone."""

@@ -15,13 +15,19 @@ from gateway.system.errors import HostError
 T = TypeVar("T")
 Migration = str | Callable[[sqlite3.Connection], None]  # SQL statements, or a function.
 _BUSY_SECONDS = 5
+_KEPT_JOURNAL_BYTES = 8 << 20
 _CACHE_KIB = 256  # The kernel caches the file too, and there is a store for each workspace.
 
 
 class Database:
-    """`migrations[n]` takes the file from version n to n + 1. A newer file is left untouched."""
+    """`migrations[n]` takes the file from version n to n + 1. A newer file is left untouched.
 
-    def __init__(self, path: Path, migrations: Sequence[Migration]) -> None:
+    One that `shrinks` gives the room of deleted rows back to the file system.
+    """
+
+    def __init__(
+        self, path: Path, migrations: Sequence[Migration], *, shrinks: bool = False
+    ) -> None:
         self.path = path
         self._lock = threading.Lock()
         self._turn = trio.CapacityLimiter(1)  # Waiting here holds no thread.
@@ -33,6 +39,9 @@ class Database:
             path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
         try:
+            if shrinks and not _version(self._db):
+                self._db.execute("PRAGMA auto_vacuum = FULL")
+            self._db.execute(f"PRAGMA journal_size_limit = {_KEPT_JOURNAL_BYTES}")
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
             self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
             self._migrate(migrations)
@@ -83,6 +92,11 @@ class Database:
                 return result
 
         return await trio.to_thread.run_sync(run, limiter=turn)
+
+    def shrink(self) -> None:
+        """Empty the journal into the file. It blocks."""
+        with self._lock:
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").close()
 
     def copy_to(self, target: Path) -> None:
         """Make `target`, durably and in one step. It blocks."""

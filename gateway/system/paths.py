@@ -1,7 +1,7 @@
 """Where gatewayd keeps its sockets and files."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -118,6 +118,14 @@ class Paths:
         return self.data / "git"
 
     @property
+    def history_stores(self) -> Path:
+        return self.data / "history"
+
+    @property
+    def scratch(self) -> Path:
+        return self.cache / "scratch"
+
+    @property
     def hazard_records(self) -> Path:
         return self.state / "hazards"
 
@@ -159,6 +167,9 @@ class Paths:
     def memory_store(self, workspace: str) -> Path:
         return self.memory_stores / f"{workspace_hash(workspace)}.db"
 
+    def history_store(self, workspace: str) -> Path:
+        return self.history_stores / f"{workspace_hash(workspace)}.db"
+
     def sandbox_homes(self, workspace: str) -> Path:
         return self.cache / "homes" / workspace_hash(workspace)
 
@@ -189,3 +200,14 @@ def is_within(path: str, directory: str) -> bool:
 def is_inside_a_grant() -> bool:
     """Whether this process runs in a sandbox, or in a pane that is not the owner's."""
     return GRANT_DIR_VARIABLE in os.environ or os.path.isdir(SANDBOX_MARK)
+
+
+def split_mounts(given: Iterable[str], start: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The read-only and the writable ones of `DIR` and `DIR:rw`. `start` is for relative paths."""
+    read_only, writable = list[str](), list[str]()
+    for mount in given:
+        path = os.path.expanduser(mount[:-3] if mount.endswith((":rw", ":ro")) else mount)
+        (writable if mount.endswith(":rw") else read_only).append(
+            os.path.normpath(os.path.join(start, path))
+        )
+    return tuple(read_only), tuple(writable)

@@ -1,3 +1,3 @@
 """The fault runs. Each module in `RUNS` has a `run(options)` that yields lines of its report."""
 
-RUNS = ("crowd", "crashes", "disks", "upsets", "clock", "limits")
+RUNS = ("crowd", "crashes", "undos", "disks", "upsets", "clock", "limits")

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 from tests.support.agents import wait
 from tests.support.daemon import eventually
+from tests.support.history import state_of, write
 
 NEW_SESSION = {"claude": "/clear", "gemini": "/clear"}
 STATUS = {"claude": "/cost", "pi": "/session", "gemini": "/stats"}
@@ -27,6 +28,21 @@ def test_a_days_work(bench, kind):
     bench.result_of("run git mv file moved && git commit -qm second")
     assert bench.daemon.git("log", "-1", "--format=%an %s", "pebrel/a") == "Test second\n"
     assert "MARK-FOUND" in bench.result_of('tool memory_search {"query": "zebra"}')
+
+    fork = bench.daemon.base / "ws-worktrees/a"
+    write(fork, {"notes.py": "precious\n", "moved": "edited\n"})
+    before = state_of(bench.daemon, fork)
+    bench.result_of("run rm notes.py; git reset --hard HEAD~")
+    log = bench.daemon.cli_json("agent", "log", "a")
+    _, _, _, last = log["turns"]
+    assert [c["command"] for c in last["reported"]["tools"]] == [
+        "rm notes.py; git reset --hard HEAD~"
+    ]
+    assert {file["path"] for file in last["observed"]["files"]} == {"notes.py", "moved", "file"}
+    assert "rm notes.py" in last["reported"]["prompt"] and log["screen"]
+    assert kind == "opencode" or os.path.isfile(log["transcript"])
+    bench.cli("undo", "a", "--yes")
+    assert state_of(bench.daemon, fork) == before
 
     session = bench.info()["session_id"]
     bench.cli("agent", "stop", "a")

@@ -1,9 +1,13 @@
 """What only some of the real programs do, and what they do with each other."""
 
 import json
+import re
 import time
 
 import pytest
+
+from tests.support.daemon import eventually
+from tests.support.history import state_of, write
 
 
 def test_claude_delegates_to_codex_which_rebases_and_commits(bench):
@@ -47,6 +51,26 @@ def test_a_trust_screen_waits_for_a_person(bench, kind):
     assert {path: path.read_bytes() for path in before} == before
 
 
+@pytest.mark.parametrize("kind", ["claude", "codex"])
+def test_one_undo_repairs_rm_and_reset_in_the_main_checkout(bench, kind):
+    """The prompt is typed as a person would, so only the hook holds the agent back."""
+    bench.start(kind)
+    bench.turn("Hello")
+    write(bench.workspace, {"notes.py": "precious\n", "file": "staged\n"})
+    bench.daemon.git("add", "file")
+    before, pane = state_of(bench.daemon), bench.info()["pane_id"]
+    typed = "Please [[run rm notes.py; git reset --hard]]"
+    bench.daemon.nebula().call("pane.prompt", pane_id=pane, text=typed, submit=False)
+    eventually(lambda: "--hard]]" in bench.screen())
+    bench.press("enter")
+    bench.heard("rm notes.py")
+    assert bench.wait()["outcome"] == "completed" and state_of(bench.daemon) != before
+    log = bench.cli("agent", "log", "a").stdout
+    assert re.search(r"Bash +rm notes.py; git reset --hard", log) and "deleted   notes.py" in log
+    bench.cli("undo", "a", "--yes")
+    assert state_of(bench.daemon) == before
+
+
 def settings_in(home):
     names = ".claude.json", ".codex/config.toml", ".gemini/trustedFolders.json"
     return [home / name for name in (*names, ".pi/agent/settings.json")]
@@ -69,7 +93,7 @@ def test_dont_ask_again_is_kept_privately(bench, kind, command):
     bench.start(kind)
     bench.send(f"Please [[ask {command}]]")
     bench.wait(state="attention")
-    assert "ask again" in bench.screen()
+    eventually(lambda: "ask again" in bench.screen())  # The hook comes before the dialog.
     bench.send("2")
     assert bench.wait()["outcome"] == "completed"
     bench.start(kind, "b")

@@ -38,7 +38,8 @@ TABLES = (
 )
 # Spelled out, so that opening one to sandboxes, or adding one that is open, has to be meant.
 OWNER_ONLY = """agents.everywhere amend attach grant grant.vet health launched notices reload
-    run.begin run.end stop workspace.add workspace.remove worktrees"""
+    run.begin run.end stop workspace.add workspace.remove worktrees
+    checkpoints diff undo agent.log agent.merge agent.discard"""
 WITHOUT_AN_ACTION = """access descriptor revoke revoke.targets status why runtime.describe PING bind
     abort network/connect ee.daemon.capabilities ee.daemon.echo ee.daemon.shutdown"""
 WALK = """

@@ -1,17 +1,27 @@
 """Hooks, and what the agent and worktree commands need beyond the Nebula API."""
 
-from datetime import UTC, datetime
 from typing import Any
+
+from msgspec.structs import asdict
 
 from gateway.core.config import Action
 from gateway.core.methods import Effect, Who, always
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, Context
+from gateway.planes.admin.grants import extras_of
 from gateway.services.agents.roster import Agent
 from gateway.services.agents.starting import StartOptions, StartRequest
 from gateway.services.agents.talking import Settled
+from gateway.services.history.views import Summary
 from gateway.services.repo.model import ForkRequest, Survey
-from gateway.system.timestamps import timestamp
+from gateway.system.timestamps import timestamp_of
+
+_MAX_SUMMARIES = 64
+
+
+class WorktreeInfo(Survey):
+    agent: str | None = None
+    changes: Summary | None = None
 
 
 # It changes only what gatewayd knows of the agent, which must go on while the log's disk is full.
@@ -39,6 +49,8 @@ def _vet(context: Context, params: wire.StartParams) -> StartRequest:
         params.ttl_seconds,
         params.environment,
         must_run=True,
+        extras=extras_of(params),
+        progress=context.progress,
     )
     return agents.vet(caller, name, params.kind, None, params.profile, options)
 
@@ -48,7 +60,8 @@ async def start(context: Context, params: wire.StartParams) -> dict[str, Any]:
     return _started(await context.host.agents.start(_vet(context, params), params.directory, None))
 
 
-@METHODS.add("agent.fork", Action.TERMINAL, Effect.CHANGES)
+# Ctrl-C must end a long `setup`.
+@METHODS.add("agent.fork", Action.TERMINAL, Effect.CHANGES, waits_if=always)
 async def fork(context: Context, params: wire.ForkParams) -> dict[str, Any]:
     source = params.directory or context.authority.root.path
     how = ForkRequest(params.branch, params.base, None, params.allow_dirty)
@@ -59,7 +72,13 @@ async def fork(context: Context, params: wire.ForkParams) -> dict[str, Any]:
 @METHODS.add("agent.resume", Action.TERMINAL, Effect.CHANGES)
 async def resume(context: Context, params: wire.ResumeParams) -> dict[str, Any]:
     context.call.target, agents = params.name, context.host.agents
-    options = StartOptions(params.arguments, environ=params.environment, must_run=True)
+    options = StartOptions(
+        params.arguments,
+        environ=params.environment,
+        must_run=True,
+        extras=extras_of(params),
+        progress=context.progress,
+    )
     return _started(await agents.resume(context.authority, params.name, params.profile, options))
 
 
@@ -84,7 +103,6 @@ async def wait(context: Context, params: wire.WaitParams) -> list[Settled]:
 
 
 def _info(agent: Agent) -> wire.AgentInfo:
-    changed = datetime.fromtimestamp(agent.changed_at, UTC) if agent.changed_at else None
     return wire.AgentInfo(
         name=agent.name,
         generation=agent.generation,
@@ -99,14 +117,22 @@ def _info(agent: Agent) -> wire.AgentInfo:
         workspace=agent.workspace,
         outcome=agent.outcome,
         reason=agent.failure,
-        changed_at=timestamp(changed, "seconds") if changed else None,
+        changed_at=timestamp_of(agent.changed_at) if agent.changed_at else None,
     )
 
 
 @METHODS.add("agents", Action.TERMINAL, Effect.READS)
-async def agents(context: Context, params: wire.InWorkspace) -> list[wire.AgentInfo]:
-    """The newest agent of each name, ended or not."""
-    return [_info(agent) for agent in context.host.agents.newest_of_each_name(context.authority)]
+async def agents(context: Context, params: wire.AgentsParams) -> list[wire.AgentInfo]:
+    """The newest agent of each name, ended or not. Only the owner is told of their changes."""
+    host, viewer = context.host, context.authority
+    found = [_info(agent) for agent in host.agents.newest_of_each_name(viewer)]
+    if params.changes and viewer.grant.is_owner:
+        summaries = await host.history.summaries(
+            viewer, [agent.name for agent in found[-_MAX_SUMMARIES:]]
+        )
+        for agent in found:
+            agent.changes = summaries.get(agent.name)
+    return found
 
 
 @METHODS.add("agents.everywhere", Who.USER, Effect.READS)
@@ -115,6 +141,16 @@ async def agents_everywhere(context: Context, params: wire.Params) -> list[wire.
 
 
 @METHODS.add("worktrees", Who.OWNER, Effect.CHANGES)
-async def worktrees(context: Context, params: wire.WorktreeParams) -> list[Survey]:
+async def worktrees(context: Context, params: wire.WorktreeParams) -> list[WorktreeInfo]:
+    host, owner = context.host, context.authority
     context.call.target = "clean" if params.clean else "list"
-    return await context.host.agents.survey_worktrees(context.authority, clean=params.clean)
+    found = []
+    for survey in await host.agents.survey_worktrees(owner, clean=params.clean):
+        agent = host.agents.last_in_worktree(owner, survey.path)
+        found.append(WorktreeInfo(**asdict(survey)))
+        if agent and agent is host.agents.select(owner, agent.name, None, closed_too=True):
+            found[-1].agent = agent.name
+    summaries = await host.history.summaries(owner, [each.agent for each in found if each.agent])
+    for each in found:
+        each.changes = summaries.get(each.agent or "")
+    return found

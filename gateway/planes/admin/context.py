@@ -8,14 +8,17 @@ from gateway.core.authority import Authority
 from gateway.core.dispatcher import Call
 from gateway.core.grants import Grant
 from gateway.core.methods import MethodTable
+from gateway.core.progress import Progress
 from gateway.core.registry import Registry
 from gateway.core.settings import Settings
 from gateway.planes.admin.wire import Health, Launched
+from gateway.services.agents.finishing import Finishing
 from gateway.services.agents.service import Agents
 from gateway.services.checks.service import Checks
 from gateway.services.files.writing import Writer
 from gateway.services.grants.service import Grants
 from gateway.services.grants.workspaces import Workspaces
+from gateway.services.history.service import History
 from gateway.services.memory.service import Memories
 from gateway.services.sandbox.watch import SandboxWatch
 from gateway.services.terminal.service import Terminals
@@ -36,6 +39,8 @@ class Host:
     agents: Agents
     checks: Checks
     writer: Writer
+    history: History
+    finishing: Finishing
     describe_pi: Callable[[Authority, str], Awaitable[object]]
     is_pi_bound: Callable[[Grant], bool]
     tcp_port: int | None
@@ -52,6 +57,7 @@ class Context:
     call: Call
     peer: Peer
     granted: Authority | None
+    progress: Progress  # It sends the client a notification.
 
     @property
     def authority(self) -> Authority:

@@ -1,18 +1,13 @@
 """The daemon as a whole, and its workspaces."""
 
 import os
-from datetime import UTC, datetime
 
 from gateway import __version__
 from gateway.core.grants import Grant
 from gateway.core.methods import Effect, Who
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, Context, Host
-from gateway.system.timestamps import timestamp
-
-
-def _timestamp(epoch: float) -> str:
-    return timestamp(datetime.fromtimestamp(epoch, UTC), "seconds")
+from gateway.system.timestamps import timestamp_of
 
 
 def describe_grant(host: Host, grant: Grant) -> wire.GrantInfo:
@@ -27,8 +22,8 @@ def describe_grant(host: Host, grant: Grant) -> wire.GrantInfo:
         read=list(grant.profile.read),
         write=list(grant.profile.write),
         trusted=grant.rules.trusted,
-        created_at=_timestamp(grant.record.created_at),
-        expires_at=_timestamp(grant.expires_at) if grant.expires_at else None,
+        created_at=timestamp_of(grant.record.created_at),
+        expires_at=timestamp_of(grant.expires_at) if grant.expires_at else None,
         pi_bound=host.is_pi_bound(grant),
     )
 

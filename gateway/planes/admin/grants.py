@@ -1,11 +1,13 @@
 """Making, amending and ending grants, by name and for `gatewayd run`."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from gateway.core.authority import Authority
+from gateway.core.config import Extras
 from gateway.core.errors import Denied, Invalid, NotFound, Refused, explain
 from gateway.core.grants import Amendment
 from gateway.core.methods import Effect, Who
@@ -15,9 +17,18 @@ from gateway.planes.admin.daemon import describe_grant
 from gateway.services.grants.service import GrantRequest
 
 
+def extras_of(params: wire.WithExtras) -> Extras:
+    return Extras(tuple(params.mounts), tuple(params.writable_mounts), tuple(params.allow_secrets))
+
+
 def _request(options: wire.GrantOptions) -> GrantRequest:
     return GrantRequest(
-        options.profile, options.read, options.write, options.ttl_seconds, options.replace
+        options.profile,
+        options.read,
+        options.write,
+        options.ttl_seconds,
+        options.replace,
+        extras_of(options),
     )
 
 
@@ -77,15 +88,18 @@ async def descriptor(context: Context, params: wire.DescriptorParams) -> Any:
 @METHODS.add("why", Who.ANY_GRANT, Effect.READS)
 async def why(context: Context, params: wire.WhyParams) -> wire.Explanation:
     context.call.target = f"{params.name} {params.operation} {params.path}"
+    grants, asked = context.host.grants, (params.name, params.operation, params.path)
     try:
-        rule = context.host.grants.explain(
-            context.authority, params.name, params.operation, params.path
-        )
+        found = wire.Explanation(True, None, grants.explain(context.authority, *asked))
     except (Invalid, NotFound) as error:
         return wire.Explanation(False, error.reason, str(error))
     except Denied as error:
-        return wire.Explanation(False, error.reason, str(error), error.rule)
-    return wire.Explanation(True, None, rule)
+        found = wire.Explanation(False, error.reason, str(error), error.rule)
+    with suppress(Denied):  # Its workspace has been replaced.
+        shell = await grants.explain_shell(context.authority, *asked)
+        if shell and shell.allowed != found.allowed:
+            found.shell = wire.InShell(*shell)
+    return found
 
 
 @METHODS.add("revoke", Who.ANY_GRANT, Effect.ENDS)
@@ -118,6 +132,8 @@ async def begin_run(context: Context, params: wire.RunParams) -> wire.RunPlan:
         context.peer.pid,
         [params.program, *params.arguments],
         params.environment,
+        context.progress,
+        dry_run=params.dry_run,
     )
     made = run.grant
     surroundings = json.dumps(msgspec.to_builtins(run.surroundings))
@@ -129,6 +145,7 @@ async def begin_run(context: Context, params: wire.RunParams) -> wire.RunPlan:
         str(run.records),
         run.programs,
         run.arguments,
+        run.warnings,
     )
 
 

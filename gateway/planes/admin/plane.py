@@ -17,9 +17,10 @@ from gateway.core.errors import (
 )
 from gateway.core.grants import Grant
 from gateway.core.lines import Lines
+from gateway.core.progress import Progress
 from gateway.core.text import encodable
 from gateway.core.workspaces import Root
-from gateway.planes.admin import agents, checks, daemon, grants, memory, wire  # noqa: F401  They fill METHODS.
+from gateway.planes.admin import agents, checks, daemon, grants, history, memory, wire  # noqa: F401  They fill METHODS.
 from gateway.planes.admin.context import METHODS, Context, Host
 from gateway.planes.channel import Channel, Inspector
 from gateway.planes.conversation import converse
@@ -69,13 +70,19 @@ class AdminPlane:
     async def serve(self, caller: Grant | None, connection: Connection) -> None:
         channel = Channel(connection, Lines(wire.MAX_LINE_BYTES), encode_line, self._inspector)
 
+        async def progress(text: str) -> None:
+            notification = wire.Notification(
+                "2.0", "progress", wire.ProgressParams(encodable(text))
+            )
+            await channel.send(encode_line(notification))
+
         async def answer(call: Call, line: bytes) -> bool:
             request_id = None
             try:
                 with call:
                     request = _decode(call, line)
                     request_id = request.id
-                    result = await self._dispatch(call, connection, caller, request)
+                    result = await self._dispatch(call, connection, caller, request, progress)
                     reply = channel.encode(wire.Response("2.0", request_id, result), call.method)
             except GatewayError as error:
                 reply = channel.encode(_refusal(error, request_id))
@@ -85,14 +92,19 @@ class AdminPlane:
         await converse(self._dispatcher, "admin", caller, channel, answer, _refusal)
 
     async def _dispatch(
-        self, call: Call, connection: Connection, caller: Grant | None, request: wire.Request
+        self,
+        call: Call,
+        connection: Connection,
+        caller: Grant | None,
+        request: wire.Request,
+        progress: Progress,
     ) -> object:
         call.method, call.request_id = request.method, str(request.id)
         call.check_peer()
         with ExitStack() as opened:
             user = User(partial(self._locate, opened))
             admitted = call.admit(METHODS.find(request.method), caller or user, request.params)
-            context = Context(self._host, call, connection.peer, admitted.granted)
+            context = Context(self._host, call, connection.peer, admitted.granted, progress)
             return await admitted.run(context, connection.wait_hung_up)
 
     def _locate(

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, UnsetType
 
 from gateway.core.errors import Rule
+from gateway.services.history.views import Summary
 
 MAX_LINE_BYTES = 32 << 20
 MAX_TTL_SECONDS = 10 * 366 * 86400
@@ -40,6 +41,18 @@ class Response(msgspec.Struct):
     error: Error | UnsetType = UNSET
 
 
+class ProgressParams(msgspec.Struct):
+    text: str
+
+
+class Notification(msgspec.Struct):
+    """Sent before the reply, by the methods that start something."""
+
+    jsonrpc: Literal["2.0"]
+    method: Literal["progress"]
+    params: ProgressParams
+
+
 class Params(msgspec.Struct, forbid_unknown_fields=True):
     pass
 
@@ -50,8 +63,14 @@ class InWorkspace(Params, kw_only=True):
     directory: Directory | None = None
 
 
-class GrantOptions(InWorkspace, kw_only=True):
-    profile: str = "agent"
+class WithExtras(InWorkspace, kw_only=True):
+    mounts: Annotated[list[Directory], Meta(max_length=256)] = []
+    writable_mounts: Annotated[list[Directory], Meta(max_length=256)] = []
+    allow_secrets: Annotated[list[str], Meta(max_length=256)] = []
+
+
+class GrantOptions(WithExtras, kw_only=True):
+    profile: str | None = None
     read: list[str] = []
     write: list[str] = []
     replace: bool = False
@@ -74,6 +93,7 @@ class RunParams(GrantOptions):
     program: str
     environment: dict[str, str]
     arguments: list[str] = []  # The first is enough.
+    dry_run: bool = False
 
 
 class RunPlan(msgspec.Struct):
@@ -84,6 +104,7 @@ class RunPlan(msgspec.Struct):
     records: str
     programs: dict[str, str]
     arguments: list[str] = []
+    warnings: list[str] = []
 
 
 class RunEndParams(Params):
@@ -102,7 +123,7 @@ class AmendParams(InWorkspace):
     write: tuple[str, ...] | None = None
 
 
-class StartParams(InWorkspace, kw_only=True):
+class StartParams(WithExtras, kw_only=True):
     kind: str
     name: str | None = None
     profile: str | None = None
@@ -119,7 +140,7 @@ class ForkParams(StartParams, kw_only=True):
     allow_dirty: bool = False
 
 
-class ResumeParams(InWorkspace):
+class ResumeParams(WithExtras):
     name: str
     profile: str | None = None
     arguments: Arguments = []
@@ -165,10 +186,49 @@ class AgentInfo(msgspec.Struct):
     outcome: str | None = None  # Of its last turn: completed, failed or interrupted.
     reason: str | None = None  # Why that failed.
     changed_at: str | None = None
+    changes: Summary | None = None  # If they were asked for, and could be told.
+
+
+class AgentsParams(InWorkspace):
+    changes: bool = False
 
 
 class WorktreeParams(InWorkspace):
     clean: bool
+
+
+class CheckpointsParams(InWorkspace):
+    name: str | None = None
+
+
+class NamedParams(InWorkspace):
+    name: Annotated[str, Meta(min_length=1, max_length=128)]
+
+
+class DiffParams(NamedParams):
+    turn: Annotated[int, Meta(ge=1, le=1 << 31)] | None = None
+    paths: Annotated[list[Directory], Meta(max_length=4096)] = []
+    patch: Literal["text", "binary"] | None = None
+
+
+class UndoParams(NamedParams):
+    to: Annotated[int, Meta(ge=1)] | None = None
+    paths: Annotated[list[Directory], Meta(max_length=4096)] = []
+    force: bool = False
+    dry_run: bool = False
+    confirmed: str | None = None
+
+
+class MergeParams(NamedParams):
+    squash: bool = False
+    allow_gitlinks: bool = False
+    skip_checks: bool = False
+    dry_run: bool = False
+    confirmed: tuple[str, str] | None = None
+
+
+class DiscardParams(NamedParams):
+    dry_run: bool = False
 
 
 class AttachParams(InWorkspace):
@@ -271,11 +331,17 @@ class WhyParams(InWorkspace):
     path: Directory
 
 
+class InShell(msgspec.Struct):
+    allowed: bool
+    rule: str
+
+
 class Explanation(msgspec.Struct):
     allowed: bool
     reason: str | None
     rule: str
     denied_by: Rule | None = None
+    shell: InShell | None = None  # Only if that differs from a file call.
 
 
 class Launched(msgspec.Struct):

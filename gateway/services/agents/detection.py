@@ -45,7 +45,28 @@ class AgentClosed:
     agent: Agent
 
 
-AgentEvent = StateChanged | TurnEnded | AgentClosed
+@dataclass(frozen=True)
+class Heard:
+    """A hook of the shell's agent, after the change of state that it brought."""
+
+    shell: Shell
+    report: Report
+
+
+@dataclass(frozen=True)
+class ScreenRead:
+    shell: Shell
+    rows: list[str]
+
+
+@dataclass(frozen=True)
+class Left:
+    """The shell's agent has exited, whoever started it."""
+
+    shell: Shell
+
+
+AgentEvent = StateChanged | TurnEnded | AgentClosed | Heard | ScreenRead | Left
 
 
 class Look(NamedTuple):
@@ -172,6 +193,7 @@ class Detection:
         if presence := self.present.pop(shell, None):
             self.close(presence.agent, "agent_exited")
             self._terminals.show_agent(shell, None)
+            self._announce(Left(shell))
             presence.wake()
 
     def show(self, shell: Shell) -> None:
@@ -221,6 +243,7 @@ class Detection:
         earlier_turn = presence.last_turn
         presence.heard(report)
         self._show_and_tell(shell, earlier_turn)
+        self._announce(Heard(shell, report))
         presence.wake()
         if presence.has_box:  # The screen may have shown already what will last.
             self._terminals.inspect_soon(shell)
@@ -265,6 +288,7 @@ class Detection:
 
     async def look(self, shell: Shell, kind: AgentKind) -> Look:
         rows, title = await self._terminals.screen(shell)
+        self._announce(ScreenRead(shell, rows))
         return Look(rows, screen_rules.classify(self._settings.config.agents, kind, rows, title))
 
     async def _read_screen(self, shell: Shell, presence: Presence, kind: AgentKind) -> None:

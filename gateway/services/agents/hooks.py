@@ -1,6 +1,7 @@
 """What a hook's payload means. There are three dialects, and any agent may speak any."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -51,7 +52,16 @@ _EXTENSION: dict[str, Effect] = {
     "done": "done",
     "session-end": "end",
 }
+_BEFORE_A_TOOL = ("PreToolUse", "BeforeTool")
 _QUESTION_TOOLS = ("AskUserQuestion", "request_user_input", "ask_user")
+
+
+class ToolUse(NamedTuple):
+    """A tool that the agent is about to call."""
+
+    name: str
+    command: str | None
+    path: str | None
 
 
 class Report(NamedTuple):
@@ -62,6 +72,8 @@ class Report(NamedTuple):
     keeps_state: bool = False
     replaces_session: bool = False  # Its session is the pane's from now on, even within a turn.
     is_resumed: bool = False
+    tool: ToolUse | None = None
+    transcript: str = ""  # Its path.
 
 
 def read_report(payload: bytes) -> Report:
@@ -89,6 +101,8 @@ def read_report(payload: bytes) -> Report:
             keeps_state=source == "compact",
             replaces_session=source in ("clear", "compact"),
             is_resumed=source == "resume",
+            tool=_tool_use(fields) if name in _BEFORE_A_TOOL else None,
+            transcript=text("transcript_path"),
         )
     effect = (
         "done" if text("type") == "agent-turn-complete" else _EXTENSION.get(text("kind"), "none")
@@ -96,11 +110,32 @@ def read_report(payload: bytes) -> Report:
     if effect == "done" and (reason := text("stop_reason")) not in ("", "stop"):
         effect = "interrupted" if reason == "aborted" else "failed"
     message, replaces = text("message", "last-assistant-message"), "replaces_session" in fields
-    return Report(effect, session_id, message, native=False, replaces_session=replaces)
+    return Report(
+        effect,
+        session_id,
+        message,
+        native=False,
+        replaces_session=replaces,
+        tool=_tool_use(fields) if text("kind") == "tool" else None,
+        transcript=text("transcript_path"),
+    )
+
+
+def _tool_use(fields: dict[str, Any]) -> ToolUse | None:
+    name, given = fields.get("tool_name"), fields.get("tool_input")
+
+    def argument(*keys: str) -> str | None:
+        values = (given.get(key) for key in keys) if isinstance(given, dict) else ()
+        return next((encodable(value) for value in values if isinstance(value, str)), None)
+
+    if not isinstance(name, str):
+        return None
+    path = argument("file_path", "filePath", "notebook_path", "path", "dir_path")
+    return ToolUse(encodable(name), argument("command", "cmd"), path)
 
 
 def _native_effect(name: str, fields: dict[str, Any]) -> Effect:
-    if name in ("PreToolUse", "BeforeTool") and fields.get("tool_name") in _QUESTION_TOOLS:
+    if name in _BEFORE_A_TOOL and fields.get("tool_name") in _QUESTION_TOOLS:
         return "attention"
     if name == "Notification":
         kind = str(fields.get("notification_type")).lower()
@@ -112,10 +147,17 @@ def _native_effect(name: str, fields: dict[str, Any]) -> Effect:
     return _NATIVE.get(name, "none")
 
 
-def reply_with(report: Report, context: str) -> bytes:
-    """What a hook prints to give its agent some text, in the dialect that the report came in."""
+def reply_with(report: Report, context: str, warnings: Sequence[str]) -> bytes:
+    """What a hook prints, in the dialect that the report came in.
+
+    `context` is for the agent. `warnings` are for the user, where the dialect has room for them.
+    """
     if not report.native:
         return context.encode()
-    event = "SessionStart" if report.effect == "start" else "BeforeAgent"
-    output = {"hookEventName": event, "additionalContext": context}
-    return msgspec.json.encode({"hookSpecificOutput": output})
+    reply: dict[str, object] = {}
+    if context:
+        event = "SessionStart" if report.effect == "start" else "BeforeAgent"
+        reply["hookSpecificOutput"] = {"hookEventName": event, "additionalContext": context}
+    if warnings:
+        reply["systemMessage"] = "\n".join(f"gatewayd: {warning}" for warning in warnings)
+    return msgspec.json.encode(reply) if reply else b""

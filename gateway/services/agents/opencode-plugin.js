@@ -41,10 +41,16 @@ export const Gatewayd = async () => {
 
   return {
     event: async ({ event }) => onEvent(event),
-    "chat.message": async ({ sessionID }) => {
+    "chat.message": async ({ sessionID }, { parts }) => {
       if (subagents.has(sessionID)) return;
       turn = { session_id: sessionID };
-      report({ kind: "prompt", session_id: sessionID, replaces_session: true });
+      const message = parts.map((part) => part.text ?? "").join("");
+      report({ kind: "prompt", session_id: sessionID, replaces_session: true, message });
+    },
+    // OpenCode waits for this, and so for the turn's checkpoint.
+    "tool.execute.before": async ({ tool }, { args }) => {
+      const tool_input = { command: args?.command, path: args?.filePath ?? args?.path };
+      await report({ kind: "tool", tool_name: tool, tool_input });
     },
     "experimental.text.complete": async ({ sessionID }, { text }) => {
       if (turn?.session_id === sessionID) turn = { session_id: sessionID, message: text };

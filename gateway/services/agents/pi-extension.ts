@@ -29,6 +29,7 @@ export default function (pi: any) {
   const wiring = readJson(join(process.env.GATEWAYD_GRANT_DIR ?? "", "pi.json")) ?? {};
   let queue = Promise.resolve("");
   let briefing = "";
+  let prompt = "";
   let working = false;
   let failures = 0;
   let failed: object | undefined;
@@ -40,7 +41,11 @@ export default function (pi: any) {
       hook.stdin?.on("error", () => {}).end(JSON.stringify(report));
     });
   const report = (event: object) => (queue = queue.then(() => send(event)).catch(() => ""));
-  const event = (kind: string, ctx: any) => ({ kind, session_id: ctx.sessionManager.getSessionId() });
+  const event = (kind: string, { sessionManager }: any) => ({
+    kind,
+    session_id: sessionManager.getSessionId(),
+    transcript_path: sessionManager.getSessionFile(),
+  });
 
   // Pi ends a turn with an error before it retries. It says when it has given up, but before
   // version 1 it did not: there a failure counts if no start follows in the time of a retry.
@@ -67,14 +72,20 @@ export default function (pi: any) {
   pi.on("session_start", async (_event: any, ctx: any) => {
     briefing = await report({ ...event("session-start", ctx), replaces_session: true });
   });
-  pi.on("before_agent_start", (start: any) =>
-    briefing ? { systemPrompt: `${start.systemPrompt}\n\n${briefing}` } : undefined,
-  );
+  pi.on("before_agent_start", (start: any) => {
+    prompt = start.prompt;
+    return briefing ? { systemPrompt: `${start.systemPrompt}\n\n${briefing}` } : undefined;
+  });
   pi.on("agent_start", (_event: any, ctx: any) => {
     clearTimeout(timer);
     failed = undefined;
     working = true;
-    report(event("prompt", ctx));
+    report({ ...event("prompt", ctx), message: prompt });
+  });
+  // Pi waits for this, and so for the turn's checkpoint.
+  pi.on("tool_call", async ({ toolName, input }: any) => {
+    const tool_input = { command: input?.command, path: input?.path };
+    await report({ kind: "tool", tool_name: toolName, tool_input });
   });
   pi.on("ui_prompt_start", () => void report({ kind: "attention" }));
   pi.on("ui_prompt_end", () => void report({ kind: working ? "tool-complete" : "answered" }));

@@ -16,6 +16,7 @@ from gateway.core.settings import Settings
 from gateway.services.agents.detection import Detection, Look
 from gateway.services.agents.menus import menu_on
 from gateway.services.agents.presence import AGAINST_A_HOOK_SECONDS, Presence
+from gateway.services.agents.turns import Turns
 from gateway.services.terminal.handles import PanePrompter
 from gateway.services.terminal.keyboard import Key, Typing
 from gateway.services.terminal.views import Snapshot
@@ -44,8 +45,14 @@ class Prompter:
     """One prompt or answer for the agent that is in a pane now. Only one is under way at a time."""
 
     def __init__(
-        self, settings: Settings, detection: Detection, pane: PanePrompter, presence: Presence
+        self,
+        settings: Settings,
+        detection: Detection,
+        turns: Turns,
+        pane: PanePrompter,
+        presence: Presence,
     ) -> None:
+        self._turns = turns
         self._detection, self._pane, self._presence = detection, pane, presence
         self._kind = settings.config.kinds.get(presence.kind) or AgentKind()
         self._name = presence.agent.name if presence.agent else presence.kind
@@ -177,9 +184,10 @@ class Prompter:
     ) -> Snapshot:
         """When it returns, a program whose input box or hooks are known has taken the prompt."""
         attempt = partial(self._attempt, text, submit=submit, paste=paste, on_submit=on_submit)
-        with suppress(_Dropped):  # A program that is loading its session can show a deaf box.
-            return await attempt(may_repeat=not self._presence.had_turn)
-        return await attempt(may_repeat=False)
+        with self._turns.prompting(self._pane.grant, self._presence):
+            with suppress(_Dropped):  # A program that is loading its session can show a deaf box.
+                return await attempt(may_repeat=not self._presence.had_turn)
+            return await attempt(may_repeat=False)
 
     async def _attempt(
         self,
@@ -192,6 +200,8 @@ class Prompter:
     ) -> Snapshot:
         pane, presence = self._pane, self._presence
         await self._wait_for_box()
+        if submit:
+            await self._turns.before_prompt(pane.grant)
         before, shown = self._last.typed, ""
         hooks, prompts, was_at_rest = presence.hooks, presence.prompts, presence.state != "running"
 

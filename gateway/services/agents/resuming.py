@@ -33,7 +33,9 @@ def as_it_was(
     if not os.path.isdir(record.root) or record.root not in roots:
         raise Refused("action_failed", f"{record.root} is no longer a checkout of this workspace")
     # If the profile has been tightened in the config since, that holds too.
-    today = settings.config.profiles.get(record.profile_name) if parent.grant.is_owner else None
+    config, today = settings.config, None
+    if parent.grant.is_owner and record.profile_name in config.profiles:
+        today = config.profile_in(agent.workspace, record.profile_name)
     ceilings = record.ceilings
     if today and today not in (record.profile, *ceilings):
         ceilings = (*ceilings, today)

@@ -11,6 +11,7 @@ from gateway.core.audit import AuditLog
 from gateway.core.authority import Authority
 from gateway.core.config import AgentKind
 from gateway.core.errors import Refused, invalid_params
+from gateway.core.grants import Grant
 from gateway.core.registry import Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
@@ -25,6 +26,8 @@ from gateway.services.agents.resuming import as_it_was, has_same_rights
 from gateway.services.agents.roster import Agent, Roster
 from gateway.services.agents.starting import Starter, StartOptions, StartRequest, root_for
 from gateway.services.agents.talking import DelegationView, Settled, Talking
+from gateway.services.agents.turns import Turns
+from gateway.services.history.service import History
 from gateway.services.memory.briefing import briefing
 from gateway.services.memory.service import Memories
 from gateway.services.notices import Notices
@@ -36,6 +39,7 @@ from gateway.services.sandbox.watch import SandboxWatch
 from gateway.services.terminal.handles import PaneControl, PaneReader
 from gateway.services.terminal.service import Terminals
 from gateway.services.terminal.views import PaneRead, ProcessView, Snapshot, WaitState
+from gateway.system.launcher import Launcher
 
 
 class Agents:
@@ -47,12 +51,14 @@ class Agents:
         log: AuditLog,
         registry: Registry,
         state: State,
+        launcher: Launcher,
         terminals: Terminals,
         sandboxes: Sandboxes,
         repositories: Repositories,
         memories: Memories,
         watch: SandboxWatch,
         notices: Notices,
+        history: History,
         tasks: Tasks,
     ) -> None:
         self._settings, self._registry, self._state = settings, registry, state
@@ -61,9 +67,18 @@ class Agents:
         self._roster = Roster(registry, state, tasks)
         self._detection = Detection(settings, log, registry, self._observation, self._roster, tasks)
         self._starter = Starter(
-            settings, registry, state, terminals, sandboxes, self._roster, self._detection
+            settings,
+            registry,
+            state,
+            terminals,
+            sandboxes,
+            launcher,
+            history,
+            self._roster,
+            self._detection,
         )
-        self._talking = Talking(settings, log, terminals, self._detection, tasks)
+        self._turns = Turns(history)
+        self._talking = Talking(settings, log, terminals, self._detection, self._turns, tasks)
         self._notifier = Notifier(settings, log, notices)
         self._watch, self._tasks = watch, tasks
 
@@ -72,14 +87,21 @@ class Agents:
         await self._roster.restore()
         with (
             self._observation.subscribed(self._detection.on_terminal_event),
+            self._detection.subscribed(self._turns.on_agent_event),
             self._detection.subscribed(self._talking.on_agent_event),
             self._detection.subscribed(self._notifier.on_agent_event),
             self._detection.subscribed(self._after_each_turn),
         ):
-            self._observation.when_adopted(self._detection.restore)
+            self._observation.when_adopted(self._restore)
             in_use = {a.worktree.path for a in self._roster if a.worktree and a.pane_id}
             await self._repositories.undo_interrupted_forks(in_use)
             yield
+
+    def _restore(self) -> None:
+        self._detection.restore()
+        for shell, presence in self._detection.present.items():  # A crash may have hidden an end.
+            if presence.state != "running":
+                self._turns.follow(shell.grant, presence)
 
     def _after_each_turn(self, event: AgentEvent) -> None:
         if isinstance(event, StateChanged) and event.presence.state in ("idle", "finished"):
@@ -240,11 +262,13 @@ class Agents:
         report = read_report(payload)
         if pane:
             self._detection.heard(pane.shell, kind, report)
-        presence = self._detection.present.get(pane.shell) if pane else None
-        if not _is_time_to_brief(self._settings.config.kinds[kind], report, presence):
-            return b""
-        parts = read_briefing(reporter.grant), await briefing(self._memories, reporter)
-        return reply_with(report, "\n\n".join(filter(None, parts)))
+        else:
+            self._turns.heard_in_run(reporter.grant, report)
+        presence, context = self._detection.present.get(pane.shell) if pane else None, ""
+        if _is_time_to_brief(self._settings.config.kinds[kind], report, presence):
+            parts = read_briefing(reporter.grant), await briefing(self._memories, reporter)
+            context = "\n\n".join(filter(None, parts))
+        return reply_with(report, context, await self._turns.hold_back(reporter.grant, report))
 
     async def processes_in(self, pane: PaneReader) -> list[ProcessView]:
         """The pane's shell and its descendants, with those that are agents marked."""
@@ -262,12 +286,18 @@ class Agents:
 
     async def survey_worktrees(self, owner: Authority, *, clean: bool) -> list[Survey]:
         """The worktrees of forks. With `clean`, those that hold no work are removed."""
+        return await self._repositories.survey_worktrees(owner, self.folders_in_use, clean=clean)
 
-        def in_use() -> list[str]:
-            roots = [grant.root.path for grant in self._registry.grants()]
-            return roots + [shell.cwd for shell in self._observation.shells().values()]
+    def folders_in_use(self, but: Grant | None = None) -> list[str]:
+        """Those that grants and panes are in, apart from one grant and its descendants."""
+        roots = [(grant, grant.root.path) for grant in self._registry.grants()]
+        panes = [(shell.grant, shell.cwd) for shell in self._observation.shells().values()]
+        return [folder for grant, folder in roots + panes if not (but and but.governs(grant))]
 
-        return await self._repositories.survey_worktrees(owner, in_use, clean=clean)
+    def last_in_worktree(self, viewer: Authority, path: str) -> Agent | None:
+        """The newest agent that was started or resumed in a fork's worktree."""
+        seen = (agent for agent in reversed(list(self._roster)) if self._roster.sees(viewer, agent))
+        return next((a for a in seen if a.pane_id and a.worktree and a.worktree.path == path), None)
 
 
 def _is_time_to_brief(kind: AgentKind, report: Report, presence: Presence | None) -> bool:
@@ -288,12 +318,14 @@ async def open_agents(
     log: AuditLog,
     registry: Registry,
     state: State,
+    launcher: Launcher,
     terminals: Terminals,
     sandboxes: Sandboxes,
     repositories: Repositories,
     memories: Memories,
     watch: SandboxWatch,
     notices: Notices,
+    history: History,
 ) -> AsyncIterator[Agents]:
     """With the agents in the adopted panes known again, and half-made forks undone."""
     async with open_tasks(log) as tasks:
@@ -302,12 +334,14 @@ async def open_agents(
             log,
             registry,
             state,
+            launcher,
             terminals,
             sandboxes,
             repositories,
             memories,
             watch,
             notices,
+            history,
             tasks,
         )
         async with agents.running():

@@ -13,8 +13,10 @@ from typing import NamedTuple
 import trio
 
 from gateway.core.authority import Authority
+from gateway.core.config import Action, Extras
 from gateway.core.errors import Denied, Refused, Rule, invalid_params
-from gateway.core.grants import Grant, check_name
+from gateway.core.grants import Amendment, Grant, check_name
+from gateway.core.progress import Progress, untold
 from gateway.core.registry import NewGrant, Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
@@ -22,13 +24,16 @@ from gateway.core.text import readable
 from gateway.services.agents.detection import Detection
 from gateway.services.agents.kinds import launch_command
 from gateway.services.agents.roster import Agent, Roster
+from gateway.services.agents.setup import run_setup
 from gateway.services.agents.wiring import Wiring
+from gateway.services.history.service import History
 from gateway.services.repo import layout
 from gateway.services.repo.model import Worktree
 from gateway.services.sandbox.service import Sandboxes, start_directory, without_terminal
 from gateway.services.terminal.handles import PaneControl
 from gateway.services.terminal.keyboard import Typing
 from gateway.services.terminal.service import Terminals
+from gateway.system.launcher import Launcher
 
 _MAX_TYPED_CHARACTERS = 600
 _LAUNCH_SECONDS = 10
@@ -44,6 +49,8 @@ class StartOptions(NamedTuple):
     ttl: float | None = None
     environ: Mapping[str, str] | None = None  # The caller's. Only the owner's counts.
     must_run: bool = False  # Fail, and leave nothing, if the program cannot be run.
+    extras: Extras = Extras()  # Only the owner may give any.
+    progress: Progress = untold
 
 
 @dataclass(frozen=True)
@@ -68,12 +75,14 @@ class Starter:
         state: State,
         terminals: Terminals,
         sandboxes: Sandboxes,
+        launcher: Launcher,
+        history: History,
         roster: Roster,
         detection: Detection,
     ) -> None:
         self._settings, self._registry, self._state = settings, registry, state
         self._terminals, self._roster, self._detection = terminals, roster, detection
-        self._sandboxes = sandboxes
+        self._sandboxes, self._launcher, self._history = sandboxes, launcher, history
         self._numbers = count(1)
         self._claimed: set[int] = set()  # An agent is being started in each of these panes.
 
@@ -81,8 +90,12 @@ class Starter:
         """The grant that an agent gets: any profile from the owner, and from others their own."""
         grant, config = parent.grant, self._settings.config
         if grant.is_owner:
-            profile_name = profile_name or config.agents.profile
-            return NewGrant(name, profile_name, config.profile(profile_name), parent.root.path)
+            workspace = grant.workspace.path
+            profile_name = (
+                profile_name or config.project(workspace).profile or config.agents.profile
+            )
+            profile = config.profile_in(workspace, profile_name)
+            return NewGrant(name, profile_name, profile, parent.root.path)
         if profile_name not in (None, grant.record.profile_name):
             raise Denied(
                 "owner_only",
@@ -109,6 +122,10 @@ class Starter:
         grant = rights if isinstance(rights, NewGrant) else self._child_of(parent, name, rights)
         if options.read or options.write:
             grant = grant._replace(profile=grant.profile.narrowed(options.read, options.write))
+        if options.extras:
+            parent.require_owner("giving an agent a mount or a secret")
+            (more := Amendment(extras=options.extras)).check()
+            grant = grant._replace(amendment=more.applied_to(grant.amendment))
         if any("\0" in word for word in options.arguments):
             raise invalid_params("an argument of the agent's has a NUL")
         if not parent.grant.is_owner:  # Its variables would choose mounts and programs.
@@ -208,6 +225,12 @@ class Starter:
             with grant.hold("agent.start"):
                 if request.options.environ:
                     self._sandboxes.remember_environment(grant, request.options.environ)
+                progress = request.options.progress
+                project = self._settings.config.project(grant.workspace.path)
+                if worktree and project.setup:
+                    await run_setup(self._launcher, self._sandboxes, made, project, progress)
+                made.require(Action.TERMINAL)
+                await self._history.before_work(grant, progress, continues=bool(request.session_id))
                 agent = await self._record(request, grant, cwd, worktree)
                 pane = await get_pane(grant)
                 agent.window_id, agent.pane_id = pane.window_id, pane.id

@@ -27,6 +27,7 @@ from gateway.services.agents.menus import SHORT_ANSWER
 from gateway.services.agents.presence import Presence
 from gateway.services.agents.prompting import STARTUP_SECONDS, Prompter
 from gateway.services.agents.roster import Agent, ManagedAgent, Outcome
+from gateway.services.agents.turns import Turns
 from gateway.services.terminal.handles import PaneControl, PanePrompter, PaneReader
 from gateway.services.terminal.keyboard import Typing, check_line, check_paste, key_called
 from gateway.services.terminal.pane import Shell
@@ -89,10 +90,11 @@ class Talking:
         log: AuditLog,
         terminals: Terminals,
         detection: Detection,
+        turns: Turns,
         tasks: Tasks,
     ) -> None:
         self._settings, self._log, self._tasks = settings, log, tasks
-        self._terminals, self._detection = terminals, detection
+        self._terminals, self._detection, self._turns = terminals, detection, turns
         self._delegations: dict[Agent, _Delegation] = {}
         self._undelivered: list[_Delegation] = []
         self._numbers = count(1)
@@ -122,7 +124,7 @@ class Talking:
         text: str,
         on_submit: Callable[[], None] = lambda: None,
     ) -> Snapshot:
-        prompter = Prompter(self._settings, self._detection, pane, presence)
+        prompter = Prompter(self._settings, self._detection, self._turns, pane, presence)
         return await prompter.prompt(text, submit=True, paste=False, on_submit=on_submit)
 
     async def type(
@@ -133,7 +135,7 @@ class Talking:
         check_paste(text) if paste else check_line(text)
         presence = await self._presence_of(agent, pane.shell)
         async with presence.prompting:
-            prompter = Prompter(self._settings, self._detection, pane, presence)
+            prompter = Prompter(self._settings, self._detection, self._turns, pane, presence)
             if SHORT_ANSWER.fullmatch(text) and not paste and await prompter.is_asking():
                 if submit:
                     return await prompter.answer(text)
@@ -146,7 +148,7 @@ class Talking:
         pane, keys = self._terminals.control(typist, agent.pane_id), list(map(key_called, words))
         presence = await self._presence_of(agent, pane.shell)
         async with presence.prompting:
-            prompter = Prompter(self._settings, self._detection, pane, presence)
+            prompter = Prompter(self._settings, self._detection, self._turns, pane, presence)
             await prompter.press(keys)
 
     async def wait(
@@ -318,7 +320,9 @@ class Talking:
                         if is_gone():
                             raise Refused("origin_changed", "the agent that delegated has gone")
                         news = presence.news
-                        prompter = Prompter(self._settings, self._detection, origin, presence)
+                        prompter = Prompter(
+                            self._settings, self._detection, self._turns, origin, presence
+                        )
                         if is_free() and await prompter.is_ready():
                             await self._prompt(origin, presence, text)
                             break

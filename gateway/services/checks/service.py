@@ -89,7 +89,7 @@ class Checks(Follower):
     ) -> Material:
         authority.require(Action.FILES_READ)
         trees = self._desk(authority).trees
-        material = Material(authority, trees, await trees.head(authority))
+        material = Material(authority, trees, await trees.committed(authority))
         await material.compare_with(
             await (trees.index(authority, index_file) if staged else trees.working(authority))
         )
@@ -153,6 +153,15 @@ class Checks(Follower):
             material = await self._uncommitted(authority, staged=False, index_file=None)
             verdict = await self.judge(material, "gate")
         return Checked(verdict, fixed, problem)
+
+    async def check_commits(self, authority: Authority, base: str, tip: str) -> Verdict | None:
+        """Judge what the second commit introduces. None if no provider is enrolled."""
+        if not self.providers(authority):
+            return None
+        trees = self._desk(authority).trees
+        material = Material(authority, trees, await trees.committed(authority, base))
+        await material.compare_with(await trees.committed(authority, tip))
+        return await self.judge(material, "gate")
 
     async def _fix(
         self, authority: Authority, verdict: Verdict, writer: Writer

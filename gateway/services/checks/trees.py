@@ -108,9 +108,9 @@ class Trees:
             return contents
         raise Refused("not_a_git_worktree", f"{caller.root.path} is not an ordinary Git checkout")
 
-    async def head(self, caller: Authority) -> Tree:
+    async def committed(self, caller: Authority, commit: str = "HEAD") -> Tree:
         root, contents = caller.root, self._repository(caller)
-        tree_id = await contents.head_tree_id()
+        tree_id = await contents.tree_id(commit)
         rev = f"git:tree:{tree_id}"
         if known := self._issued.get((root.path, rev)):
             return self._issue(known)

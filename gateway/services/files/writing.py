@@ -12,6 +12,7 @@ import trio
 
 from gateway.core.authority import Authority
 from gateway.core.errors import NotFound, Refused
+from gateway.core.grants import Grant
 from gateway.services.files.edits import MAX_EDITED_BYTES, apply_edits
 from gateway.services.files.paths import about
 from gateway.services.files.staging import Leftovers, Staged, current_status, stage
@@ -43,10 +44,15 @@ Judge = Callable[[Authority, str, bytes], Awaitable[None]]
 
 
 class Writer:
-    """All changes to files go through here. `judge` is asked for the grants with `gate_writes`."""
+    """All changes to files go through here. `judge` is asked for the grants with `gate_writes`.
 
-    def __init__(self, leftovers: Path, judge: Judge) -> None:
-        self._judge = judge
+    `before_write` returns once the grant has a checkpoint.
+    """
+
+    def __init__(
+        self, leftovers: Path, judge: Judge, before_write: Callable[[Grant], Awaitable[None]]
+    ) -> None:
+        self._judge, self._before_write = judge, before_write
         self._leftovers = Leftovers(leftovers)
         self._leftovers.sweep()
         self._locks: WeakValueDictionary[str, trio.StrictFIFOLock] = WeakValueDictionary()
@@ -100,6 +106,7 @@ class Writer:
     async def _change(self, authority: Authority, path: str, plan: Callable[[], _Plan]) -> Written:
         authority.require_write(path)
         async with promptly(self._lock(authority, path)):
+            await self._before_write(authority.grant)
             with about(path):
                 if authority.rules.gate_writes:
                     judged = (await trio.to_thread.run_sync(plan))._replace(guarded=True)
@@ -113,6 +120,7 @@ class Writer:
             for path in sorted(change.path for change in changes):
                 authority.require_write(path)
                 await locks.enter_async_context(self._lock(authority, path))
+            await self._before_write(authority.grant)
             await trio.to_thread.run_sync(self._commit_all, authority, changes)
 
     def _commit_all(self, authority: Authority, changes: Sequence[FileChange]) -> None:

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from gateway.core.audit import AuditLog
 from gateway.core.authority import Authority
+from gateway.core.config import Extras
 from gateway.core.errors import Denied, Invalid, Refused, Rule
-from gateway.core.grants import OWNER, Grant, Tally, check_name
+from gateway.core.grants import OWNER, Amendment, Grant, Tally, check_name
+from gateway.core.progress import Progress
 from gateway.core.registry import NewGrant, Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
@@ -20,22 +22,25 @@ from gateway.services.agents.kinds import kind_called
 from gateway.services.agents.wiring import Wired, Wiring
 from gateway.services.files.explaining import beneath, explain_access
 from gateway.services.grants.runs import RunGrants
+from gateway.services.history.service import History
 from gateway.services.sandbox.processes import GrantProcesses
 from gateway.services.sandbox.service import Sandboxes
+from gateway.services.sandbox.shell_access import ShellAccess
 from gateway.services.terminal.service import Terminals
 from gateway.system.launcher import Launcher
-from gateway.system.paths import PANE_VARIABLE
+from gateway.system.paths import PANE_VARIABLE, is_within
 from gateway.system.sandbox import Surroundings
 
 
 class GrantRequest(NamedTuple):
     """The options of `gatewayd grant` and `gatewayd run`."""
 
-    profile: str
+    profile: str | None  # By default the project's, or else `agent`.
     read: Sequence[str]
     write: Sequence[str]
     ttl: float | None
     replace: bool
+    extras: Extras
 
 
 class Run(NamedTuple):
@@ -46,6 +51,7 @@ class Run(NamedTuple):
     records: Path
     programs: dict[str, str]
     arguments: list[str]  # Those that wire an agent, to go before the user's own.
+    warnings: list[str]  # About its checkpoint.
 
 
 class Grants:
@@ -59,11 +65,12 @@ class Grants:
         sandboxes: Sandboxes,
         processes: GrantProcesses,
         terminals: Terminals,
+        history: History,
         runs: RunGrants,
     ) -> None:
         self._settings, self._registry, self._launcher = settings, registry, launcher
         self._sandboxes, self._processes = sandboxes, processes
-        self._terminals, self._runs = terminals, runs
+        self._terminals, self._history, self._runs = terminals, history, runs
 
     def vet(self, owner: Authority, name: str, request: GrantRequest) -> NewGrant:
         """Refuses what `make` would. Nothing is made or ended."""
@@ -72,11 +79,15 @@ class Grants:
         if name == OWNER:
             message = f"{OWNER!r} is the workspace's own grant; choose another name"
             raise Invalid("name_taken", message)
-        profile = self._settings.config.profile(request.profile)
-        profile = profile.narrowed(request.read, request.write)
+        config, workspace = self._settings.config, owner.grant.workspace.path
+        profile_name = request.profile or config.project(workspace).profile or "agent"
+        profile = config.profile_in(workspace, profile_name).narrowed(request.read, request.write)
+        (amendment := Amendment(extras=request.extras)).check()
         if earlier := self._registry.by_name(owner.grant, name):
             self._require_replaceable(request, earlier)
-        return NewGrant(name, request.profile, profile, owner.root.path, request.ttl)
+        return NewGrant(
+            name, profile_name, profile, owner.root.path, request.ttl, amendment=amendment
+        )
 
     def _require_replaceable(self, request: GrantRequest, earlier: Grant) -> None:
         if not request.replace and self.has_sandboxes_or_panes(earlier):
@@ -103,6 +114,9 @@ class Grants:
         client_pid: int,
         command: Sequence[str],
         environ: Mapping[str, str],
+        progress: Progress,
+        *,
+        dry_run: bool,
     ) -> Run:
         """Make a grant that ends with the client. A known agent is set up as in a pane."""
         made = await self.make(owner, name, request)
@@ -122,7 +136,10 @@ class Grants:
                     self._launcher.programs_for(found),
                     self._processes.records_for(made),
                 )
-                return Run(grant, found, records, programs, wired.arguments)
+                warnings = []
+                if not dry_run:
+                    warnings = await self._history.before_work(grant, progress, is_run=True)
+                return Run(grant, found, records, programs, wired.arguments, warnings)
         except Exception:
             await self._registry.end(made.grant, "finished")
             raise
@@ -145,6 +162,18 @@ class Grants:
         relative = beneath(path, target.root.path, caller.root.path)
         return explain_access(caller.as_descendant(target), operation, relative)
 
+    async def explain_shell(
+        self, caller: Authority, name: str, operation: str, path: str
+    ) -> ShellAccess | None:
+        """None for a grant that gets no shell."""
+        target = self._registry.governed_by(caller, name)
+        if is_within(path, caller.root.path) and not is_within(path, target.root.path):
+            path = target.root.path + path.removeprefix(caller.root.path)
+        is_running = self.has_sandboxes_or_panes(target)
+        return await self._sandboxes.explain_shell(
+            caller.as_descendant(target), operation, path, is_running=is_running
+        )
+
 
 @asynccontextmanager
 async def open_grants(
@@ -156,9 +185,12 @@ async def open_grants(
     sandboxes: Sandboxes,
     processes: GrantProcesses,
     terminals: Terminals,
+    history: History,
 ) -> AsyncIterator[Grants]:
     async with open_tasks(log) as tasks:
         runs = RunGrants(registry, state, processes, tasks)
         with registry.followed_by(runs):
             await runs.restore()
-            yield Grants(settings, registry, launcher, sandboxes, processes, terminals, runs)
+            yield Grants(
+                settings, registry, launcher, sandboxes, processes, terminals, history, runs
+            )

@@ -14,6 +14,7 @@ from gateway.core.grants import Grant, Tally
 from gateway.core.registry import Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
+from gateway.services.history.service import History
 from gateway.services.memory.service import Memories
 from gateway.services.repo import layout
 from gateway.services.repo.service import Repositories
@@ -66,10 +67,12 @@ class Workspaces:
         repositories: Repositories,
         sandboxes: Sandboxes,
         memories: Memories,
+        history: History,
     ) -> None:
         self._settings, self._paths, self._log = settings, settings.paths, log
         self._registry, self._state = registry, state
         self._repositories, self._sandboxes, self._memories = repositories, sandboxes, memories
+        self._history = history
         self._known: dict[str, _Known] = {}
         self._adding = trio.Lock()
 
@@ -181,6 +184,7 @@ class Workspaces:
         keep_old = is_taken or not former.is_certain
         await self._memories.carry_over(old, new, keep_old=keep_old)
         if not keep_old:
+            await self._history.carry_over(old, new)
             with suppress(OSError):  # It had no homes, or the new path has some already.
                 self._paths.sandbox_homes(old).rename(self._paths.sandbox_homes(new))
         if old not in owners:

@@ -75,11 +75,11 @@ class Contents:
         # Named, so that Git looks for no other repository in what an agent can write.
         self._env = {"GIT_DIR": checkout.git_dir, "GIT_WORK_TREE": checkout.top}
 
-    async def head_tree_id(self) -> str:
-        """Empty before the first commit."""
+    async def tree_id(self, commit: str) -> str:
+        """Of the root's part of it. Empty before the first commit."""
         if os.path.lexists(f"{self._checkout.top}/.git/commondir"):
             raise Refused("not_a_git_worktree", f"{self._root} is not an ordinary Git checkout")
-        done = await self._run("rev-parse", "--verify", "--quiet", "HEAD:./")
+        done = await self._run("rev-parse", "--verify", "--quiet", f"{commit}:./")
         return "" if done.status == 1 else self._output(done).decode().strip()
 
     async def list_tree(self, tree_id: str) -> bytes:

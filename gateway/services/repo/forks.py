@@ -21,6 +21,7 @@ from gateway.services.repo.model import Worktree
 from gateway.services.repo.worktrees import LOCK_REASON, Listed, Worktrees, require_success
 from gateway.system.sandbox import guarded
 
+MARK = "gatewayd fork"  # The reflog of a branch that a fork made begins with this.
 _RECORD_KIND = "fork"
 _LINGER_SECONDS = 2  # So long a cancelled fork waits for its undoing, which then goes on alone.
 
@@ -49,7 +50,7 @@ class Forks:
         It yields what the user should know of the worktree.
         What must not be cut short is done by a task of the daemon's, so it holds up no revoke.
         """
-        made, wanted = _Fork(worktree, f"gatewayd fork {secrets.token_hex(8)}"), trio.CancelScope()
+        made, wanted = _Fork(worktree, f"{MARK} {secrets.token_hex(8)}"), trio.CancelScope()
         workspace = worktree.repo_root
 
         async def create() -> None:

@@ -1,8 +1,8 @@
 """Running Git in a sandbox, where neither a planted filter nor a planted pointer gets anywhere."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 
 import msgspec
@@ -14,10 +14,14 @@ from gateway.system import processes, toolchains
 from gateway.system.command import Command
 from gateway.system.directories import signature
 from gateway.system.launcher import Launcher
+from gateway.system.private_files import make_private_directory
+from gateway.system.removal import remove_folder
 from gateway.system.sandbox import Mount, Sandbox
 from gateway.system.system_mounts import is_system
 
 SECONDS = 120
+SCRATCH = "/.gatewayd-scratch"
+AS_GATEWAYD = {"GIT_COMMITTER_NAME": "gatewayd", "GIT_COMMITTER_EMAIL": "gatewayd@localhost"}
 MAX_OUTPUT_BYTES = 256 << 20
 _SCRATCH_BYTES = 256 << 20
 MAX_COMPLAINT = 600
@@ -85,6 +89,16 @@ class Git:
             starting = self._launcher.spawn(sandbox, argv, cwd)
             return await processes.finish(starting, SECONDS, MAX_OUTPUT_BYTES, stdin)
         raise AssertionError("nothing cancels that scope")
+
+    @asynccontextmanager
+    async def scratch(self) -> AsyncIterator[tuple[Path, Mount]]:
+        """A folder on disk for the length of the block, and its mount at `SCRATCH`."""
+        folder = self._settings.paths.scratch / os.urandom(8).hex()
+        make_private_directory(folder)
+        try:
+            yield folder, Mount("write", SCRATCH, str(folder))
+        finally:  # One that a cancellation leaves goes at the next start.
+            await remove_folder(self._settings.programs, str(folder))
 
     async def _sandbox(
         self, mounts: Sequence[Mount], env: Mapping[str, str]

@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 import trio
 
-from gateway.services.repo import layout
+from gateway.services.repo import layout, operations
 from gateway.services.repo.config_entries import Entry
 from gateway.services.repo.git import Git, output
 from gateway.services.repo.pointers import Checkout
-from gateway.services.repo.private import operations
 from gateway.services.repo.user_config import MAX_FILE_BYTES, UserConfigs
 from gateway.system import nofollow
 from gateway.system.fingerprints import fingerprint, of_text

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from functools import partial
 
 import trio
@@ -15,20 +15,27 @@ from gateway.core.registry import Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import Tasks, open_tasks
+from gateway.core.workspaces import Root
 from gateway.services.notices import Notices, Place
-from gateway.services.repo import for_sandboxes, layout
+from gateway.services.repo import for_sandboxes, layout, patches
 from gateway.services.repo.cleaning import survey
 from gateway.services.repo.contents import Contents, PrivateView, parse_rows
+from gateway.services.repo.finished_forks import FinishedFork
 from gateway.services.repo.for_sandboxes import GitPart
 from gateway.services.repo.fork_plans import plan_fork
 from gateway.services.repo.forks import Forks
 from gateway.services.repo.git import Git
 from gateway.services.repo.hazards import GitHazards, Start, note_start
+from gateway.services.repo.ignoring import Ignoring
+from gateway.services.repo.included_files import copy_included
+from gateway.services.repo.merging import Merging
 from gateway.services.repo.model import ForkRequest, Survey, Worktree
 from gateway.services.repo.named_files import NamedFiles
+from gateway.services.repo.patches import Pair
 from gateway.services.repo.pointers import Checkout, Pointers
 from gateway.services.repo.private.service import PrivateDirectories
 from gateway.services.repo.private.settings import rights_of
+from gateway.services.repo.states import States
 from gateway.services.repo.user_config import UserConfig, UserConfigs
 from gateway.services.repo.worktrees import Worktrees
 from gateway.system.errors import HostError
@@ -78,6 +85,11 @@ class Repositories:
     def _checkout(self, authority: Authority) -> Checkout | None:
         return self._pointers.checkout(authority.grant.workspace.path, authority.root.path)
 
+    @property
+    def fork_prefix(self) -> str:
+        """Of the names of forks' branches."""
+        return self._settings.config.agents.branch_prefix
+
     def carry_over(self, old: str, new: str) -> None:
         """For a workspace that has moved, before it is added at its new path."""
         self._pointers.carry_over(old, new)
@@ -125,7 +137,11 @@ class Repositories:
         root, checkout, notices = authority.root.path, None, []
         try:
             checkout = self._checkout(authority)
-            if checkout and checkout.top != root and not await self._is_part_of(authority):
+            if (
+                checkout
+                and checkout.top != root
+                and not await self._is_part_of(authority.grant.workspace.path, root)
+            ):
                 if checkout.top != os.path.realpath(os.path.expanduser("~")):  # Dotfiles.
                     notices.append(f"Git does not work here: {checkout.top} tracks no file in it")
                 checkout = None
@@ -183,9 +199,8 @@ class Repositories:
                 return others | config.covers(checkout)
         return covers
 
-    async def _is_part_of(self, authority: Authority) -> bool:
+    async def _is_part_of(self, workspace: str, root: str) -> bool:
         """Whether a root that lies in a larger checkout is given its history."""
-        workspace, root = authority.grant.workspace.path, authority.root.path
         try:
             return self._private.exists(root) or await self._worktrees.tracks(workspace, root)
         except HostError:  # Git is not installed.
@@ -227,6 +242,42 @@ class Repositories:
                 return parse_rows(os.fsdecode(rows).split("\0")[:-1], 1)
         return {}
 
+    def states(self, workspace: str) -> States | None:
+        """For commits and refs, which all of its worktrees share. None outside Git."""
+        checkout = self._pointers.checkout(workspace, workspace)
+        return States(self._git, checkout) if checkout else None
+
+    async def for_checkpoints(self, workspace: str, root: str) -> tuple[States | None, Ignoring]:
+        """A root that merely lies in a checkout, or whose `.git` leads astray, has no Git."""
+        checkout = None
+        with suppress(Refused):
+            found = self._pointers.checkout(workspace, root)
+            if found and (found.top == root or await self._is_part_of(workspace, root)):
+                checkout = found
+        ignoring = Ignoring(self._git, self._configs, checkout, root)
+        return States(self._git, checkout) if checkout else None, ignoring
+
+    async def branches_elsewhere(self, workspace: str, root: str) -> set[bytes]:
+        """The full names of those that other worktrees are on."""
+        top, (main, *linked) = layout.top_level(root), await self._worktrees.listed(workspace)
+        is_linked = self._worktrees.checkout(workspace, root).is_linked
+        others = [entry for entry in linked if entry.path != top] + ([main] if is_linked else [])
+        return {os.fsencode(f"refs/heads/{entry.branch}") for entry in others if entry.branch}
+
+    async def count_lines(self, pairs: Sequence[Pair]) -> list[tuple[int, int] | None]:
+        return await patches.count_lines(self._git, pairs)
+
+    async def patch(self, pairs: Sequence[Pair], *, binary: bool) -> bytes:
+        return await patches.patch(self._git, pairs, binary=binary)
+
+    def merging_into(self, owner: Authority, root: str) -> Merging:
+        owner.require_owner("merging")
+        return Merging(self._git, self._configs, self._worktrees, owner.grant.workspace.path, root)
+
+    def fork(self, owner: Authority, worktree: Worktree) -> FinishedFork:
+        owner.require_owner("merging or discarding a fork")
+        return FinishedFork(self._git, self._worktrees, self._private, worktree)
+
     @asynccontextmanager
     async def forking(
         self, caller: Authority, name: str, source: str, request: ForkRequest
@@ -237,10 +288,13 @@ class Repositories:
         """
         workspace = caller.grant.workspace.path
         await self.bring_out(layout.checkout_within(workspace, source) or source)
-        prefix = self._settings.config.agents.branch_prefix
-        worktree = await plan_fork(self._worktrees, caller, name, source, request, prefix)
+        worktree = await plan_fork(self._worktrees, caller, name, source, request, self.fork_prefix)
         root = worktree.path + workspace.removeprefix(layout.top_level(workspace) or "")
         async with self._forks.creating(worktree) as notices:
+            _, ignoring = await self.for_checkpoints(workspace, worktree.source_root)
+            configured = self._settings.config.project(workspace).copy
+            with closing(Root(worktree.source_root)) as original:
+                notices.extend(await copy_included(caller, ignoring, original, root, configured))
             yield worktree, root
         for text in notices:
             self._notices.report(Place(workspace, worktree.source_root), "fork.incomplete", text)
@@ -253,8 +307,9 @@ class Repositories:
     ) -> list[Survey]:
         owner.require_owner("listing and cleaning worktrees")
         workspace = owner.grant.workspace.path
-        prefix = self._settings.config.agents.branch_prefix
-        return await survey(self._worktrees, self._private, workspace, in_use, prefix, clean=clean)
+        return await survey(
+            self._worktrees, self._private, workspace, in_use, self.fork_prefix, clean=clean
+        )
 
 
 def _is_project_file(authority: Authority, checkout: Checkout | None, path: str) -> bool:

@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -28,6 +28,7 @@ from gateway.system.sandbox import Mount, guarded
 # Locked, or a `git worktree prune` that cannot see it would unregister it. It marks ours, too.
 LOCK_REASON = "made by gatewayd"
 MAX_DETAIL = 4096
+HOLDS_REPOSITORY = "holds another repository"
 # The index comes first, so that a recovery can tell half a checkout from work.
 _CHECK_OUT = """
 git read-tree HEAD
@@ -136,8 +137,18 @@ class Worktrees:
             found.append(Listed(fields.get("worktree", ""), branch, fields.get("HEAD", ""), ours))
         return found
 
-    async def work_in(self, workspace: str, path: str, *, unused: bool = False) -> str | None:
-        """What removing the folder would lose.
+    async def uncommitted(self, workspace: str, path: str, *more: str) -> list[str] | None:
+        """The rows of `git status`. None if that fails."""
+        options = "--porcelain", "-z", "--untracked-files=normal", "--ignore-submodules=none"
+        done = await self.read_with_files(
+            path, workspace, "status", *options, "--no-renames", *more
+        )
+        return None if done.status else os.fsdecode(bytes(done.stdout.head)).split("\0")[:-1]
+
+    async def work_in(
+        self, workspace: str, path: str, *, unused: bool = False, but: Container[str] = ()
+    ) -> str | None:
+        """What removing the folder would lose, `but` for changes to some paths.
 
         In an `unused` one an ignored file is work, and a missing or half-written one is not.
         """
@@ -150,18 +161,15 @@ class Worktrees:
         nested = await trio.to_thread.run_sync(_repositories_in, path)
         modules = f"{linked.git_dir}/modules"
         if nested is None or not await submodules.are_untouched(self._git, modules, nested):
-            return "holds another repository"
-        options = ["--porcelain", "-z", "--untracked-files=normal", "--ignore-submodules=none"]
-        status = await self.read_with_files(
-            path, workspace, "status", *options, *["--ignored"] * unused
-        )
-        rows = os.fsdecode(bytes(status.stdout.head)).split("\0")[:-1]
+            return HOLDS_REPOSITORY
+        found = await self.uncommitted(workspace, path, *["--ignored"] * unused)
+        rows = [row for row in found or () if row[3:].removesuffix("/") not in but]
         if unused:
             rows = [row for row in rows if not row.startswith(" D ")]
             cut_short = os.path.lexists(f"{linked.git_dir}/index.lock")  # The checkout held it.
             while cut_short and rows and await self._is_half_written(workspace, path, rows[-1]):
                 rows.pop()
-        if status.status != 0 or rows:
+        if found is None or rows:
             return "uncommitted changes"
         index = await self.read_with_files(path, workspace, "ls-files", "-v", "-z")
         unwatched = re.findall(rb"(?:^|\0)[a-zS] ([^\0]+)", index.stdout.head)

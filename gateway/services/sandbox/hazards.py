@@ -242,7 +242,8 @@ class HazardWatch(Follower):
                     # Of the grants that end together, the last one's search does for all.
                     if watch.has_begun and done is self._latest(root):
                         await watch.telling_of_failure(watch.look_everywhere)
-                    if not watch.grants and done is self._latest(root):
+                    is_open = self._by_root.get(root) is watch  # A later look may have run first.
+                    if is_open and not watch.grants and done is self._latest(root):
                         self._by_root.pop(root).close()
                         (self._folder / workspace_hash(root)).unlink(missing_ok=True)
             finally:

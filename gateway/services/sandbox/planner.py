@@ -1,6 +1,7 @@
 """From a grant to the description of its sandbox."""
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from gateway.core.errors import Refused
 from gateway.core.registry import Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
+from gateway.core.text import CONTROL_CHARACTER, listed, readable
 from gateway.services.repo import for_sandboxes
 from gateway.services.repo.for_sandboxes import GitPart
 from gateway.services.repo.service import Repositories
@@ -34,6 +36,8 @@ from gateway.system import installation
 from gateway.system.launcher import Launcher
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Limits, Mount, Sandbox, guarded, hidden
+
+_MAX_NAMED = 4
 
 
 class Plan(NamedTuple):
@@ -102,7 +106,7 @@ class Planner:
         mounts.append(Mount("read", str(self._paths.api)))
         mounts.append(Mount("read", str(grant.directory.path), guarded=True))
         limits = Limits(rules.max_processes, rules.shared_memory_mb << 20)
-        notices = [*tree.notices, *host.notices, *git.notices]
+        notices = [*_say_what_is_hidden(tree.masked), *tree.notices, *host.notices, *git.notices]
         sandbox = Sandbox(
             mounts, env, rules.network, sorted({*tree.pinned, *pinned}), limits, notices
         )
@@ -111,6 +115,8 @@ class Planner:
 
     async def _to_protect(self, authority: Authority, search: Search, git: GitPart) -> Protection:
         root, paths = authority.root.path, search.protection.read_only
+        secrets = [p for p in search.protection.secrets if not authority.rules.allows_secret(p)]
+        search = search._replace(protection=search.protection._replace(secrets=secrets))
         if git.is_private and git.directories and paths:
             tracked = await self._repositories.index_entries(authority.grant, paths)
             paths = await trio.to_thread.run_sync(untracked_among, root, paths, tracked)
@@ -118,6 +124,16 @@ class Planner:
         if search.repositories in ([], [root]):
             return search.protection
         return await trio.to_thread.run_sync(with_submodule_pointers, root, search)
+
+
+def _say_what_is_hidden(masked: list[str]) -> list[str]:
+    if not masked:
+        return []
+    names = [CONTROL_CHARACTER.sub("?", readable(path)) for path in masked[:_MAX_NAMED]]
+    return [
+        f"hiding {listed([*names, *masked[_MAX_NAMED:]], _MAX_NAMED)}. To let one in, add "
+        f"`--allow-secret {shlex.quote(names[0][:200])}`, or set `allow_secrets` for the workspace"
+    ]
 
 
 def _with_installation_read_only(

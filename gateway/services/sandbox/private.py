@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from gateway.core.config import KEYS_THAT_OPEN_NOTHING
 from gateway.core.grants import Grant
 from gateway.core.rules import Rules
 from gateway.system import mount_points
@@ -19,7 +20,10 @@ from gateway.system.sandbox import Mount
 def home_of(paths: Paths, grant: Grant) -> Path:
     """It lasts across generations. Other rights get another home, or a narrow grant could leave a
     start-up file for a wide one to run."""
-    rights = msgspec.json.encode([(g.name, g.record.profile.identity()) for g in grant.lineage])
+    profiles = (
+        (g.name, g.record.amendment.extras.added_to(g.record.profile)) for g in grant.lineage
+    )
+    rights = msgspec.json.encode([(name, profile.identity()) for name, profile in profiles])
     label = "".join(c for c in grant.name if c.isalnum())[:24]
     name = f"{label}-{hashlib.sha256(rights).hexdigest()[:12]}"
     return paths.sandbox_homes(grant.workspace.path) / name
@@ -28,7 +32,10 @@ def home_of(paths: Paths, grant: Grant) -> Path:
 def stores_of(paths: Paths, grant: Grant, rules: Rules) -> Path:
     """Grants of equal rights share it. With other rights one could leave code for another."""
     rights = {field.name: getattr(rules, field.name) for field in dataclasses.fields(rules)}
-    del rights["max_processes"], rights["shared_memory_mb"]  # Limits open nothing.
+    for key in (*KEYS_THAT_OPEN_NOTHING, "allow_secrets"):
+        del rights[key]
+    if rules.allow_secrets:
+        rights["allow_secrets"] = {globs.patterns for _, globs in rules.allow_secrets}
     rights["read"] = {globs.patterns for _, globs in rules.read}
     rights["write"] = {globs.patterns for _, globs in rules.write}
     digest = hashlib.sha256(msgspec.json.encode(rights, order="sorted")).hexdigest()

@@ -11,18 +11,21 @@ import gateway
 from gateway.core.audit import AuditLog
 from gateway.core.authority import Authority
 from gateway.core.config import Action
-from gateway.core.errors import Denied, Refused, Rule
+from gateway.core.errors import Denied, GatewayError, Refused, Rule
 from gateway.core.grants import Grant
 from gateway.core.registry import Follower, Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import Tasks, open_tasks
+from gateway.services.history.service import History
 from gateway.services.repo import layout
 from gateway.services.repo.service import Repositories
-from gateway.services.sandbox import private
+from gateway.services.sandbox import private, shell_access
 from gateway.services.sandbox.briefing import write_briefing
 from gateway.services.sandbox.planner import Planner
+from gateway.services.sandbox.shell_access import ShellAccess
 from gateway.services.sandbox.watch import SandboxWatch
+from gateway.system.errors import HostError
 from gateway.system.launcher import Launcher
 from gateway.system.paths import GRANT_DIR_VARIABLE, GRANT_KEY_VARIABLE, is_within
 from gateway.system.private_files import make_private_directory
@@ -74,12 +77,13 @@ class Sandboxes(Follower):
         registry: Registry,
         planner: Planner,
         watch: SandboxWatch,
+        history: History,
         tasks: Tasks,
         tcp_port: int | None,
     ) -> None:
         self._settings, self._paths, self._log = settings, settings.paths, log
         self._credentials, self._planner, self._tasks = registry.credentials, planner, tasks
-        self._watch, self._tcp_port = watch, tcp_port
+        self._watch, self._history, self._tcp_port = watch, history, tcp_port
         self._trash = self._paths.cache / "trash"
         self._removing = trio.CapacityLimiter(2)
         self._environments: dict[Grant, dict[str, str]] = {}  # Never stored: they hold keys.
@@ -102,9 +106,13 @@ class Sandboxes(Follower):
         pane_id: int | None = None,
         agent_kind: str | None = None,
     ) -> Surroundings:
-        """The grant's sandbox, or for a trusted grant just its environment."""
+        """The grant's sandbox, or for a trusted grant just its environment.
+
+        A pane may begin to work at once, so for one this waits for the grant's first checkpoint.
+        """
         authority.require(Action.TERMINAL)
         grant = authority.grant
+        warnings = await self._history.before_work(grant) if pane_id is not None else []
         if authority.rules.trusted:
             if grant.record.agent_kind:  # We choose its program, and so the interpreter of that.
                 environ = self._settings.programs.environment(environ)
@@ -116,9 +124,32 @@ class Sandboxes(Follower):
         if kind:
             write_briefing(authority, plan.masked)
         sandbox = plan.sandbox
+        sandbox.notices.extend(warnings)
+        shell_access.note_mounts(grant, sandbox.mounts)
         sandbox.env.update(self._identity(grant, pane_id, sandbox.env))
         private.clear_mount_points(sandbox.mounts)
         return sandbox
+
+    async def explain_shell(
+        self, authority: Authority, operation: str, path: str, *, is_running: bool
+    ) -> ShellAccess | None:
+        """What its sandboxes can do or, if none runs, a new one could. None if it gets none."""
+        if Action.TERMINAL not in authority.rules.actions:
+            return None
+        if authority.rules.trusted:
+            return ShellAccess(True, "it has no sandbox")
+        launches = shell_access.noted_mounts(authority.grant) if is_running else []
+        if not launches:
+            kind = self._settings.config.kinds.get(authority.grant.record.agent_kind or "")
+            try:
+                plan = await self._planner.plan(
+                    authority, self.environment_of(authority.grant), kind
+                )
+            except (GatewayError, HostError):
+                return None
+            launches = [plan.sandbox.mounts]
+        root = authority.root.path
+        return max(shell_access.decide(mounts, root, operation, path) for mounts in launches)
 
     def make_ready_again(self, sandbox: Sandbox) -> bool:
         """False if it cannot be launched again: a mask on an absent path would create it."""
@@ -180,8 +211,9 @@ class Sandboxes(Follower):
             await remove_folder(self._settings.programs, str(folder))
 
     def sweep(self, registry: Registry) -> None:
-        """Remove the /tmp of grants that ended while no daemon was running, or as one stopped."""
-        for folder in [*self._trash.glob("*"), *(self._paths.cache / "tmp").glob("*")]:
+        """Remove what the last daemon left: ended grants' /tmp, and its scratch folders."""
+        places = self._trash, self._paths.cache / "tmp", self._paths.scratch
+        for folder in [folder for place in places for folder in place.glob("*")]:
             if not registry.by_key(folder.name):
                 self._discard(folder)
 
@@ -195,11 +227,12 @@ async def open_sandboxes(
     launcher: Launcher,
     repositories: Repositories,
     watch: SandboxWatch,
+    history: History,
     tcp_port: int | None,
 ) -> AsyncIterator[Sandboxes]:
     planner = Planner(settings, registry, state, launcher, repositories)
     async with open_tasks(log) as tasks:
-        sandboxes = Sandboxes(settings, log, registry, planner, watch, tasks, tcp_port)
+        sandboxes = Sandboxes(settings, log, registry, planner, watch, history, tasks, tcp_port)
         with registry.followed_by(sandboxes):
             sandboxes.sweep(registry)
             yield sandboxes

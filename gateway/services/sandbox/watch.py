@@ -11,6 +11,7 @@ from gateway.core.grants import Grant
 from gateway.core.registry import Follower, Registry
 from gateway.core.settings import Settings
 from gateway.core.tasks import open_tasks
+from gateway.services.history.service import History
 from gateway.services.notices import Notices, Place
 from gateway.services.repo import left_behind
 from gateway.services.repo.for_sandboxes import TRACE_FILE
@@ -36,10 +37,11 @@ class SandboxWatch(Follower):
         pins: Pins,
         hazards: HazardWatch,
         followed: FollowedFiles,
+        history: History,
     ) -> None:
         self._paths, self._log, self._repositories = settings.paths, log, repositories
         self._notices, self._pins, self._hazards = notices, pins, hazards
-        self._followed = followed
+        self._followed, self._history = followed, history
         self._traces_read: dict[Grant, int] = {}  # How far, of each grant's Git trace.
 
     async def before_launch(self, grant: Grant, plan: Plan) -> None:
@@ -59,11 +61,15 @@ class SandboxWatch(Follower):
         await self._followed.catch_up()
 
     async def after_command(self, grant: Grant) -> None:
-        """Then the user's Git has what the grant has done, and nothing that it has planted."""
+        """Then the user's Git has what the grant has done, and nothing that it has planted.
+
+        And what the user changes from then on is not taken for the work of its last turn.
+        """
         await self._repositories.bring_out(grant.root.path)
         await self._hazards.after_command(grant.root.path)
         await self._followed.catch_up()
         await self._report_left_behind(grant)
+        await self._history.caught_up(grant)
 
     @asynccontextmanager
     async def waiting_for(self, grant: Grant) -> AsyncIterator[None]:
@@ -109,6 +115,7 @@ class SandboxWatch(Follower):
         """Of one root, or of all. It waits that long for the searches after grants that ended."""
         with trio.move_on_after(seconds) as waiting:
             await self._hazards.wait_for_last_looks(root)
+            await self._history.ends_recorded(root)
         late = "the search for what the sandbox left goes on; `gatewayd logs` will have its result"
         return self._notices.since(moment, root) + [late] * waiting.cancelled_caught
 
@@ -121,6 +128,7 @@ async def open_sandbox_watch(
     repositories: Repositories,
     events: FolderEvents,
     notices: Notices,
+    history: History,
 ) -> AsyncIterator[SandboxWatch]:
     async with open_tasks(log) as tasks:
         pins, hazards = (
@@ -128,7 +136,7 @@ async def open_sandbox_watch(
             HazardWatch(settings, repositories, events, notices, tasks),
         )
         followed = FollowedFiles(events, notices)
-        watch = SandboxWatch(settings, log, repositories, notices, pins, hazards, followed)
+        watch = SandboxWatch(settings, log, repositories, notices, pins, hazards, followed, history)
         with (
             registry.followed_by(watch),
             registry.followed_by(pins),

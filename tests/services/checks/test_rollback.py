@@ -7,6 +7,7 @@ from itertools import count
 
 import pytest
 import trio
+import trio.lowlevel
 
 from gateway.core.authority import Authority
 from gateway.core.config import Action, Profile, Protected
@@ -51,7 +52,11 @@ def authority(tmp_path):
 
 
 def apply(authority, tmp_path, changes=CHANGES):
-    trio.run(Writer(tmp_path / "staged", judge=None).apply, authority, changes)
+    trio.run(
+        Writer(tmp_path / "staged", None, no_checkpoint).apply,
+        authority,
+        changes,
+    )
 
 
 def files(tmp_path):
@@ -88,3 +93,7 @@ def test_nothing_is_written_over_a_change_or_for_an_ended_grant(authority, tmp_p
     with pytest.raises(Denied, match="revoked"):
         apply(authority, tmp_path)
     assert files(tmp_path) == BEFORE
+
+
+async def no_checkpoint(grant):
+    pass

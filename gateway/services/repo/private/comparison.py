@@ -9,7 +9,8 @@ import trio
 
 from gateway.core.errors import Refused
 from gateway.core.tasks import together
-from gateway.services.repo.private import index, operations, ref_store, refs, settings
+from gateway.services.repo import operations
+from gateway.services.repo.private import index, ref_store, refs, settings
 from gateway.services.repo.private.directory import PrivateDirectory
 from gateway.services.repo.private.index import Changes, IndexCopy
 from gateway.services.repo.private.ledger import Ledger, Sides

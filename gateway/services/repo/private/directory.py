@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gateway.services.repo import layout
-from gateway.services.repo.git import Git
+from gateway.services.repo.git import AS_GATEWAYD, Git
 from gateway.services.repo.pointers import Checkout
 from gateway.system import nofollow
 from gateway.system.private_files import make_private_directory
@@ -50,7 +50,6 @@ _GITS_OWN = frozenset(
 )
 _MAX_ENTRIES = 256
 NO_BRANCH = b"ref: refs/heads/(none)\n"
-_AS_GATEWAYD = {"GIT_COMMITTER_NAME": "gatewayd", "GIT_COMMITTER_EMAIL": "gatewayd@localhost"}
 
 
 class PrivateDirectory:
@@ -172,7 +171,7 @@ class PrivateDirectory:
         if with_files:
             cwd = self.checkout.top
             mounts += [Mount("hide-folder", cwd), *guarded(self.root)]
-        env = {"GIT_DIR": WORKSHOP, "GIT_WORK_TREE": cwd, **_AS_GATEWAYD, **env}
+        env = {"GIT_DIR": WORKSHOP, "GIT_WORK_TREE": cwd, **AS_GATEWAYD, **env}
         return await self.git.script(
             mounts, cwd, script, *args, env=env, stdin=stdin, holds_locks=holds_locks
         )
@@ -184,7 +183,7 @@ class PrivateDirectory:
         checkout = self.checkout
         mounts = checkout.writable_mounts() if write else checkout.repository_mounts()
         mounts.append(Mount("read", "/pack", f"{self.workshop}/pack"))
-        env = {"GIT_DIR": checkout.git_dir, "GIT_WORK_TREE": "/tmp", **_AS_GATEWAYD}
+        env = {"GIT_DIR": checkout.git_dir, "GIT_WORK_TREE": "/tmp", **AS_GATEWAYD}
         return await self.git.script(
             mounts, "/", script, *args, env=env, stdin=stdin, holds_locks=write
         )

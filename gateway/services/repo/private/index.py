@@ -8,7 +8,6 @@ have changed to the user's own.
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
@@ -16,69 +15,31 @@ from typing import Literal
 import trio
 
 from gateway.core.errors import Refused
+from gateway.services.repo import index_file
 from gateway.services.repo.contents import file_is_object
 from gateway.services.repo.git import output
+from gateway.services.repo.index_rows import (
+    APPLY,
+    GITLINK,
+    LIST,
+    MAX_INDEX_BYTES,
+    MAX_NAMED_PATHS,
+    Rows,
+    mode_of,
+    object_of,
+    parse,
+    path_of,
+    prepare_apply,
+    rows_at,
+)
 from gateway.services.repo.private.directory import WORKSHOP, PrivateDirectory
-from gateway.services.repo.private.locks import locked
 from gateway.system import nofollow
-from gateway.system.directories import signature
 from gateway.system.paths import is_within
 from gateway.system.private_files import write_private_file
 
-MAX_INDEX_BYTES = 1 << 30
-_MAX_NAMED_PATHS = 256  # Above this it is quicker to refresh the whole index.
 _MAX_NAMES = 4096
-# A row is `TAG MODE ID STAGE\tPATH`, with the tags of `git ls-files -v`, and N for `git add -N`.
-Rows = set[bytes]
 Side = Literal["inside", "outside"]
-GITLINK = b"160000"
 _FILE_MODES = (b"100644", b"100755", b"120000")
-# Only an index of version 3 or 4 can hold entries that are merely intended.
-_LIST = """
-git ls-files --stage -v -z
-if [ -f "$GIT_INDEX_FILE" ] && [ "$(od -An -tu1 -j7 -N1 "$GIT_INDEX_FILE")" -gt 2 ]; then
-    printf '\\0\\0'
-    git diff-index --cached --name-only -z --ita-invisible-in-index "$1"
-fi"""
-_APPLY = """
-given() { test -s "$GIT_INDEX_FILE.$1"; }
-git update-index --no-split-index -z --index-info
-for flag in skip-worktree assume-unchanged; do
-    if given $flag; then git update-index -z --$flag --stdin <"$GIT_INDEX_FILE.$flag"; fi
-done
-if given intended; then
-    git add -N -f --pathspec-file-nul --pathspec-from-file="$GIT_INDEX_FILE.intended" || true
-fi
-if given fresh; then
-    git add --refresh --pathspec-file-nul --pathspec-from-file="$GIT_INDEX_FILE.fresh" || true
-elif [ "$2" = all ]; then
-    git update-index -q --unmerged --ignore-missing --ignore-submodules --refresh >&2 || true
-fi"""
-
-
-def path_of(row: bytes) -> bytes:
-    return row[row.index(b"\t") + 1 :]
-
-
-def _mode_of(row: bytes) -> bytes:
-    return row[2:8]
-
-
-def _object_of(row: bytes) -> str:
-    return row.split(b" ", 3)[2].decode()
-
-
-def _rows_at(rows: Iterable[bytes], paths: set[bytes]) -> Rows:
-    return {row for row in rows if row[row.index(b"\t") + 1 :] in paths} if paths else set()
-
-
-def _parse(listing: bytes) -> Rows:
-    staged, has_intended, real = listing.partition(b"\0\0")
-    rows = set(filter(None, staged.split(b"\0")))
-    if has_intended:
-        present = set(real.split(b"\0"))
-        rows = {row if path_of(row) in present else b"N" + row[1:] for row in rows}
-    return rows
 
 
 class IndexCopy:
@@ -94,21 +55,16 @@ class IndexCopy:
         self._env = {"GIT_INDEX_FILE": f"{WORKSHOP}/{side}-index"}
         if side == "outside":  # The sandbox's objects need not be what their names say.
             self._env["GIT_OBJECT_DIRECTORY"] = f"{WORKSHOP}/users-objects"
-        self.signature, self._is_copied = self._signature_now(), False
+        self.signature, self._is_copied = index_file.version_of(git_dir), False
         self._rows: Rows | None = None
         self._is_noted = True
         self._before_build: tuple[Rows | None, bool] | None = None
         self.changed: set[bytes] = set()  # Paths, since the entries were last noted.
 
-    def _signature_now(self) -> str:
-        found = nofollow.status(self._file)
-        return str(signature(found)) if found else "none"
-
     def is_outdated(self) -> bool:
-        return self._signature_now() != self.signature
+        return index_file.version_of(self._git_dir) != self.signature
 
     def _make_copy(self, *, as_it_is_now: bool = False) -> None:
-        """It keeps its time, by which Git knows the entries that it cannot trust."""
         self._is_copied = True
         self.copy.unlink(missing_ok=True)
         for shared in nofollow.names(self._git_dir, _MAX_NAMES):
@@ -117,15 +73,10 @@ class IndexCopy:
                 (self._directory.workshop / shared).write_bytes(content or b"")
         if self.signature == "none":
             return
-        with nofollow.open_regular(self._file) as source:
-            found = os.fstat(source.fileno())
-            if found.st_size > MAX_INDEX_BYTES:
-                raise Refused("git_query_failed", f"{self._file} is over 1 GiB")
-            if not as_it_is_now and str(signature(found)) != self.signature:
-                raise Refused("git_busy", f"{self._file} is changing")
-            self.signature = str(signature(found))
-            self.copy.write_bytes(source.read(found.st_size))
-        os.utime(self.copy, ns=(found.st_atime_ns, found.st_mtime_ns))
+        copied = index_file.copy_out(self._git_dir, self.copy)
+        if not as_it_is_now and copied != self.signature:
+            raise Refused("git_busy", f"{self._file} is changing")
+        self.signature = copied
 
     def _noted(self) -> Rows:
         listing = self._noted_file.read_bytes() if self._noted_file.exists() else b""
@@ -143,10 +94,10 @@ class IndexCopy:
         await trio.to_thread.run_sync(partial(self._make_copy, as_it_is_now=True))
         listing = b""
         if self.signature != "none":
-            listing = output(await self._directory.inside(_LIST, self._empty_tree, env=self._env))
+            listing = output(await self._directory.inside(LIST, self._empty_tree, env=self._env))
 
         def compare() -> None:
-            self._rows = _parse(listing)
+            self._rows = parse(listing)
             self.changed = set(map(path_of, self._rows ^ self._noted()))
             self._is_noted = not self.changed
 
@@ -158,31 +109,16 @@ class IndexCopy:
         def prepare() -> bytes:
             if not self._is_copied:
                 self._make_copy()
-            top = os.fsencode(self._directory.checkout.top)
-            intended = {path_of(row) for row in rows if row[:1] == b"N"}
-            fresh = [path_of(row) for row in rows if row[:1] == b"H" and _mode_of(row) != GITLINK]
-            lists = {
-                "skip-worktree": [path_of(row) for row in rows if row[:1] in b"Ss"],
-                "assume-unchanged": [path_of(row) for row in rows if row[:1] in b"hs"],
-                "intended": [path for path in intended if os.path.isfile(b"%b/%b" % (top, path))],
-                "fresh": fresh if refresh and len(paths) <= _MAX_NAMED_PATHS else [],
-            }
-            for name, listed in lists.items():
-                self.copy.with_suffix(f".{name}").write_bytes(b"".join(p + b"\0" for p in listed))
-            nothing = b"0" * len(self._empty_tree)
-            # A merged entry replaces what is there. Git removes quickest from the end.
-            to_remove = paths - {path_of(row) for row in rows if row[:1] not in b"MmN"}
-            lines = [b"0 %b\t%b\0" % (nothing, path) for path in sorted(to_remove, reverse=True)]
-            entries = sorted((path_of(row), row[2:]) for row in rows if row[:1] != b"N")
-            return b"".join([*lines, *(entry + b"\0" for _, entry in entries)])
+            top, id_length = self._directory.checkout.top, len(self._empty_tree)
+            return prepare_apply(self.copy, top, paths, rows, id_length, refresh=refresh)
 
         lines = await trio.to_thread.run_sync(prepare)
-        arguments = self._empty_tree, "all" * (refresh and len(paths) > _MAX_NAMED_PATHS)
+        arguments = self._empty_tree, "all" * (refresh and len(paths) > MAX_NAMED_PATHS)
         done = await self._directory.inside(
-            _APPLY + _LIST, *arguments, stdin=lines, env=self._env, with_files=True
+            APPLY + LIST, *arguments, stdin=lines, env=self._env, with_files=True
         )
         self._before_build = self._rows, self._is_noted
-        self._rows, self._is_noted = await trio.to_thread.run_sync(_parse, output(done)), False
+        self._rows, self._is_noted = await trio.to_thread.run_sync(parse, output(done)), False
 
     def drop_build(self) -> None:
         """For one that will not be installed, and so must not be noted."""
@@ -198,21 +134,8 @@ class IndexCopy:
 
     def install(self) -> None:
         """Put the copy in the index's place, unless that has changed meanwhile. It blocks."""
-        if not self.copy.exists():
-            return
-        staged, built = f"{self._git_dir}/gatewayd-index", self.copy.stat()
-        with nofollow.replacing(staged) as file:
-            file.write(self.copy.read_bytes())
-            file.flush()
-            os.utime(file.fileno(), ns=(built.st_atime_ns, built.st_mtime_ns))
-        try:
-            with locked(self._file):
-                if self.is_outdated():
-                    raise Refused("git_busy", f"{self._file} is changing")
-                nofollow.rename(staged, "index")
-                self.signature = self._signature_now()
-        finally:
-            nofollow.remove(staged)
+        if self.copy.exists():
+            self.signature = index_file.install(self.copy, self._git_dir, self.signature)
 
     def note(self, but: set[bytes]) -> str:
         """Store its entries as those that later ones are compared with, `but` for some paths.
@@ -222,7 +145,7 @@ class IndexCopy:
         if not self._is_noted:
             rows = self.rows()
             if but:
-                rows = rows - _rows_at(rows, but) | _rows_at(self._noted(), but)
+                rows = rows - rows_at(rows, but) | rows_at(self._noted(), but)
             write_private_file(self._noted_file, b"\0".join(rows))
             self._is_noted = not but
         return "" if but else self.signature
@@ -236,19 +159,19 @@ class Changes:
     rows: Rows = field(default_factory=set)
 
     def objects(self) -> set[str]:
-        return {_object_of(row) for row in self.rows if _mode_of(row) != GITLINK}
+        return {object_of(row) for row in self.rows if mode_of(row) != GITLINK}
 
 
 def _only_real(wanted: Rows, paths: set[bytes], target: IndexCopy) -> Changes:
-    real = set(map(path_of, wanted ^ _rows_at(target.rows(), paths))) if paths else set()
-    return Changes(real, _rows_at(wanted, real))
+    real = set(map(path_of, wanted ^ rows_at(target.rows(), paths))) if paths else set()
+    return Changes(real, rows_at(wanted, real))
 
 
 def inward(directory: PrivateDirectory, inside: IndexCopy, outside: IndexCopy) -> Changes:
     """It blocks. What lies beyond the root is marked as in a sparse checkout."""
     if not outside.changed:
         return Changes()
-    rows = _rows_at(outside.rows(), outside.changed)
+    rows = rows_at(outside.rows(), outside.changed)
     rows = {row if is_in_root(directory, path_of(row)) else _skipped(row) for row in rows}
     return _only_real(rows, outside.changed, inside)
 
@@ -268,22 +191,22 @@ def outward(
     paths, top = inside.changed - outside.changed, directory.checkout.top
     if not paths:
         return Changes(), {}
-    theirs, rows, withheld = {row[2:] for row in _rows_at(outside.rows(), paths)}, set(), {}
-    for row in _rows_at(inside.rows(), paths):
+    theirs, rows, withheld = {row[2:] for row in rows_at(outside.rows(), paths)}, set(), {}
+    for row in rows_at(inside.rows(), paths):
         path, tag = path_of(row), row[:1].upper()
-        if _mode_of(row) not in _FILE_MODES and row[2:] not in theirs:
-            withheld[path] = _object_of(row)
+        if mode_of(row) not in _FILE_MODES and row[2:] not in theirs:
+            withheld[path] = object_of(row)
         # On a file that is there, this flag would hide the sandbox's changes from `git status`.
         is_there = not is_in_root(directory, path) or os.path.lexists(f"{top}/{os.fsdecode(path)}")
         rows.add((b"H" if tag == b"S" and is_there else tag) + row[1:])
     paths -= withheld.keys()
-    changes = _only_real(_rows_at(rows, paths), paths, outside)
+    changes = _only_real(rows_at(rows, paths), paths, outside)
     return changes, {os.fsdecode(path): commit for path, commit in withheld.items()}
 
 
 def edited_by_user(top: str, paths: set[bytes], outside: IndexCopy) -> set[bytes]:
     """Those of the paths whose files are not what the user's index has. It blocks."""
-    staged = {path_of(row): _object_of(row) for row in _rows_at(outside.rows(), paths)}
+    staged = {path_of(row): object_of(row) for row in rows_at(outside.rows(), paths)}
 
     def is_edited(path: bytes) -> bool:
         file = f"{top}/{os.fsdecode(path)}"

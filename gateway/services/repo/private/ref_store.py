@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from gateway.core.errors import Refused
 from gateway.services.repo.git import output
+from gateway.services.repo.locks import locked
 from gateway.services.repo.private.directory import PrivateDirectory
-from gateway.services.repo.private.locks import locked
 from gateway.services.repo.private.refs import HEADS, NOT_SHARED, SYMBOLIC, Refs
 from gateway.system import nofollow
 

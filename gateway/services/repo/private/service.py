@@ -81,6 +81,11 @@ class PrivateDirectories(Follower):
         """Whether a sandbox may have left something that is not in the user's repository."""
         return (self._folder(root) / "in-use").exists()
 
+    def is_out_of_step(self, root: str) -> bool:
+        """Whether something could not come out. Unlike `holds_work`, not merely while in use."""
+        used = self._in_use.get(root)
+        return used.sync.holds_work if used else self.holds_work(root)
+
     def used_by(self, grant: Grant) -> PrivateDirectory | None:
         used = self._in_use.get(grant.root.path)
         return used.sync.directory if used and grant in used.grants else None

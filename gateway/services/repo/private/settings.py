@@ -17,8 +17,8 @@ from gateway.core.grants import Grant
 from gateway.services.repo import config_entries
 from gateway.services.repo.config_entries import Entry
 from gateway.services.repo.for_sandboxes import literal_pattern
+from gateway.services.repo.locks import locked
 from gateway.services.repo.private.directory import NO_BRANCH, PrivateDirectory
-from gateway.services.repo.private.locks import locked
 from gateway.services.repo.user_config import UserConfig
 from gateway.system import nofollow
 from gateway.system.directories import signature

@@ -10,8 +10,8 @@ import trio
 from gateway.core.errors import GatewayError, Refused
 from gateway.core.tasks import Tasks
 from gateway.services.notices import Notices, Place
-from gateway.services.repo import layout
-from gateway.services.repo.private import objects, operations, settings
+from gateway.services.repo import layout, operations
+from gateway.services.repo.private import objects, settings
 from gateway.services.repo.private.comparison import Comparison
 from gateway.services.repo.private.directory import PrivateDirectory
 from gateway.services.repo.private.ledger import Ledger

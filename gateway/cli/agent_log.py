@@ -1,0 +1,74 @@
+"""`gatewayd agent log`."""
+
+from typing import Any
+
+import msgspec
+
+from gateway.cli.changes import describe, section, show
+from gateway.cli.history import ask
+from gateway.cli.logs import local_time, log_file
+from gateway.cli.options import Json, Workspace
+from gateway.cli.output import plain, print_json
+from gateway.client.log import read_events
+from gateway.services.history.views import AgentLog, TurnInfo
+
+_MAX_DENIALS = 200  # In each turn.
+Denial = dict[str, Any]
+
+
+def log(name: str, /, *, workspace: Workspace = ".", json: Json = False) -> None:
+    """Show turn by turn what an agent said it did, and what gatewayd saw it do.
+
+    Args:
+        name: Its name, live or ended. That of a `gatewayd run` works too.
+    """
+    found = ask(workspace, "agent.log", {"name": name}, AgentLog)
+    denials = _denials_by_turn(found)
+    if json:
+        document = msgspec.to_builtins(found) | {"denials": denials[0]}
+        for turn in document["turns"]:
+            turn["denials"] = denials[turn["turn"]]
+        print_json(document)
+        return
+    lines = _describe_denials(denials[0])
+    for turn in found.turns:
+        lines += [*_describe_turn(turn, denials[turn.turn]), ""]
+    if not found.turns:
+        lines.append("It has had no turn. `gatewayd diff` shows what it has changed.")
+    lines += section("Last screen", ([row] for row in found.screen.splitlines()))
+    show(lines + ([f"Transcript: {plain(found.transcript)}"] if found.transcript else []))
+
+
+def _denials_by_turn(found: AgentLog) -> dict[int, list[Denial]]:
+    """From the audit log. Each goes to the last turn that had begun, or else to 0."""
+    denials: dict[int, list[Denial]] = {0: [], **{turn.turn: [] for turn in found.turns}}
+    for event in read_events(log_file()):
+        is_its = (event.get("grant"), event.get("workspace")) == (found.name, found.workspace)
+        if is_its and event.get("outcome") == "denied" and event["timestamp"] >= found.started_at:
+            begun = (turn.turn for turn in found.turns if turn.started_at <= event["timestamp"])
+            if len(its := denials[max(begun, default=0)]) < _MAX_DENIALS:
+                keys = "plane", "method", "target", "reason"
+                its.append({"time": event["timestamp"]} | {key: event.get(key) for key in keys})
+    return denials
+
+
+def _describe_denials(denials: list[Denial]) -> list[str]:
+    return section("Denied", ((d["method"], d["target"] or "", d["reason"]) for d in denials))
+
+
+def _describe_turn(turn: TurnInfo, denials: list[Denial]) -> list[str]:
+    outcome = turn.outcome or ("ended" if turn.ended_at else "under way")
+    checkpoint = f", from checkpoint {turn.checkpoint}" if turn.checkpoint else ""
+    reported = [("prompt", turn.reported.prompt)] if turn.reported.prompt else []
+    reported += [(call.tool, call.command or call.path or "") for call in turn.reported.tools]
+    if turn.reported.tools_not_kept:
+        reported.append(("", f"and {turn.reported.tools_not_kept} more"))
+    observed = describe(turn.observed) if turn.observed else ["No checkpoint was taken."]
+    observed = [*(observed or ["Nothing changed."]), *_describe_denials(denials)]
+    parts = [
+        *section("Reported by the agent", reported),
+        "Observed by gatewayd:",
+        *(f"  {line}" for line in observed),
+    ]
+    began = local_time({"timestamp": turn.started_at})
+    return [f"Turn {turn.turn}, {began}, {outcome}{checkpoint}", *(f"  {line}" for line in parts)]

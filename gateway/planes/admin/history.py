@@ -1,0 +1,62 @@
+"""Checkpoints, diffs and undo, an agent's log, and merging or discarding its fork."""
+
+from gateway.core.methods import Effect, Who, always
+from gateway.planes.admin import wire
+from gateway.planes.admin.context import METHODS, Context
+from gateway.services.agents.finishing import Discard, Merge, MergeOptions
+from gateway.services.history import views
+from gateway.services.history.undo_plans import Wanted
+
+
+def _is_for_real(params: wire.UndoParams | wire.MergeParams | wire.DiscardParams) -> bool:
+    return not params.dry_run
+
+
+@METHODS.add("checkpoints", Who.OWNER, Effect.READS, waits_if=always)
+async def checkpoints(
+    context: Context, params: wire.CheckpointsParams
+) -> list[views.CheckpointInfo]:
+    context.call.target = params.name
+    return await context.host.history.checkpoints(context.authority, params.name)
+
+
+@METHODS.add("diff", Who.OWNER, Effect.READS, waits_if=always)
+async def diff(context: Context, params: wire.DiffParams) -> views.Diff:
+    context.call.target = params.name
+    return await context.host.history.diff(
+        context.authority, params.name, params.turn, params.paths, params.patch
+    )
+
+
+@METHODS.add("undo", Who.OWNER, Effect.READS, changes_if=_is_for_real)
+async def undo(context: Context, params: wire.UndoParams) -> views.Undo:
+    context.call.target = params.name
+    return await context.host.history.undo(
+        context.authority,
+        params.name,
+        params.to,
+        Wanted(params.paths, params.force),
+        dry_run=params.dry_run,
+        confirmed=params.confirmed,
+    )
+
+
+@METHODS.add("agent.log", Who.OWNER, Effect.READS, waits_if=always)
+async def agent_log(context: Context, params: wire.NamedParams) -> views.AgentLog:
+    context.call.target = params.name
+    return await context.host.history.agent_log(context.authority, params.name)
+
+
+@METHODS.add("agent.merge", Who.OWNER, Effect.READS, changes_if=_is_for_real)
+async def merge(context: Context, params: wire.MergeParams) -> Merge:
+    context.call.target = params.name
+    options = MergeOptions(
+        params.squash, params.allow_gitlinks, params.skip_checks, params.dry_run, params.confirmed
+    )
+    return await context.host.finishing.merge(context.authority, params.name, options)
+
+
+@METHODS.add("agent.discard", Who.OWNER, Effect.READS, changes_if=_is_for_real)
+async def discard(context: Context, params: wire.DiscardParams) -> Discard:
+    context.call.target, finishing = params.name, context.host.finishing
+    return await finishing.discard(context.authority, params.name, dry_run=params.dry_run)

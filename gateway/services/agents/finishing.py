@@ -1,0 +1,305 @@
+"""The two ends of an agent's fork: merging its branch, or discarding it."""
+
+import shlex
+from functools import partial
+
+import msgspec
+import trio
+
+from gateway.core.audit import AuditLog
+from gateway.core.authority import Authority
+from gateway.core.errors import GatewayError, Refused
+from gateway.core.grants import Grant
+from gateway.core.registry import Registry
+from gateway.core.tasks import Tasks
+from gateway.core.text import listed, readable
+from gateway.services.agents.roster import Agent
+from gateway.services.agents.service import Agents
+from gateway.services.checks.service import Checks
+from gateway.services.checks.verdicts import Verdict
+from gateway.services.history import risks
+from gateway.services.history.service import History
+from gateway.services.history.views import CommitInfo, Diffstat, FileChange, Noted, Summary
+from gateway.services.repo.finished_forks import FinishedFork
+from gateway.services.repo.merging import Merged, Merging, Tip
+from gateway.services.repo.service import Repositories
+from gateway.services.repo.states import ChangedPath
+from gateway.services.repo.worktrees import HOLDS_REPOSITORY
+from gateway.system.paths import is_within
+
+
+class Removal(msgspec.Struct, kw_only=True):
+    """What becomes, or has become, of an agent's worktree and branch."""
+
+    name: str
+    worktree: str
+    branch: str
+    worktree_removed: bool = False
+    branch_removed: bool = False
+    kept_because: str | None = None  # Why one of them stays.
+    checkpoint: int | None = None  # The last one.
+    kept_refs: list[str] = []
+
+
+class Discard(Removal, kw_only=True):
+    changes: Summary | None = None
+    lost: list[Noted] = []  # What the last checkpoint cannot hold, apart from ignored files.
+
+
+class Obstacle(msgspec.Struct):
+    code: str
+    message: str
+
+
+class Merge(Removal, kw_only=True):
+    into: str  # A branch,
+    onto: str  # at this commit.
+    tip: str
+    commits: list[CommitInfo]
+    diffstat: Diffstat
+    files: list[FileChange]
+    flagged: list[Noted]
+    check: Verdict | None = None  # None if no provider is enrolled, or it did not come to that.
+    obstacle: Obstacle | None = None  # Only in a dry run. Otherwise it is the error.
+    commit: str | None = None  # Where `into` is after the merge.
+    is_unsigned: bool = False  # Although the user's settings ask for a signature.
+
+
+class MergeOptions(msgspec.Struct, frozen=True):
+    squash: bool = False
+    allow_gitlinks: bool = False
+    skip_checks: bool = False
+    dry_run: bool = False
+    confirmed: tuple[str, str] | None = None  # The `onto` and `tip` that the user was shown.
+
+
+class Finishing:
+    """Once either has begun to change something, it goes on even if the caller leaves."""
+
+    def __init__(
+        self,
+        log: AuditLog,
+        registry: Registry,
+        repositories: Repositories,
+        agents: Agents,
+        checks: Checks,
+        history: History,
+        tasks: Tasks,
+    ) -> None:
+        self._log, self._registry, self._repositories = log, registry, repositories
+        self._agents, self._checks, self._history, self._tasks = agents, checks, history, tasks
+        self._changing = trio.Lock()
+
+    def _find(self, owner: Authority, name: str) -> tuple[Agent, FinishedFork]:
+        agent = self._agents.select(owner, name, None, closed_too=True)
+        if not agent.worktree:
+            raise Refused(
+                "not_a_fork",
+                f"{agent.name!r} has no worktree of its own: its work is in {agent.cwd} already. "
+                "`gatewayd undo` takes that back, and `gatewayd agent stop` ends the agent",
+            )
+        if self._agents.last_in_worktree(owner, agent.worktree.path) is not agent:
+            raise Refused("not_a_fork", f"{agent.worktree.path} is another agent's now")
+        return agent, self._repositories.fork(owner, agent.worktree)
+
+    def _grant_of(self, agent: Agent) -> Grant | None:
+        ending = (g for g in self._registry.ending_grants() if g.record.key == agent.grant_key)
+        return self._registry.by_key(agent.grant_key) or next(ending, None)
+
+    def _require_alone(self, agent: Agent, fork: FinishedFork) -> None:
+        folders = self._agents.folders_in_use(but=self._grant_of(agent))
+        if any(is_within(folder, fork.path) for folder in folders):
+            message = f"another grant or pane is in {fork.path}; end that first"
+            raise Refused("worktree_in_use", message)
+
+    async def _stop(self, agent: Agent) -> None:
+        if grant := self._grant_of(agent):
+            await self._registry.end(grant, "revoked")
+
+    async def _remove(
+        self, owner: Authority, fork: FinishedFork, removal: Removal, merged: str | None
+    ) -> None:
+        """Its agent has stopped. A ref keeps its commits, unless they are `merged`."""
+        tip, branch_at = await fork.tip(), await fork.branch_commit()
+        commits = {commit for commit in (tip and tip.commit, branch_at) if commit} - {merged}
+        removal.checkpoint, removal.kept_refs = await self._history.last_checkpoint(
+            owner, removal.name, fork.root, commits
+        )
+        removal.kept_because = await fork.reason_to_keep_branch() if branch_at else None
+        branch_at = None if removal.kept_because else branch_at
+        await fork.remove(has_worktree=bool(tip), branch_at=branch_at)
+        removal.worktree_removed, removal.branch_removed = bool(tip), bool(branch_at)
+
+    async def discard(self, owner: Authority, name: str, *, dry_run: bool) -> Discard:
+        agent, fork = self._find(owner, name)
+        self._require_alone(agent, fork)
+        tip, branch_at = await fork.tip(), await fork.branch_commit()
+        done = Discard(name=agent.name, worktree=fork.path, branch=fork.branch)
+        done.kept_because = await fork.reason_to_keep_branch() if branch_at else None
+        if not (tip or self._grant_of(agent) or (branch_at and not done.kept_because)):
+            raise Refused("not_a_fork", f"nothing that gatewayd made for {agent.name!r} is left")
+        done.changes = (await self._history.summaries(owner, [agent.name])).get(agent.name)
+        done.lost = await self._history.would_be_lost(owner, agent.name, fork.root)
+        if await fork.work_left() == HOLDS_REPOSITORY:
+            done.lost.append(Noted(".git", "the history of each repository inside it"))
+
+        async def carry_out() -> None:
+            async with self._changing:
+                await self._stop(agent)
+                await self._remove(owner, fork, done, None)
+            self._log.info("agent.discarded", workspace=agent.workspace, grant=agent.name)
+
+        if not dry_run:
+            await self._tasks.see_through("discarding a fork", carry_out)
+        return done
+
+    async def merge(self, owner: Authority, name: str, options: MergeOptions) -> Merge:
+        """Into the caller's checkout or, from the fork's own, into the one it was made from."""
+        agent, fork = self._find(owner, name)
+        assert agent.worktree
+        root = agent.worktree.source_root if owner.root.path == fork.root else owner.root.path
+        await self._repositories.bring_out(root)
+        merging = self._repositories.merging_into(owner, root)
+        source, target = await fork.tip(), await merging.tip()
+        if not (source and source.commit):
+            message = (
+                f"the worktree of {agent.name!r} has gone. If its branch is left, use `git merge`"
+            )
+            raise Refused("not_a_fork", message)
+        if not (target.branch and target.commit):
+            raise Refused(
+                "merge_failed", f"{root} is on no branch, so nothing can be merged into it"
+            )
+        if not (base := await merging.base_of(target.commit, source.commit)):
+            raise Refused("merge_failed", f"it has no commit in common with {target.branch}")
+        if options.confirmed not in (None, (target.commit, source.commit)):
+            message = "a branch has moved since the changes were shown; run it again"
+            raise Refused("changed_meanwhile", message)
+        changed = await merging.states.changed_paths(base, source.commit)
+        counts = await merging.line_counts(base, source.commit)
+        commits = await merging.states.commits(target.commit, source.commit) or []
+        lines = [count or (0, 0) for count in counts.values()]
+        plan = Merge(
+            name=agent.name,
+            worktree=fork.path,
+            branch=fork.branch,
+            into=readable(target.branch),
+            onto=target.commit,
+            tip=source.commit,
+            commits=[CommitInfo(*commit) for commit in commits],
+            diffstat=Diffstat(len(changed), sum(n for n, _ in lines), sum(n for _, n in lines)),
+            files=[_describe(change, counts.get(change.path)) for change in changed],
+            flagged=[Noted(readable(path), risks.GITLINK) for path in _gitlinks(changed)]
+            + await trio.to_thread.run_sync(risks.flag, owner.policy, [c.path for c in changed]),
+        )
+        try:
+            _require_allowed(changed, options)
+            await self._require_committed(agent, fork, merging, source, _gitlinks(changed))
+            merged = await merging.merge_aside(target, source, squash=options.squash)
+            if not options.skip_checks:
+                plan.check = await self._checks.check_commits(owner, base, source.commit)
+            if plan.check and not plan.check.passed:
+                raise Refused(
+                    "check_failed",
+                    f"the checks say `{plan.check.decision}` of its commits. Nothing was changed. "
+                    "Have that mended and committed, or merge with `--skip-checks`",
+                )
+        except Refused as error:
+            if not options.dry_run:
+                raise
+            plan.obstacle = Obstacle(error.reason, readable(str(error)))
+        if not options.dry_run:
+            work = partial(
+                self._carry_out, owner, agent, fork, merging, target, merged, plan, options
+            )
+            await self._tasks.see_through("merging a fork", work)
+            await self._repositories.bring_in(root)
+        return plan
+
+    async def _require_committed(
+        self, agent: Agent, fork: FinishedFork, merging: Merging, source: Tip, gitlinks: list[str]
+    ) -> None:
+        """Its gitlinks never come out into the user's index, so they count as changes there."""
+        assert source.commit
+        self._require_alone(agent, fork)
+        if names := await fork.uncommitted(but=gitlinks):
+            raise Refused(
+                "uncommitted_work",
+                f"{fork.path} has uncommitted changes: {listed(names)}. Nothing was changed. Have "
+                "the agent commit or remove them, or do so there, and then merge again",
+            )
+        if (work := await fork.work_left(but=gitlinks)) not in (None, HOLDS_REPOSITORY):
+            message = f"{fork.path} has {work}. Nothing was changed. See `git status` there"
+            raise Refused("uncommitted_work", message)
+        branch_at = await fork.branch_commit()
+        if branch_at and await merging.base_of(branch_at, source.commit) != branch_at:
+            raise Refused(
+                "merge_failed",
+                f"its worktree has left {fork.branch}, which has commits that would be left out. "
+                f"Nothing was changed. Run `git merge {shlex.quote(fork.branch)}` there first",
+            )
+        await merging.require_clean()
+
+    async def _carry_out(
+        self,
+        owner: Authority,
+        agent: Agent,
+        fork: FinishedFork,
+        merging: Merging,
+        target: Tip,
+        merged: Merged,
+        plan: Merge,
+        options: MergeOptions,
+    ) -> None:
+        async with self._changing:
+            if await merging.tip() != target:
+                raise Refused("changed_meanwhile", f"{plan.into} has moved; run it again")
+            await merging.take_in(merged)
+            changed = await merging.states.changed_paths(plan.onto, merged.commit)
+            _require_allowed(changed, options)
+            await merging.require_room_for(changed)
+            with trio.CancelScope(shield=True):  # A daemon that stops must not leave half of it.
+                if merged.commit != plan.onto:
+                    await merging.move_forward(
+                        target, merged.commit, f"gatewayd merge {agent.name}"
+                    )
+            plan.commit, plan.is_unsigned = merged.commit, merged.is_unsigned
+            self._log.info(
+                "agent.merged", workspace=agent.workspace, grant=agent.name, target=merged.commit
+            )
+            try:
+                await self._stop(agent)
+                tip = await fork.tip()
+                if tip and tip.commit != plan.tip:
+                    plan.kept_because = "it has made more commits since; merge again"
+                elif work := await fork.work_left(
+                    but=[f.path for f in plan.flagged if f.why == risks.GITLINK]
+                ):
+                    plan.kept_because = f"it has work that is in no commit ({work})"
+                else:
+                    await self._remove(owner, fork, plan, None if options.squash else plan.tip)
+            except GatewayError as error:
+                error.args = (f"it is merged, but {fork.path} may not be removed: {error}",)
+                raise
+
+
+def _gitlinks(changed: list[ChangedPath]) -> list[str]:
+    return [change.path for change in changed if change.is_gitlink]
+
+
+def _require_allowed(changed: list[ChangedPath], options: MergeOptions) -> None:
+    if (gitlinks := _gitlinks(changed)) and not options.allow_gitlinks:
+        raise Refused(
+            "gitlink_changed",
+            f"it changes the submodule {listed(gitlinks)}, whose config your Git would obey. "
+            "Nothing was changed. Look at it, and then merge with `--allow-gitlinks`",
+        )
+
+
+def _describe(change: ChangedPath, count: tuple[int, int] | None) -> FileChange:
+    more, less = count or (None, None)
+    if change.status in "AD":
+        return FileChange(
+            readable(change.path), "added" if change.status == "A" else "deleted", more, less
+        )
+    return FileChange(readable(change.path), "modified", more, less)

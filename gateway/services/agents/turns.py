@@ -1,0 +1,114 @@
+"""Telling the history where agents' turns begin and end, and what they report in them."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import trio
+
+from gateway import hook
+from gateway.core.grants import Grant
+from gateway.core.secret_formats import redact
+from gateway.services.agents.detection import AgentEvent, Heard, Left, ScreenRead, StateChanged
+from gateway.services.agents.hooks import Report
+from gateway.services.agents.presence import Presence
+from gateway.services.history.recording import Recording
+from gateway.services.history.records import ToolCall
+from gateway.services.history.service import History
+
+MAX_COMMAND_CHARACTERS, MAX_PROMPT_CHARACTERS, MAX_PATH_CHARACTERS = 2000, 500, 1000
+_MAX_TOOL_NAME_CHARACTERS = 64
+_WAIT_SECONDS = hook.SECONDS - 0.5
+_OUTCOMES = {"done": "completed", "ended": "completed", "failed": "failed"}
+_OUTCOMES |= {"interrupted": "interrupted", "end": "interrupted"}
+
+
+class Turns:
+    """A turn begins with the first sign of it: our own prompt, the agent's hook, or its state."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+
+    def on_agent_event(self, event: AgentEvent) -> None:
+        match event:
+            case StateChanged(shell, presence):
+                self.follow(shell.grant, presence)
+            case Heard(shell, report) if recording := self._history.recording_of(shell.grant):
+                _note(recording, report, may_begin_turn=False)
+            case ScreenRead(shell, rows) if recording := self._history.recording_if_any(
+                shell.grant
+            ):
+                recording.saw(rows)
+            case Left(shell) if recording := self._history.recording_if_any(shell.grant):
+                recording.end_turn("interrupted" if recording.was_prompted else None)
+
+    def follow(self, grant: Grant, presence: Presence) -> None:
+        if presence.state in ("idle", "finished"):
+            if recording := self._history.recording_if_any(grant):
+                by_screen = (
+                    "completed" if presence.state == "finished" and not presence.hooks else None
+                )
+                recording.end_turn(presence.last_turn.outcome if presence.last_turn else by_screen)
+        elif (
+            presence.state == "running"
+            and (presence.in_turn or (presence.had_turn and not presence.starting))
+            and (recording := self._history.recording_of(grant))
+        ):
+            recording.begin_turn()
+
+    async def before_prompt(self, grant: Grant) -> None:
+        """Return once the checkpoint of the turn that it will begin has been taken."""
+        if recording := self._history.recording_of(grant):
+            recording.begin_turn()
+            await recording.ready.wait()
+
+    @contextmanager
+    def prompting(self, grant: Grant, presence: Presence) -> Iterator[None]:
+        """A prompt that was not delivered has begun no turn."""
+        try:
+            yield
+        except BaseException:
+            recording = self._history.recording_if_any(grant)
+            if recording and presence.state != "running" and not presence.in_turn:
+                recording.end_turn(None)
+            raise
+
+    def heard_in_run(self, grant: Grant, report: Report) -> None:
+        """Under `gatewayd run` there is no pane to watch, so only the hooks tell."""
+        if (recording := self._history.recording_if_any(grant)) and recording.series.is_run:
+            _note(recording, report, may_begin_turn=True)
+            if report.effect in _OUTCOMES:
+                recording.end_turn(_OUTCOMES[report.effect])
+
+    async def hold_back(self, grant: Grant, report: Report) -> list[str]:
+        """An agent waits for its hook, and so for the checkpoint. Returns what to tell the user."""
+        recording = self._history.recording_if_any(grant)
+        if not recording or not (report.effect == "prompt" or report.tool):
+            return []
+        with trio.move_on_after(_WAIT_SECONDS):
+            await recording.ready.wait()
+        if not recording.ready.is_set() and report.tool:
+            recording.began_too_soon()
+        return recording.take_warnings() if report.native else []
+
+
+def _note(recording: Recording, report: Report, *, may_begin_turn: bool) -> None:
+    if report.transcript:
+        recording.series.transcript = report.transcript[:MAX_PATH_CHARACTERS]
+    if report.effect == "prompt":
+        prompt = _safe(report.message, MAX_PROMPT_CHARACTERS)
+        recording.prompted(prompt, is_new_turn=report.native)  # Pi says it again at each retry.
+    if (tool := report.tool) and (recording.in_turn or may_begin_turn):
+        name = _safe(tool.name, _MAX_TOOL_NAME_CHARACTERS) or ""
+        command = _safe(tool.command, MAX_COMMAND_CHARACTERS)
+        recording.called(
+            ToolCall(time.time(), name, command, _safe(tool.path, MAX_PATH_CHARACTERS))
+        )
+
+
+def _safe(text: str | None, limit: int) -> str | None:
+    """It is cut after credentials are removed, so that no half of one stays."""
+    if not text:
+        return None
+    redacted = redact(text[: 2 * limit + 256])
+    return redacted[:limit] + "…" if max(len(text), len(redacted)) > limit else redacted

@@ -1,0 +1,422 @@
+"""The history service: it records what grants do, and answers the owner's questions about that."""
+
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
+from itertools import chain, repeat
+from pathlib import Path
+
+import trio
+
+from gateway.core.audit import AuditLog
+from gateway.core.authority import Authority
+from gateway.core.config import Action
+from gateway.core.errors import GatewayError, NotFound, Refused, invalid_params
+from gateway.core.grants import Grant
+from gateway.core.progress import Progress, untold
+from gateway.core.registry import Follower, Registry
+from gateway.core.settings import Settings
+from gateway.core.tasks import Tasks, open_tasks, together
+from gateway.core.text import listed
+from gateway.services.history import trees, views
+from gateway.services.history.comparing import left_out_of
+from gateway.services.history.recording import Recording
+from gateway.services.history.records import PendingUndo, Series, Snapshot
+from gateway.services.history.review import Review
+from gateway.services.history.undo import Undoing
+from gateway.services.history.undo_plans import Wanted
+from gateway.services.history.workspace import WorkspaceHistory, new_checkpoint
+from gateway.services.notices import Notices, Place
+from gateway.services.repo.service import Repositories
+from gateway.system.errors import HostError
+from gateway.system.paths import is_within
+from gateway.system.private_files import make_private_directory
+
+PRUNE_EVERY_SECONDS = 6 * 3600
+FIRST_PRUNE_SECONDS = 60  # Not at once, when the command that started the daemon is waiting.
+PROGRESS_SECONDS = 1
+SUMMARY_SECONDS = 5
+
+
+class History(Follower):
+    """Recording takes a grant, since it is the daemon's own doing. Asking takes the owner."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        log: AuditLog,
+        repositories: Repositories,
+        notices: Notices,
+        tasks: Tasks,
+    ) -> None:
+        self._settings, self._paths, self._log = settings, settings.paths, log
+        self._repositories, self._notices, self._tasks = repositories, notices, tasks
+        self._open: dict[Path, WorkspaceHistory] = {}
+        self._opening, self._until_pruning = trio.Lock(), trio.CancelScope()
+        self._live: dict[Grant, Recording] = {}
+        self._finishing: set[Recording] = set()
+
+    async def _history_in(self, file: Path) -> WorkspaceHistory:
+        if file not in self._open:
+            async with self._opening:
+                if file not in self._open:
+                    make_private_directory(file.parent)
+                    parts = self._settings, self._log, self._repositories, self._tasks
+                    self._open[file] = await trio.to_thread.run_sync(WorkspaceHistory, *parts, file)
+        return self._open[file]
+
+    @asynccontextmanager
+    async def _using(self, workspace: str) -> AsyncIterator[WorkspaceHistory]:
+        file = self._paths.history_store(workspace)
+        if (known := self._open.get(file)) and known.is_idle and not file.exists():
+            self._open.pop(file).store.close()  # The user has removed it.
+        history = await self._history_in(file)
+        async with history.using():
+            yield history
+
+    # Recording
+
+    def _recording(self, series: Series, grant: Grant | None) -> Recording:
+        rules = grant.rules if grant else None
+        may_write = not rules or rules.trusted or Action.FILES_WRITE in rules.actions
+        is_on = may_write and (not rules or rules.checkpoints)
+        using = partial(self._using, series.workspace)
+        return Recording(
+            series, using, self._log, self._notices, self._tasks, takes_checkpoints=is_on
+        )
+
+    def recording_of(
+        self, grant: Grant, *, is_run: bool = False, continues: bool = False
+    ) -> Recording | None:
+        """It begins, with a checkpoint, when first asked for.
+
+        None once the grant has ended, and for the owner, whose doings are not an agent's work.
+        """
+        if grant not in self._live and not grant.ended and not grant.is_owner:
+            workspace, root = grant.workspace.path, grant.root.path
+            series = _new_series(grant.record.key, workspace, grant.name, root, grant.generation)
+            series.is_run = is_run
+            ending = (
+                r.caught_up
+                for r in self._finishing
+                if r.series.root == root and r.series.name == grant.name
+            )
+            self._live[grant] = recording = self._recording(series, grant)
+            recording.begin(continues=continues, after=next(ending, None))
+        return self._live.get(grant)
+
+    def recording_if_any(self, grant: Grant) -> Recording | None:
+        return self._live.get(grant)
+
+    async def before_work(
+        self,
+        grant: Grant,
+        progress: Progress = untold,
+        *,
+        is_run: bool = False,
+        continues: bool = False,
+    ) -> list[str]:
+        """Return once the grant has its checkpoint, with what the user must know of that."""
+        recording = self.recording_of(grant, is_run=is_run, continues=continues)
+        if recording is None:
+            return []
+        while not recording.ready.is_set():
+            with trio.move_on_after(PROGRESS_SECONDS):
+                await recording.ready.wait()
+                break
+            history = self._open.get(self._paths.history_store(grant.workspace.path))
+            count = history.files_scanned(grant.root.path) if history else None
+            await progress(f"gatewayd: taking a checkpoint: {count or 0:,} files so far\n")
+        return recording.take_warnings()
+
+    async def before_write(self, grant: Grant) -> None:
+        recording = self.recording_of(grant)
+        if recording and not recording.ready.is_set():  # Any wait costs a turn of the event loop.
+            await recording.ready.wait()
+
+    async def caught_up(self, grant: Grant) -> None:
+        """Until the checkpoints that its last turn or its end asked for have been taken."""
+        if recording := self._live.get(grant):
+            await recording.caught_up.wait()
+
+    async def ends_recorded(self, root: str | None) -> None:
+        """The same for all grants that have ended, in one root or in any."""
+        for recording in list(self._finishing):
+            if root in (None, recording.series.root):
+                await recording.caught_up.wait()
+
+    async def release(self, grant: Grant) -> None:
+        """In the background: how long it takes is up to the agent that filled the root."""
+        if recording := self._live.pop(grant, None):
+            self._finish(recording)
+
+    def _finish(self, recording: Recording) -> None:
+        async def forget() -> None:
+            await recording.caught_up.wait()
+            self._finishing.remove(recording)
+
+        recording.finish()
+        self._finishing.add(recording)
+        self._tasks.spawn("recording the end of a grant", forget)
+
+    # The owner's questions
+
+    @asynccontextmanager
+    async def _asking(
+        self, owner: Authority, name: str | None
+    ) -> AsyncIterator[tuple[WorkspaceHistory, list[Series]]]:
+        """With the series of that name or of all names, oldest first, and none of them behind."""
+        owner.require_owner("looking at checkpoints")
+        workspace = owner.grant.workspace.path
+        for recording in (*self._live.values(), *self._finishing):
+            if recording.series.workspace == workspace and name in (None, recording.series.name):
+                await recording.caught_up.wait()
+        async with self._using(workspace) as history:
+            found = await history.in_thread(history.store.series, name)
+            if name is not None and not found:
+                raise NotFound(
+                    "no_checkpoints",
+                    f"nothing is recorded of {name!r} here. `gatewayd checkpoints` lists what is",
+                )
+            yield history, found
+
+    async def checkpoints(self, owner: Authority, name: str | None) -> list[views.CheckpointInfo]:
+        async with self._asking(owner, name) as (history, found):
+            return await Review(history, owner.policy).checkpoints(found)
+
+    async def diff(
+        self, owner: Authority, name: str, turn: int | None, paths: Sequence[str], patch: str | None
+    ) -> views.Diff:
+        async with self._asking(owner, name) as (history, (*_, series)):
+            chosen = _relative(paths, series.root, owner.root.path)
+            return await Review(history, owner.policy).diff(series, turn, chosen, patch)
+
+    async def agent_log(self, owner: Authority, name: str) -> views.AgentLog:
+        async with self._asking(owner, name) as (history, (*_, series)):
+            log = await Review(history, owner.policy).agent_log(series)
+        for recording in self._live.values():
+            if recording.series.key == series.key:
+                log.screen = recording.screen()
+        return log
+
+    async def summaries(self, owner: Authority, names: Sequence[str]) -> dict[str, views.Summary]:
+        """What each has changed since it started. One that cannot be told in time is missing."""
+        found = {}
+
+        async def summarize(name: str) -> None:
+            with suppress(GatewayError, HostError, OSError):
+                async with self._asking(owner, name) as (history, (*_, series)):
+                    found[name] = await Review(history, owner.policy).summary(series)
+
+        with trio.move_on_after(SUMMARY_SECONDS):
+            await together(*(partial(summarize, name) for name in names))
+        return found
+
+    async def undo(
+        self,
+        owner: Authority,
+        name: str,
+        to: int | None,
+        wanted: Wanted,
+        *,
+        dry_run: bool,
+        confirmed: str | None,
+    ) -> views.Undo:
+        """Once begun, it goes on to its end even if the caller leaves."""
+
+        async def undo() -> views.Undo:
+            async with self._asking(owner, name) as (history, found):
+                series = found[-1]
+                paths = _relative(wanted.paths, series.root, owner.root.path)
+                done = await Undoing(history, series).run(
+                    found,
+                    to,
+                    wanted._replace(paths=paths),
+                    dry_run=dry_run,
+                    confirmed=confirmed,
+                    require_at_rest=partial(self._require_at_rest, series),
+                )
+            if done.checkpoint:
+                self._log.info(
+                    "checkpoint.restored",
+                    workspace=series.workspace,
+                    grant=name,
+                    target=str(done.to),
+                    count=len(done.changes) - len(done.failed),
+                )
+            return done
+
+        return await self._tasks.see_through("undoing", undo)
+
+    def _require_at_rest(self, series: Series) -> None:
+        for recording in self._live.values():
+            other = recording.series
+            is_running = other.key == series.key and other.is_run and not other.turns
+            if other.root == series.root and (recording.in_turn or is_running):
+                raise Refused(
+                    "turn_in_progress",
+                    f"{other.name!r} is at work in {other.root}. Wait until it is done, or end it "
+                    "with `gatewayd revoke`, and then undo",
+                )
+
+    @asynccontextmanager
+    async def _looking_at(
+        self, owner: Authority, name: str, root: str
+    ) -> AsyncIterator[tuple[WorkspaceHistory, Series, Snapshot]]:
+        """A worktree as it is now, whatever its agent's profile says of checkpoints."""
+        owner.require_owner("taking a checkpoint")
+        await self.ends_recorded(root)
+        workspace = owner.grant.workspace.path
+        async with self._using(workspace) as history:
+            known = await history.in_thread(history.store.series, name)
+            series = next((each for each in known[-1:] if each.root == root), None)
+            if series is None:
+                series = _new_series(os.urandom(6).hex(), workspace, name, root, generation=0)
+                series.is_finished = True
+            if os.path.isdir(root):
+                snapshot = await history.snapshot(series)
+            elif ends := await history.ends_of(series):
+                snapshot = ends[-1].snapshot
+            else:
+                (nothing,) = await history.in_thread(history.store.add, trees.encode({}))
+                snapshot = Snapshot(nothing, None)
+            yield history, series, snapshot
+
+    async def would_be_lost(self, owner: Authority, name: str, root: str) -> list[views.Noted]:
+        """The files that a last checkpoint could not hold, although they are not ignored."""
+        async with self._looking_at(owner, name, root) as (_, _, snapshot):
+            return left_out_of(snapshot)
+
+    async def last_checkpoint(
+        self, owner: Authority, name: str, root: str, commits: set[str]
+    ) -> tuple[int, list[str]]:
+        """Before a worktree is removed. Returns its id, and the refs that keep the commits."""
+        async with self._looking_at(owner, name, root) as (history, series, snapshot):
+            checkpoint = new_checkpoint(series, "end", snapshot, begins_work=False)
+            await history.in_thread(history.store.save, series, checkpoint)
+            await history.keep_commits(series, checkpoint, commits)
+        return checkpoint.id, checkpoint.kept_refs
+
+    # Upkeep
+
+    async def restore(self, registry: Registry) -> None:
+        """Take up the live grants' series, and finish what the last daemon could not."""
+        for workspace in registry.owners:
+            if self._paths.history_store(workspace).exists():
+                try:
+                    await self._restore(registry, workspace)
+                except Exception as error:  # One workspace must not stop the others.
+                    self._log.report_fault(f"opening the checkpoints of {workspace}", error)
+
+    async def _restore(self, registry: Registry, workspace: str) -> None:
+        async with self._using(workspace) as history:
+            for undo in await history.in_thread(history.store.pending_undos):
+                known = await history.in_thread(history.store.series)
+                series = next(series for series in known if series.key == undo.before.series)
+                await self._tasks.start("finishing an undo", self._finish_undo, series, undo)
+            for series in await history.in_thread(partial(history.store.series, unfinished=True)):
+                if grant := registry.by_key(series.grant_key):
+                    self._live[grant] = self._recording(series, grant)
+                else:
+                    self._finish(self._recording(series, None))
+
+    async def _finish_undo(
+        self, series: Series, undo: PendingUndo, started: Callable[[None], None]
+    ) -> None:
+        async with self._using(series.workspace) as history:
+            undoing = Undoing(history, series)
+            async with undoing.snapshots.lock:
+                started(None)
+                failed = [f"{item.name} ({item.detail})" for item in await undoing.carry_out(undo)]
+        text = f"an undo of {series.name!r} was cut short, and has been finished"
+        text += f", except for {listed(failed)}" if failed else ""
+        self._notices.report(Place(series.workspace, series.root), "checkpoint.recovered", text)
+
+    def prune_now(self) -> None:
+        """The limits may have changed."""
+        self._until_pruning.cancel()
+
+    async def prune_regularly(self, registry: Registry) -> None:
+        for seconds in chain([FIRST_PRUNE_SECONDS], repeat(PRUNE_EVERY_SECONDS)):
+            with self._until_pruning:
+                await trio.sleep(seconds)
+            self._until_pruning = trio.CancelScope()
+            for file in sorted(self._paths.history_stores.glob("*.db")):
+                try:
+                    await self._prune(file, registry)
+                except Exception as error:
+                    self._log.report_fault(f"pruning {file}", error)
+
+    async def _prune(self, file: Path, registry: Registry) -> None:
+        """The store of a workspace that is no longer served goes when it is empty."""
+        history = await self._history_in(file)
+        history.prune_soon()
+        async with history.using():
+            is_empty = not await history.in_thread(history.store.series)
+        if history.is_idle and file not in map(self._paths.history_store, registry.owners):
+            self._open.pop(file).store.close()
+            if is_empty:
+                file.unlink()
+
+    async def carry_over(self, old: str, new: str) -> None:
+        """For a workspace that has moved. One that has a history at its new path keeps that."""
+        source, target = self._paths.history_store(old), self._paths.history_store(new)
+        if not source.exists() or target.exists():
+            return
+        await self.ends_recorded(None)
+        async with self._using(old) as history:
+            for series in await history.in_thread(history.store.series):
+                series.root = new if series.root == old else series.root
+                series.workspace = new
+                await history.in_thread(history.store.save, series)
+        if history.is_idle:
+            self._open.pop(source).store.close()
+            source.rename(target)
+
+    def close(self) -> None:
+        for history in self._open.values():
+            history.store.close()
+
+
+def _new_series(key: str, workspace: str, name: str, root: str, generation: int) -> Series:
+    return Series(
+        key=key,
+        workspace=workspace,
+        name=name,
+        root=root,
+        grant_key=key,
+        generation=generation,
+        started_at=time.time(),
+        changed_at=time.time(),
+    )
+
+
+def _relative(paths: Sequence[str], *roots: str) -> list[str]:
+    """A path in the caller's checkout stands for the same path in the grant's worktree."""
+    chosen = []
+    for path in paths:
+        root = next((root for root in roots if is_within(path, root)), None)
+        if root is None:
+            raise invalid_params(f"{path} is outside {roots[0]}")
+        chosen.append(os.path.relpath(path, root))
+    return chosen
+
+
+@asynccontextmanager
+async def open_history(
+    settings: Settings,
+    log: AuditLog,
+    registry: Registry,
+    repositories: Repositories,
+    notices: Notices,
+) -> AsyncIterator[History]:
+    with ExitStack() as stores:
+        async with open_tasks(log) as tasks:
+            history = History(settings, log, repositories, notices, tasks)
+            stores.callback(history.close)
+            with registry.followed_by(history):
+                await history.restore(registry)
+                tasks.spawn("pruning checkpoints", history.prune_regularly, registry)
+                yield history

@@ -1,0 +1,267 @@
+"""A workspace's history on disk: one SQLite file. Every method blocks."""
+
+import sqlite3
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from gateway.core.errors import StorageError
+from gateway.services.history.records import (
+    Checkpoint,
+    PendingUndo,
+    SavedGit,
+    ScannedFolder,
+    Series,
+    ToolCall,
+    Turn,
+)
+from gateway.services.history.trees import object_id
+from gateway.system.database import Database, Migration
+
+T = TypeVar("T")
+MAX_TURNS, MAX_TOOL_CALLS = 1000, 10_000  # Of one series. The oldest go first.
+_MIGRATIONS: list[Migration] = [
+    """
+    CREATE TABLE objects (id BLOB PRIMARY KEY, content BLOB NOT NULL);
+    CREATE TABLE series (
+        key TEXT PRIMARY KEY, name TEXT NOT NULL, is_finished INTEGER NOT NULL,
+        record BLOB NOT NULL);
+    CREATE INDEX series_by_name ON series (name);
+    CREATE TABLE checkpoints (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, series TEXT NOT NULL, record BLOB NOT NULL);
+    CREATE INDEX checkpoints_by_series ON checkpoints (series);
+    CREATE TABLE turns (
+        series TEXT NOT NULL, number INTEGER NOT NULL, record BLOB NOT NULL,
+        PRIMARY KEY (series, number));
+    CREATE TABLE tool_calls (series TEXT NOT NULL, turn INTEGER NOT NULL, record BLOB NOT NULL);
+    CREATE INDEX tool_calls_by_series ON tool_calls (series);
+    CREATE TABLE undos (checkpoint INTEGER PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE scanned (
+        root BLOB NOT NULL, path BLOB NOT NULL, record BLOB NOT NULL, files BLOB NOT NULL,
+        PRIMARY KEY (root, path));
+    CREATE TABLE line_counts (
+        versions BLOB PRIMARY KEY, added INTEGER, removed INTEGER) WITHOUT ROWID
+    """
+]
+_encode = msgspec.msgpack.encode
+_decode_scanned = msgspec.msgpack.Decoder(ScannedFolder).decode
+# The signature and the object of each file of a folder, by its name.
+KnownFiles = dict[bytes, tuple[tuple[int, ...], bytes]]
+LineCount = tuple[int, int] | None  # Lines added and removed. None for a binary file.
+
+
+def compress(content: bytes) -> bytes:
+    """A small window for a small file, where setting up a large one would be most of the cost."""
+    bits = min(15, max(9, len(content).bit_length()))
+    compressor = zlib.compressobj(1, zlib.DEFLATED, bits, bits - 7)
+    return compressor.compress(content) + compressor.flush()
+
+
+class Store:
+    """Objects are named by the SHA-256 of their content, so each is stored once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._db = Database(path, _MIGRATIONS, shrinks=True)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        with self._db.transaction(write=False) as db:
+            return db.execute(query, values).fetchall()
+
+    def _records(self, kind: type[T], query: str, *values: object) -> list[T]:
+        return [msgspec.msgpack.decode(row[0], type=kind) for row in self._rows(query, *values)]
+
+    def size(self) -> int:
+        query = "SELECT page_count * page_size FROM pragma_page_count(), pragma_page_size()"
+        return int(self._rows(query)[0][0])
+
+    # Objects
+
+    def load(self, id: bytes) -> bytes:
+        rows = self._rows("SELECT content FROM objects WHERE id = ?", id)
+        try:
+            if rows and object_id(content := zlib.decompress(rows[0][0])) == id:
+                return content
+        except zlib.error:
+            pass
+        raise StorageError(
+            "storage_error", f"{self.path} is damaged. Remove it to start new checkpoints"
+        )
+
+    def load_git(self, id: bytes | None) -> SavedGit | None:
+        return msgspec.msgpack.decode(self.load(id), type=SavedGit) if id else None
+
+    def lacking(self, ids: Iterable[bytes]) -> list[bytes]:
+        query = "SELECT 1 FROM objects WHERE id = ?"
+        with self._db.transaction(write=False) as db:
+            return [id for id in ids if not db.execute(query, (id,)).fetchone()]
+
+    def add(self, *contents: bytes) -> list[bytes]:
+        """Returns their ids."""
+        by_id = {object_id(content): content for content in contents}
+        self.add_scanned(b"", [(id, compress(by_id[id])) for id in self.lacking(by_id)], {})
+        return [object_id(content) for content in contents]
+
+    def stored_size(self, ids: Iterable[bytes]) -> int:
+        query = "SELECT length(content) FROM objects WHERE id = ?"
+        with self._db.transaction(write=False) as db:
+            return sum(size for id in ids for (size,) in db.execute(query, (id,)).fetchall())
+
+    # What scans know
+
+    def scanned(self, root: bytes) -> dict[bytes, ScannedFolder]:
+        rows = self._rows("SELECT path, record FROM scanned WHERE root = ?", root)
+        return {path: _decode_scanned(record) for path, record in rows}
+
+    def scanned_roots(self) -> list[bytes]:
+        return [root for (root,) in self._rows("SELECT DISTINCT root FROM scanned")]
+
+    def known_files(self, root: bytes, path: bytes) -> KnownFiles:
+        query = "SELECT files FROM scanned WHERE root = ? AND path = ?"
+        return next(iter(self._records(KnownFiles, query, root, path)), {})
+
+    def add_scanned(
+        self,
+        root: bytes,
+        compressed: Sequence[tuple[bytes, bytes]],
+        folders: Mapping[bytes, tuple[ScannedFolder, KnownFiles] | None],
+    ) -> None:
+        """Objects by their ids, and the folders that lead to them. None forgets a folder."""
+        if not compressed and not folders:
+            return
+        rows = [(root, path, *map(_encode, found)) for path, found in folders.items() if found]
+        gone = [(root, path) for path, found in folders.items() if not found]
+        with self._db.transaction() as db:
+            db.executemany("INSERT OR IGNORE INTO objects VALUES (?, ?)", compressed).close()
+            db.executemany("INSERT OR REPLACE INTO scanned VALUES (?, ?, ?, ?)", rows).close()
+            db.executemany("DELETE FROM scanned WHERE root = ? AND path = ?", gone).close()
+
+    def line_counts(self, versions: Iterable[bytes]) -> dict[bytes, LineCount]:
+        query = "SELECT * FROM line_counts WHERE versions = ?"
+        with self._db.transaction(write=False) as db:
+            rows = [row for key in versions for row in db.execute(query, (key,)).fetchall()]
+        return {key: None if added is None else (added, removed) for key, added, removed in rows}
+
+    def add_line_counts(self, counts: Mapping[bytes, LineCount]) -> None:
+        rows = [(key, *(count or (None, None))) for key, count in counts.items()]
+        with self._db.transaction() as db:
+            db.executemany("INSERT OR REPLACE INTO line_counts VALUES (?, ?, ?)", rows).close()
+
+    # Series
+
+    def series(self, name: str | None = None, *, unfinished: bool = False) -> list[Series]:
+        """Oldest first."""
+        conditions = ["name = ?" if name else "? IS NULL", "NOT is_finished" if unfinished else "1"]
+        query = f"SELECT record FROM series WHERE {' AND '.join(conditions)} ORDER BY rowid"
+        return self._records(Series, query, name or None)
+
+    def save(
+        self,
+        series: Series,
+        checkpoint: Checkpoint | None = None,
+        turn: Turn | None = None,
+        calls: Sequence[ToolCall] = (),
+    ) -> None:
+        """In one transaction. A new checkpoint is given its id. The calls are of the last turn."""
+        upsert = (
+            "INSERT INTO series VALUES (?1, ?2, ?3, ?4)"
+            " ON CONFLICT DO UPDATE SET is_finished = ?3, record = ?4"
+        )
+        key = series.key
+        with self._db.transaction() as db:
+            db.execute(upsert, (key, series.name, series.is_finished, _encode(series)))
+            if checkpoint:
+                _put_checkpoint(db, checkpoint)
+            if turn:
+                row = key, turn.number, _encode(turn)
+                db.execute("INSERT OR REPLACE INTO turns VALUES (?, ?, ?)", row)
+                oldest = turn.number - MAX_TURNS
+                db.execute("DELETE FROM turns WHERE series = ? AND number <= ?", (key, oldest))
+            if calls:
+                rows = [(key, series.turns, _encode(call)) for call in calls]
+                db.executemany("INSERT INTO tool_calls VALUES (?, ?, ?)", rows).close()
+                db.execute(
+                    "DELETE FROM tool_calls WHERE series = ?1 AND rowid <= (SELECT rowid FROM"
+                    " tool_calls WHERE series = ?1 ORDER BY rowid DESC LIMIT 1 OFFSET ?2)",
+                    (key, MAX_TOOL_CALLS),
+                )
+
+    def turns(self, series: str) -> list[Turn]:
+        query = "SELECT record FROM turns WHERE series = ? ORDER BY number"
+        return self._records(Turn, query, series)
+
+    def tool_calls(self, series: str) -> list[tuple[int, ToolCall]]:
+        """Each with its turn's number."""
+        query = "SELECT turn, record FROM tool_calls WHERE series = ? ORDER BY rowid"
+        rows = self._rows(query, series)
+        return [(turn, msgspec.msgpack.decode(record, type=ToolCall)) for turn, record in rows]
+
+    def forget_turn(self, series: str, number: int) -> None:
+        with self._db.transaction() as db:
+            db.execute("DELETE FROM turns WHERE series = ? AND number = ?", (series, number))
+
+    # Checkpoints
+
+    def checkpoints(self, series: str | None = None, last: int = -1) -> list[Checkpoint]:
+        """Oldest first. With `last`, only that many of the newest."""
+        condition = "series = ?" if series else "? IS NULL"
+        query = f"SELECT record FROM checkpoints WHERE {condition} ORDER BY id DESC LIMIT ?"
+        return self._records(Checkpoint, query, series, last)[::-1]
+
+    def first_checkpoint(self, series: str) -> Checkpoint | None:
+        query = "SELECT record FROM checkpoints WHERE series = ? ORDER BY id LIMIT 1"
+        return next(iter(self._records(Checkpoint, query, series)), None)
+
+    def put_checkpoint(self, checkpoint: Checkpoint) -> None:
+        with self._db.transaction() as db:
+            _put_checkpoint(db, checkpoint)
+
+    def forget_checkpoints(self, ids: Iterable[int]) -> None:
+        with self._db.transaction() as db:
+            db.executemany("DELETE FROM checkpoints WHERE id = ?", zip(ids)).close()
+
+    def begin_undo(self, undo: PendingUndo) -> None:
+        with self._db.transaction() as db:
+            _put_checkpoint(db, undo.before)
+            db.execute("INSERT INTO undos VALUES (?, ?)", (undo.before.id, _encode(undo)))
+
+    def finish_undo(self, undo: PendingUndo, after: Checkpoint | None) -> None:
+        with self._db.transaction() as db:
+            if after:
+                _put_checkpoint(db, after)
+            db.execute("DELETE FROM undos WHERE checkpoint = ?", (undo.before.id,))
+
+    def pending_undos(self) -> list[PendingUndo]:
+        return self._records(PendingUndo, "SELECT record FROM undos")
+
+    # Pruning
+
+    def forget(self, series: Iterable[str], roots: Iterable[bytes]) -> None:
+        """Series that have no checkpoint left, and what was scanned of some roots."""
+        keys = list(zip(series))
+        with self._db.transaction() as db:
+            db.executemany("DELETE FROM series WHERE key = ?", keys).close()
+            for table in ("turns", "tool_calls"):
+                db.executemany(f"DELETE FROM {table} WHERE series = ?", keys).close()
+            db.executemany("DELETE FROM scanned WHERE root = ?", zip(roots)).close()
+
+    def keep_only(self, objects: set[bytes]) -> None:
+        with self._db.transaction() as db:
+            unused = [row for row in db.execute("SELECT id FROM objects") if row[0] not in objects]
+            db.executemany("DELETE FROM objects WHERE id = ?", unused).close()
+            db.execute("DELETE FROM line_counts")
+        self._db.shrink()
+
+
+def _put_checkpoint(db: sqlite3.Connection, checkpoint: Checkpoint) -> None:
+    if not checkpoint.id:
+        insert = "INSERT INTO checkpoints VALUES (NULL, ?, '') RETURNING id"
+        checkpoint.id = db.execute(insert, (checkpoint.series,)).fetchall()[0][0]
+    update = "UPDATE checkpoints SET record = ? WHERE id = ?"
+    db.execute(update, (_encode(checkpoint), checkpoint.id))

@@ -1,0 +1,242 @@
+"""Carrying out an undo: a checkpoint first, then the files, and then Git.
+
+The steps are stored with that checkpoint, so the next daemon finishes what a crash cuts short.
+"""
+
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+import msgspec
+
+from gateway.core.errors import GatewayError, NotFound, Refused
+from gateway.services.history import undo_plans, views
+from gateway.services.history.comparing import shown
+from gateway.services.history.records import Checkpoint, PendingUndo, Restore, Series
+from gateway.services.history.restoring import restore
+from gateway.services.history.review import no_checkpoints
+from gateway.services.history.trees import object_id
+from gateway.services.history.undo_plans import Place, Planner, Wanted
+from gateway.services.history.workspace import WorkspaceHistory, new_checkpoint
+from gateway.services.repo import index_rows
+from gateway.services.repo.states import States
+from gateway.system.errors import HostError
+
+_MEANWHILE = "it changed while the undo ran"
+
+
+class Undoing:
+    """An undo in the root of `series`, which is the newest of its name there."""
+
+    def __init__(self, history: WorkspaceHistory, series: Series) -> None:
+        self._history, self._store, self._series = history, history.store, series
+        self._repositories, self.snapshots = history.repositories, history.snapshots_of(series)
+
+    async def run(
+        self,
+        all_series: Sequence[Series],
+        to: int | None,
+        wanted: Wanted,
+        *,
+        dry_run: bool,
+        confirmed: str | None,
+        require_at_rest: Callable[[], None],
+    ) -> views.Undo:
+        """`confirmed` is the digest of the list that the user was shown."""
+        series, in_thread = self._series, self._history.in_thread
+        if not os.path.isdir(series.root):
+            raise Refused(
+                "root_gone",
+                f"{series.root} is no longer there. `gatewayd diff {shlex.quote(series.name)}` "
+                "prints what was changed in it, as a patch that `git apply` takes",
+            )
+        async with self.snapshots.lock:
+            require_at_rest()
+            keys = {each.key for each in all_series if each.root == series.root}
+            known = [c for c in await in_thread(self._store.checkpoints) if c.series in keys]
+            target = self._target(known, to)
+            since = [checkpoint for checkpoint in known if checkpoint.id >= target.id]
+            now = await self.snapshots.take([target.snapshot, since[-1].snapshot], for_undo=True)
+            planner = Planner(self._store, since, now, wanted)
+            await in_thread(planner.plan_files)
+            states, _ = await self._repositories.for_checkpoints(series.workspace, series.root)
+            await in_thread(planner.plan_git, await self._place(states if now.git else None))
+            steps = planner.steps
+            changes = await in_thread(undo_plans.describe, steps)
+            digest = await in_thread(lambda: object_id(msgspec.msgpack.encode(steps)).hex())
+            done = views.Undo(
+                series.name, target.id, _describe(target), changes, planner.skipped, digest
+            )
+            if not changes and not done.skipped:
+                done.hint = _hint(series.name, known, target)
+            if dry_run or not changes:
+                return done
+            if confirmed not in (None, digest):
+                raise Refused(
+                    "changed_meanwhile", "the list has changed since it was shown; run it again"
+                )
+            require_at_rest()
+            if (
+                states
+                and steps.staged
+                and os.path.lexists(lock := f"{states.checkout.git_dir}/index.lock")
+            ):
+                raise Refused("git_busy", f"{lock} exists; if no Git is running, remove it")
+            before = new_checkpoint(series, "undo", now, begins_work=True)
+            pending = PendingUndo(before, target.snapshot, steps, since[-1].begins_work)
+            await in_thread(self._store.begin_undo, pending)
+            done.checkpoint, done.failed = before.id, await self.carry_out(pending)
+        return done
+
+    async def _place(self, states: States | None) -> Place:
+        workspace, root = self._series.workspace, self._series.root
+        if states is None:
+            return Place(".", False, (), b"")
+        return Place(
+            os.path.relpath(root, states.checkout.top),
+            states.checkout.is_linked,
+            await self._repositories.branches_elsewhere(workspace, root),
+            os.fsencode(f"refs/heads/{self._repositories.fork_prefix}"),
+        )
+
+    def _target(self, known: list[Checkpoint], to: int | None) -> Checkpoint:
+        series, listing = self._series, f"`gatewayd checkpoints {shlex.quote(self._series.name)}`"
+        if not known:
+            raise no_checkpoints(series.name)
+        if to is not None:
+            chosen = [checkpoint for checkpoint in known if checkpoint.id == to]
+            problem = f"{series.name!r} has no checkpoint {to}; {listing} lists them"
+        else:
+            its = [checkpoint for checkpoint in known if checkpoint.series == series.key]
+            if series.turns:
+                chosen = [c for c in its if c.reason == "turn" and c.turn == series.turns]
+            else:
+                chosen = [checkpoint for checkpoint in its if checkpoint.reason == "start"]
+            problem = (
+                f"there is no checkpoint from before the last turn or run of {series.name!r}. "
+                f"Choose another from {listing}, with `--to`"
+            )
+        if not chosen:
+            raise NotFound("no_checkpoints", problem)
+        return chosen[0]
+
+    async def carry_out(self, undo: PendingUndo) -> list[views.UndoItem]:
+        """The caller holds the root's lock. Returns what could not be done."""
+        series, snapshots, after = self._series, self.snapshots, None
+        try:
+            with closing(snapshots.open_root()) as root:
+                failures = await snapshots.in_thread(
+                    restore, root.fd, undo.steps.files, self._store.load
+                )
+            failed = [views.UndoItem("file", shown(path), why) for path, why in failures.items()]
+            if undo.steps.touches_git:
+                try:
+                    failed += await self._restore_git(undo)
+                except (GatewayError, HostError, OSError) as error:
+                    failed.append(views.UndoItem("head", "HEAD", str(error)))
+                await self._repositories.bring_in(series.root)
+            now = await snapshots.take([undo.before.snapshot, undo.target], for_undo=True)
+            after = new_checkpoint(series, "undone", now, begins_work=undo.was_at_work)
+        except Exception:  # Not when the daemon stops: then the next one goes on.
+            await self._history.in_thread(self._store.finish_undo, undo, None)
+            raise
+        await self._history.in_thread(self._store.finish_undo, undo, after)
+        return failed
+
+    async def _restore_git(self, undo: PendingUndo) -> list[views.UndoItem]:
+        series, steps, in_thread = self._series, undo.steps, self._history.in_thread
+        states, _ = await self._repositories.for_checkpoints(series.workspace, series.root)
+        if states is None:
+            raise Refused("not_a_git_worktree", f"{series.root} is no longer a Git checkout")
+        lost = await self._bring_back_objects(states, undo)
+        now = await states.read(with_index=bool(steps.staged))
+        failed, branches = [], {}
+        for name, (old, new) in steps.branches.items():
+            if name in lost:
+                failed.append(views.UndoItem("branch", shown(name), "Git has lost its commits"))
+            elif now.branches.get(name) == old:
+                branches[name] = old, new
+            elif now.branches.get(name) != new:
+                failed.append(views.UndoItem("branch", shown(name), _MEANWHILE))
+        if steps.head and now.head not in steps.head:
+            failed.append(views.UndoItem("head", "HEAD", _MEANWHILE))
+        head = steps.head[1] if steps.head and now.head == steps.head[0] else None
+        await self._history.keep_commits(series, undo.before, _commits(steps, side=0))
+        if steps.staged:
+            paths, rows, changed = await in_thread(_still_to_stage, steps, now.index_listing or b"")
+            failed += [views.UndoItem("index", shown(path), _MEANWHILE) for path in changed]
+            if paths:
+                await states.set_index(paths, rows)
+        if branches or head:
+            await states.set_refs(branches, f"gatewayd undo {series.name}", head)
+        await states.set_operations(steps.operations)
+        return failed
+
+    async def _bring_back_objects(self, states: States, undo: PendingUndo) -> list[bytes]:
+        """A `git gc` may have removed them. Returns the other branches whose commits are lost."""
+        steps, in_thread = undo.steps, self._history.in_thread
+        rows = (row for _, rows in steps.staged.values() for row in rows)
+        staged = {index_rows.object_of(row) for row in rows if _needs_content(row)}
+        if await states.has(staged | _commits(steps, side=1)):
+            return []
+        saved = await in_thread(self._store.load_git, undo.target.git)
+        assert saved
+        for pack in saved.packs:
+            await states.unpack(await in_thread(self._store.load, pack))
+        if not await states.has(staged | set(filter(None, [saved.commit]))):
+            raise Refused(
+                "objects_missing",
+                "the repository has lost commits of which no checkpoint has a copy, so the branch "
+                "and the index stay. Fetch them again, and then repeat the undo",
+            )
+        wanted = {name: new.decode() for name, (_, new) in steps.branches.items() if new}
+        return [name for name, commit in wanted.items() if not await states.has([commit])]
+
+
+def _needs_content(row: bytes) -> bool:
+    """Not a file that is only intended, or that a sparse checkout leaves out."""
+    return row[:1] in b"HhMm" and index_rows.mode_of(row) != index_rows.GITLINK
+
+
+def _commits(steps: Restore, side: int) -> set[str]:
+    """Those that refs have now, on side 0, or will have, on side 1."""
+    values = [values[side] for values in (*steps.branches.values(), *filter(None, [steps.head]))]
+    return {value.decode() for value in values if value and not value.startswith(b"refs/")}
+
+
+def _still_to_stage(steps: Restore, listing: bytes) -> tuple[set[bytes], set[bytes], list[bytes]]:
+    """The paths that are as they were planned for, their new rows, and the paths that are not."""
+    now: dict[bytes, list[bytes]] = {path: [] for path in steps.staged}
+    for row in sorted(index_rows.rows_at(index_rows.parse(listing), set(now))):
+        now[index_rows.path_of(row)].append(row)
+    paths = {path for path, (old, _) in steps.staged.items() if now[path] == old}
+    changed = [path for path, sides in steps.staged.items() if now[path] not in sides]
+    return paths, {row for path in paths for row in steps.staged[path][1]}, changed
+
+
+def _describe(checkpoint: Checkpoint) -> str:
+    turn = checkpoint.turn
+    return {
+        "start": "before it started",
+        "turn": f"before turn {turn}",
+        "end": f"after turn {turn}" if turn else "after it ended",
+        "undo": "before an undo",
+        "undone": "after an undo",
+    }[checkpoint.reason]
+
+
+def _hint(name: str, known: list[Checkpoint], target: Checkpoint) -> str | None:
+    """Where else one might want to go, when there is nothing to undo."""
+    command, hints = f"`gatewayd undo {shlex.quote(name)} --to", []
+    earlier = [
+        checkpoint
+        for checkpoint in known
+        if checkpoint.id < target.id and checkpoint.reason in ("start", "turn")
+        if not checkpoint.snapshot.is_like(target.snapshot)
+    ]
+    if earlier:
+        hints.append(f"{command} {earlier[-1].id}` goes back to {_describe(earlier[-1])}")
+    if undos := [c for c in known if c.id > target.id and c.reason == "undo"]:
+        hints.append(f"{command} {undos[-1].id}` takes back the last undo")
+    return "; ".join(hints) or None

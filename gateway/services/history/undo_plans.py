@@ -1,0 +1,235 @@
+"""Working out what an undo would do. It reads only the store, in a worker thread.
+
+The snapshots from the target to now are compared pair by pair. What changed while the grant was at
+work is put back. What changed at any other time is someone else's, and is skipped unless forced.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
+
+from gateway.services.history.comparing import shown
+from gateway.services.history.records import Checkpoint, Restore, SavedGit, Snapshot
+from gateway.services.history.review import is_among
+from gateway.services.history.store import Store
+from gateway.services.history.trees import SURPRISING, WHY_LEFT_OUT, Change, Trees, above, is_folder
+from gateway.services.history.views import UndoItem
+from gateway.services.repo import index_rows
+
+T = TypeVar("T")
+CHANGED_AFTERWARDS = "changed afterwards; `--force` puts it back too"
+_MADE_AFTERWARDS = "made afterwards; `--force` removes it if you name it"
+
+
+class Wanted(NamedTuple):
+    """What the user asked for."""
+
+    paths: Sequence[str] = ()  # Relative to the root. With any, HEAD and branches stay.
+    force: bool = False
+
+
+class Place(NamedTuple):
+    """Where the root is in its repository."""
+
+    prefix: str  # From the checkout's top.
+    is_linked: bool
+    elsewhere: Container[bytes]  # The branches that other worktrees are on.
+    fork_prefix: bytes  # That of forks' branches, with `refs/heads/`.
+
+
+class Planner:
+    """`checkpoints` go from the target to the newest."""
+
+    def __init__(
+        self, store: Store, checkpoints: Sequence[Checkpoint], now: Snapshot, wanted: Wanted
+    ) -> None:
+        self._store, self._trees, self._wanted = store, Trees(store.load), wanted
+        self._snapshots = [*(checkpoint.snapshot for checkpoint in checkpoints), now]
+        self._at_work = [checkpoint.begins_work for checkpoint in checkpoints]
+        self.steps = Restore()
+        self.skipped: list[UndoItem] = []
+
+    def _changed_by(
+        self, states: Sequence[T], differing: Callable[[T, T], Iterable[bytes]]
+    ) -> tuple[set[bytes], set[bytes]]:
+        """What the grant changed, and what others did."""
+        grants, others = set[bytes](), set[bytes]()
+        for (before, after), at_work in zip(pairwise(states), self._at_work, strict=True):
+            if before != after:
+                (grants if at_work else others).update(differing(before, after))
+        return grants, others
+
+    def plan_files(self) -> None:
+        trees, (paths, force) = [snapshot.tree for snapshot in self._snapshots], self._wanted
+        differences = self._trees.differences
+        grants, others = self._changed_by(trees, lambda a, b: (c.path for c in differences(a, b)))
+        every = {change.path: change for change in differences(trees[-1], trees[0])}
+        steps: dict[bytes, Change] = {}
+        for path, change in every.items():
+            if not is_among(os.fsdecode(path), paths):
+                continue
+            if not change.is_saved:
+                self._skip_unsaved(change, is_grants=path in grants)
+            elif path not in others or (force and (change.after or path in grants or paths)):
+                steps[path] = change
+            elif change.after or path in grants:
+                self._skip_file(change, CHANGED_AFTERWARDS)
+            elif not is_folder(change.before):
+                self._skip_file(change, _MADE_AFTERWARDS)
+        self._keep_folders_in_use(steps, every)
+        self._make_folders_above(steps, every)
+        self.steps.files = [steps[path] for path in sorted(steps)]
+
+    def _skip_file(self, change: Change, why: str) -> None:
+        is_a_folder = is_folder(change.before or change.after)
+        self.skipped.append(UndoItem("folder" if is_a_folder else "file", shown(change.path), why))
+
+    def _skip_unsaved(self, change: Change, *, is_grants: bool) -> None:
+        """Ignored files that are new or still there are no news."""
+        now, then = change.before, change.after
+        if then and not then.is_saved and (not now or then.kind in SURPRISING):
+            self._skip_file(change, f"was never saved: {WHY_LEFT_OUT[then.kind]}")
+        elif now and not now.is_saved and (then or (is_grants and now.kind != "ignored")):
+            self._skip_file(change, f"cannot be saved first: {WHY_LEFT_OUT[now.kind]}")
+
+    def _keep_folders_in_use(self, steps: dict[bytes, Change], every: dict[bytes, Change]) -> None:
+        """One can go only if all that is in it does."""
+        holding = {
+            up for path, c in every.items() if c.before and path not in steps for up in above(path)
+        }
+        for path in sorted(holding & steps.keys()):
+            if is_folder((change := steps[path]).before) and not is_folder(change.after):
+                self._skip_file(steps.pop(path), "holds files that stay")
+
+    def _make_folders_above(self, steps: dict[bytes, Change], every: dict[bytes, Change]) -> None:
+        for path in sorted(path for path, change in steps.items() if change.after):
+            needed = [every[up] for up in above(path) if up in every and up not in steps]
+            missing = [change for change in needed if not is_folder(change.before)]
+            if any(change.before for change in missing):
+                self._skip_file(steps.pop(path), "a file is in the place of its folder")
+            else:
+                steps |= {change.path: change for change in missing}
+        planned = {shown(path) for path in steps}
+        self.skipped = [item for item in self.skipped if item.name not in planned]
+
+    def plan_git(self, place: Place) -> None:
+        loaded = [self._store.load_git(snapshot.git) for snapshot in self._snapshots]
+        then, now = loaded[0], loaded[-1]
+        if not then or not now:
+            if then:
+                self.skipped.append(UndoItem("head", "HEAD", "Git cannot read the repository now"))
+            return
+        gits = [then]
+        for git in loaded[1:]:  # Where Git could not be read, it counts as unchanged.
+            gits.append(git or gits[-1])
+        self._plan_index([git.index for git in gits], place.prefix)
+        if not self._wanted.paths:
+            self._plan_refs(gits, place)
+
+    def _plan_index(self, indexes: list[bytes], prefix: str) -> None:
+        @lru_cache(3)
+        def rows(id: bytes) -> index_rows.Rows:
+            return index_rows.parse(self._store.load(id))
+
+        if indexes[0] == indexes[-1]:
+            return
+        _, others = self._changed_by(
+            indexes, lambda a, b: map(index_rows.path_of, rows(a) ^ rows(b))
+        )
+        now, then = rows(indexes[-1]), rows(indexes[0])
+        chosen = [os.path.normpath(os.path.join(prefix, path)) for path in self._wanted.paths]
+        paths = {p for p in map(index_rows.path_of, now ^ then) if is_among(os.fsdecode(p), chosen)}
+        for path in sorted(paths & others) if not self._wanted.force else ():
+            self.skipped.append(UndoItem("index", shown(path), CHANGED_AFTERWARDS))
+            paths.remove(path)
+        staged: defaultdict[bytes, tuple[list[bytes], list[bytes]]] = defaultdict(lambda: ([], []))
+        for side, listing in enumerate((now, then)):
+            for row in sorted(index_rows.rows_at(listing, paths)):
+                staged[index_rows.path_of(row)][side].append(row)
+        self.steps.staged = dict(sorted(staged.items()))
+
+    def _branches_of_grant(self, gits: list[SavedGit], place: Place) -> set[bytes]:
+        """Those that it was on and, in the main checkout, the others that changed as it worked.
+
+        Agents in worktrees move their own branches in the same repository meanwhile.
+        """
+        changed, _ = self._changed_by(
+            [git.branches for git in gits], lambda a, b: (name for name, _ in a.items() ^ b.items())
+        )
+        forks = place.fork_prefix if place.fork_prefix != b"refs/heads/" else ()
+        return {git.branch for git in gits if git.branch} | {
+            name
+            for name in changed
+            if not (place.is_linked or name in place.elsewhere or name.startswith(forks))
+        }
+
+    def _plan_refs(self, gits: list[SavedGit], place: Place) -> None:
+        branches, steps, elsewhere = (
+            self._branches_of_grant(gits, place),
+            self.steps,
+            place.elsewhere,
+        )
+        values = [
+            {b"HEAD": git.head, **{name: git.branches.get(name) for name in branches}}
+            for git in gits
+        ]
+        _, others = self._changed_by(values, lambda a, b: (key for key in a if a[key] != b[key]))
+        others = set() if self._wanted.force else others
+        now, then = gits[-1], gits[0]
+        if now.head != then.head:
+            if why := _objection(b"HEAD" in others, is_elsewhere=then.head in elsewhere):
+                self.skipped.append(UndoItem("head", "HEAD", why))
+            else:
+                steps.head = now.head, then.head
+        head = then.head if steps.head else now.head
+        for name in sorted(name for name in branches if values[-1][name] != values[0][name]):
+            why = _objection(name in others, is_elsewhere=name in elsewhere)
+            if not why and not values[0][name] and name == head != then.head:
+                why = "it is checked out"
+            if why:
+                self.skipped.append(UndoItem("branch", _short(name), why))
+            else:
+                steps.branches[name] = values[-1][name], values[0][name]
+        self._plan_operations(gits)
+
+    def _plan_operations(self, gits: list[SavedGit]) -> None:
+        """All or none: half of a merge's files would mislead Git."""
+        units = [git.operations for git in gits]
+        if units[-1] != units[0]:
+            _, others = self._changed_by(units, lambda _a, _b: [b"any"])
+            names = sorted(units[-1].keys() | units[0].keys())
+            if others and not self._wanted.force:
+                self.skipped.append(UndoItem("operation", " ".join(names), CHANGED_AFTERWARDS))
+            else:
+                self.steps.operations = {name: units[0].get(name, {}) for name in names}
+
+
+def _objection(is_others: bool, *, is_elsewhere: bool) -> str | None:
+    if is_elsewhere:
+        return "the branch is checked out in another worktree"
+    return CHANGED_AFTERWARDS if is_others else None
+
+
+def _short(ref: bytes) -> str:
+    return shown(ref).removeprefix("refs/heads/")
+
+
+def describe(steps: Restore) -> list[UndoItem]:
+    items = []
+    if steps.head:
+        names = (_short(head) if b"/" in head else head.decode()[:10] for head in steps.head)
+        items.append(UndoItem("head", "HEAD", " -> ".join(names)))
+    for name, values in steps.branches.items():
+        commits = (value.decode()[:10] if value else "none" for value in values)
+        items.append(UndoItem("branch", _short(name), " -> ".join(commits)))
+    for file, unit in steps.operations.items():
+        items.append(UndoItem("operation", file, "restore" if unit else "remove"))
+    for path, now, then in steps.files:
+        action = "remove" if not then else "restore" if now else "bring back"
+        items.append(UndoItem("folder" if is_folder(then or now) else "file", shown(path), action))
+    for path, (_, rows) in steps.staged.items():
+        items.append(UndoItem("index", shown(path), "restore" if rows else "remove"))
+    return items

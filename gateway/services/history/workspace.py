@@ -1,0 +1,158 @@
+"""One workspace's history: its store, the snapshots of its roots, and when it is pruned."""
+
+import os
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import trio
+
+from gateway.core.audit import AuditLog
+from gateway.core.errors import GatewayError
+from gateway.core.settings import Settings
+from gateway.core.tasks import Tasks
+from gateway.services.history.pruning import Pruning
+from gateway.services.history.records import Checkpoint, Reason, Series, Snapshot
+from gateway.services.history.snapshots import Snapshots
+from gateway.services.history.store import Store
+from gateway.services.repo.service import Repositories
+from gateway.system.errors import HostError
+
+T = TypeVar("T")
+# As shares of `checkpoints.max_store_mb`: when pruning begins, and what it leaves.
+PRUNE_AT, PRUNE_TO = 0.75, 0.5
+_GROWTH_TO_PRUNE_AGAIN = 0.05
+_MAX_IDLE_ROOTS = 16
+KEPT_REFS = "refs/gatewayd/checkpoints/"
+
+
+class WorkspaceHistory:
+    """All work on the store happens inside `using`, which pruning waits out."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        log: AuditLog,
+        repositories: Repositories,
+        tasks: Tasks,
+        file: Path,
+    ) -> None:
+        """It blocks."""
+        self._settings, self._log, self._tasks = settings, log, tasks
+        self.repositories, self.store = repositories, Store(file)
+        self._users = 0
+        self._snapshots: dict[str, Snapshots] = {}
+        self._thread = trio.CapacityLimiter(4)
+        self._pruning: trio.Event | None = None  # Set when the one under way has ended.
+        self._size = self._size_when_pruned = 0
+        self._is_pruning_due = False
+
+    async def in_thread(self, work: Callable[..., T], *args: object) -> T:
+        return await trio.to_thread.run_sync(work, *args, limiter=self._thread)
+
+    @asynccontextmanager
+    async def using(self) -> AsyncIterator[None]:
+        while self._pruning is not None:
+            await self._pruning.wait()
+        self._users += 1
+        try:
+            yield
+            self._size = await self.in_thread(self.store.size)
+        finally:
+            self._users -= 1
+            self._prune_if_due()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._users and self._pruning is None
+
+    def snapshots_of(self, series: Series) -> Snapshots:
+        found = self._snapshots.pop(series.root, None) or Snapshots(
+            self._settings, self.repositories, self.store, series.workspace, series.root
+        )
+        self._snapshots[series.root] = found
+        return found
+
+    def files_scanned(self, root: str) -> int | None:
+        """By the scan under way there."""
+        snapshots = self._snapshots.get(root)
+        return snapshots.scan.entries if snapshots and snapshots.scan else None
+
+    async def ends_of(self, series: Series) -> list[Checkpoint]:
+        """Its first and its last checkpoint. Empty if it has none."""
+
+        def read() -> list[Checkpoint]:
+            first = self.store.first_checkpoint(series.key)
+            return [first, *self.store.checkpoints(series.key, 1)] if first else []
+
+        return await self.in_thread(read)
+
+    async def snapshot(self, series: Series) -> Snapshot:
+        """Of its root as it is now."""
+        snapshots = self.snapshots_of(series)
+        begun, earlier = snapshots.begun, [c.snapshot for c in await self.ends_of(series)]
+        async with snapshots.lock:
+            return await snapshots.take(earlier, after=begun)
+
+    async def keep_commits(self, series: Series, checkpoint: Checkpoint, commits: set[str]) -> None:
+        """In the user's repository, for as long as the checkpoint is kept."""
+        refs = {f"{KEPT_REFS}{checkpoint.id}/{commit[:12]}": commit for commit in sorted(commits)}
+        if refs and (states := self.repositories.states(series.workspace)):
+            checkpoint.kept_refs = sorted({*checkpoint.kept_refs, *refs})
+            await self.in_thread(self.store.put_checkpoint, checkpoint)
+            await states.keep(refs)
+
+    def prune_soon(self) -> None:
+        self._is_pruning_due = True
+        self._prune_if_due()
+
+    def _prune_if_due(self) -> None:
+        if not self.is_idle:
+            return
+        for root in list(self._snapshots)[:-_MAX_IDLE_ROOTS]:
+            del self._snapshots[root]
+        limit = self._settings.config.checkpoints.max_store_mb << 20
+        has_grown = self._size > self._size_when_pruned + _GROWTH_TO_PRUNE_AGAIN * limit
+        if self._is_pruning_due or (has_grown and self._size > PRUNE_AT * limit):
+            self._pruning, self._is_pruning_due = trio.Event(), False
+            self._tasks.spawn("pruning checkpoints", self._prune, self._pruning)
+
+    async def _prune(self, done: trio.Event) -> None:
+        limits = self._settings.config.checkpoints
+        oldest, limit = time.time() - limits.keep_days * 86400, limits.max_store_mb << 20
+        try:
+            is_full = await self.in_thread(self.store.size) > PRUNE_AT * limit
+            pruning = await self.in_thread(Pruning, self.store)
+            most_bytes = int(PRUNE_TO * limit) if is_full else None
+            going = await self.in_thread(pruning.choose, oldest, most_bytes)
+            for checkpoint in (checkpoint for checkpoint in going if checkpoint.kept_refs):
+                await self._let_go(pruning.series[checkpoint.series].workspace, checkpoint)
+            self._snapshots.clear()  # They remember objects that may go.
+            await self.in_thread(lambda: pruning.remove(going, oldest, sweep=is_full))
+            self._size = await self.in_thread(self.store.size)
+            if going:
+                self._log.info("checkpoints.pruned", target=str(self.store.path), count=len(going))
+        finally:
+            self._size_when_pruned, self._pruning = self._size, None
+            done.set()
+
+    async def _let_go(self, workspace: str, checkpoint: Checkpoint) -> None:
+        with suppress(GatewayError, HostError):  # The repository may have gone.
+            if os.path.isdir(workspace) and (states := self.repositories.states(workspace)):
+                await states.let_go(checkpoint.kept_refs)
+
+
+def new_checkpoint(
+    series: Series, reason: Reason, snapshot: Snapshot, *, begins_work: bool
+) -> Checkpoint:
+    return Checkpoint(
+        series=series.key,
+        generation=series.generation,
+        reason=reason,
+        turn=series.turns if series.in_turn else None,
+        time=time.time(),
+        snapshot=snapshot,
+        begins_work=begins_work,
+    )

@@ -1,0 +1,224 @@
+"""Merging a commit into the user's checkout, so that a merge that fails has changed nothing.
+
+Git merges in a scratch repository, with the user's settings and no hooks. Only a finished commit
+is brought over, and the checkout is then moved forward to it. Merge drivers and filters never find
+the user's Git directory writable.
+"""
+
+import os
+import shlex
+from typing import NamedTuple
+
+import trio
+
+from gateway.core.errors import Refused
+from gateway.core.text import listed
+from gateway.services.repo import config_entries, index_file, operations
+from gateway.services.repo.for_sandboxes import shared_mounts
+from gateway.services.repo.git import SCRATCH, Git, complaint, output
+from gateway.services.repo.pointers import Checkout
+from gateway.services.repo.states import ChangedPath, States, commit_of
+from gateway.services.repo.user_config import UserConfigs
+from gateway.services.repo.worktrees import Worktrees
+from gateway.system import nofollow
+from gateway.system.sandbox import Mount, guarded
+
+_CONFLICT = 3
+_CONFIG = "/.gatewayd-git/repository"
+# They describe the user's repository, and the scratch one is another.
+_NOT_FOR_SCRATCH = (
+    *("core.worktree", "core.bare", "core.repositoryformatversion", "core.sparsecheckout"),
+    *("core.splitindex", "extensions.", "index.", "remote."),
+)
+_MERGE = f"""
+common=$1 target=$2 onto=$3 source=$4 tip=$5 squash=$6
+git init -q --template= --object-format="$7" .
+for key in commit.gpgsign rerere.enabled submodule.recurse maintenance.auto core.sparsecheckout; do
+    git config $key false
+done
+git config gc.auto 0
+mkdir -p .git/info
+printf '%s/objects\\n' "$common" >.git/objects/info/alternates
+for file in shallow info/attributes; do
+    if [ -f "$common/$file" ]; then cp "$common/$file" .git/$file; fi
+done
+git update-ref "$target" "$onto"
+git symbolic-ref HEAD "$target"
+if [ "$source" ]; then git update-ref "refs/heads/$source" "$tip"; fi
+git read-tree HEAD
+GIT_LITERAL_PATHSPECS=0 git ls-files -z ':(glob)**/.gitattributes' | git checkout-index -uz --stdin
+if [ "$squash" ]; then set -- --ff --squash; else set -- --no-squash --commit --no-edit; fi
+if ! git merge -q --no-autostash "$@" "${{source:-$tip}}" >&2; then
+    git diff --name-only -z --diff-filter=U --cached >.git/conflicts
+    if [ -s .git/conflicts ]; then cat .git/conflicts; exit {_CONFLICT}; fi
+    exit 1
+fi
+if [ "$squash" ] && ! git diff --cached --quiet; then git commit -q --no-edit >&2; fi
+git rev-parse HEAD
+printf 'HEAD\\n^%s\\n^%s\\n' "$onto" "$tip" | git pack-objects -q --revs --local --stdout"""
+_MOVE_FORWARD = """
+git update-index -q --no-split-index --ignore-submodules --refresh || true
+git read-tree --no-recurse-submodules -m -u "$@"
+"""
+_NUMBERS = 'git diff-tree -r -z --numstat --ignore-submodules=none "$@" --'
+
+
+class Tip(NamedTuple):
+    """Where a checkout's HEAD is."""
+
+    branch: str | None
+    commit: str | None
+
+
+class Merged(NamedTuple):
+    """A merge that has been made aside."""
+
+    commit: str
+    objects: bytes  # A pack of those that the user lacks.
+    is_unsigned: bool  # Although the user's settings ask for a signature.
+
+
+class Merging:
+    """The steps of a merge into one checkout of a workspace."""
+
+    def __init__(
+        self, git: Git, configs: UserConfigs, worktrees: Worktrees, workspace: str, root: str
+    ) -> None:
+        self._git, self._configs, self._worktrees = git, configs, worktrees
+        self._workspace, self._checkout = workspace, worktrees.checkout(workspace, root)
+        self._root, self.states = root, States(git, self._checkout)
+
+    async def tip(self) -> Tip:
+        head, branches, *_ = await self.states.read(with_index=False)
+        name = os.fsdecode(head)
+        branch = name.removeprefix("refs/heads/") if name.startswith("refs/") else None
+        return Tip(branch, commit_of(head, branches))
+
+    async def require_clean(self) -> None:
+        top, git_dir = self._checkout.top, self._checkout.git_dir
+        unfinished = (*operations.FOLDERS, "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD")
+        if any(os.path.lexists(f"{git_dir}/{name}") for name in unfinished):
+            message = f"a merge or rebase is under way in {top}; finish or abort it first"
+            raise Refused("uncommitted_work", message)
+        options = "--porcelain", "-z", "-uno", "--no-renames", "--ignore-submodules=dirty"
+        done = await self._worktrees.read_with_files(
+            self._root, self._workspace, "status", *options
+        )
+        if names := [row[3:] for row in os.fsdecode(output(done)).split("\0")[:-1]]:
+            message = f"{top} has uncommitted changes: {listed(names)}. Commit or stash them first"
+            raise Refused("uncommitted_work", message)
+
+    async def base_of(self, first: str, second: str) -> str | None:
+        """The last commit that both have."""
+        done = await self._worktrees.read(self._root, self._workspace, "merge-base", first, second)
+        return done.stdout.text.strip() if done.status == 0 else None
+
+    async def line_counts(self, before: str, after: str) -> dict[str, tuple[int, int] | None]:
+        """What each path gained and lost. None for a binary file."""
+        env = {"GIT_DIR": self._checkout.git_dir, "GIT_WORK_TREE": "/tmp"}
+        mounts = self._checkout.repository_mounts()
+        listing = output(await self._git.script(mounts, "/", _NUMBERS, before, after, env=env))
+        rows = (row.split("\t", 2) for row in os.fsdecode(listing).split("\0")[:-1])
+        return {path: None if more == "-" else (int(more), int(less)) for more, less, path in rows}
+
+    async def merge_aside(self, target: Tip, source: Tip, *, squash: bool) -> Merged:
+        assert target.commit and source.commit
+        checkout, config = self._checkout, await self._configs.read(self._checkout)
+        mounts, env = await self._worktrees.as_the_user(checkout)
+        own = [
+            entry for entry in config.of_repository if not entry.key.startswith(_NOT_FOR_SCRATCH)
+        ]
+        mounts.append(Mount("text", _CONFIG, content=config_entries.render(own)))
+        env |= {"GIT_CONFIG_GLOBAL": _CONFIG, "GIT_EDITOR": "true"}
+        arguments = (
+            *(checkout.common, f"refs/heads/{target.branch}", target.commit),
+            *(source.branch or "", source.commit, "yes" if squash else ""),
+            "sha1" if len(target.commit) == 40 else "sha256",
+        )
+        async with self._git.scratch() as (_, scratch):
+            mounts = [*checkout.repository_mounts(), *mounts, scratch]
+            done = await self._git.script(mounts, SCRATCH, _MERGE, *arguments, env=env)
+        if done.status == _CONFLICT:
+            paths = os.fsdecode(bytes(done.stdout.head)).split("\0")[:-1]
+            raise Refused(
+                "merge_conflict",
+                f"it conflicts with {target.branch} in {listed(paths)}. Nothing was changed. Have "
+                f"the agent run `git merge {shlex.quote(target.branch or '')}` and resolve that, "
+                "or do so in its worktree, and then merge again",
+            )
+        if done.status != 0 or done.stdout.truncated:
+            raise Refused("merge_failed", f"nothing was changed. Git says: {complaint(done)}")
+        line, _, pack = bytes(done.stdout.head).partition(b"\n")
+        is_new = (commit := line.decode()) not in (target.commit, source.commit)
+        return Merged(
+            commit, pack, is_new and config_entries.is_true(config.last("commit.gpgsign"))
+        )
+
+    async def take_in(self, merged: Merged) -> None:
+        """Its objects. Nothing leads to them yet."""
+        if int.from_bytes(merged.objects[8:12], "big"):
+            await self.states.unpack(merged.objects)
+
+    async def require_room_for(self, changes: list[ChangedPath]) -> None:
+        """Git would overwrite an ignored file, such as the user's `.env`, without a word."""
+        if names := await trio.to_thread.run_sync(_in_the_way, self._checkout, changes):
+            raise Refused(
+                "uncommitted_work",
+                f"the merge would overwrite {listed(names)}, which Git does not track in "
+                f"{self._checkout.top}. Nothing was changed. Move that away first",
+            )
+
+    async def move_forward(self, target: Tip, commit: str, message: str) -> None:
+        """The files, the index and then the branch. The caller sees that it is not cancelled."""
+        assert target.commit
+        checkout, git_dir = self._checkout, self._checkout.git_dir
+        mounts, env = await self._worktrees.as_the_user(checkout)
+        env |= {"GIT_DIR": git_dir, "GIT_WORK_TREE": checkout.top}
+        env["GIT_INDEX_FILE"] = f"{SCRATCH}/index"
+        if os.path.lexists(lock := f"{git_dir}/index.lock"):
+            raise Refused("git_busy", f"{lock} exists; if no Git is running, remove it")
+        async with self._git.scratch() as (folder, scratch):
+            version = await trio.to_thread.run_sync(index_file.copy_out, git_dir, folder / "index")
+            tree = [*guarded(checkout.top, write=True), *shared_mounts(checkout, write=False)]
+            try:
+                done = await self._git.script(
+                    [*tree, *mounts, scratch],
+                    checkout.top,
+                    _MOVE_FORWARD,
+                    *(target.commit, commit),
+                    env=env,
+                    holds_locks=True,
+                )
+                output(done)
+                await trio.to_thread.run_sync(
+                    index_file.install, folder / "index", git_dir, version
+                )
+                branch = os.fsencode(f"refs/heads/{target.branch}")
+                await self.states.set_refs(
+                    {branch: (target.commit.encode(), commit.encode())}, message
+                )
+            except Refused as error:
+                raise Refused(
+                    "merge_failed",
+                    f"{target.branch} was not moved to the merge, {commit[:12]}: {error}. Some "
+                    f"files may have its content already; see `git status` in {checkout.top}",
+                ) from None
+
+
+def _in_the_way(checkout: Checkout, changes: list[ChangedPath]) -> list[str]:
+    """Untracked things at the paths that are added, or at the folders above those."""
+    leaving = {change.path for change in changes if change.status == "D"}
+    found = set()
+    for change in (change for change in changes if change.status == "A"):
+        path = change.path
+        if nofollow.is_folder(folder := f"{checkout.top}/{path}"):
+            beneath = nofollow.walk(folder, len(leaving) * 64 + 64)
+            files = (e.path for e in beneath if not e.is_dir(follow_symlinks=False))
+            if not change.is_gitlink:
+                found |= {os.path.relpath(file, checkout.top) for file in files} - leaving
+        while path:
+            whole = f"{checkout.top}/{path}"
+            if path not in leaving and nofollow.status(whole) and not nofollow.is_folder(whole):
+                found.add(path)
+            path = os.path.dirname(path)
+    return sorted(found)
