@@ -95,4 +95,4 @@ class Pruning:
                 new += [id, *(entry.id for entry in entries if entry.kind in ("file", "link"))]
         fresh = set(new) - self._needed
         self._needed |= fresh
-        self._size += self._store.stored_size(fresh) + 96 * len(fresh)  # With its row and index.
+        self._size += self._store.stored_size(fresh)

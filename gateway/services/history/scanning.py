@@ -10,6 +10,7 @@ import stat
 import time
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,9 +24,10 @@ from gateway.core.errors import Refused
 from gateway.core.globs import quick_test
 from gateway.core.policy import PathPolicy
 from gateway.core.workspaces import Root
-from gateway.services.history import trees
+from gateway.services.history import chunks, trees
+from gateway.services.history.chunks import ROW_BYTES, Chunk
 from gateway.services.history.records import ScannedFolder
-from gateway.services.history.store import KnownFiles, Store, compress
+from gateway.services.history.store import KnownFiles, ScannedFolders, Store
 from gateway.services.history.trees import SURPRISING, Entry, Folder, Trees, object_id
 from gateway.system import directories
 
@@ -106,11 +108,15 @@ class Scan:
         self._note_ignored(choices.ignored)
         self._done: dict[bytes, bytes] = {}
         self._objects: dict[bytes, bytes] = {}
-        self._folders: dict[bytes, tuple[ScannedFolder, KnownFiles] | None] = {}
+        self._folders: ScannedFolders = {}
         self._waiting_bytes = 0
-        tree = self._folder(b"", only_earlier=False)
-        self._folders |= dict.fromkeys(self._known.keys() - self._done.keys())
-        self._flush()
+        self._storing: tuple[Future[list[Chunk]], ScannedFolders] | None = None
+        self._storing_bytes = 0
+        with ThreadPoolExecutor(1) as self._packer:  # It compresses while this thread reads on.
+            tree = self._folder(b"", only_earlier=False)
+            self._folders |= dict.fromkeys(self._known.keys() - self._done.keys())
+            self._flush()
+            self._wait_until_stored()
         return tree
 
     def _note_ignored(self, paths: Iterable[str]) -> None:
@@ -263,8 +269,9 @@ class Scan:
         return Entry("link", 0, id) if is_link else Entry("file", stat.S_IMODE(status.st_mode), id)
 
     def _has_room_for(self, size: int) -> bool:
-        if self._objects and self._waiting_bytes + size > self._room:
-            self._flush()  # Only then is it known how much room they take.
+        if size <= self._room < self._waiting_bytes + self._storing_bytes + size:
+            self._flush()
+            self._wait_until_stored()  # Only then is it known how much room they take.
         return size <= self._room
 
     def _always_fits(self, path: bytes) -> bool:
@@ -275,18 +282,26 @@ class Scan:
 
     def _add(self, content: bytes) -> bytes:
         self._objects[id := object_id(content)] = content
-        self._waiting_bytes += len(content) + 64
+        self._waiting_bytes += len(content) + ROW_BYTES
         if self._waiting_bytes > _BATCH_BYTES:
             self._flush()
         return id
 
     def _flush(self) -> None:
-        """Folders are stored with or after their objects, so a scan that is cut short counts."""
         trio.from_thread.check_cancelled()
-        new = [(id, compress(self._objects[id])) for id in self._store.lacking(self._objects)]
-        self._store.add_scanned(self._key, new, self._folders)
-        self._room -= sum(len(content) + 64 for _, content in new)
-        self._objects, self._folders, self._waiting_bytes = {}, {}, 0
+        self._wait_until_stored()
+        packing = self._packer.submit(chunks.pack, self._store.lacking(self._objects))
+        self._storing = packing, self._folders
+        self._objects, self._folders = {}, {}
+        self._storing_bytes, self._waiting_bytes = self._waiting_bytes, 0
+
+    def _wait_until_stored(self) -> None:
+        """Folders go in with or after their objects, so a scan that is cut short is not in vain."""
+        if self._storing:
+            packed, folders = self._storing[0].result(), self._storing[1]
+            self._store.add_scanned(self._key, packed, folders)
+            self._room -= sum(placed.stored_size for chunk in packed for placed in chunk.objects)
+            self._storing, self._storing_bytes = None, 0
 
 
 @dataclass

@@ -280,7 +280,7 @@ class History(Follower):
             elif ends := await history.ends_of(series):
                 snapshot = ends[-1].snapshot
             else:
-                (nothing,) = await history.in_thread(history.store.add, trees.encode({}))
+                nothing = await history.in_thread(history.store.add, trees.encode({}))
                 snapshot = Snapshot(nothing, None)
             yield history, series, snapshot
 

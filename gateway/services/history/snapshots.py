@@ -96,6 +96,7 @@ class Snapshots:
         states, ignoring = await self._repositories.for_checkpoints(self._workspace, self.root)
         git, state, compared, tree = self._git, None, trio.Event(), b""
         self.problems = []
+        self._git = git._replace(times=None)  # In case this one is cut short.
 
         async def compare_times() -> None:
             await self.in_thread(scan.compare_times)
@@ -188,7 +189,7 @@ class Snapshots:
             assert before
             index = before.index
         else:
-            (index,) = await self.in_thread(self._store.add, state.index_listing)
+            index = await self.in_thread(self._store.add, state.index_listing)
         packs = before.packs if before else []
         if not before or (before.commit, before.index) != (commit, index):
             known = before.commit if before and len(packs) < MAX_PACKS else None
@@ -196,7 +197,7 @@ class Snapshots:
             pack = await self._or_else(partial(states.pack, commit, known), None, "")
             limit = self._settings.config.checkpoints.max_store_mb << 20
             if pack and len(pack) < (limit - await self.in_thread(self._store.size)) // 2:
-                packs = list(dict.fromkeys(packs + await self.in_thread(self._store.add, pack)))
+                packs = list(dict.fromkeys([*packs, await self.in_thread(self._store.add, pack)]))
         saved = SavedGit(state.head, state.branches, state.operations, index, packs)
-        (id,) = await self.in_thread(self._store.add, msgspec.msgpack.encode(saved))
+        id = await self.in_thread(self._store.add, msgspec.msgpack.encode(saved))
         return git._replace(saved=saved, id=id)

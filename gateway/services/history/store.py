@@ -1,14 +1,16 @@
 """A workspace's history on disk: one SQLite file. Every method blocks."""
 
 import sqlite3
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from gateway.core.errors import StorageError
+from gateway.services.history import chunks
+from gateway.services.history.chunks import Chunk
 from gateway.services.history.records import (
     Checkpoint,
     PendingUndo,
@@ -25,7 +27,10 @@ T = TypeVar("T")
 MAX_TURNS, MAX_TOOL_CALLS = 1000, 10_000  # Of one series. The oldest go first.
 _MIGRATIONS: list[Migration] = [
     """
-    CREATE TABLE objects (id BLOB PRIMARY KEY, content BLOB NOT NULL);
+    CREATE TABLE chunks (id INTEGER PRIMARY KEY AUTOINCREMENT, content BLOB NOT NULL);
+    CREATE TABLE objects (
+        id BLOB PRIMARY KEY, start INTEGER NOT NULL, size INTEGER NOT NULL,
+        stored_size INTEGER NOT NULL, chunk INTEGER NOT NULL) WITHOUT ROWID;
     CREATE TABLE series (
         key TEXT PRIMARY KEY, name TEXT NOT NULL, is_finished INTEGER NOT NULL,
         record BLOB NOT NULL);
@@ -46,18 +51,13 @@ _MIGRATIONS: list[Migration] = [
         versions BLOB PRIMARY KEY, added INTEGER, removed INTEGER) WITHOUT ROWID
     """
 ]
+_IDS_AT_ONCE = 500
 _encode = msgspec.msgpack.encode
 _decode_scanned = msgspec.msgpack.Decoder(ScannedFolder).decode
 # The signature and the object of each file of a folder, by its name.
 KnownFiles = dict[bytes, tuple[tuple[int, ...], bytes]]
+ScannedFolders = dict[bytes, tuple[ScannedFolder, KnownFiles] | None]
 LineCount = tuple[int, int] | None  # Lines added and removed. None for a binary file.
-
-
-def compress(content: bytes) -> bytes:
-    """A small window for a small file, where setting up a large one would be most of the cost."""
-    bits = min(15, max(9, len(content).bit_length()))
-    compressor = zlib.compressobj(1, zlib.DEFLATED, bits, bits - 7)
-    return compressor.compress(content) + compressor.flush()
 
 
 class Store:
@@ -66,6 +66,7 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._db = Database(path, _MIGRATIONS, shrinks=True)
+        self._last_chunk = 0, b""  # Files are read in the order in which they were stored.
 
     def close(self) -> None:
         self._db.close()
@@ -84,34 +85,48 @@ class Store:
     # Objects
 
     def load(self, id: bytes) -> bytes:
-        rows = self._rows("SELECT content FROM objects WHERE id = ?", id)
-        try:
-            if rows and object_id(content := zlib.decompress(rows[0][0])) == id:
+        for start, size, chunk in self._rows(
+            "SELECT start, size, chunk FROM objects WHERE id = ?", id
+        ):
+            if object_id(content := self._chunk(chunk)[start : start + size]) == id:
                 return content
-        except zlib.error:
-            pass
         raise StorageError(
             "storage_error", f"{self.path} is damaged. Remove it to start new checkpoints"
         )
 
+    def _chunk(self, id: int) -> bytes:
+        last, content = self._last_chunk
+        if last != id:
+            rows = self._rows("SELECT content FROM chunks WHERE id = ?", id)
+            content = chunks.unpack(rows[0][0]) if rows else b""
+            if len(content) <= chunks.CHUNK_BYTES:
+                self._last_chunk = id, content
+        return content
+
     def load_git(self, id: bytes | None) -> SavedGit | None:
         return msgspec.msgpack.decode(self.load(id), type=SavedGit) if id else None
 
-    def lacking(self, ids: Iterable[bytes]) -> list[bytes]:
-        query = "SELECT 1 FROM objects WHERE id = ?"
-        with self._db.transaction(write=False) as db:
-            return [id for id in ids if not db.execute(query, (id,)).fetchone()]
-
-    def add(self, *contents: bytes) -> list[bytes]:
-        """Returns their ids."""
-        by_id = {object_id(content): content for content in contents}
-        self.add_scanned(b"", [(id, compress(by_id[id])) for id in self.lacking(by_id)], {})
-        return [object_id(content) for content in contents]
+    def _stored_sizes(self, ids: Iterable[bytes]) -> dict[bytes, int]:
+        found, ahead = dict[bytes, int](), iter(ids)
+        while some := list(islice(ahead, _IDS_AT_ONCE)):
+            marks = ",".join("?" * len(some))
+            found |= dict(
+                self._rows(f"SELECT id, stored_size FROM objects WHERE id IN ({marks})", *some)
+            )
+        return found
 
     def stored_size(self, ids: Iterable[bytes]) -> int:
-        query = "SELECT length(content) FROM objects WHERE id = ?"
-        with self._db.transaction(write=False) as db:
-            return sum(size for id in ids for (size,) in db.execute(query, (id,)).fetchall())
+        return sum(self._stored_sizes(ids).values())
+
+    def lacking(self, contents: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+        known = self._stored_sizes(contents)
+        return {id: content for id, content in contents.items() if id not in known}
+
+    def add(self, content: bytes) -> bytes:
+        """Returns its id."""
+        id = object_id(content)
+        self.add_scanned(b"", chunks.pack(self.lacking({id: content})), {})
+        return id
 
     # What scans know
 
@@ -129,16 +144,16 @@ class Store:
     def add_scanned(
         self,
         root: bytes,
-        compressed: Sequence[tuple[bytes, bytes]],
-        folders: Mapping[bytes, tuple[ScannedFolder, KnownFiles] | None],
+        packed: Sequence[Chunk],
+        folders: ScannedFolders,
     ) -> None:
-        """Objects by their ids, and the folders that lead to them. None forgets a folder."""
-        if not compressed and not folders:
+        """Objects, and the folders that lead to them. None forgets a folder."""
+        if not packed and not folders:
             return
         rows = [(root, path, *map(_encode, found)) for path, found in folders.items() if found]
         gone = [(root, path) for path, found in folders.items() if not found]
         with self._db.transaction() as db:
-            db.executemany("INSERT OR IGNORE INTO objects VALUES (?, ?)", compressed).close()
+            _put_chunks(db, packed)
             db.executemany("INSERT OR REPLACE INTO scanned VALUES (?, ?, ?, ?)", rows).close()
             db.executemany("DELETE FROM scanned WHERE root = ? AND path = ?", gone).close()
 
@@ -252,11 +267,37 @@ class Store:
             db.executemany("DELETE FROM scanned WHERE root = ?", zip(roots)).close()
 
     def keep_only(self, objects: set[bytes]) -> None:
+        """A chunk that loses some of its objects is packed again."""
         with self._db.transaction() as db:
-            unused = [row for row in db.execute("SELECT id FROM objects") if row[0] not in objects]
-            db.executemany("DELETE FROM objects WHERE id = ?", unused).close()
+            everything = "SELECT id, start, size, chunk FROM objects"
+            unused = {id: chunk for id, _, _, chunk in db.execute(everything) if id not in objects}
+            db.executemany("DELETE FROM objects WHERE id = ?", zip(unused)).close()
+            left: dict[int, list[tuple[bytes, int, int]]] = {chunk: [] for chunk in unused.values()}
+            for id, start, size, chunk in db.execute(everything):
+                if chunk in left:
+                    left[chunk].append((id, start, size))
+            for chunk, places in left.items():
+                _pack_again(db, chunk, places)
             db.execute("DELETE FROM line_counts")
         self._db.shrink()
+
+
+def _put_chunks(db: sqlite3.Connection, packed: Sequence[Chunk]) -> None:
+    rows = []
+    for chunk in packed:
+        id = db.execute("INSERT INTO chunks VALUES (NULL, ?)", (chunk.compressed,)).lastrowid
+        rows += [(*placed, id) for placed in chunk.objects]
+    db.executemany("INSERT OR IGNORE INTO objects VALUES (?, ?, ?, ?, ?)", sorted(rows)).close()
+
+
+def _pack_again(db: sqlite3.Connection, chunk: int, places: list[tuple[bytes, int, int]]) -> None:
+    rows = (
+        db.execute("SELECT content FROM chunks WHERE id = ?", (chunk,)).fetchall() if places else []
+    )
+    whole = chunks.unpack(rows[0][0]) if rows else b""
+    db.execute("DELETE FROM chunks WHERE id = ?", (chunk,))
+    db.executemany("DELETE FROM objects WHERE id = ?", [place[:1] for place in places]).close()
+    _put_chunks(db, chunks.pack({id: whole[start : start + size] for id, start, size in places}))
 
 
 def _put_checkpoint(db: sqlite3.Connection, checkpoint: Checkpoint) -> None:

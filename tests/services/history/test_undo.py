@@ -284,6 +284,6 @@ def test_a_damaged_store_restores_nothing_wrong(daemon, project):
     with at_work(daemon):
         write(project, {"notes": "agent\n"})
     with sqlite3.connect(daemon.paths().history_store(str(project))) as db:
-        db.execute("UPDATE objects SET content = x'00' WHERE length(content) > 5000")
+        db.execute("UPDATE objects SET start = start + 1 WHERE size = 5000")
     assert "is damaged" in str(refusal(daemon))
     assert (project / "notes").read_text() == "agent\n"
