@@ -243,7 +243,9 @@ async def _open_services(core: _Core, tcp: _Tcp | None) -> AsyncIterator[_Servic
         open_tasks(log) as merges,
     ):
         writer = Writer(settings.paths.state / "staged", checks.gate_write, history.before_write)
-        finishing = Finishing(log, registry, repositories, agents, checks, history, merges)
+        finishing = Finishing(
+            settings, log, registry, repositories, agents, checks, history, merges
+        )
         with registry.followed_by(memories):
             workspaces = Workspaces(*common, repositories, sandboxes, memories, history)
             await workspaces.restore()

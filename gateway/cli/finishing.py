@@ -1,6 +1,5 @@
 """`gatewayd agent merge` and `gatewayd agent discard`."""
 
-import shlex
 from typing import Any
 
 import msgspec
@@ -92,9 +91,10 @@ def discard(
     if json:
         print_json(done)
         return
-    show(_lost("Lost", done) if yes else [])
+    show(_lost("Lost", done))
     _say_what_was_removed(done)
-    say(f"`gatewayd diff {shlex.quote(name)}` still prints its changes")
+    if commit := done["uncommitted"]:
+        say(f"{commit[:12]} has what it had not committed, on top of the rest")
 
 
 def _lost(title: str, done: dict[str, Any]) -> list[str]:
@@ -108,4 +108,4 @@ def _say_what_was_removed(done: dict[str, Any]) -> None:
         what = "branch" if done["checkpoint"] else "worktree"
         say(f"{done[what]} stays: {done['kept_because']}")
     for ref in done["kept_refs"]:
-        say(f"its commits are kept as {ref}, for as long as checkpoint {done['checkpoint']}")
+        say(f"kept {ref}, for as long as checkpoint {done['checkpoint']}")

@@ -1,6 +1,5 @@
 """`gatewayd checkpoints`, `diff` and `undo`."""
 
-import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ import msgspec
 from gateway.cli.changes import confirm, describe, section, show, summarize
 from gateway.cli.first_use import on_first_use
 from gateway.cli.logs import local_time
-from gateway.cli.options import Json, Workspace, Yes
+from gateway.cli.options import Json, Workspace, Yes, located
 from gateway.cli.output import complain, counted, plain, print_json, print_table, say
 from gateway.client import AdminClient
 from gateway.core.text import listed
@@ -49,8 +48,8 @@ def checkpoints(
 
 
 def _absolute(workspace: str, paths: Sequence[str]) -> list[str]:
-    start = os.path.realpath(workspace)
-    return [os.path.normpath(os.path.join(start, path)) for path in paths]
+    admin = AdminClient(workspace)
+    return on_first_use(workspace, lambda: [located(admin, path) for path in paths])
 
 
 def diff(
@@ -68,7 +67,7 @@ def diff(
 
     Args:
         name: Its name, live or ended.
-        paths: Limit the patch to these.
+        paths: Only these files and folders.
         turn: Only what changed in this turn.
         stat: Only the lists, and no patch.
     """
@@ -80,6 +79,8 @@ def diff(
     if json:
         print_json(msgspec.structs.asdict(found) | {"patch": text})
         return
+    if not found.is_whole:
+        complain(f"its first checkpoints have gone, so this begins at checkpoint {found.since}")
     lines = describe(found)
     show(lines)
     if not lines:
@@ -118,6 +119,8 @@ def undo(
     params["paths"] = _absolute(workspace, paths)
     done = ask(workspace, "undo", params | {"dry_run": dry_run or not yes}, Undo)
     must_ask = bool(done.changes) and not (yes or dry_run)
+    if done.warning:
+        complain(done.warning)
     if must_ask or not json:
         show(_describe_undo(done), beside_json=json)
     if must_ask:
@@ -130,6 +133,8 @@ def undo(
         back = f"gatewayd undo {shlex.quote(name)} --to {done.checkpoint}"
         count = counted(len(done.changes), "changes")
         say(f"{'partly ' if done.failed else ''}undone, with {count}. `{back}` takes that back")
+    elif done.skipped and not done.changes:
+        say("nothing was undone: all of it is skipped")
     elif not done.changes:
         say("there is nothing to undo" + (f". {done.hint}" if done.hint else ""))
     return 1 if done.failed else 0

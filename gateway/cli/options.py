@@ -4,10 +4,12 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Annotated
 
 from cyclopts import Parameter
 
+from gateway.client import AdminClient
 from gateway.core.errors import invalid_params
 from gateway.core.text import readable
 from gateway.system.paths import split_mounts
@@ -92,3 +94,14 @@ def extras(allow_secrets: Sequence[str], mounts: Sequence[str]) -> dict[str, Seq
             raise invalid_params(f"{path} does not exist, so it cannot be mounted")
     given = {"allow_secrets": allow_secrets, "mounts": read_only, "writable_mounts": writable}
     return {key: values for key, values in given.items() if values}
+
+
+def located(admin: AdminClient, given: str) -> str:
+    """Symlinks are followed on the way to the root, and not within it."""
+    path = os.path.normpath(os.path.join(admin.directory, given))
+    if os.path.realpath(path) != path:
+        root = admin.access().root
+        for folder in (*reversed(PurePath(path).parents), PurePath(path)):
+            if os.path.realpath(folder) == root:
+                return os.path.normpath(os.path.join(root, os.path.relpath(path, folder)))
+    return path

@@ -1,11 +1,9 @@
 """`gatewayd why`."""
 
-import os
-from pathlib import PurePath
 from typing import Literal
 
 from gateway.cli.logs import describe, log_file
-from gateway.cli.options import Json, Workspace
+from gateway.cli.options import Json, Workspace, located
 from gateway.cli.output import plain, print_json, until_the_reader_leaves
 from gateway.client import AdminClient, ClientError
 from gateway.client.log import read_events
@@ -36,7 +34,7 @@ def why(
     if path is None:
         raise invalid_params("give a path too: `gatewayd why NAME read|write PATH`")
     admin = AdminClient(workspace)
-    params = {"name": name, "operation": operation, "path": _located(admin, path)}
+    params = {"name": name, "operation": operation, "path": located(admin, path)}
     found = admin.call_here("why", params, Explanation)
     verdict = "allowed" if found.allowed else "denied"
     with until_the_reader_leaves():
@@ -47,17 +45,6 @@ def why(
                 f"That is for file calls. In its shell it is {verdict}: {plain(found.shell.rule)}"
             )
     return 0 if found.allowed else 1
-
-
-def _located(admin: AdminClient, given: str) -> str:
-    """Symlinks are followed on the way to the root, and not within it."""
-    path = os.path.normpath(os.path.join(admin.directory, given))
-    if os.path.realpath(path) != path:
-        root = admin.access().root
-        for folder in (*reversed(PurePath(path).parents), PurePath(path)):
-            if os.path.realpath(folder) == root:
-                return os.path.normpath(os.path.join(root, os.path.relpath(path, folder)))
-    return path
 
 
 def _why_logged(request_id: str, *, json: bool) -> int:

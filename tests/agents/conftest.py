@@ -41,6 +41,13 @@ class Bench:
     def result_of(self, step, name="a"):
         return " ".join(self.turn(f"Please [[{step}]]", name)["results"])
 
+    def allow_if_asked(self, name="a"):
+        """Until its turn is completed."""
+        if (ended := self.wait(name))["pane"]["task_state"] == "attention":
+            self.send("yes", name)
+            ended = self.wait(name, "finished")
+        assert ended["outcome"] == "completed", self.screen(name)
+
     def info(self, name="a"):
         return next(a for a in self.daemon.cli_json("agent", "list", "--all") if a["name"] == name)
 

@@ -32,7 +32,8 @@ def test_a_days_work(bench, kind):
     fork = bench.daemon.base / "ws-worktrees/a"
     write(fork, {"notes.py": "precious\n", "moved": "edited\n"})
     before = state_of(bench.daemon, fork)
-    bench.result_of("run rm notes.py; git reset --hard HEAD~")
+    bench.send("Please [[run rm notes.py; git reset --hard HEAD~]]")
+    bench.allow_if_asked()
     log = bench.daemon.cli_json("agent", "log", "a")
     _, _, _, last = log["turns"]
     assert [c["command"] for c in last["reported"]["tools"]] == [

@@ -64,7 +64,8 @@ def test_one_undo_repairs_rm_and_reset_in_the_main_checkout(bench, kind):
     eventually(lambda: "--hard]]" in bench.screen())
     bench.press("enter")
     bench.heard("rm notes.py")
-    assert bench.wait()["outcome"] == "completed" and state_of(bench.daemon) != before
+    bench.allow_if_asked()
+    assert state_of(bench.daemon) != before
     log = bench.cli("agent", "log", "a").stdout
     assert re.search(r"Bash +rm notes.py; git reset --hard", log) and "deleted   notes.py" in log
     bench.cli("undo", "a", "--yes")

@@ -28,12 +28,12 @@ class Wire:
         self.socket = socket.socket(
             socket.AF_INET if isinstance(address, tuple) else socket.AF_UNIX
         )
-        self.socket.settimeout(TIMEOUT)
         try:
             self.socket.connect(address if isinstance(address, tuple) else str(address))
         except OSError:
             self.socket.close()
             raise
+        self.socket.settimeout(TIMEOUT)  # Before, it would make a full backlog an error.
         self._file = self.socket.makefile("rb")
 
     def send_bytes(self, data):

@@ -128,7 +128,7 @@ async def agents(context: Context, params: wire.AgentsParams) -> list[wire.Agent
     found = [_info(agent) for agent in host.agents.newest_of_each_name(viewer)]
     if params.changes and viewer.grant.is_owner:
         summaries = await host.history.summaries(
-            viewer, [agent.name for agent in found[-_MAX_SUMMARIES:]]
+            viewer, {agent.name: agent.cwd for agent in found[-_MAX_SUMMARIES:]}
         )
         for agent in found:
             agent.changes = summaries.get(agent.name)
@@ -144,13 +144,13 @@ async def agents_everywhere(context: Context, params: wire.Params) -> list[wire.
 async def worktrees(context: Context, params: wire.WorktreeParams) -> list[WorktreeInfo]:
     host, owner = context.host, context.authority
     context.call.target = "clean" if params.clean else "list"
-    found = []
+    found, folders = [], {}
     for survey in await host.agents.survey_worktrees(owner, clean=params.clean):
-        agent = host.agents.last_in_worktree(owner, survey.path)
         found.append(WorktreeInfo(**asdict(survey)))
-        if agent and agent is host.agents.select(owner, agent.name, None, closed_too=True):
-            found[-1].agent = agent.name
-    summaries = await host.history.summaries(owner, [each.agent for each in found if each.agent])
+        agent = host.agents.last_in_worktree(owner, survey.path)
+        if agent and agent.name not in folders:
+            found[-1].agent, folders[agent.name] = agent.name, agent.cwd
+    summaries = await host.history.summaries(owner, folders)
     for each in found:
         each.changes = summaries.get(each.agent or "")
     return found

@@ -206,13 +206,13 @@ class NamedParams(InWorkspace):
 
 
 class DiffParams(NamedParams):
-    turn: Annotated[int, Meta(ge=1, le=1 << 31)] | None = None
+    turn: int | None = None
     paths: Annotated[list[Directory], Meta(max_length=4096)] = []
     patch: Literal["text", "binary"] | None = None
 
 
 class UndoParams(NamedParams):
-    to: Annotated[int, Meta(ge=1)] | None = None
+    to: int | None = None
     paths: Annotated[list[Directory], Meta(max_length=4096)] = []
     force: bool = False
     dry_run: bool = False

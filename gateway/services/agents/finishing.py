@@ -1,6 +1,7 @@
 """The two ends of an agent's fork: merging its branch, or discarding it."""
 
 import shlex
+from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -8,9 +9,10 @@ import trio
 
 from gateway.core.audit import AuditLog
 from gateway.core.authority import Authority
-from gateway.core.errors import GatewayError, Refused
+from gateway.core.errors import Refused, explain
 from gateway.core.grants import Grant
 from gateway.core.registry import Registry
+from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks
 from gateway.core.text import listed, readable
 from gateway.services.agents.roster import Agent
@@ -43,6 +45,7 @@ class Removal(msgspec.Struct, kw_only=True):
 
 class Discard(Removal, kw_only=True):
     changes: Summary | None = None
+    uncommitted: str | None = None  # A commit of what it had not committed.
     lost: list[Noted] = []  # What the last checkpoint cannot hold, apart from ignored files.
 
 
@@ -78,6 +81,7 @@ class Finishing:
 
     def __init__(
         self,
+        settings: Settings,
         log: AuditLog,
         registry: Registry,
         repositories: Repositories,
@@ -88,6 +92,7 @@ class Finishing:
     ) -> None:
         self._log, self._registry, self._repositories = log, registry, repositories
         self._agents, self._checks, self._history, self._tasks = agents, checks, history, tasks
+        self._settings = settings
         self._changing = trio.Lock()
 
     def _find(self, owner: Authority, name: str) -> tuple[Agent, FinishedFork]:
@@ -117,11 +122,17 @@ class Finishing:
             await self._registry.end(grant, "revoked")
 
     async def _remove(
-        self, owner: Authority, fork: FinishedFork, removal: Removal, merged: str | None
+        self,
+        owner: Authority,
+        fork: FinishedFork,
+        removal: Removal,
+        *,
+        merged: str | None = None,
+        also: str | None = None,
     ) -> None:
-        """Its agent has stopped. A ref keeps its commits, unless they are `merged`."""
+        """Its agent has stopped. Refs keep its commits, unless they are `merged`, and one more."""
         tip, branch_at = await fork.tip(), await fork.branch_commit()
-        commits = {commit for commit in (tip and tip.commit, branch_at) if commit} - {merged}
+        commits = {commit for commit in (tip and tip.commit, branch_at, also) if commit} - {merged}
         removal.checkpoint, removal.kept_refs = await self._history.last_checkpoint(
             owner, removal.name, fork.root, commits
         )
@@ -138,15 +149,29 @@ class Finishing:
         done.kept_because = await fork.reason_to_keep_branch() if branch_at else None
         if not (tip or self._grant_of(agent) or (branch_at and not done.kept_because)):
             raise Refused("not_a_fork", f"nothing that gatewayd made for {agent.name!r} is left")
-        done.changes = (await self._history.summaries(owner, [agent.name])).get(agent.name)
+        done.changes = (await self._history.summaries(owner, {agent.name: fork.root})).get(
+            agent.name
+        )
         done.lost = await self._history.would_be_lost(owner, agent.name, fork.root)
+        limit = self._settings.config.checkpoints.max_file_mb << 20
+        with suppress(Refused):  # It is told below, when they cannot be kept.
+            secrets = (await fork.files_to_keep(owner.policy, limit)).secrets
+            done.lost += [Noted(readable(path), "a secret") for path in secrets]
         if await fork.work_left() == HOLDS_REPOSITORY:
             done.lost.append(Noted(".git", "the history of each repository inside it"))
 
         async def carry_out() -> None:
             async with self._changing:
                 await self._stop(agent)
-                await self._remove(owner, fork, done, None)
+                try:
+                    if files := (await fork.files_to_keep(owner.policy, limit)).files:
+                        message = f"What {agent.name} had not committed"
+                        done.uncommitted = await fork.commit_aside(files, message)
+                except Refused as error:  # A worktree that is broken must still go.
+                    done.lost.append(
+                        Noted(".", f"its uncommitted changes are in no commit: {error}")
+                    )
+                await self._remove(owner, fork, done, also=done.uncommitted)
             self._log.info("agent.discarded", workspace=agent.workspace, grant=agent.name)
 
         if not dry_run:
@@ -277,10 +302,16 @@ class Finishing:
                 ):
                     plan.kept_because = f"it has work that is in no commit ({work})"
                 else:
-                    await self._remove(owner, fork, plan, None if options.squash else plan.tip)
-            except GatewayError as error:
-                error.args = (f"it is merged, but {fork.path} may not be removed: {error}",)
-                raise
+                    await self._remove(
+                        owner, fork, plan, merged=None if options.squash else plan.tip
+                    )
+            except Exception as error:
+                problem = explain(error)
+                problem.args = (
+                    f"it is merged, and {plan.into} is at {merged.commit[:10]}. But {fork.path} "
+                    f"was not removed: {problem}",
+                )
+                raise problem from error
 
 
 def _gitlinks(changed: list[ChangedPath]) -> list[str]:

@@ -17,6 +17,7 @@ from gateway.services.history.workspace import WorkspaceHistory
 from gateway.services.repo import index_rows
 from gateway.services.repo.patches import Pair, Version
 from gateway.system.errors import HostError
+from gateway.system.paths import is_within
 
 # For one patch, or one count of lines. The size is that in the store.
 MAX_COMPARED_FILES, MAX_COMPARED_BYTES = 20_000, 64 << 20
@@ -24,6 +25,11 @@ MAX_COMPARED_FILES, MAX_COMPARED_BYTES = 20_000, 64 << 20
 
 def shown(name: bytes) -> str:
     return readable(os.fsdecode(name))
+
+
+def is_among(path: str, chosen: Sequence[str]) -> bool:
+    """`chosen` are relative paths, of which `.` is the root. If there are none, all are."""
+    return not chosen or any(each == "." or is_within(path, each) for each in chosen)
 
 
 def describe_head(git: SavedGit) -> str:
@@ -38,10 +44,18 @@ class Comparer:
         self._history, self._policy, self._series = history, policy, series
         self._store, self._trees = history.store, Trees(history.store.load)
 
-    async def files(self, before: Snapshot, after: Snapshot) -> list[Change]:
+    def _differences(
+        self, before: Snapshot, after: Snapshot, chosen: Sequence[str]
+    ) -> list[Change]:
+        found = self._trees.differences(before.tree, after.tree)
+        return [change for change in found if is_among(os.fsdecode(change.path), chosen)]
+
+    async def files(
+        self, before: Snapshot, after: Snapshot, chosen: Sequence[str] = ()
+    ) -> list[Change]:
         """The files and symlinks of which both sides are known."""
         return await self._history.in_thread(
-            lambda: _of_files(self._trees.differences(before.tree, after.tree))
+            lambda: _of_files(self._differences(before, after, chosen))
         )
 
     async def line_counts(self, files: Iterable[Change]) -> dict[bytes, LineCount]:
@@ -94,9 +108,12 @@ class Comparer:
         load = self._store.load_git
         return await self._history.in_thread(lambda: [load(each.git) for each in snapshots])
 
-    async def changes(self, before: Snapshot, after: Snapshot) -> Changes:
+    async def changes(
+        self, before: Snapshot, after: Snapshot, chosen: Sequence[str] = ()
+    ) -> Changes:
+        """`chosen` limits the lists of files."""
         in_thread = self._history.in_thread
-        differences = await in_thread(self._trees.differences, before.tree, after.tree)
+        differences = await in_thread(self._differences, before, after, chosen)
         files = await in_thread(_of_files, differences)
         counts, (old, new) = await self.line_counts(files), await self.git_of(before, after)
         commits, head = await self.commits(old, new), None
@@ -106,11 +123,11 @@ class Comparer:
             if old.branch != new.branch or await self.commits(new, old) or not commits:
                 is_same = (old.head, old.commit) == (new.head, new.commit)
                 head = None if is_same else f"{describe_head(old)} -> {describe_head(new)}"
+        elif old and not new:
+            head = f"{describe_head(old)} -> nothing: the repository has gone, or is damaged"
 
         def describe() -> Changes:
-            touched = (
-                c for c in differences if not (is_folder(c.after) or c.path.endswith(b".git"))
-            )
+            touched = (c for c in differences if not (is_folder(c.after) or _is_no_news(c)))
             paths = sorted({*(os.fsdecode(change.path) for change in touched), *committed})
             flagged = [Noted(readable(path), risks.GITLINK) for path in sorted(gitlinks)]
             flagged += [
@@ -118,6 +135,7 @@ class Comparer:
                 for change in differences
                 if change.after and change.after.kind == "repository"
             ]
+            flagged += [Noted(".git", risks.NEW_REPOSITORY)] if new and not old else []
             flagged += risks.flag(self._policy, paths)
             listed = [_describe(change, counts) for change in files]
             return Changes(
@@ -144,6 +162,12 @@ class Comparer:
                     gitlinks |= {change.path for change in changed if change.is_gitlink}
                     return [change.path for change in changed], gitlinks
         return [], gitlinks
+
+
+def _is_no_news(change: Change) -> bool:
+    """What goes on inside an ignored folder, such as an editor's, is not known."""
+    kinds = {entry.kind if entry else None for entry in (change.before, change.after)}
+    return kinds == {"ignored"} or "repository" in kinds
 
 
 def _of_files(differences: list[Change]) -> list[Change]:
@@ -175,16 +199,18 @@ def _describe(change: Change, counts: dict[bytes, LineCount]) -> FileChange:
 
 
 def _not_saved(differences: list[Change]) -> list[Noted]:
-    """New ignored files are no news."""
+    """Ignored files are news only when they have gone."""
     noted = []
     for path, before, after in differences:
         if before and not before.is_saved and not after:
             noted.append(Noted(shown(path), f"deleted, and was {WHY_LEFT_OUT[before.kind]}"))
-        elif after and not after.is_saved and (before or after.kind in (*SURPRISING, "secret")):
+        elif after and after.kind in (*SURPRISING, "secret"):
             verb = "changed" if before else "added"
             noted.append(Noted(shown(path), f"{verb}, and is {WHY_LEFT_OUT[after.kind]}"))
         elif before and before.kind in SURPRISING:
             noted.append(Noted(shown(path), f"changed, and was {WHY_LEFT_OUT[before.kind]}"))
+        elif before and after and before.is_saved and not after.is_saved:
+            noted.append(Noted(shown(path), f"is now {WHY_LEFT_OUT[after.kind]}"))
     return noted
 
 

@@ -1,5 +1,6 @@
 """Recording one grant's work as it happens: its checkpoints, its turns and what it reports."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,6 +21,7 @@ from gateway.services.notices import Notices, Place
 MAX_TOOL_CALLS_IN_TURN = 2000
 MAX_WAITING_STEPS = 32  # Past it, turns that an agent claims are counted as one.
 MAX_SCREEN_CHARACTERS = 32_768
+_FINDING_OUT_SECONDS = 15  # So long a new daemon can take to see that a turn is over.
 _MAX_LOGGED = 16  # Of a turn's tools, and of its paths.
 Step = Callable[[WorkspaceHistory], Awaitable[object]]
 
@@ -45,11 +47,17 @@ class Recording:
         self.ready = self.caught_up  # Set when the checkpoint before its present work is taken.
         self._screen_rows: Sequence[str] | None = None
         self._was_late = False
+        self._restored_at, self._unseen_seconds = -math.inf, 0.0
         self._waiting, self._calls_in_turn = 0, 0
         self._turn: Turn | None = None
         self._calls: list[ToolCall] = []  # Those that a waiting step will store.
         self._tools, self._paths = Counter[str](), dict[str, None]()
         self._warnings: list[str] = []
+
+    def restored(self) -> None:
+        """Its work may have ended while no daemon ran, and someone else's followed."""
+        self._restored_at = trio.current_time()
+        self._unseen_seconds = max(0.001, time.time() - self.series.changed_at)
 
     def _then(self, step: Step, unless_it_fails: str) -> None:
         earlier, done = self.caught_up, trio.Event()
@@ -86,7 +94,12 @@ class Recording:
         return f"no checkpoint was taken, so what {self.series.name!r} does next cannot be undone"
 
     async def _checkpoint(
-        self, history: WorkspaceHistory, reason: Reason, *, begins_work: bool
+        self,
+        history: WorkspaceHistory,
+        reason: Reason,
+        *,
+        begins_work: bool,
+        unseen_seconds: float = 0,
     ) -> tuple[Checkpoint | None, Checkpoint | None]:
         """The last one, and a new one that is not stored yet."""
         series, ends = self.series, await history.ends_of(self.series)
@@ -96,11 +109,12 @@ class Recording:
         known = ends[-1].snapshot.left_out if ends else []
         if new := [entry for entry in snapshot.left_out if entry not in known]:
             names = [f"{path.decode(errors='replace')} ({WHY_LEFT_OUT[why]})" for path, why in new]
-            text = f"checkpoints leave out, so that undo cannot bring back: {listed(names, 4)}"
+            text = f"the checkpoint leaves out {listed(names, 4)}"
             self._warn("checkpoint.incomplete", text)
         for problem in history.snapshots_of(series).problems if begins_work else ():
             self._warn("checkpoint.incomplete", f"the checkpoint has the files, but {problem}")
         checkpoint = new_checkpoint(series, reason, snapshot, begins_work=begins_work)
+        checkpoint.unseen_seconds = unseen_seconds
         return ends[-1] if ends else None, checkpoint
 
     async def _save(
@@ -158,6 +172,7 @@ class Recording:
         if self.in_turn:
             return
         self.in_turn, self.was_prompted, self._calls_in_turn = True, False, 0
+        self._restored_at = -math.inf
         started_at = time.time()
 
         async def step(history: WorkspaceHistory) -> None:
@@ -218,6 +233,8 @@ class Recording:
         if not self.in_turn or (self._waiting > MAX_WAITING_STEPS and not is_last):
             return
         calls, ended_at = self._calls_in_turn, time.time()
+        is_news = trio.current_time() > self._restored_at + _FINDING_OUT_SECONDS
+        unseen, self._restored_at = 0 if is_news else self._unseen_seconds, -math.inf
         is_real = bool(outcome or calls or self.was_prompted)
         self.in_turn = self.was_prompted = False
 
@@ -229,7 +246,9 @@ class Recording:
                 None,
             )
             try:
-                last, checkpoint = await self._checkpoint(history, "end", begins_work=False)
+                last, checkpoint = await self._checkpoint(
+                    history, "end", begins_work=False, unseen_seconds=unseen
+                )
             finally:
                 series.in_turn, self._turn = False, None
                 is_same = not (last and checkpoint) or last.snapshot.is_like(checkpoint.snapshot)
@@ -263,7 +282,7 @@ class Recording:
         self._tools.clear()
         self._paths.clear()
 
-    def finish(self) -> None:
+    def finish(self, *, was_unseen: bool) -> None:
         """The grant has ended, and nothing of it runs."""
         was_in_turn = self.in_turn
         self.end_turn("interrupted", is_last=True)
@@ -272,7 +291,12 @@ class Recording:
             checkpoint = None
             try:
                 if not was_in_turn:
-                    last, checkpoint = await self._checkpoint(history, "end", begins_work=False)
+                    last, checkpoint = await self._checkpoint(
+                        history,
+                        "end",
+                        begins_work=False,
+                        unseen_seconds=self._unseen_seconds if was_unseen else 0,
+                    )
                     is_news = checkpoint and last and not last.snapshot.is_like(checkpoint.snapshot)
                     if last and not (is_news or last.begins_work or self.series.is_run):
                         checkpoint = None

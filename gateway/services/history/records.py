@@ -67,6 +67,7 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     time: float
     snapshot: Snapshot
     begins_work: bool  # What changes until the next checkpoint is the grant's, or an undo's.
+    unseen_seconds: float = 0  # For an end that no daemon saw: how long ago it may have been.
     kept_refs: list[str] = []  # In the user's repository. They go with it.
 
 
@@ -121,3 +122,4 @@ class PendingUndo(msgspec.Struct):
     target: Snapshot
     steps: Restore
     was_at_work: bool  # Whether the grant was, and so is again afterwards.
+    staging_name: str  # Of each file while it is being written.

@@ -16,7 +16,6 @@ from gateway.services.history.trees import Change, Entry, is_folder, object_id
 from gateway.system import directories
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-_STAGED = ".gatewayd-undo"
 
 
 class _ChangedMeanwhile(OSError):
@@ -24,7 +23,9 @@ class _ChangedMeanwhile(OSError):
         super().__init__(errno.EBUSY, "it changed while the undo ran")
 
 
-def restore(root: int, steps: Sequence[Change], load: Callable[[bytes], bytes]) -> dict[bytes, str]:
+def restore(
+    root: int, steps: Sequence[Change], load: Callable[[bytes], bytes], staged: str
+) -> dict[bytes, str]:
     """`steps` are sorted by path. Returns why, for each path that could not be restored."""
     failures: dict[bytes, str] = {}
 
@@ -42,7 +43,7 @@ def restore(root: int, steps: Sequence[Change], load: Callable[[bytes], bytes]) 
     def put(parent: int, name: str, change: Change) -> None:
         assert change.after
         if change.after.kind != "folder":
-            _put_file(parent, name, change.before, change.after, load)
+            _put_file(parent, name, change.before, change.after, load, staged)
         elif not _is(parent, name, change.after):
             os.mkdir(name, 0o700, dir_fd=parent)
 
@@ -99,26 +100,31 @@ def _remove(parent: int, name: str, change: Change) -> None:
 
 
 def _put_file(
-    parent: int, name: str, now: Entry | None, then: Entry, load: Callable[[bytes], bytes]
+    parent: int,
+    name: str,
+    now: Entry | None,
+    then: Entry,
+    load: Callable[[bytes], bytes],
+    staged: str,
 ) -> None:
     with suppress(FileNotFoundError):  # A crash has left it.
-        os.unlink(_STAGED, dir_fd=parent)
+        os.unlink(staged, dir_fd=parent)
     if _is(parent, name, then):
         return
     try:
         if then.kind == "link":
-            os.symlink(load(then.id), _STAGED, dir_fd=parent)
+            os.symlink(load(then.id), staged, dir_fd=parent)
         else:
-            with open(os.open(_STAGED, _NEW_FILE, 0o600, dir_fd=parent), "wb") as file:
+            with open(os.open(staged, _NEW_FILE, 0o600, dir_fd=parent), "wb") as file:
                 file.write(load(then.id))
                 file.flush()  # A write would clear the set-user-ID bit.
                 os.fchmod(file.fileno(), then.mode)
         if not (_is(parent, name, None) or _is(parent, name, now)):
             raise _ChangedMeanwhile
-        os.rename(_STAGED, name, src_dir_fd=parent, dst_dir_fd=parent)
+        os.rename(staged, name, src_dir_fd=parent, dst_dir_fd=parent)
     except BaseException:
         with suppress(OSError):
-            os.unlink(_STAGED, dir_fd=parent)
+            os.unlink(staged, dir_fd=parent)
         raise
 
 

@@ -12,25 +12,18 @@ from gateway.core.policy import PathPolicy
 from gateway.services.history import views
 from gateway.services.history.comparing import Comparer, diffstat, left_out_of, shown
 from gateway.services.history.records import Checkpoint, Series, Snapshot
-from gateway.services.history.trees import Change
 from gateway.services.history.workspace import WorkspaceHistory
-from gateway.system.paths import is_within
 from gateway.system.timestamps import timestamp_of
 
 MAX_LISTED = 1000  # The newest checkpoints.
 MAX_LOGGED_TURNS = 200
 
 
-def is_among(path: str, chosen: Sequence[str]) -> bool:
-    """`chosen` are relative paths, of which `.` is the root. None chooses all."""
-    return not chosen or any(each == "." or is_within(path, each) for each in chosen)
-
-
 def no_checkpoints(name: str) -> NotFound:
     return NotFound(
         "no_checkpoints",
-        f"{name!r} has no checkpoints: its profile has them off or cannot write, or they failed, "
-        "as `gatewayd logs` would show",
+        f"{name!r} has no checkpoints: its profile has them off or cannot write, or they have "
+        "been pruned, or they failed, as `gatewayd logs` would show",
     )
 
 
@@ -75,9 +68,8 @@ class Review:
         ]
 
     async def _latest(self, series: Series, last: Checkpoint) -> tuple[Snapshot, int | None]:
-        """Once a grant has ended, later changes to the main checkout are not its own."""
-        is_fork = series.root != series.workspace
-        if os.path.isdir(series.root) and (is_fork or not series.is_finished):
+        """Once a grant has ended, later changes are not its own."""
+        if os.path.isdir(series.root) and not series.is_finished:
             return await self._history.snapshot(series), None
         return last.snapshot, last.id
 
@@ -85,7 +77,8 @@ class Review:
         self, series: Series, turn: int | None
     ) -> tuple[Checkpoint, Snapshot, int | None]:
         if turn is None:
-            if not (ends := await self._history.ends_of(series)):
+            ends = await self._history.ends_of(series)
+            if not ends or (series.is_finished and ends[0].id == ends[1].id):
                 raise no_checkpoints(series.name)
             return ends[0], *await self._latest(series, ends[1])
         checkpoints = await self._history.in_thread(self._store.checkpoints, series.key)
@@ -100,19 +93,23 @@ class Review:
     async def diff(
         self, series: Series, turn: int | None, paths: Sequence[str], patch: str | None
     ) -> views.Diff:
-        """`patch` is `text`, or `binary` for one that has binary files too. `paths` limit that."""
+        """`patch` is `text`, or `binary` for one that has binary files too."""
         (first, last, until), comparer = await self._span(series, turn), self._comparer(series)
-        changes, text = await comparer.changes(first.snapshot, last), None
+        changes, text = await comparer.changes(first.snapshot, last, paths), None
         if patch:
-            files: list[Change] = await comparer.files(first.snapshot, last)
-            files = [change for change in files if is_among(os.fsdecode(change.path), paths)]
+            files = await comparer.files(first.snapshot, last, paths)
             flagged = {noted.path for noted in changes.flagged}
             text = await comparer.patch(files, flagged, binary=patch == "binary")
         found = msgspec.structs.asdict(changes)
-        return views.Diff(**found, name=series.name, since=first.id, until=until, patch=text)
+        is_whole = turn is not None or first.reason == "start"
+        return views.Diff(
+            **found, name=series.name, since=first.id, until=until, is_whole=is_whole, patch=text
+        )
 
     async def summary(self, series: Series) -> views.Summary:
         (first, last, _), comparer = await self._span(series, None), self._comparer(series)
+        if first.reason != "start":
+            raise no_checkpoints(series.name)
         files = await comparer.files(first.snapshot, last)
         stat = diffstat(files, await comparer.line_counts(files))
         commits = await comparer.commits(*await comparer.git_of(first.snapshot, last))

@@ -9,6 +9,7 @@ from gateway.services.history.views import Noted
 
 GITLINK = "a gitlink: Git enters that repository, and obeys its config"
 NESTED_REPOSITORY = "a nested repository, whose config and hooks Git obeys in there"
+NEW_REPOSITORY = "a new repository, whose config and hooks your Git obeys"
 _RISKS = {
     "a Git hook, or what installs one": (
         ".githooks/** .husky/** .pre-commit-config.yaml {,.}lefthook*.{yml,yaml,toml,json}"

@@ -232,7 +232,8 @@ class Scan:
         if name == b".git":
             entry = Entry("repository") if found.path else None
         elif name in ignored:
-            entry = Entry("ignored")
+            is_secret = stat.S_ISREG(mode) and self._is_secret(_join(found.path, name))
+            entry = Entry("secret" if is_secret else "ignored", id=trees.identity(status))
         else:
             tick = _TICK_NS if status.st_ctime_ns % 1_000_000 else _COARSE_TICK_NS
             is_settled = abs(found.looked_at - status.st_ctime_ns) > tick
@@ -250,23 +251,26 @@ class Scan:
 
     def _file(self, found: "_Found", name: bytes, status: os.stat_result) -> Entry | None:
         is_link, path = stat.S_ISLNK(status.st_mode), _join(found.path, name)
-        text = os.fsdecode(path)
-        if not is_link and self._may_be_secret(text) and self._policy.is_secret(self._root, text):
+        if not is_link and self._is_secret(path):
             found.secrets[name] = path in self._choices.tracked()
             if not found.secrets[name]:
-                return Entry("secret")
+                return Entry("secret", id=trees.identity(status))
         if status.st_size > self._max_file_bytes:
-            return Entry("too_large", id=_encode([status.st_size, status.st_mtime_ns]))
+            return Entry("too_large", id=trees.identity(status))
         signature, id = found.known.get(name, ((), b""))
         if signature != _signature(status):
             if not self._has_room_for(status.st_size) and not self._always_fits(path):
-                return Entry("store_full", id=_encode([status.st_size, status.st_mtime_ns]))
+                return Entry("store_full", id=trees.identity(status))
             try:
                 content = _content(found.fd, name, status)
             except OSError as error:
                 return _unless_gone(error)
             id = self._add(content)
         return Entry("link", 0, id) if is_link else Entry("file", stat.S_IMODE(status.st_mode), id)
+
+    def _is_secret(self, path: bytes) -> bool:
+        text = os.fsdecode(path)
+        return self._may_be_secret(text) and self._policy.is_secret(self._root, text)
 
     def _has_room_for(self, size: int) -> bool:
         if size <= self._room < self._waiting_bytes + self._storing_bytes + size:

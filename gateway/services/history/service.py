@@ -1,8 +1,9 @@
 """The history service: it records what grants do, and answers the owner's questions about that."""
 
 import os
+import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from itertools import chain, repeat
@@ -150,14 +151,14 @@ class History(Follower):
     async def release(self, grant: Grant) -> None:
         """In the background: how long it takes is up to the agent that filled the root."""
         if recording := self._live.pop(grant, None):
-            self._finish(recording)
+            self._finish(recording, was_unseen=False)
 
-    def _finish(self, recording: Recording) -> None:
+    def _finish(self, recording: Recording, *, was_unseen: bool) -> None:
         async def forget() -> None:
             await recording.caught_up.wait()
             self._finishing.remove(recording)
 
-        recording.finish()
+        recording.finish(was_unseen=was_unseen)
         self._finishing.add(recording)
         self._tasks.spawn("recording the end of a grant", forget)
 
@@ -201,17 +202,23 @@ class History(Follower):
                 log.screen = recording.screen()
         return log
 
-    async def summaries(self, owner: Authority, names: Sequence[str]) -> dict[str, views.Summary]:
-        """What each has changed since it started. One that cannot be told in time is missing."""
+    async def summaries(
+        self, owner: Authority, folders: Mapping[str, str]
+    ) -> dict[str, views.Summary]:
+        """What each name has changed since it started in the root that has this folder.
+
+        One that cannot be told in time is missing.
+        """
         found = {}
 
         async def summarize(name: str) -> None:
-            with suppress(GatewayError, HostError, OSError):
-                async with self._asking(owner, name) as (history, (*_, series)):
-                    found[name] = await Review(history, owner.policy).summary(series)
+            with suppress(GatewayError, HostError, OSError, sqlite3.DatabaseError):
+                async with self._asking(owner, name) as (history, known):
+                    for series in [s for s in known if is_within(folders[name], s.root)][-1:]:
+                        found[name] = await Review(history, owner.policy).summary(series)
 
         with trio.move_on_after(SUMMARY_SECONDS):
-            await together(*(partial(summarize, name) for name in names))
+            await together(*(partial(summarize, name) for name in folders))
         return found
 
     async def undo(
@@ -271,7 +278,7 @@ class History(Follower):
         workspace = owner.grant.workspace.path
         async with self._using(workspace) as history:
             known = await history.in_thread(history.store.series, name)
-            series = next((each for each in known[-1:] if each.root == root), None)
+            series = next((each for each in reversed(known) if each.root == root), None)
             if series is None:
                 series = _new_series(os.urandom(6).hex(), workspace, name, root, generation=0)
                 series.is_finished = True
@@ -317,10 +324,12 @@ class History(Follower):
                 series = next(series for series in known if series.key == undo.before.series)
                 await self._tasks.start("finishing an undo", self._finish_undo, series, undo)
             for series in await history.in_thread(partial(history.store.series, unfinished=True)):
-                if grant := registry.by_key(series.grant_key):
-                    self._live[grant] = self._recording(series, grant)
+                recording = self._recording(series, grant := registry.by_key(series.grant_key))
+                recording.restored()
+                if grant:
+                    self._live[grant] = recording
                 else:
-                    self._finish(self._recording(series, None))
+                    self._finish(recording, was_unseen=True)
 
     async def _finish_undo(
         self, series: Series, undo: PendingUndo, started: Callable[[None], None]

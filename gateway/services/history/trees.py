@@ -5,6 +5,7 @@ undo can tell a file that did not exist from one that was not saved.
 """
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Literal, NamedTuple
@@ -44,7 +45,7 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     kind: Saved | LeftOut
     mode: int = 0
-    id: bytes = b""  # Of its content. For a large file that was left out, its size and time.
+    id: bytes = b""  # Of its content, or else its `identity`.
 
     @property
     def is_saved(self) -> bool:
@@ -70,6 +71,11 @@ class Change(NamedTuple):
 
 def object_id(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()
+
+
+def identity(status: os.stat_result) -> bytes:
+    """Of what is left out. A change alters it, and a rename does not."""
+    return msgspec.msgpack.encode([status.st_ino, status.st_size, status.st_mtime_ns])
 
 
 def encode(folder: Folder) -> bytes:

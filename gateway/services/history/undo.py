@@ -11,6 +11,7 @@ from contextlib import closing
 import msgspec
 
 from gateway.core.errors import GatewayError, NotFound, Refused
+from gateway.core.text import listed
 from gateway.services.history import undo_plans, views
 from gateway.services.history.comparing import shown
 from gateway.services.history.records import Checkpoint, PendingUndo, Restore, Series
@@ -48,8 +49,8 @@ class Undoing:
         if not os.path.isdir(series.root):
             raise Refused(
                 "root_gone",
-                f"{series.root} is no longer there. `gatewayd diff {shlex.quote(series.name)}` "
-                "prints what was changed in it, as a patch that `git apply` takes",
+                f"{series.root} is no longer there. What was discarded with it is under "
+                "refs/gatewayd/checkpoints/, which `git for-each-ref` lists",
             )
         async with self.snapshots.lock:
             require_at_rest()
@@ -59,7 +60,7 @@ class Undoing:
             since = [checkpoint for checkpoint in known if checkpoint.id >= target.id]
             now = await self.snapshots.take([target.snapshot, since[-1].snapshot], for_undo=True)
             planner = Planner(self._store, since, now, wanted)
-            await in_thread(planner.plan_files)
+            await in_thread(planner.plan_files, series.root)
             states, _ = await self._repositories.for_checkpoints(series.workspace, series.root)
             await in_thread(planner.plan_git, await self._place(states if now.git else None))
             steps = planner.steps
@@ -68,6 +69,9 @@ class Undoing:
             done = views.Undo(
                 series.name, target.id, _describe(target), changes, planner.skipped, digest
             )
+            done.warning = planner.warning
+            if not changes and (unknown := await in_thread(planner.unknown_paths)):
+                raise NotFound("not_found", f"no checkpoint has {listed(unknown)}")
             if not changes and not done.skipped:
                 done.hint = _hint(series.name, known, target)
             if dry_run or not changes:
@@ -84,7 +88,13 @@ class Undoing:
             ):
                 raise Refused("git_busy", f"{lock} exists; if no Git is running, remove it")
             before = new_checkpoint(series, "undo", now, begins_work=True)
-            pending = PendingUndo(before, target.snapshot, steps, since[-1].begins_work)
+            pending = PendingUndo(
+                before,
+                target.snapshot,
+                steps,
+                since[-1].begins_work,
+                f".gatewayd-undo-{os.urandom(6).hex()}",
+            )
             await in_thread(self._store.begin_undo, pending)
             done.checkpoint, done.failed = before.id, await self.carry_out(pending)
         return done
@@ -127,7 +137,7 @@ class Undoing:
         try:
             with closing(snapshots.open_root()) as root:
                 failures = await snapshots.in_thread(
-                    restore, root.fd, undo.steps.files, self._store.load
+                    restore, root.fd, undo.steps.files, self._store.load, undo.staging_name
                 )
             failed = [views.UndoItem("file", shown(path), why) for path, why in failures.items()]
             if undo.steps.touches_git:

@@ -11,16 +11,29 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
-from gateway.services.history.comparing import shown
+from gateway.services.history.comparing import is_among, shown
 from gateway.services.history.records import Checkpoint, Restore, SavedGit, Snapshot
-from gateway.services.history.review import is_among
 from gateway.services.history.store import Store
-from gateway.services.history.trees import SURPRISING, WHY_LEFT_OUT, Change, Trees, above, is_folder
+from gateway.services.history.trees import (
+    SURPRISING,
+    WHY_LEFT_OUT,
+    Change,
+    Trees,
+    above,
+    identity,
+    is_folder,
+)
 from gateway.services.history.views import UndoItem
 from gateway.services.repo import index_rows
+from gateway.system import nofollow
 
 T = TypeVar("T")
 CHANGED_AFTERWARDS = "changed afterwards; `--force` puts it back too"
+# Past this, what changed before an end that no daemon saw may well be someone else's.
+MAX_UNSEEN_SECONDS = 60
+_REPOSITORY_GONE = (
+    "Git cannot read the repository. Run `git init` here, and undo again with `--force`"
+)
 _MADE_AFTERWARDS = "made afterwards; `--force` removes it if you name it"
 
 
@@ -49,6 +62,13 @@ class Planner:
         self._store, self._trees, self._wanted = store, Trees(store.load), wanted
         self._snapshots = [*(checkpoint.snapshot for checkpoint in checkpoints), now]
         self._at_work = [checkpoint.begins_work for checkpoint in checkpoints]
+        unseen = [b.unseen_seconds if a.begins_work else 0 for a, b in pairwise(checkpoints)]
+        self._is_in_doubt = [seconds > MAX_UNSEEN_SECONDS for seconds in (*unseen, 0)]
+        self.warning = None
+        if any(unseen):
+            self.warning = (
+                "its work ended while no daemon ran, so what you did then looks like its own"
+            )
         self.steps = Restore()
         self.skipped: list[UndoItem] = []
 
@@ -57,12 +77,15 @@ class Planner:
     ) -> tuple[set[bytes], set[bytes]]:
         """What the grant changed, and what others did."""
         grants, others = set[bytes](), set[bytes]()
-        for (before, after), at_work in zip(pairwise(states), self._at_work, strict=True):
-            if before != after:
-                (grants if at_work else others).update(differing(before, after))
+        for number, (before, after) in enumerate(pairwise(states)):
+            changed = set(differing(before, after)) if before != after else set()
+            if self._at_work[number]:
+                grants |= changed
+            if not self._at_work[number] or self._is_in_doubt[number]:
+                others |= changed
         return grants, others
 
-    def plan_files(self) -> None:
+    def plan_files(self, root: str) -> None:
         trees, (paths, force) = [snapshot.tree for snapshot in self._snapshots], self._wanted
         differences = self._trees.differences
         grants, others = self._changed_by(trees, lambda a, b: (c.path for c in differences(a, b)))
@@ -79,21 +102,43 @@ class Planner:
                 self._skip_file(change, CHANGED_AFTERWARDS)
             elif not is_folder(change.before):
                 self._skip_file(change, _MADE_AFTERWARDS)
+        self._keep_what_was_renamed(steps, every, root)
         self._keep_folders_in_use(steps, every)
         self._make_folders_above(steps, every)
         self.steps.files = [steps[path] for path in sorted(steps)]
 
     def _skip_file(self, change: Change, why: str) -> None:
-        is_a_folder = is_folder(change.before or change.after)
+        is_a_folder = is_folder(change.before) or is_folder(change.after)
         self.skipped.append(UndoItem("folder" if is_a_folder else "file", shown(change.path), why))
 
     def _skip_unsaved(self, change: Change, *, is_grants: bool) -> None:
-        """Ignored files that are new or still there are no news."""
+        """Ignored files are news only when they have gone."""
         now, then = change.before, change.after
-        if then and not then.is_saved and (not now or then.kind in SURPRISING):
-            self._skip_file(change, f"was never saved: {WHY_LEFT_OUT[then.kind]}")
-        elif now and not now.is_saved and (then or (is_grants and now.kind != "ignored")):
-            self._skip_file(change, f"cannot be saved first: {WHY_LEFT_OUT[now.kind]}")
+        if then and not then.is_saved:
+            if not now or (is_grants and then.kind in (*SURPRISING, "secret")):
+                self._skip_file(change, f"was never saved: {WHY_LEFT_OUT[then.kind]}")
+        elif now and (then or (is_grants and now.kind != "ignored")):
+            remedy = "; move it away, and undo again with `--force`" if then else ""
+            self._skip_file(change, f"cannot be saved first: {WHY_LEFT_OUT[now.kind]}{remedy}")
+
+    def _keep_what_was_renamed(
+        self, steps: dict[bytes, Change], every: dict[bytes, Change], root: str
+    ) -> None:
+        """An ignored folder under a new name looks like new files, and is the only copy."""
+        gone = {
+            c.after.id: path
+            for path, c in every.items()
+            if c.after and not c.before and not c.is_saved
+        }
+        renamed = set()
+        for path in [path for path, change in steps.items() if gone and not change.after]:
+            status = nofollow.status(f"{root}/{os.fsdecode(path)}")
+            if status and (former := gone.get(identity(status))):
+                self._skip_file(steps[path], f"it is {shown(former)}, renamed; move it back")
+                renamed.add(path)
+        for path in list(steps) if renamed else ():
+            if not renamed.isdisjoint((path, *above(path))):
+                del steps[path]
 
     def _keep_folders_in_use(self, steps: dict[bytes, Change], every: dict[bytes, Change]) -> None:
         """One can go only if all that is in it does."""
@@ -115,12 +160,25 @@ class Planner:
         planned = {shown(path) for path in steps}
         self.skipped = [item for item in self.skipped if item.name not in planned]
 
+    def unknown_paths(self) -> list[str]:
+        """Those that were named, and are in none of the snapshots."""
+        return [
+            path
+            for path in self._wanted.paths
+            if path != "."
+            and not any(self._trees.entry(s.tree, os.fsencode(path)) for s in self._snapshots)
+        ]
+
     def plan_git(self, place: Place) -> None:
         loaded = [self._store.load_git(snapshot.git) for snapshot in self._snapshots]
         then, now = loaded[0], loaded[-1]
         if not then or not now:
             if then:
-                self.skipped.append(UndoItem("head", "HEAD", "Git cannot read the repository now"))
+                self.skipped.append(UndoItem("head", "HEAD", _REPOSITORY_GONE))
+            elif now:
+                self.skipped.append(
+                    UndoItem("folder", ".git", "a new repository, which was never saved")
+                )
             return
         gits = [then]
         for git in loaded[1:]:  # Where Git could not be read, it counts as unchanged.

@@ -62,6 +62,7 @@ class Diff(Changes):
     name: str
     since: int  # A checkpoint's id.
     until: int | None  # None is now.
+    is_whole: bool  # False if its first checkpoints have been pruned.
     patch: bytes | None
 
 
@@ -85,6 +86,7 @@ class Undo(msgspec.Struct):
     skipped: list[UndoItem]
     digest: str  # Of the changes, so that what was confirmed is what is done.
     hint: str | None = None
+    warning: str | None = None
     checkpoint: int | None = None  # The one that it took first. None if it changed nothing.
     failed: list[UndoItem] = []
 

@@ -1,17 +1,41 @@
 """A fork whose agent is done: what it holds, and removing it."""
 
 import os
+import stat
 from collections.abc import Container
+from contextlib import closing
+from typing import NamedTuple
+
+import trio
 
 from gateway.core.errors import Refused
+from gateway.core.policy import PathPolicy
+from gateway.core.workspaces import Root
 from gateway.services.repo import layout
+from gateway.services.repo.for_sandboxes import shared_mounts
 from gateway.services.repo.forks import MARK
-from gateway.services.repo.git import Git
+from gateway.services.repo.git import AS_GATEWAYD, SCRATCH, Git, output
 from gateway.services.repo.merging import Tip
 from gateway.services.repo.model import Worktree
 from gateway.services.repo.private.service import PrivateDirectories
-from gateway.services.repo.states import States
+from gateway.services.repo.states import OBJECTS_ASIDE, States
 from gateway.services.repo.worktrees import Worktrees
+from gateway.system import nofollow
+from gateway.system.sandbox import guarded
+
+_COMMIT = f"""{OBJECTS_ASIDE}
+git read-tree HEAD
+git update-index --add --remove --replace -z --stdin
+commit=$(git commit-tree --no-gpg-sign -p HEAD -m "$1" "$(git write-tree)")
+echo "$commit"
+printf '%s\\n^HEAD\\n' "$commit" | git pack-objects -q --revs --local --stdout"""
+
+
+class Uncommitted(NamedTuple):
+    """The paths of a worktree that differ from its HEAD."""
+
+    files: list[str]
+    secrets: list[str]  # Untracked ones, which go into no commit.
 
 
 class FinishedFork:
@@ -65,6 +89,42 @@ class FinishedFork:
         if (rows := await self._worktrees.uncommitted(self._workspace, self.path)) is None:
             raise Refused("git_query_failed", f"`git status` fails in {self.path}")
         return [row[3:] for row in rows if row[3:].removesuffix("/") not in but]
+
+    async def files_to_keep(self, policy: PathPolicy, max_file_bytes: int) -> Uncommitted:
+        """Without nested repositories, and files over the limit."""
+        found, every = Uncommitted([], []), "--untracked-files=all"
+        if not os.path.isdir(self.path):
+            return found
+        rows = await self._worktrees.uncommitted(self._workspace, self.path, every)
+        if rows is None:
+            raise Refused("git_query_failed", f"`git status` fails in {self.path}")
+
+        def sort_out() -> None:
+            with closing(Root(self.path)) as root:
+                for state, path in ((row[:2], row[3:]) for row in rows if not row.endswith("/")):
+                    status = nofollow.status(f"{self.path}/{path}")
+                    is_folder = status and stat.S_ISDIR(status.st_mode)
+                    if state == "??" and policy.is_secret(root, path):
+                        found.secrets.append(path)
+                    elif not is_folder and (not status or status.st_size <= max_file_bytes):
+                        found.files.append(path)
+
+        await trio.to_thread.run_sync(sort_out)
+        return found
+
+    async def commit_aside(self, paths: list[str], message: str) -> str:
+        """A commit on top of its HEAD that has these paths as they are. No ref leads to it yet."""
+        checkout = self._worktrees.checkout(self._workspace, self.path)
+        mounts, env = await self._worktrees.as_the_user(checkout)
+        env |= {name.replace("COMMITTER", "AUTHOR"): value for name, value in AS_GATEWAYD.items()}
+        env |= {"GIT_INDEX_FILE": f"{SCRATCH}/index", **AS_GATEWAYD}
+        names = b"".join(os.fsencode(path) + b"\0" for path in dict.fromkeys(paths))
+        async with self._git.scratch() as (_, scratch):
+            mounts = [*guarded(self.path), *shared_mounts(checkout, write=False), *mounts, scratch]
+            done = await self._git.script(mounts, self.path, _COMMIT, message, env=env, stdin=names)
+        commit, _, pack = output(done).partition(b"\n")
+        await States(self._git, checkout).unpack(pack)
+        return commit.decode()
 
     async def work_left(self, but: Container[str] = ()) -> str | None:
         """What removing the worktree would lose."""

@@ -62,15 +62,14 @@ class Ignoring:
         return await trio.to_thread.run_sync(_parse, output(done), repositories)
 
     async def untracked_matching(self, patterns: bytes) -> list[str]:
-        """The files that these lines of an ignore file would name."""
+        """The files that these lines of an ignore file would name. A repository ends in `/`."""
         assert self._checkout
         mounts = [*self._mounts(), Mount("text", _PATTERNS, content=os.fsdecode(patterns))]
         env = {"GIT_DIR": self._checkout.git_dir, "GIT_WORK_TREE": self._checkout.top}
         done = await self._git.run(
             mounts, self._root, "ls-files", "-oiz", f"--exclude-from={_PATTERNS}", env=env
         )
-        names = os.fsdecode(output(done)).split("\0")[:-1]
-        return [name for name in names if not name.endswith("/")]  # Those are repositories.
+        return os.fsdecode(output(done)).split("\0")[:-1]
 
 
 def _parse(listing: bytes, repositories: Sequence[str]) -> set[str]:

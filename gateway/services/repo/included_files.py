@@ -52,7 +52,9 @@ async def copy_included(
             notices.append(
                 f"not copied, since {caller.grant.name!r} may not read: {listed(refused)}"
             )
-        _copy(source.path, target, readable)
+        if repositories := [path for path in readable if path.endswith("/")]:
+            notices.append(f"not copied, since they are repositories: {listed(repositories)}")
+        _copy(source.path, target, [path for path in readable if not path.endswith("/")])
 
     if wanted or matching:
         await trio.to_thread.run_sync(copy)

@@ -49,8 +49,8 @@ case $2 in
 refs/*) git symbolic-ref -m "$1" HEAD "$2" ;;
 *) git update-ref --no-deref -m "$1" HEAD "$2" ;;
 esac"""
-# `git add -N` writes an object, which need not last.
-_OBJECTS_ASIDE = f"""
+# New objects go to the scratch folder, since the user's are read-only.
+OBJECTS_ASIDE = f"""
 mkdir {SCRATCH}/objects
 export GIT_ALTERNATE_OBJECT_DIRECTORIES="$(git rev-parse --git-path objects)"
 export GIT_OBJECT_DIRECTORY={SCRATCH}/objects"""
@@ -187,7 +187,7 @@ class States:
 
             version, lines = await trio.to_thread.run_sync(prepare)
             env = {"GIT_DIR": git_dir, "GIT_WORK_TREE": ".", "GIT_INDEX_FILE": f"{SCRATCH}/index"}
-            mounts, script = self.checkout.repository_mounts(), _OBJECTS_ASIDE + index_rows.APPLY
+            mounts, script = self.checkout.repository_mounts(), OBJECTS_ASIDE + index_rows.APPLY
             output(
                 await self._git.script(
                     [*mounts, scratch], f"{SCRATCH}/tree", script, env=env, stdin=lines

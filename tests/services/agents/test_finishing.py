@@ -121,11 +121,14 @@ def test_a_discard_keeps_the_commits_and_the_uncommitted_work(unstarted, fork):
     daemon.grant("visitor", fork)
     assert "another grant" in daemon.cli("agent", "discard", "a", "--yes", status=1).stderr
     daemon.admin().revoke("visitor")
-    (ref,) = daemon.cli_json("agent", "discard", "a", "--yes")["kept_refs"]
-    assert is_gone(daemon, fork) and ref.startswith("refs/gatewayd/")
-    assert daemon.git("rev-parse", ref) == daemon.git("rev-parse", "other")
+    write(fork, {"new/.env": "KEY=1\n"})
+    done = daemon.cli_json("agent", "discard", "a", "--yes")
+    assert is_gone(daemon, fork) and done["lost"] == [{"path": "new/.env", "why": "a secret"}]
+    kept = daemon.git("for-each-ref", "--format=%(objectname)", "refs/gatewayd/").split()
+    assert set(kept) == {done["uncommitted"], daemon.git("rev-parse", "other").strip()}
+    assert daemon.git("diff", "--name-only", "other", done["uncommitted"]) == "draft\n"
     assert "+draft" in daemon.cli("diff", "a").stdout
-    assert "git apply" in daemon.cli("undo", "a", status=1).stderr
+    assert "refs/gatewayd/" in daemon.cli("undo", "a", status=1).stderr
     assert "is left" in daemon.cli("agent", "discard", "a", "--yes", status=1).stderr
 
 
@@ -139,3 +142,22 @@ def test_a_discard_spares_what_gatewayd_did_not_make(unstarted, fork):
     daemon.git("branch", "pebrel/a")
     assert "pebrel/a stays" in daemon.cli("agent", "discard", "a", "--yes").stdout
     assert daemon.git("branch").split() == ["*", "main", "mine", "pebrel/a"] and not fork.exists()
+
+
+def test_a_discard_keeps_the_work_of_an_agent_without_checkpoints(unstarted):
+    install_stand_ins(daemon := unstarted)
+    daemon.configure("profiles.agent.checkpoints = false")
+    start(daemon.start().nebula(), "a", method="agent.fork", source_cwd=str(daemon.workspace))
+    inside(daemon, "rm file; mkdir file; echo precious > file/new")
+    done = call(daemon, "agent.discard", name="a")
+    assert daemon.git("show", f"{done['uncommitted']}:file/new") == "precious\n"
+    assert done["checkpoint"] and done["changes"] is None
+    assert "has no checkpoints" in daemon.cli("diff", "a", status=1).stderr
+
+
+def test_a_merge_that_cannot_clear_away_says_that_it_has_merged(unstarted, fork):
+    daemon, tip = unstarted, commit(unstarted, {"file": "agent\n"}, cwd=fork)
+    daemon.stop()
+    daemon.paths().history_store(str(daemon.workspace)).write_bytes(b"damaged" * 1000)
+    said = daemon.start().cli("agent", "merge", "a", "--yes", status=1).stderr
+    assert f"it is merged, and main is at {tip[:10]}" in said and fork.exists()

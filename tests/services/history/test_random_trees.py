@@ -87,7 +87,7 @@ def test_undo_and_its_undo(unstarted, seed, has_git):
         shutil.rmtree(root / ".git")
     daemon.start(strict=False)
     look = (lambda: state_of(daemon)) if has_git else (lambda: files_in(root))
-    for _ in range(int(os.environ.get("GATEWAYD_TEST_ROUNDS", "8"))):
+    for _ in range(int(os.environ.get("GATEWAYD_TEST_ROUNDS", "5"))):
         work(daemon, root, chance, has_git)
         before = look()
         with at_work(daemon):

@@ -3,10 +3,12 @@ import os
 import shutil
 import sqlite3
 import subprocess
+from contextlib import closing
 
 import pytest
 
 from gateway.client import ClientError
+from gateway.services.history.store import Store
 from tests.support.daemon import eventually, not_as_root
 from tests.support.history import (
     at_work,
@@ -104,6 +106,7 @@ def test_paths_limit_it_and_a_list_that_has_changed_is_refused(daemon, project):
     assert os.listdir(project / "src/deep") == ["a"]
     assert daemon.git("rev-parse", "HEAD").strip() == head
     assert refusal(daemon, confirmed=shown["digest"]).code == "changed_meanwhile"
+    assert "no checkpoint has typo" in str(refusal(daemon, paths=[str(project / "typo")]))
     assert "is outside" in str(refusal(daemon, paths=[str(daemon.base)]))
 
 
@@ -216,11 +219,50 @@ def test_a_conflict_goes_and_comes_back_whole(daemon, project):
 
 
 def test_the_files_come_back_when_the_repository_has_gone(daemon, project):
-    before = files_in(project)
+    files, before = files_in(project), state_of(daemon)
     with at_work(daemon):
         shell(daemon, "rm -rf .git/* ./*")
-    assert ("head", "HEAD") in skipped(undo(daemon))
-    assert files_in(project) == before
+    assert "repository has gone" in call(daemon, "diff", name="run")["head"]
+    assert "`git init`" in skipped(undo(daemon))["head", "HEAD"]
+    assert files_in(project) == files
+    daemon.git("init", "-q")
+    undo(daemon, force=True)
+    assert state_of(daemon) == before
+
+
+def test_a_new_repository_and_a_changed_secret_are_named(daemon):
+    root = daemon.workspace
+    shutil.rmtree(root / ".git")
+    write(root, {".gitignore": ".env\n*.log\n", ".env": "KEY=1\n", "a.log": ""})
+    with at_work(daemon):
+        daemon.git("init", "-q")
+        write(root, {".env": "overwritten\n", "a.log": "grown\n"})
+    found = call(daemon, "diff", name="run")
+    assert [each["path"] for each in found["flagged"] + found["not_saved"]] == [".git", ".env"]
+    assert set(skipped(undo(daemon))) == {("folder", ".git"), ("file", ".env")}
+
+
+def test_ignored_files_that_were_renamed_are_not_removed(daemon, project):
+    write(project, {"build/data": "only copy\n", "old.log": "x"})
+    with at_work(daemon):
+        shell(daemon, "mv build moved; rm old.log; echo new > new")
+    assert "it is build, renamed" in skipped(undo(daemon))["folder", "moved"]
+    assert (project / "moved/data").exists() and not (project / "new").exists()
+
+
+def test_what_changed_while_no_daemon_ran_is_in_doubt(daemon, project):
+    call(daemon, "run.begin", name="run", program="sh", environment={})
+    daemon.stop()
+    daemon.cli("revoke", "--all")
+    write(project, {"mine": "written days later\n"})
+    with closing(Store(daemon.paths().history_store(str(project)))) as store:
+        (series,) = store.series()
+        series.changed_at -= 86400
+        store.save(series)
+    done = daemon.start().cli("undo", "run", "--yes")
+    assert "no daemon ran" in done.stderr and "all of it is skipped" in done.stdout
+    undo(daemon, force=True)
+    assert not (project / "mine").exists()
 
 
 def test_in_a_worktree_the_sandboxs_git_follows(daemon, project):
