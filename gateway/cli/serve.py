@@ -32,12 +32,23 @@ def serve(
 
     With no command, serves in the foreground.
     """
+    _import_structlog_without_rich()
     from gateway import daemon
 
     workspaces = [os.path.realpath(path) for path in workspace] or default_workspaces()
     daemon.serve(
         daemon.Options(workspaces, config and config.resolve(), strict, nebula_tcp), _announce
     )
+
+
+def _import_structlog_without_rich() -> None:
+    """It would load rich for a console format that we never use: 3 MiB, for nothing."""
+    if "rich" not in sys.modules:
+        sys.modules["rich"] = None  # type: ignore[assignment]  # This makes its import fail.
+        try:
+            import structlog  # noqa: F401
+        finally:
+            del sys.modules["rich"]
 
 
 def default_workspaces(directory: str = ".") -> list[str]:

@@ -92,6 +92,7 @@ class _Rounds:
 def run(options):
     with rigged() as daemon:
         commit(daemon, {"first": "one\n"})
+        git(daemon, "config", "gc.auto", "0")  # It would go on in the background, with its locks.
         rounds = _Rounds(daemon.start(), random.Random(options.seed))
         aims = MOMENTS * (1 if options.short else KILLS // len(MOMENTS))
         for number, aimed_at in enumerate((None, *aims)):

@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
-from itertools import chain, repeat
 from pathlib import Path
 
 import trio
@@ -36,7 +35,6 @@ from gateway.system.paths import is_within
 from gateway.system.private_files import make_private_directory
 
 PRUNE_EVERY_SECONDS = 6 * 3600
-FIRST_PRUNE_SECONDS = 60  # Not at once, when the command that started the daemon is waiting.
 PROGRESS_SECONDS = 1
 SUMMARY_SECONDS = 5
 
@@ -348,15 +346,15 @@ class History(Follower):
         self._until_pruning.cancel()
 
     async def prune_regularly(self, registry: Registry) -> None:
-        for seconds in chain([FIRST_PRUNE_SECONDS], repeat(PRUNE_EVERY_SECONDS)):
-            with self._until_pruning:
-                await trio.sleep(seconds)
+        while True:
             self._until_pruning = trio.CancelScope()
             for file in sorted(self._paths.history_stores.glob("*.db")):
                 try:
                     await self._prune(file, registry)
                 except Exception as error:
                     self._log.report_fault(f"pruning {file}", error)
+            with self._until_pruning:
+                await trio.sleep(PRUNE_EVERY_SECONDS)
 
     async def _prune(self, file: Path, registry: Registry) -> None:
         """The store of a workspace that is no longer served goes when it is empty."""

@@ -54,10 +54,10 @@ class WorkspaceHistory:
 
     @asynccontextmanager
     async def using(self) -> AsyncIterator[None]:
-        while self._pruning is not None:
-            await self._pruning.wait()
-        self._users += 1
+        self._users += 1  # No further pruning begins now.
         try:
+            if self._pruning is not None:
+                await self._pruning.wait()
             yield
             self._size = await self.in_thread(self.store.size)
         finally:
