@@ -126,10 +126,17 @@ def make_folder(path: str) -> None:
             os.mkdir(name, dir_fd=folder)
 
 
-def create(path: str) -> None:
-    """Make an empty file. Raises FileExistsError if anything is there."""
+def create(path: str, content: bytes = b"") -> None:
+    """Make a small file. Raises FileExistsError if anything is there."""
     with parent_of(path) as (folder, name):
-        os.close(os.open(name, _NEW_FILE, 0o666, dir_fd=folder))
+        fd = os.open(name, _NEW_FILE, 0o666, dir_fd=folder)
+        try:
+            os.write(fd, content)
+        except OSError:
+            os.unlink(name, dir_fd=folder)
+            raise
+        finally:
+            os.close(fd)
 
 
 def rename(path: str, new_name: str) -> None:

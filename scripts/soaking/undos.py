@@ -8,7 +8,7 @@ import time
 from collections import Counter
 
 from gateway.client import ClientError
-from soaking.rig import commit, git, kill, require, rigged
+from soaking.rig import commit, events, git, kill, require, rigged
 
 KILLS, FILES = 120, 300
 MOMENTS = ("first checkpoint", "last checkpoint", "undo")
@@ -80,7 +80,10 @@ class _Rounds:
             self._end()
         if not self._during("undo", aimed_at, lambda: self.call("undo")):
             self.call("undo", dry_run=True)  # It waits for the one that is being finished.
-            require(_state(daemon) in (before, after), "half an undo stayed")
+            now = _state(daemon)
+            told = [e["detail"] for e in events(daemon) if e["event"] == "checkpoint.recovered"]
+            differing = sorted(map(str, dict(now[0].items() ^ before[0].items())))[:5]
+            require(now in (before, after), "half an undo stayed", differing, told[-1:])
             self.call("undo")
         require(_state(daemon) == before, "the undo did not give back what was there")
         self.call("undo", to=self.call("checkpoints")[-1]["id"])

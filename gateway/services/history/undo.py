@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 
 import msgspec
+import trio
 
 from gateway.core.errors import GatewayError, NotFound, Refused
 from gateway.core.text import listed
@@ -21,9 +22,11 @@ from gateway.services.history.trees import object_id
 from gateway.services.history.undo_plans import Place, Planner, Wanted
 from gateway.services.history.workspace import WorkspaceHistory, new_checkpoint
 from gateway.services.repo import index_rows
+from gateway.services.repo.locks import busy, is_locked
 from gateway.services.repo.states import States
 from gateway.system.errors import HostError
 
+_PAUSES_SECONDS = (0, 0.2, 1.5)
 _MEANWHILE = "it changed while the undo ran"
 
 
@@ -81,12 +84,8 @@ class Undoing:
                     "changed_meanwhile", "the list has changed since it was shown; run it again"
                 )
             require_at_rest()
-            if (
-                states
-                and steps.staged
-                and os.path.lexists(lock := f"{states.checkout.git_dir}/index.lock")
-            ):
-                raise Refused("git_busy", f"{lock} exists; if no Git is running, remove it")
+            if states and steps.staged and is_locked(index := f"{states.checkout.git_dir}/index"):
+                raise busy(index)
             before = new_checkpoint(series, "undo", now, begins_work=True)
             pending = PendingUndo(
                 before,
@@ -141,10 +140,7 @@ class Undoing:
                 )
             failed = [views.UndoItem("file", shown(path), why) for path, why in failures.items()]
             if undo.steps.touches_git:
-                try:
-                    failed += await self._restore_git(undo)
-                except (GatewayError, HostError, OSError) as error:
-                    failed.append(views.UndoItem("head", "HEAD", str(error)))
+                failed += await self._restore_git_patiently(undo)
                 await self._repositories.bring_in(series.root)
             now = await snapshots.take([undo.before.snapshot, undo.target], for_undo=True)
             after = new_checkpoint(series, "undone", now, begins_work=undo.was_at_work)
@@ -153,6 +149,16 @@ class Undoing:
             raise
         await self._history.in_thread(self._store.finish_undo, undo, after)
         return failed
+
+    async def _restore_git_patiently(self, undo: PendingUndo) -> list[views.UndoItem]:
+        """An editor's Git, or one that outlived the last daemon, may hold a lock for a moment."""
+        for pause in _PAUSES_SECONDS:
+            await trio.sleep(pause)
+            try:
+                return await self._restore_git(undo)
+            except (GatewayError, HostError, OSError) as error:
+                why = str(error)
+        return [views.UndoItem("head", "HEAD", why)]
 
     async def _restore_git(self, undo: PendingUndo) -> list[views.UndoItem]:
         series, steps, in_thread = self._series, undo.steps, self._history.in_thread

@@ -93,7 +93,7 @@ class Git:
     @asynccontextmanager
     async def scratch(self) -> AsyncIterator[tuple[Path, Mount]]:
         """A folder on disk for the length of the block, and its mount at `SCRATCH`."""
-        folder = self._settings.paths.scratch / os.urandom(8).hex()
+        folder = self._settings.paths.scratch / f"{os.getpid()}-{os.urandom(8).hex()}"
         make_private_directory(folder)
         try:
             yield folder, Mount("write", SCRATCH, str(folder))

@@ -1,19 +1,36 @@
 """Git's lock files, for the files that the daemon replaces by itself."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gateway.core.errors import Refused
 from gateway.system import nofollow
 
+_OURS = b"held by gatewayd "
+_THIS_DAEMON = _OURS + os.urandom(8).hex().encode()
+
+
+def is_locked(path: str) -> bool:
+    """Not by an earlier daemon, which was killed while it held the lock."""
+    holder = nofollow.read(f"{path}.lock", len(_THIS_DAEMON)) or b""
+    is_stale = holder.startswith(_OURS) and holder != _THIS_DAEMON
+    return os.path.lexists(f"{path}.lock") and not is_stale
+
+
+def busy(path: str) -> Refused:
+    return Refused("git_busy", f"{path}.lock exists; if no Git is running, remove it")
+
 
 @contextmanager
 def locked(path: str) -> Iterator[None]:
-    """Hold it only for a rename or two: a crash would leave it, and Git would then refuse."""
+    """Hold it only for a rename or two: after a crash Git refuses until we take it again."""
+    if nofollow.read(f"{path}.lock", len(_THIS_DAEMON)) and not is_locked(path):
+        nofollow.remove(f"{path}.lock")
     try:
-        nofollow.create(f"{path}.lock")
+        nofollow.create(f"{path}.lock", _THIS_DAEMON)
     except FileExistsError:
-        raise Refused("git_busy", f"{path}.lock exists; if no Git is running, remove it") from None
+        raise busy(path) from None
     try:
         yield
     finally:

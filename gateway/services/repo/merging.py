@@ -16,6 +16,7 @@ from gateway.core.text import listed
 from gateway.services.repo import config_entries, index_file, operations
 from gateway.services.repo.for_sandboxes import shared_mounts
 from gateway.services.repo.git import SCRATCH, Git, complaint, output
+from gateway.services.repo.locks import busy, is_locked
 from gateway.services.repo.pointers import Checkout
 from gateway.services.repo.states import ChangedPath, States, commit_of
 from gateway.services.repo.user_config import UserConfigs
@@ -175,8 +176,8 @@ class Merging:
         mounts, env = await self._worktrees.as_the_user(checkout)
         env |= {"GIT_DIR": git_dir, "GIT_WORK_TREE": checkout.top}
         env["GIT_INDEX_FILE"] = f"{SCRATCH}/index"
-        if os.path.lexists(lock := f"{git_dir}/index.lock"):
-            raise Refused("git_busy", f"{lock} exists; if no Git is running, remove it")
+        if is_locked(f"{git_dir}/index"):
+            raise busy(f"{git_dir}/index")
         async with self._git.scratch() as (folder, scratch):
             version = await trio.to_thread.run_sync(index_file.copy_out, git_dir, folder / "index")
             tree = [*guarded(checkout.top, write=True), *shared_mounts(checkout, write=False)]

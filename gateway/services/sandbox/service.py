@@ -214,7 +214,8 @@ class Sandboxes(Follower):
         """Remove what the last daemon left: ended grants' /tmp, and its scratch folders."""
         places = self._trash, self._paths.cache / "tmp", self._paths.scratch
         for folder in [folder for place in places for folder in place.glob("*")]:
-            if not registry.by_key(folder.name):
+            is_in_use = folder.name.startswith(f"{os.getpid()}-")  # By an undo that is finishing.
+            if not is_in_use and not registry.by_key(folder.name):
                 self._discard(folder)
 
 

@@ -316,6 +316,7 @@ def test_the_next_daemon_finishes_an_undo_that_was_killed(daemon, project):
             assert daemon.process.poll() is None
         daemon.kill()
     assert state_of(daemon) != before
+    write(project, {".git/index.lock": "held by gatewayd 0123456789abcdef"})
     daemon.start()
     eventually(lambda: daemon.events(event="checkpoint.recovered"))
     assert state_of(daemon) == before
