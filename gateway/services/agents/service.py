@@ -102,6 +102,9 @@ class Agents:
         for shell, presence in self._detection.present.items():  # A crash may have hidden an end.
             if presence.state != "running":
                 self._turns.follow(shell.grant, presence)
+        for agent in self._roster:
+            if agent.closed_reason and (grant := self._registry.by_key(agent.grant_key)):
+                self._turns.agent_left(grant)
 
     def _after_each_turn(self, event: AgentEvent) -> None:
         if isinstance(event, StateChanged) and event.presence.state in ("idle", "finished"):

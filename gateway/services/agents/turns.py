@@ -39,8 +39,12 @@ class Turns:
                 shell.grant
             ):
                 recording.saw(rows)
-            case Left(shell) if recording := self._history.recording_if_any(shell.grant):
-                recording.end_turn("interrupted" if recording.was_prompted else None)
+            case Left(shell):
+                self.agent_left(shell.grant)
+
+    def agent_left(self, grant: Grant) -> None:
+        if recording := self._history.recording_if_any(grant):
+            recording.end_turn("interrupted" if recording.was_prompted else None)
 
     def follow(self, grant: Grant, presence: Presence) -> None:
         if presence.state in ("idle", "finished"):

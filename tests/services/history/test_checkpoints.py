@@ -155,3 +155,18 @@ def test_they_follow_a_workspace_that_has_moved(daemon):
     daemon.workspace = daemon.workspace.rename(daemon.base / "moved")
     daemon.cli("undo", "run", "--yes")
     assert (daemon.workspace / "notes").read_text() == "mine\n"
+
+
+def test_a_turn_ends_with_an_agent_that_exited_while_no_daemon_ran(unstarted):
+    install_stand_ins(daemon := unstarted)
+    nebula, root = daemon.start().nebula(), daemon.workspace
+    start(nebula, "a")
+    script = "rm file; until [ -e .git/go ]; do sleep 0.05; done; kill $PPID"
+    nebula.call("agent.prompt", agent="a", text=f"sh {script}")
+    eventually(lambda: not (root / "file").exists())
+    daemon.stop()
+    write(root, {".git/go": ""})
+    eventually(lambda: "Terminated" in daemon.tmux("capture-pane", "-p"))
+    daemon.start()
+    eventually(lambda: ("end", 1) in reasons(daemon))
+    assert "no daemon ran" in undo(daemon, "a")["warning"] and (root / "file").exists()
