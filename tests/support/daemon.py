@@ -53,8 +53,8 @@ class Daemon:
             "GATEWAYD_DEBUG": "1",
             "HF_HUB_OFFLINE": "1",  # The tests that want the model bring it.
         }
-        self._coverage = {k: v for k, v in os.environ.items() if k.startswith("COVERAGE_PROCESS_")}
-        self.env |= self._coverage if covers_commands else {}
+        self.coverage = {k: v for k, v in os.environ.items() if k.startswith("COVERAGE_PROCESS_")}
+        self.env |= self.coverage if covers_commands else {}
         self.process = None
         self.prefix = []  # Of the daemon's and the commands' own, as to enter a namespace.
         self._clients = []
@@ -78,7 +78,7 @@ class Daemon:
             self.process = subprocess.Popen(
                 [*self.prefix, GATEWAYD, *map(str, args), *["--strict"] * strict],
                 cwd=cwd or self.workspace,
-                env=self.env | self._coverage,
+                env=self.env | self.coverage,
                 stdin=subprocess.DEVNULL,
                 stderr=stderr,
             )

@@ -20,7 +20,7 @@ def at_work(daemon, name="run", directory=None, **options):
 
 def undo(daemon, name="run", **params):
     done = call(daemon, "undo", name=name, **params)
-    assert not done["failed"]
+    assert not done["failed"], done["failed"]
     return done
 
 

@@ -139,8 +139,10 @@ class States:
 
     async def has(self, objects: Collection[str]) -> bool:
         """With all that they lead to."""
-        check = "git rev-list --objects --quiet --missing=allow-promisor --stdin --not --all"
         lines = "".join(f"{name}\n" for name in objects).encode()
+        if b" missing\n" in output(await self._run("git cat-file --batch-check", stdin=lines)):
+            return False  # With `--missing`, a later Git lets that pass below.
+        check = "git rev-list --objects --quiet --missing=allow-promisor --stdin --not --all"
         return (await self._run(check, stdin=lines)).status == 0
 
     async def unpack(self, pack: bytes) -> None:

@@ -211,6 +211,7 @@ def test_agents_outlive_a_restart_and_resume_after_a_reboot(daemon, owner):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.repetitive
 def test_ten_agents_started_and_stopped_fifty_times_leave_nothing(unstarted):
     install_stand_ins(unstarted)
     unstarted.configure('[kinds.omp]\ncommand = ["cat"]')

@@ -78,6 +78,7 @@ def work(daemon, root, chance, has_git):
             subprocess.run(step, shell=True, cwd=root, env=daemon.env, capture_output=True)
 
 
+@pytest.mark.repetitive
 @pytest.mark.parametrize(("seed", "has_git"), [(1, True), (2, True), (3, False)])
 def test_undo_and_its_undo(unstarted, seed, has_git):
     daemon, root, chance = unstarted, unstarted.workspace, random.Random(seed)

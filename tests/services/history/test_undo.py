@@ -297,7 +297,7 @@ def test_folders_that_cannot_be_written_or_read(daemon, project):
     with at_work(daemon):
         write(project, {"locked/a": "changed\n"})
         (project / "closed").chmod(0)
-    assert "unreadable" in skipped(undo(daemon))["file", "closed"]
+    assert "unreadable" in skipped(undo(daemon))["folder", "closed"]
     (project / "closed").chmod(int(before[b"closed"][0], 8) & 0o777)
     assert files_in(project) == before
 
