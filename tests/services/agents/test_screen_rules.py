@@ -25,6 +25,7 @@ PROSE = "This step needs approval first (y/n)."
         ("omp", "Overwrite it? [y/N] ", "attention"),
         ("opencode", "Permission required|Allow once   enter confirm", "attention"),
         ("opencode", "■■■⬝⬝⬝", "running"),
+        ("gemini", f"  Queued (press ↑ to edit):|    hello|{'─' * 40}| > Type your", "running"),
         ("cursor", "Run this command?|Run (once) (y)", "attention"),
         ("kimi", "⠋ Thinking...", "running"),
     ],
