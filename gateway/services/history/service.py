@@ -4,9 +4,8 @@ import os
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from functools import partial
-from pathlib import Path
 
 import trio
 
@@ -22,6 +21,7 @@ from gateway.core.tasks import Tasks, open_tasks, together
 from gateway.core.text import listed
 from gateway.services.history import trees, views
 from gateway.services.history.comparing import left_out_of
+from gateway.services.history.histories import Histories
 from gateway.services.history.recording import Recording
 from gateway.services.history.records import PendingUndo, Series, Snapshot
 from gateway.services.history.review import Review
@@ -31,10 +31,8 @@ from gateway.services.history.workspace import WorkspaceHistory, new_checkpoint
 from gateway.services.notices import Notices, Place
 from gateway.services.repo.service import Repositories
 from gateway.system.errors import HostError
-from gateway.system.paths import is_within
-from gateway.system.private_files import make_private_directory
+from gateway.system.paths import Paths, is_within
 
-PRUNE_EVERY_SECONDS = 6 * 3600
 PROGRESS_SECONDS = 1
 SUMMARY_SECONDS = 5
 
@@ -43,37 +41,12 @@ class History(Follower):
     """Recording takes a grant, since it is the daemon's own doing. Asking takes the owner."""
 
     def __init__(
-        self,
-        settings: Settings,
-        log: AuditLog,
-        repositories: Repositories,
-        notices: Notices,
-        tasks: Tasks,
+        self, paths: Paths, log: AuditLog, histories: Histories, notices: Notices, tasks: Tasks
     ) -> None:
-        self._settings, self._paths, self._log = settings, settings.paths, log
-        self._repositories, self._notices, self._tasks = repositories, notices, tasks
-        self._open: dict[Path, WorkspaceHistory] = {}
-        self._opening, self._until_pruning = trio.Lock(), trio.CancelScope()
+        self._paths, self._log, self._notices, self._tasks = paths, log, notices, tasks
+        self._histories, self._using = histories, histories.using
         self._live: dict[Grant, Recording] = {}
         self._finishing: set[Recording] = set()
-
-    async def _history_in(self, file: Path) -> WorkspaceHistory:
-        if file not in self._open:
-            async with self._opening:
-                if file not in self._open:
-                    make_private_directory(file.parent)
-                    parts = self._settings, self._log, self._repositories, self._tasks
-                    self._open[file] = await trio.to_thread.run_sync(WorkspaceHistory, *parts, file)
-        return self._open[file]
-
-    @asynccontextmanager
-    async def _using(self, workspace: str) -> AsyncIterator[WorkspaceHistory]:
-        file = self._paths.history_store(workspace)
-        if (known := self._open.get(file)) and known.is_idle and not file.exists():
-            self._open.pop(file).store.close()  # The user has removed it.
-        history = await self._history_in(file)
-        async with history.using():
-            yield history
 
     # Recording
 
@@ -125,9 +98,8 @@ class History(Follower):
             with trio.move_on_after(PROGRESS_SECONDS):
                 await recording.ready.wait()
                 break
-            history = self._open.get(self._paths.history_store(grant.workspace.path))
-            count = history.files_scanned(grant.root.path) if history else None
-            await progress(f"gatewayd: taking a checkpoint: {count or 0:,} files so far\n")
+            count = self._histories.files_scanned(grant.workspace.path, grant.root.path)
+            await progress(f"gatewayd: taking a checkpoint: {count:,} files so far\n")
         return recording.take_warnings()
 
     async def before_write(self, grant: Grant) -> None:
@@ -342,49 +314,12 @@ class History(Follower):
         self._notices.report(Place(series.workspace, series.root), "checkpoint.recovered", text)
 
     def prune_now(self) -> None:
-        """The limits may have changed."""
-        self._until_pruning.cancel()
-
-    async def prune_regularly(self, registry: Registry) -> None:
-        while True:
-            self._until_pruning = trio.CancelScope()
-            for file in sorted(self._paths.history_stores.glob("*.db")):
-                try:
-                    await self._prune(file, registry)
-                except Exception as error:
-                    self._log.report_fault(f"pruning {file}", error)
-            with self._until_pruning:
-                await trio.sleep(PRUNE_EVERY_SECONDS)
-
-    async def _prune(self, file: Path, registry: Registry) -> None:
-        """The store of a workspace that is no longer served goes when it is empty."""
-        history = await self._history_in(file)
-        history.prune_soon()
-        async with history.using():
-            is_empty = not await history.in_thread(history.store.series)
-        if history.is_idle and file not in map(self._paths.history_store, registry.owners):
-            self._open.pop(file).store.close()
-            if is_empty:
-                file.unlink()
+        self._histories.prune_now()
 
     async def carry_over(self, old: str, new: str) -> None:
-        """For a workspace that has moved. One that has a history at its new path keeps that."""
-        source, target = self._paths.history_store(old), self._paths.history_store(new)
-        if not source.exists() or target.exists():
-            return
+        """For a workspace that has moved, and whose grants have ended."""
         await self.ends_recorded(None)
-        async with self._using(old) as history:
-            for series in await history.in_thread(history.store.series):
-                series.root = new if series.root == old else series.root
-                series.workspace = new
-                await history.in_thread(history.store.save, series)
-        if history.is_idle:
-            self._open.pop(source).store.close()
-            source.rename(target)
-
-    def close(self) -> None:
-        for history in self._open.values():
-            history.store.close()
+        await self._histories.carry_over(old, new)
 
 
 def _new_series(key: str, workspace: str, name: str, root: str, generation: int) -> Series:
@@ -421,9 +356,9 @@ async def open_history(
 ) -> AsyncIterator[History]:
     with ExitStack() as stores:
         async with open_tasks(log) as tasks:
-            history = History(settings, log, repositories, notices, tasks)
-            stores.callback(history.close)
+            histories = stores.enter_context(closing(Histories(settings, log, repositories, tasks)))
+            history = History(settings.paths, log, histories, notices, tasks)
             with registry.followed_by(history):
                 await history.restore(registry)
-                tasks.spawn("pruning checkpoints", history.prune_regularly, registry)
+                tasks.spawn("pruning checkpoints", histories.prune_regularly, registry)
                 yield history
