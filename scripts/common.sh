@@ -67,7 +67,7 @@ need_npm_tools() {
 need_agents() {
     local prefix=$root/.tools/agents wanted
     need_programs node:nodejs npm
-    if ! node -e 'process.exit(parseFloat(process.versions.node) < 22.19)'; then # As Pi asks.
+    if ! node -e 'process.exit(Number(parseFloat(process.versions.node) < 22.19))'; then # As Pi asks.
         [[ -x $root/.tools/node/bin/node ]] || micromamba create --quiet --yes --always-copy \
             --prefix "$root/.tools/node" --override-channels --channel conda-forge nodejs=22 >&2
     else
