@@ -19,6 +19,7 @@ from gateway.core.config_file import load_config, refuse_config_inside
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.errors import GatewayError
 from gateway.core.grants import Grant
+from gateway.core.host_policy import HostPolicy
 from gateway.core.log_file import LogFile
 from gateway.core.registry import Follower, Registry, open_registry
 from gateway.core.settings import Settings
@@ -34,6 +35,7 @@ from gateway.planes.ee.plane import EePlane
 from gateway.planes.endpoints import Endpoints, open_endpoints
 from gateway.planes.nebula.plane import NebulaPlane
 from gateway.planes.nebula.tcp import TcpEndpoint, stock_port_file
+from gateway.planes.net.plane import NetPlane
 from gateway.planes.pi.plane import PiPlane
 from gateway.services.agents.finishing import Finishing
 from gateway.services.agents.service import Agents, open_agents
@@ -44,6 +46,7 @@ from gateway.services.grants.service import Grants, open_grants
 from gateway.services.grants.workspaces import Workspaces
 from gateway.services.history.service import History, open_history
 from gateway.services.memory.service import Memories, open_memories
+from gateway.services.network.service import Networks, open_networks
 from gateway.services.notices import open_notices
 from gateway.services.repo.service import open_repositories
 from gateway.services.sandbox.lifelines import Lifelines
@@ -107,6 +110,7 @@ class _Services(NamedTuple):
     writer: Writer
     history: History
     finishing: Finishing
+    networks: Networks
 
 
 class _Tcp(NamedTuple):
@@ -142,7 +146,7 @@ async def _run(
             connections, serving = Connections(core.log, descriptors), trio.CancelScope()
             async with (
                 _open_tcp(options, core) as tcp,
-                _open_services(core, tcp) as services,
+                _open_services(core, tcp, descriptors) as services,
                 open_endpoints(core.log, connections) as endpoints,
             ):
                 sockets = _Sockets(
@@ -165,6 +169,7 @@ async def _run(
                             while await anext(signals) == signal.SIGHUP:
                                 _reload_on_signal(sockets.host.reload)
                     endpoints.stop_all()
+                    services.networks.stop()
                     with trio.move_on_after(DRAIN_SECONDS):
                         await core.dispatcher.drain()
 
@@ -215,21 +220,29 @@ async def _open_tcp(options: Options, core: _Core) -> AsyncIterator[_Tcp | None]
 
 
 @asynccontextmanager
-async def _open_services(core: _Core, tcp: _Tcp | None) -> AsyncIterator[_Services]:
-    """Each is given those above it. Only the providers' host is given the dispatcher."""
+async def _open_services(
+    core: _Core, tcp: _Tcp | None, descriptors: int
+) -> AsyncIterator[_Services]:
+    """Each is given those above it. Of them, only the providers' host is given the dispatcher."""
     settings, _, log, state, dispatcher, registry = core
     common = settings, log, registry, state
     launcher, port = Launcher(settings.programs.require), tcp.endpoint.port if tcp else None
+    hosts, net = HostPolicy(settings, state), NetPlane(dispatcher)
     async with (
         open_grant_processes(settings.paths, registry, log) as processes,
         open_folder_events() as events,
         open_notices(settings, log) as notices,
+        open_networks(
+            settings, log, registry, hosts, launcher, notices, processes, net, descriptors
+        ) as networks,
         open_repositories(*common, launcher, events, notices) as repositories,
         open_history(settings, log, registry, repositories, notices) as history,
         open_sandbox_watch(
             settings, log, registry, repositories, events, notices, history
         ) as watch,
-        open_sandboxes(*common, launcher, repositories, watch, history, port) as sandboxes,
+        open_sandboxes(
+            *common, launcher, repositories, watch, history, networks, port
+        ) as sandboxes,
         open_terminals(*common, launcher, repositories, sandboxes, watch, processes) as terminals,
         open_grants(*common, launcher, sandboxes, processes, terminals, history) as grants,
         open_memories(settings, log, registry.credentials.is_token) as memories,
@@ -238,7 +251,8 @@ async def _open_services(core: _Core, tcp: _Tcp | None) -> AsyncIterator[_Servic
         ) as agents,
         open_tasks(log) as providers,
         open_checks(
-            ProviderServices(settings, log, dispatcher, registry, launcher, providers), repositories
+            ProviderServices(settings, log, dispatcher, registry, launcher, networks, providers),
+            repositories,
         ) as checks,
         open_tasks(log) as merges,
     ):
@@ -247,7 +261,7 @@ async def _open_services(core: _Core, tcp: _Tcp | None) -> AsyncIterator[_Servic
             settings, log, registry, repositories, agents, checks, history, merges
         )
         with registry.followed_by(memories):
-            workspaces = Workspaces(*common, repositories, sandboxes, memories, history)
+            workspaces = Workspaces(*common, repositories, sandboxes, memories, history, hosts)
             await workspaces.restore()
             lifelines = Lifelines(settings, log, registry, processes)
             yield _Services(
@@ -262,6 +276,7 @@ async def _open_services(core: _Core, tcp: _Tcp | None) -> AsyncIterator[_Servic
                 writer,
                 history,
                 finishing,
+                networks,
             )
 
 
@@ -340,6 +355,7 @@ class _Sockets(Follower):
             writer=services.writer,
             history=services.history,
             finishing=services.finishing,
+            networks=services.networks,
             describe_pi=self._pi.describe,
             is_pi_bound=self._pi.is_bound,
             tcp_port=tcp.endpoint.port if tcp else None,

@@ -43,6 +43,13 @@ _COMMANDS = {
         ("revoke", "grants:revoke", "End a grant and all that it has running."),
         ("run", "run:run", "Run a command here, sandboxed, under a grant of its own."),
     ],
+    "Network": [
+        ("allow", "network:allow", "Let a live grant reach a host."),
+        ("deny", "network:deny", "Refuse a grant a host, or take one back."),
+        ("hosts", "network:hosts", "List the allowed hosts and the open questions."),
+        ("keys", "network:keys", "List the hidden keys, or supply lost ones."),
+        ("publish", "network:publish", "Offer a sandbox's server on the host's 127.0.0.1."),
+    ],
     "Work": [
         ("agent", "agents:app", "Start coding agents, and talk to them."),
         ("worktree", "worktrees:app", "List or clean up the agents' worktrees."),

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from gateway.cli.changes import describe, section, show
+from gateway.cli.contacts import contacts_of, describe_contacts
 from gateway.cli.history import ask
 from gateway.cli.logs import local_time, log_file
 from gateway.cli.options import Json, Workspace
@@ -24,8 +25,9 @@ def log(name: str, /, *, workspace: Workspace = ".", json: Json = False) -> None
     """
     found = ask(workspace, "agent.log", {"name": name}, AgentLog)
     denials = _denials_by_turn(found)
+    contacts = contacts_of(found.workspace, found.name, found.started_at)
     if json:
-        document = msgspec.to_builtins(found) | {"denials": denials[0]}
+        document = msgspec.to_builtins(found) | {"denials": denials[0], "hosts": contacts}
         for turn in document["turns"]:
             turn["denials"] = denials[turn["turn"]]
         print_json(document)
@@ -35,6 +37,7 @@ def log(name: str, /, *, workspace: Workspace = ".", json: Json = False) -> None
         lines += [*_describe_turn(turn, denials[turn.turn]), ""]
     if not found.turns:
         lines.append("It has had no turn. `gatewayd diff` shows what it has changed.")
+    lines += describe_contacts(contacts)
     lines += section("Last screen", ([row] for row in found.screen.splitlines()))
     show(lines + ([f"Transcript: {plain(found.transcript)}"] if found.transcript else []))
 

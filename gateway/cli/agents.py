@@ -11,11 +11,14 @@ from gateway.cli.changes import summarize
 from gateway.cli.first_use import on_first_use
 from gateway.cli.grants import revoke
 from gateway.cli.logs import local_time
+from gateway.cli.network import publish_at_launch
 from gateway.cli.notices import print_notices
 from gateway.cli.options import (
     AllowedSecrets,
+    Hosts,
     Json,
     Mounts,
+    Ports,
     ReadGlobs,
     Timeout,
     Ttl,
@@ -104,6 +107,8 @@ def start(
     write: WriteGlobs = (),
     allow_secret: AllowedSecrets = (),
     mount: Mounts = (),
+    host: Hosts = (),
+    publish: Ports = (),
     ttl: Ttl = None,
     workspace: Workspace = ".",
     json: Json = False,
@@ -128,7 +133,7 @@ def start(
     params: dict[str, Any] = {"kind": kind, "name": name, "profile": profile}
     params |= {"read": read, "write": write, "ttl_seconds": None if ttl is None else seconds(ttl)}
     params |= {"arguments": arguments, "environment": _owners_environment()}
-    params |= extras(allow_secret, mount)
+    params |= extras(allow_secret, mount, host, publish)
     method, admin = "agent.start", AdminClient(workspace, timeout=None, on_progress=show_progress)
     if worktree or base is not None or branch is not None:
         method = "agent.fork"
@@ -136,6 +141,7 @@ def start(
     began = time.time()
     action = on_first_use(workspace, lambda: admin.call_here(method, params, dict[str, Any]))
     _announce(action, json=json)
+    publish_at_launch(workspace, action["agent"]["name"], publish)
     print_notices(began)
     if text is not None:
         try:
@@ -153,6 +159,8 @@ def resume(
     profile: str | None = None,
     allow_secret: AllowedSecrets = (),
     mount: Mounts = (),
+    host: Hosts = (),
+    publish: Ports = (),
     workspace: Workspace = ".",
     json: Json = False,
 ) -> int:
@@ -172,7 +180,10 @@ def resume(
         params: dict[str, Any] = {"name": name, "profile": profile, "arguments": arguments}
         params["environment"] = _owners_environment()
         admin = AdminClient(workspace, on_progress=show_progress)
-        return admin.call_here("agent.resume", params | extras(allow_secret, mount), dict[str, Any])
+        params |= extras(allow_secret, mount, host, publish)
+        action = admin.call_here("agent.resume", params, dict[str, Any])
+        publish_at_launch(workspace, name, publish)
+        return action
 
     began = time.time()
     if name is not None:

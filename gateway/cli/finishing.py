@@ -6,6 +6,7 @@ import msgspec
 
 from gateway.cli import check
 from gateway.cli.changes import confirm, describe_files, noted, section, show, summarize
+from gateway.cli.contacts import contacts_of, describe_contacts
 from gateway.cli.history import ask
 from gateway.cli.options import Json, Workspace, Yes
 from gateway.cli.output import complain, print_json, say
@@ -37,6 +38,7 @@ def merge(
     params: dict[str, object] = {"name": name, "squash": squash}
     params |= {"allow_gitlinks": allow_gitlinks, "skip_checks": skip_checks}
     plan = ask(workspace, "agent.merge", params | {"dry_run": True}, dict[str, Any])
+    plan["hosts"] = contacts_of(plan["workspace"], plan["name"], plan["started_at"])
     if not (json and yes):
         show(_describe_merge(plan), beside_json=json)
     if obstacle := plan["obstacle"]:
@@ -46,7 +48,7 @@ def merge(
     if not yes:
         confirm(f"Merge into {plan['into']}, and remove {name} with its worktree and branch?")
     params["confirmed"] = plan["onto"], plan["tip"]
-    done = ask(workspace, "agent.merge", params, dict[str, Any])
+    done = ask(workspace, "agent.merge", params, dict[str, Any]) | {"hosts": plan["hosts"]}
     if done["is_unsigned"]:
         complain("the commit is unsigned. `git commit --amend --no-edit` signs it")
     if json:
@@ -69,6 +71,7 @@ def _describe_merge(plan: dict[str, Any]) -> list[str]:
         msgspec.convert(plan["diffstat"], Diffstat),
     )
     verdict = check.describe(plan["check"]).split("\n") if plan["check"] else []
+    lines += describe_contacts(plan["hosts"])
     return lines + section("Checks", ([line] for line in verdict))
 
 

@@ -3,11 +3,14 @@
 import os
 import time
 
+from gateway.cli.network import publish_at_launch
 from gateway.cli.notices import print_notices
 from gateway.cli.options import (
     AllowedSecrets,
+    Hosts,
     Json,
     Mounts,
+    Ports,
     ProfileName,
     ReadGlobs,
     Ttl,
@@ -35,6 +38,8 @@ def grant(
     write: WriteGlobs = (),
     allow_secret: AllowedSecrets = (),
     mount: Mounts = (),
+    host: Hosts = (),
+    publish: Ports = (),
     ttl: Ttl = None,
     pi_host: str = "local",
     replace: bool = False,
@@ -51,7 +56,7 @@ def grant(
     params = {
         "name": name,
         **({} if profile is None else {"profile": profile}),
-        **extras(allow_secret, mount),
+        **extras(allow_secret, mount, host, publish),
         "read": read,
         "write": write,
         "ttl_seconds": None if ttl is None else seconds(ttl),
@@ -59,6 +64,7 @@ def grant(
         "replace": replace,
     }
     made = AdminClient(workspace).call_here("grant", params, Granted)
+    publish_at_launch(workspace, name, publish)
     if json:
         print_json(made)
         return

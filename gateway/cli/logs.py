@@ -36,7 +36,7 @@ def logs(
     lines: Annotated[int | None, Parameter(name=["--lines", "-n"])] = None,
     since: str | None = None,
     grant: str | None = None,
-    plane: Literal["pi", "nebula", "ee", "asp", "admin"] | None = None,
+    plane: Literal["pi", "nebula", "ee", "asp", "admin", "net"] | None = None,
     denied: bool = False,
     summary: bool = False,
     json: Json = False,
@@ -108,6 +108,8 @@ def describe(event: Event) -> str:
     target = f" {event['target']}" if event.get("target") else ""
     if event["event"] == "request":
         what = f"{event['outcome']:9} {event['plane']:6} {event['method']}{target}"
+        if "bytes_sent" in event:
+            what += f"  sent {event['bytes_sent']} B, received {event['bytes_received']} B"
         if event["outcome"] != "ok":
             what += f"  {event.get('reason')}: {event.get('detail', '')}"
             what += f" (id {event['request_id']})" if event["request_id"] else ""

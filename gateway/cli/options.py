@@ -21,7 +21,7 @@ Workspace = Annotated[
 ProfileName = Annotated[
     str | None,
     Parameter(
-        help="`agent`, `read-only`, `reviewer`, `trusted` or one from the config. "
+        help="`agent`, `guarded`, `read-only`, `reviewer`, `trusted` or one from the config. "
         "By default the workspace's in the config, or else `agent`."
     ),
 ]
@@ -36,6 +36,14 @@ AllowedSecrets = Annotated[
 Mounts = Annotated[
     tuple[str, ...],
     Parameter(help="Show `DIR` in the sandbox too, or with `DIR:rw` writable. Repeatable."),
+]
+Hosts = Annotated[
+    tuple[str, ...],
+    Parameter(help="Reach `HOST[:PORT]` or `*.DOMAIN`, and refuse unlisted hosts. Repeatable."),
+]
+Ports = Annotated[
+    tuple[int, ...],
+    Parameter(help="Offer this port of a filtered sandbox on the host's 127.0.0.1. Repeatable."),
 ]
 Yes = Annotated[bool, Parameter(help="Do not ask first.")]
 Timeout = Annotated[str, Parameter(help="How long to wait, such as `30s` or `1h`.")]
@@ -86,13 +94,22 @@ def environment() -> dict[str, str]:
     return {k: v for k, v in os.environ.items() if readable(k + v) == k + v}
 
 
-def extras(allow_secrets: Sequence[str], mounts: Sequence[str]) -> dict[str, Sequence[str]]:
-    """The parameters for `--allow-secret` and `--mount`, as far as they were given."""
+def checked_ports(ports: Sequence[int]) -> Sequence[int]:
+    if not all(1024 <= port <= 65535 for port in ports):
+        raise invalid_params("a server in a sandbox has a port from 1024 to 65535")
+    return ports
+
+
+def extras(
+    allow_secrets: Sequence[str], mounts: Sequence[str], hosts: Sequence[str], ports: Sequence[int]
+) -> dict[str, Sequence[object]]:
+    """The parameters for `--allow-secret`, `--mount`, `--host` and `--publish`, where given."""
     read_only, writable = split_mounts(mounts, os.getcwd()) if mounts else ((), ())
     for path in (*read_only, *writable):
         if not os.path.exists(path):
             raise invalid_params(f"{path} does not exist, so it cannot be mounted")
-    given = {"allow_secrets": allow_secrets, "mounts": read_only, "writable_mounts": writable}
+    given: dict[str, Sequence[object]] = {"mounts": read_only, "writable_mounts": writable}
+    given |= {"allow_secrets": allow_secrets, "hosts": hosts, "publish": checked_ports(ports)}
     return {key: values for key, values in given.items() if values}
 
 

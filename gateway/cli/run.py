@@ -12,11 +12,14 @@ from pathlib import Path
 import msgspec
 
 from gateway.cli.first_use import on_first_use
+from gateway.cli.network import publish_at_launch
 from gateway.cli.notices import print_notices
 from gateway.cli.options import (
     AllowedSecrets,
+    Hosts,
     Json,
     Mounts,
+    Ports,
     ProfileName,
     ReadGlobs,
     Ttl,
@@ -53,6 +56,8 @@ def run(
     write: WriteGlobs = (),
     allow_secret: AllowedSecrets = (),
     mount: Mounts = (),
+    host: Hosts = (),
+    publish: Ports = (),
     ttl: Ttl = None,
     replace: bool = False,
     dry_run: bool = False,
@@ -74,7 +79,7 @@ def run(
     params = {
         "name": name,
         **({} if profile is None else {"profile": profile}),
-        **extras(allow_secret, mount),
+        **extras(allow_secret, mount, host, publish),
         "read": read,
         "write": write,
         "ttl_seconds": None if ttl is None else seconds(ttl),
@@ -93,8 +98,9 @@ def run(
         for notice in said:
             complain(notice)
         if dry_run:
-            _describe(surroundings, json=json)
+            _describe(surroundings, plan.hosts, json=json)
         else:
+            publish_at_launch(workspace, plan.name, publish)
             status = _launch(plan, surroundings, [command[0], *plan.arguments, *command[1:]])
     except HostError as error:
         status, failure = 1, error
@@ -144,17 +150,18 @@ def _terminal_restored() -> Iterator[None]:
             termios.tcsetattr(0, termios.TCSADRAIN, settings)
 
 
-def _describe(surroundings: Surroundings, *, json: bool) -> None:
+def _describe(surroundings: Surroundings, hosts: list[str] | None, *, json: bool) -> None:
     box = surroundings if isinstance(surroundings, Sandbox) else None
     mounts = {mount.path: mount for mount in box.mounts if mount.kind in _MEANINGS} if box else {}
     rows = [
         {"access": _MEANINGS[mount.kind], "path": readable(path), "private": bool(mount.source)}
         for path, mount in sorted(mounts.items())
     ]
-    names, network = sorted(surroundings.env), not box or box.network
+    names, network = sorted(surroundings.env), not box or box.network or hosts is not None
     if json:
         print_json(
             {"sandboxed": bool(box), "mounts": rows, "network": network, "environment": names}
+            | {"hosts": hosts}
         )
     elif not box:
         print("This profile is trusted: there is no sandbox, and all that you can reach is open.")
@@ -162,4 +169,7 @@ def _describe(surroundings: Surroundings, *, json: bool) -> None:
         print_table(
             (row["access"], row["path"], "(private)" if row["private"] else "") for row in rows
         )
-        print(f"\nnetwork: {'on' if network else 'off'}\nenvironment: {' '.join(names)}")
+        reach = "on" if network else "off"
+        if hosts is not None:
+            reach = f"filtered, with the hosts: {' '.join(hosts) or 'none yet'}"
+        print(f"\nnetwork: {reach}\nenvironment: {' '.join(names)}")

@@ -23,6 +23,7 @@ from gateway.planes.admin.wire import GrantInfo
 from gateway.system.lock import wait_exited
 
 _DENIALS = 8
+_QUESTIONS = 16
 _HEADING_ROWS = 8  # Of the three tables, with the gaps between them.
 _PAUSE_SECONDS = 0.2  # Between redraws, so that a burst of events costs one.
 _AGENT_COLUMNS = (
@@ -40,7 +41,9 @@ _STYLES = {"attention": "bold red", "running": "yellow", "finished": "green"}
 
 
 def watch(*, once: bool = False) -> None:
-    """A live view of the agents, the grants and the latest denials. Ctrl-C leaves it.
+    """A live view of the open questions, the agents, the grants and the latest denials.
+
+    Ctrl-C leaves it.
 
     Args:
         once: Print the view and exit, as it does when the output is not a terminal.
@@ -136,10 +139,18 @@ def view(denials: deque[Event], height: int = sys.maxsize) -> tuple[RenderableTy
         for e in denials.copy()
     ]
     grants = list(map(_grant_row, status.grants))
-    room = max(1, height - _HEADING_ROWS - len(agents) - len(denied))
+    asked = [
+        (q.grant, os.path.basename(q.workspace), q.target, q.command)
+        for q in status.questions[:_QUESTIONS]
+    ]
+    heading = ("GRANT", "PROJECT", "HOST", "TO ALLOW IT")
+    questions = [Group(_table("Waiting for you", heading, asked), "")] if asked else []
+    room = height - _HEADING_ROWS - len(agents) - len(denied) - (len(asked) + 3 if asked else 0)
+    room = max(1, room)
     if len(grants) > room:
         grants[room - 1 :] = [(f"… {len(grants) - room + 1} more", *[""] * 5)]
     tables = Group(
+        *questions,
         _table("Agents", _AGENT_COLUMNS, agents),
         "",
         _table("Grants", ("NAME", "GEN", "PROFILE", "WRITES", "EXPIRES", "ROOT"), grants),

@@ -13,29 +13,35 @@ from gateway.planes.admin.wire import Explanation
 
 def why(
     name: str,
-    operation: Literal["read", "write"] | None = None,
+    operation: Literal["read", "write", "connect"] | None = None,
     path: str | None = None,
     /,
     *,
     workspace: Workspace = ".",
     json: Json = False,
 ) -> int:
-    """Name the rule that decides a file call, or that decided a request. Exits 0 allowed, 1 denied.
+    """Name the rule that decides a file call or a connection, or that decided a request.
 
-    Where the grant's shell gets another answer, it gives that too.
+    Exits with 0 if it is allowed, or else 1. Where the grant's shell gets another answer than a
+    file call, it gives that too.
 
     Args:
         name: A grant's name; or alone, a request id from the log.
-        operation: `read` or `write`.
-        path: Relative to `--workspace`, which by default is the current directory.
+        operation: `read`, `write` or `connect`.
+        path: Relative to `--workspace`, by default the current directory. Or else `HOST:PORT`.
     """
     if operation is None:
         return _why_logged(name, json=json)
     if path is None:
-        raise invalid_params("give a path too: `gatewayd why NAME read|write PATH`")
+        usage = "connect HOST:PORT" if operation == "connect" else "read|write PATH"
+        what = "host" if operation == "connect" else "path"
+        raise invalid_params(f"give a {what} too: `gatewayd why NAME {usage}`")
     admin = AdminClient(workspace)
-    params = {"name": name, "operation": operation, "path": located(admin, path)}
-    found = admin.call_here("why", params, Explanation)
+    if operation == "connect":
+        found = admin.call_here("why.connect", {"name": name, "host": path}, Explanation)
+    else:
+        params = {"name": name, "operation": operation, "path": located(admin, path)}
+        found = admin.call_here("why", params, Explanation)
     verdict = "allowed" if found.allowed else "denied"
     with until_the_reader_leaves():
         print_json(found) if json else print(f"{verdict}: {plain(found.rule)}")

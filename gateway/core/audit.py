@@ -12,7 +12,7 @@ from gateway.core.log_file import NO_GRANT, Entry, LogFile, now
 
 _encode = msgspec.json.Encoder().encode
 
-Plane = Literal["pi", "nebula", "ee", "asp", "admin"]
+Plane = Literal["pi", "nebula", "ee", "asp", "admin", "net"]
 
 
 class RequestEvent(msgspec.Struct, omit_defaults=True, gc=False):
@@ -38,6 +38,8 @@ class RequestEvent(msgspec.Struct, omit_defaults=True, gc=False):
     stack: list[str] | None = None
     rule: Rule | None = None  # Of a denial.
     parent_request: str | None = None  # For a step, the id of its workflow's request.
+    bytes_sent: int | None = None  # Of a connection that was made: to the host,
+    bytes_received: int | None = None  # and from it.
     seq: int | None = None  # Set as it is written.
 
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, field
 
+from gateway.core import hosts as host_rules
 from gateway.core.errors import Invalid
 from gateway.core.globs import compiled
 from gateway.system.paths import split_mounts
@@ -40,6 +41,14 @@ def _check_globs(section: Section, *keys: str) -> None:
             raise ValueError(f"`{key}`: {error}") from None
 
 
+def _check_hosts(key: str, rules: Sequence[str] | None) -> None:
+    try:
+        for rule in rules or ():
+            host_rules.HostRule.parse(rule)
+    except Invalid as error:
+        raise ValueError(f"`{key}`: {error}") from None
+
+
 def _words(text: str) -> tuple[str, ...]:
     return tuple(text.split())
 
@@ -52,7 +61,7 @@ _FIRST_PROFILE_KEYS = _words(
     "actions read write trusted siblings gate_writes agent_kinds network git_read_only mounts"
     " writable_mounts pass_env env"
 )
-KEYS_THAT_OPEN_NOTHING = ("max_processes", "shared_memory_mb", "checkpoints")
+KEYS_THAT_OPEN_NOTHING = ("max_processes", "shared_memory_mb", "checkpoints", "ask")
 
 
 class Extras(Section, frozen=True, omit_defaults=True):
@@ -61,13 +70,20 @@ class Extras(Section, frozen=True, omit_defaults=True):
     mounts: tuple[HostPath, ...] = ()
     writable_mounts: tuple[HostPath, ...] = ()
     allow_secrets: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()  # They turn the filter on, and its questions off.
 
     def __bool__(self) -> bool:
-        return bool(self.mounts or self.writable_mounts or self.allow_secrets)
+        return bool(self.mounts or self.writable_mounts or self.allow_secrets or self.hosts)
 
     def added_to(self, earlier: Extensible) -> Extensible:
-        added: dict[str, tuple[str, ...]] = msgspec.structs.asdict(self)
-        both = {key: tuple(dict.fromkeys(getattr(earlier, key) + added[key])) for key in added}
+        both: dict[str, object] = {
+            key: tuple(dict.fromkeys(getattr(earlier, key) + getattr(self, key)))
+            for key in ("mounts", "writable_mounts", "allow_secrets")
+        }
+        if isinstance(earlier, Extras):
+            both["hosts"] = host_rules.appended(earlier.hosts, self.hosts)
+        elif self.hosts:
+            earlier = earlier.with_hosts(self.hosts, ask=False)
         return msgspec.structs.replace(earlier, **both)
 
 
@@ -91,9 +107,27 @@ class Profile(Section, frozen=True):
     shared_memory_mb: Annotated[int, Meta(ge=1, le=1 << 20)] = 1024  # The size of its /dev/shm.
     allow_secrets: tuple[str, ...] = ()  # Globs of the secrets that are not hidden from it.
     checkpoints: bool = True
+    hosts: tuple[str, ...] | None = None  # Any list, even an empty one, turns the filter on.
+    model_hosts: bool = False  # With the filter on, an agent may reach those of its kind too.
+    ask: bool = True  # About a host that is not listed. Otherwise it is refused at once.
+    keys: tuple[str, ...] = ()  # They turn the filter on too.
 
     def __post_init__(self) -> None:
         _check_globs(self, "read", "write", "allow_secrets")
+        _check_hosts("hosts", self.hosts)
+        if self.trusted and self.has_filter:
+            raise ValueError("`hosts` and `keys` need a sandbox, and a trusted profile has none")
+
+    @property
+    def has_filter(self) -> bool:
+        return self.hosts is not None or bool(self.keys)
+
+    def with_hosts(self, hosts: Sequence[str], *, ask: bool = True) -> "Profile":
+        """With the filter on and these rules last, unless it has no sandbox."""
+        if self.trusted:
+            return self
+        both = host_rules.appended(self.hosts or (), hosts)
+        return msgspec.structs.replace(self, hosts=both, ask=self.ask and ask)
 
     def identity(self) -> dict[str, object]:
         """The values from which a sandbox's home and an agent's sibling group get their names.
@@ -120,6 +154,7 @@ class Profile(Section, frozen=True):
 
 BUILT_IN_PROFILES = {
     "agent": Profile(),
+    "guarded": Profile(hosts=(), model_hosts=True),
     "reviewer": Profile(actions=(Action.FILES_READ, Action.MEMORY_READ), write=()),
     "read-only": Profile(
         actions=(Action.FILES_READ, Action.MEMORY_READ, Action.TERMINAL, Action.CHECKS),
@@ -228,6 +263,8 @@ class AgentKind(Section, frozen=True):
     # Whose options add the hooks.
     wiring: Literal["claude", "codex", "opencode", "pi", "gemini", ""] = ""
     pass_env: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()  # They are hidden from it wherever the filter is on.
+    hosts: tuple[str, ...] = ()  # Its model hosts beside those of its keys, as for a login.
 
     state: tuple[HostPath, ...] = ()  # Shown in its sandbox. A folder ends in `/`.
     settings: tuple[
@@ -255,6 +292,7 @@ class AgentKind(Section, frozen=True):
     restores_prompt: bool = False  # An interrupted prompt returns to the box, and Ctrl-C clears it.
 
     def __post_init__(self) -> None:
+        _check_hosts("hosts", self.hosts)
         _check_patterns(self, "working", "blocked", "idle")
         _check_patterns(self, "loading", "overlays", "panels", "failed")
         if self.input_box and "text" not in _compiled("input_box", self.input_box).groupindex:
@@ -264,6 +302,42 @@ class AgentKind(Section, frozen=True):
 def _built_in_kinds() -> dict[str, AgentKind]:
     table = Path(__file__).with_name("kinds.toml").read_bytes()
     return msgspec.toml.decode(table, type=dict[str, AgentKind])
+
+
+class Key(Section, frozen=True):
+    """A secret that the proxy puts into requests, so that no sandbox has it."""
+
+    variable: VariableName  # It holds a placeholder inside, and outside by default the key.
+    hosts: Annotated[tuple[str, ...], Meta(min_length=1)]
+    file: HostPath | None = None
+    command: str | tuple[str, ...] = ()  # Its words, or a line for the shell. It prints the key.
+    headers: tuple[str, ...] = ()  # Those that may carry it. By default, all.
+
+    def __post_init__(self) -> None:
+        _check_hosts("hosts", self.hosts)
+        if any(rule.is_wildcard or rule.refuses for rule in host_rules.parsed(self.hosts)):
+            raise ValueError("`hosts`: a key goes only to exact hosts, without `*` or `!`")
+        if self.file and self.command:
+            raise ValueError("give `file` or `command`, and not both")
+        if "\0" in "".join(self.command):
+            raise ValueError("`command` has a NUL")
+
+
+def _built_in_keys() -> dict[str, Key]:
+    headers = "authorization", "x-api-key", "x-goog-api-key"
+    anthropic, openai = "api.anthropic.com", "api.openai.com"
+    gemini = "generativelanguage.googleapis.com"
+    keys = {
+        "anthropic": ("ANTHROPIC_API_KEY", anthropic),
+        "anthropic-token": ("ANTHROPIC_AUTH_TOKEN", anthropic),
+        "claude-token": ("CLAUDE_CODE_OAUTH_TOKEN", anthropic),
+        "openai": ("OPENAI_API_KEY", openai),
+        "codex": ("CODEX_API_KEY", openai),
+        "gemini": ("GEMINI_API_KEY", gemini),
+        "google": ("GOOGLE_API_KEY", gemini, "aiplatform.googleapis.com"),
+        "openrouter": ("OPENROUTER_API_KEY", "openrouter.ai"),
+    }
+    return {name: Key(key[0], key[1:], headers=headers) for name, key in keys.items()}
 
 
 class Agents(Section, frozen=True):
@@ -341,6 +415,7 @@ class ProviderSettings(Section, frozen=True):
 
     def __post_init__(self) -> None:
         _check_globs(self, "read", "files", "settings_files")
+        _check_hosts("network", self.network)
         if not (self.command or self.sarif or self.ruff) or (self.command and self.sarif):
             raise ValueError("give one of `command`, `sarif` and `ruff`")
         if self.sarif and not self.files:
@@ -365,8 +440,11 @@ class Project(Section, frozen=True):
     copy: tuple[Line, ...] = ()  # Into each new worktree. They are lines of an ignore file.
     setup: Annotated[str, Meta(pattern=r"^[^\x00]*$")] = ""  # A shell command, run there.
     setup_seconds: Annotated[float, Meta(gt=0, le=86_400)] = 1800
+    hosts: tuple[str, ...] | None = None  # Any list turns the filter on, for every sandbox here.
+    ask: bool = True
 
     def __post_init__(self) -> None:
+        _check_hosts("hosts", self.hosts)
         _check_globs(self, "allow_secrets")
 
 
@@ -384,6 +462,7 @@ class Config(Section, frozen=True):
     memory: MemorySettings = MemorySettings()
     agents: Agents = Agents()
     kinds: dict[str, AgentKind] = field(default_factory=_built_in_kinds)
+    keys: dict[str, Key] = field(default_factory=_built_in_keys)
     notify: Notify = Notify()
     checks: CheckBudgets = CheckBudgets()
     providers: dict[str, ProviderSettings] = field(default_factory=_built_in_providers)
@@ -409,4 +488,7 @@ class Config(Section, frozen=True):
         """With what that project adds."""
         project = self.project(workspace)
         read_only, writable = split_mounts(project.mounts, workspace)
-        return Extras(read_only, writable, project.allow_secrets).added_to(self.profile(name))
+        profile = Extras(read_only, writable, project.allow_secrets).added_to(self.profile(name))
+        if project.hosts is None and not profile.has_filter:
+            return profile
+        return profile.with_hosts(project.hosts or (), ask=project.ask)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gateway.core.config import AgentKind, Config, Profile, Project, ProviderSettings, Section
+from gateway.core.config import AgentKind, Config, Key, Profile, Project, ProviderSettings, Section
 from gateway.core.errors import Invalid, Refused
 from gateway.system.paths import Paths, is_within
 
@@ -18,6 +18,7 @@ MAX_CONFIG_BYTES = 1 << 20
 _NAMED_TABLES: dict[str, type[Section]] = {
     "profiles": Profile,
     "kinds": AgentKind,
+    "keys": Key,
     "providers": ProviderSettings,
     "workspaces": Project,
 }
@@ -68,7 +69,20 @@ def _parse(document: dict[str, Any]) -> Config:
             raise ValueError(f"workspaces.{path}: the path must start with `/` or `~/`")
         if project.profile is not None and project.profile not in config.profiles:
             raise ValueError(f"workspaces.{path}.profile: there is no profile {project.profile!r}")
+    for name, profile in config.profiles.items():
+        _check_keys(config, f"profiles.{name}.keys", profile.keys)
+    for name, agent_kind in config.kinds.items():
+        _check_keys(config, f"kinds.{name}.keys", agent_kind.keys)
     return config
+
+
+def _check_keys(config: Config, where: str, names: tuple[str, ...]) -> None:
+    by_variable: dict[str, str] = {}
+    for name in names:
+        if name not in config.keys:
+            raise ValueError(f"{where}: there is no key {name!r}; add `[keys.{name}]`")
+        if (other := by_variable.setdefault(config.keys[name].variable, name)) != name:
+            raise ValueError(f"{where}: {other!r} and {name!r} have the same variable")
 
 
 def _convert(value: object, kind: type[T], where: str) -> T:

@@ -103,6 +103,7 @@ class Call:
         self.request_id: str | None = None
         self.record: GrantRecord | None = None  # Of the grant that the log names.
         self.target: str | None = None
+        self.traffic: tuple[int, int] | None = None  # The bytes sent and received.
         self.secret = ""  # The caller's credential, kept out of the log wherever it was put.
 
     def __enter__(self) -> Self:
@@ -226,6 +227,8 @@ class Call:
             target=self.target and self._clean(self.target),
             parent_request=self._parent_request and self._clean(self._parent_request),
         )
+        if self.traffic:
+            event.bytes_sent, event.bytes_received = self.traffic
         problem = self._note_failure(event, error) if error is not None else None
         dispatcher._log.request(event, self._grant_key, was_served=self._was_served)
         if problem and problem is not error:

@@ -11,6 +11,7 @@ from typing import TypeVar
 import msgspec
 import trio
 
+from gateway.core import hosts
 from gateway.core.config import Extras, Profile
 from gateway.core.errors import Denied, Ended, Rule, invalid_params
 from gateway.core.globs import compiled
@@ -41,9 +42,11 @@ class Amendment(msgspec.Struct, frozen=True, omit_defaults=True):
     read: tuple[str, ...] | None = None
     write: tuple[str, ...] | None = None
     extras: Extras = Extras()
+    hosts: tuple[str, ...] = ()  # From `allow` and `deny`. They never turn the filter on.
 
     def check(self) -> None:
-        """Refuse a bad glob."""
+        """Refuse a bad glob or host rule."""
+        hosts.parsed(self.hosts), hosts.parsed(self.extras.hosts)
         for patterns in (self.read, self.write, self.extras.allow_secrets):
             compiled(patterns or ())
 
@@ -52,8 +55,13 @@ class Amendment(msgspec.Struct, frozen=True, omit_defaults=True):
         changes: dict[str, object] = {key: v for key, v in globs.items() if v is not None}
         if isinstance(earlier, Amendment):
             changes["extras"] = self.extras.added_to(earlier.extras)
+            changes["hosts"] = hosts.appended(earlier.hosts, self.hosts)
             return msgspec.structs.replace(earlier, **changes)
-        return self.extras.added_to(msgspec.structs.replace(earlier, **changes))
+        profile = self.extras.added_to(msgspec.structs.replace(earlier, **changes))
+        return profile.with_hosts(self.hosts) if profile.has_filter else profile
+
+    def without_hosts(self) -> "Amendment":
+        return msgspec.structs.replace(self, hosts=())
 
 
 class GrantRecord(msgspec.Struct, frozen=True, kw_only=True):
@@ -73,6 +81,7 @@ class GrantRecord(msgspec.Struct, frozen=True, kw_only=True):
     agent_kind: str | None = None  # If it was made for an agent, and so ends with that one's pane.
     amendment: Amendment = Amendment()
     ceilings: tuple[Profile, ...] = ()  # Further profiles that it must keep within.
+    run_kind: str | None = None  # If it was made for a `gatewayd run` of a known agent.
 
 
 def check_name(name: str) -> None:
@@ -105,6 +114,7 @@ class Grant:
         self.control_socket = self.directory.control_socket if parent else paths.admin_socket
         self.ee_socket = self.directory.ee_socket if parent else paths.ee_socket(record.workspace)
         self.name, self.generation = record.name, record.generation
+        self.kind = record.agent_kind or record.run_kind
         self.children: dict[Grant, None] = {}
         self.lineage: tuple[Grant, ...] = (self, *(parent.lineage if parent else ()))
         self.owner, self.is_owner = self.lineage[-1], parent is None
@@ -130,6 +140,8 @@ class Grant:
         # A profile that was passed on follows its source, so an amendment reaches the children.
         if parent and not parent.is_owner and base == parent.record.profile:
             base = parent.profile
+        elif parent and base.has_filter and base.hosts == parent.record.profile.hosts:
+            base = msgspec.structs.replace(base, hosts=parent.profile.hosts)  # Only globs differ.
         self.profile: Profile = record.amendment.applied_to(base)
         rules = Rules.of(self.name, self.profile)
         for ceiling in record.ceilings:
@@ -147,8 +159,9 @@ class Grant:
             and self.sibling_group == other.sibling_group
             and self.rules.siblings
             and other.rules.siblings
-            # Or the narrower could have the wider act for it.
-            and self.record.amendment == other.record.amendment
+            # Or the narrower could have the wider act for it. But to answer one agent's question
+            # about a host must not break off the work between the two.
+            and self.record.amendment.without_hosts() == other.record.amendment.without_hosts()
             and self.record.ceilings == other.record.ceilings
         )
 

@@ -81,6 +81,7 @@ class NewGrant(NamedTuple):
     agent_kind: str | None = None
     amendment: Amendment = Amendment()
     ceilings: tuple[Profile, ...] = ()
+    run_kind: str | None = None
 
 
 @dataclass
@@ -274,6 +275,7 @@ class Registry:
             agent_kind=new.agent_kind,
             amendment=new.amendment,
             ceilings=new.ceilings,
+            run_kind=new.run_kind,
         )
         with trio.CancelScope(shield=True):  # What is stored must also go live, or end.
             try:
@@ -324,8 +326,9 @@ class Registry:
             grant.require_live(self._clock.now())
             changes.check()
             if changes.read and changes.write is None:  # As it would in a new grant.
-                changes = Amendment(changes.read, grant.profile.narrowed(changes.read, ()).write)
-            amendment = changes.applied_to(grant.record.amendment)
+                write = grant.profile.narrowed(changes.read, ()).write
+                changes = msgspec.structs.replace(changes, write=write)
+            (amendment := changes.applied_to(grant.record.amendment)).check()
             record = msgspec.structs.replace(grant.record, amendment=amendment)
             with trio.CancelScope(shield=True):  # What is stored must also take effect.
                 await self._state.update_grant(record)

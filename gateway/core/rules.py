@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gateway.core.config import Action, Profile
 from gateway.core.globs import Globs, compiled
+from gateway.core.hosts import HostRule
 from gateway.system.paths import is_within
 
 
@@ -15,6 +16,14 @@ class Scope(NamedTuple):
 
     holder: str
     globs: Globs
+
+
+class HostScope(NamedTuple):
+    """Rules that a connection must pass, with the name of the grant that has them."""
+
+    holder: str
+    rules: tuple[HostRule, ...]
+    model_hosts: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +50,13 @@ class Rules:
     shared_memory_mb: int
     allow_secrets: tuple[Scope, ...]  # Unlike for `read`, none allows nothing.
     checkpoints: bool
+    hosts: tuple[HostScope, ...]  # Innermost first. With none, the network is open or off.
+    ask: bool
+    keys: tuple[str, ...]
 
     @classmethod
     def of(cls, holder: str, profile: Profile) -> "Rules":
+        hosts = tuple(map(HostRule.parse, profile.hosts or ()))
         return cls(
             actions=frozenset(profile.actions),
             read=_scopes(holder, profile.read),
@@ -64,7 +77,15 @@ class Rules:
             if (allowed := profile.allow_secrets)
             else (),
             checkpoints=profile.checkpoints,
+            hosts=(HostScope(holder, hosts, profile.model_hosts),) if profile.has_filter else (),
+            ask=profile.ask,
+            keys=profile.keys,
         )
+
+    @property
+    def is_filtered(self) -> bool:
+        """Whether its sandboxes reach the network through the daemon."""
+        return self.network and bool(self.hosts)
 
     @property
     def may_commit(self) -> bool:
@@ -108,6 +129,9 @@ class Rules:
             shared_memory_mb=min(self.shared_memory_mb, bound.shared_memory_mb),
             allow_secrets=secrets if self.allow_secrets and bound.allow_secrets else (),
             checkpoints=self.checkpoints,
+            hosts=self.hosts + outer.hosts,
+            ask=self.ask and outer.ask,
+            keys=tuple(name for name in self.keys if name in bound.keys),
         )
 
 

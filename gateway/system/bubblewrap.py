@@ -37,7 +37,7 @@ def options(sandbox: Sandbox, cwd: str, resources: ExitStack) -> tuple[list[str]
     words = ["--unshare-all"]
     if sandbox.ends_with_parent:
         words.append("--die-with-parent")
-    if sandbox.network:
+    if sandbox.network or sandbox.shared_network:
         words.append("--share-net")
     # A mount point holds only against processes of its own mount namespace, so allow no other.
     words += ["--unshare-user", "--disable-userns"]

@@ -15,7 +15,7 @@ from gateway.system import bubblewrap
 from gateway.system.command import Command
 from gateway.system.errors import HostError
 from gateway.system.process_records import enlist
-from gateway.system.sandbox import Limits, Mount, Sandbox, Surroundings
+from gateway.system.sandbox import Limits, Mount, Sandbox, SharedNetwork, Surroundings
 from gateway.system.system_mounts import is_system
 
 # Gives the path of a program that is safe to run outside a sandbox.
@@ -37,7 +37,14 @@ def command_for(
         sandbox = msgspec.structs.replace(sandbox, mounts=mounts)
     options, fds = bubblewrap.options(sandbox, cwd, resources)
     limited = [prlimit, *_limit_options(sandbox.limits), "--", *argv]
-    return Command([find("bwrap"), *options, "--", *limited], {}, "/", fds, True)
+    joining = entering(find, sandbox.shared_network) if sandbox.shared_network else []
+    return Command([*joining, find("bwrap"), *options, "--", *limited], {}, "/", fds, True)
+
+
+def entering(find: Find, network: SharedNetwork) -> list[str]:
+    """The words before a command that is to run in that namespace."""
+    namespaces = f"--user={network.user}", f"--net={network.net}"
+    return [find("nsenter"), *namespaces, "--preserve-credentials", "--"]
 
 
 def start_in_this_terminal(

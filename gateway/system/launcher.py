@@ -15,14 +15,15 @@ from typing import NamedTuple
 from gateway.system import processes
 from gateway.system.command import Command
 from gateway.system.errors import HostError
-from gateway.system.launch_command import RESTORE_SIGNALS, Find, command_for
+from gateway.system.launch_command import RESTORE_SIGNALS, Find, command_for, entering
 from gateway.system.process_records import ENLIST_IN_BASH
-from gateway.system.sandbox import Mount, Sandbox, Surroundings
+from gateway.system.sandbox import Mount, Sandbox, SharedNetwork, Surroundings
 from gateway.system.sandbox_remedies import remedy_for
 from gateway.system.system_mounts import system_mounts
 
 _OTHERWISE = "Without a sandbox only `--profile trusted` gets terminals, and it is not confined."
 _NOT_EXECUTED = (126, 127)
+_HELPER_SECONDS = 20
 
 
 class StartFailure(NamedTuple):
@@ -39,7 +40,9 @@ class Launcher:
 
     def programs_for(self, surroundings: Surroundings) -> dict[str, str]:
         """What `find` must know of, in `gatewayd run`."""
-        names = ("bwrap", "prlimit", "env") if isinstance(surroundings, Sandbox) else ("env",)
+        names = ["env"]
+        if isinstance(surroundings, Sandbox):
+            names += ["bwrap", "prlimit", *(["nsenter"] if surroundings.shared_network else [])]
         return {name: self._find(name) for name in names}
 
     @asynccontextmanager
@@ -64,6 +67,29 @@ class Launcher:
         limit: int,
     ) -> processes.Finished:
         return await processes.finish(self.spawn(surroundings, argv, cwd), seconds, limit)
+
+    async def run_in_network(
+        self, network: SharedNetwork | None, argv: Sequence[str], fd: int
+    ) -> None:
+        """Run a helper of our own in that network namespace, or in a new one. It inherits `fd`.
+
+        bubblewrap makes the namespace, because AppArmor may let no other program do that. It must
+        be allowed further user namespaces, since each sandbox is one.
+        """
+        if network:
+            words = entering(self._find, network)
+        else:
+            words = [self._find("bwrap"), "--unshare-user", "--unshare-net", "--die-with-parent"]
+            words += ["--dev-bind", "/", "/", "--"]
+        command = Command([*words, *argv], {}, "/", [fd])
+        done = await processes.run(command, seconds=_HELPER_SECONDS, limit=1024)
+        if done.status != 0:
+            said = done.stderr.text.strip() or f"no answer in {_HELPER_SECONDS} s"
+            raise HostError(
+                "network_unavailable",
+                f"a network namespace cannot be {'entered' if network else 'made'} ({said}). "
+                f"{remedy_for(said, self._find('bwrap'))}",
+            )
 
     def for_tmux(
         self,
@@ -121,7 +147,7 @@ class Launcher:
 
 def start_failure(done: processes.Finished, argv: Sequence[str]) -> StartFailure | None:
     """Why a program did not start in its sandbox. None if it did."""
-    by_bubblewrap = done.status == 1 and done.stderr.head.startswith(b"bwrap: ")
+    by_bubblewrap = done.status == 1 and done.stderr.head.startswith((b"bwrap: ", b"nsenter: "))
     by_prlimit = done.status in _NOT_EXECUTED and done.stderr.head.startswith(b"prlimit: ")
     if not (by_bubblewrap or (by_prlimit and argv[0] in done.stderr.text)):
         return None

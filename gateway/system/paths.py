@@ -138,6 +138,15 @@ class Paths:
         return self.state / "grant-files"
 
     @property
+    def network_records(self) -> Path:
+        return self.state / "networks"
+
+    @property
+    def authority_key(self) -> Path:
+        """That of the proxy's certificate authority."""
+        return self.state / "proxy-ca.key"
+
+    @property
     def writable_places(self) -> Path:
         return self.state / "writable-places"
 

@@ -10,7 +10,10 @@ from gateway.system.writable_places import WritablePlaces
 
 _PACKAGES = {"rg": "ripgrep", "bwrap": "bubblewrap"}
 # Every system has these, so they are found even when the PATH leaves the system's folders out.
-_BASIC = {"prlimit": "util-linux", **dict.fromkeys(("env", "sleep", "rm", "chmod"), "coreutils")}
+_BASIC = {
+    **dict.fromkeys(("prlimit", "nsenter"), "util-linux"),
+    **dict.fromkeys(("env", "sleep", "rm", "chmod"), "coreutils"),
+}
 _INSTALLERS = {
     "apt-get": "apt-get install",
     "dnf": "dnf install",

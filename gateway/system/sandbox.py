@@ -25,16 +25,24 @@ class Limits(msgspec.Struct, frozen=True):
     descriptors: int = 0
 
 
+class SharedNetwork(msgspec.Struct, frozen=True):
+    """A network namespace to start in, and the user namespace that owns it, by their paths."""
+
+    net: str
+    user: str
+
+
 class Sandbox(msgspec.Struct, frozen=True, tag=True):
     """Nothing is visible but `mounts`, and nothing is set but `env`."""
 
     mounts: list[Mount]
     env: dict[str, str]
-    network: bool = False
+    network: bool = False  # The host's.
     pinned: list[str] = []  # Folders that cannot be renamed.
     limits: Limits = Limits()
     notices: list[str] = []  # What the user must be told of it, since it would surprise them.
     ends_with_parent: bool = True  # False for a short command that must not be cut in two.
+    shared_network: SharedNetwork | None = None
 
 
 class Unconfined(msgspec.Struct, frozen=True, tag=True):

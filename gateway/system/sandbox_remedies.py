@@ -30,6 +30,12 @@ def remedy_for(said: str, bwrap: str) -> str:
         return "Install GNU coreutils 8.31 or later, whose `env` has --default-signal."
     if _sysctl("user.max_user_namespaces") == "0":
         return _set_sysctl("user.max_user_namespaces", 28633)
+    if _sysctl("user.max_net_namespaces") == "0":
+        return _set_sysctl("user.max_net_namespaces", 28633, "Network")
+    if said.startswith("nsenter: "):
+        return (
+            "Install util-linux. If AppArmor or SELinux confines its nsenter, let that call setns."
+        )
     if _sysctl("kernel.unprivileged_userns_clone") == "0":
         return _set_sysctl("kernel.unprivileged_userns_clone", 1)
     if _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
@@ -59,10 +65,10 @@ def _sysctl(name: str) -> str | None:
     return None
 
 
-def _set_sysctl(name: str, value: int) -> str:
+def _set_sysctl(name: str, value: int, kind: str = "User") -> str:
     file = "/etc/sysctl.d/60-gatewayd.conf"
     return _run(
-        f"User namespaces are turned off ({name} is 0). To turn them on",
+        f"{kind} namespaces are turned off ({name} is 0). To turn them on",
         f"echo '{name} = {value}' | sudo tee -a {file}",
         f"sudo sysctl -p {file}",
     )

@@ -11,6 +11,9 @@ from gateway.system import nofollow
 MAX_BYTES = 64 << 20
 # Claude Code keeps a Console login among its settings. The sandbox gets it as a variable.
 API_KEY = "primaryApiKey"
+# It also notes there, by their last 20 characters, which keys its user has agreed to use.
+_ANSWERS, _ANSWERED_BY = "customApiKeyResponses", 20
+PLACEHOLDER_END = "-hidden-by-gatewayd-"  # So that one answer holds for every placeholder.
 _ABSENT = object()
 
 
@@ -20,6 +23,7 @@ class Copy(NamedTuple):
     users: str
     own: str
     base: str  # The user's file as it last was, where no sandbox can write.
+    key_answer: str | None = None  # From `answer_about`, where a placeholder stands for the key.
 
 
 def refresh(copy: Copy) -> None:
@@ -31,6 +35,8 @@ def refresh(copy: Copy) -> None:
             nofollow.remove(copy.base)
         return
     users, own = _without_login(users), nofollow.read(copy.own, MAX_BYTES)
+    if copy.key_answer is not None:
+        users = _answering_for_placeholder(users, copy.key_answer)
     if users == base and own:
         return
     if own is None or not os.access(copy.own, os.W_OK):
@@ -57,6 +63,27 @@ def _without_login(content: bytes) -> bytes:
     if api_key_in(content) is None:
         return content
     return json.dumps({k: v for k, v in json.loads(content).items() if k != API_KEY}).encode()
+
+
+def answer_about(key: str, content: bytes) -> str:
+    """`approved` or `rejected`. Empty if the user has not been asked."""
+    with suppress(ValueError, RecursionError, AttributeError, TypeError):
+        answers = json.loads(content).get(_ANSWERS, {})
+        for answer in ("approved", "rejected"):
+            if key[-_ANSWERED_BY:] in answers.get(answer, ()):
+                return answer
+    return ""
+
+
+def _answering_for_placeholder(content: bytes, answer: str) -> bytes:
+    """And without the ends of the real keys."""
+    answers = {
+        each: [PLACEHOLDER_END] if each == answer else [] for each in ("approved", "rejected")
+    }
+    with suppress(ValueError, RecursionError, TypeError):
+        if _ANSWERS in (settings := json.loads(content)):
+            return json.dumps(settings | {_ANSWERS: answers}).encode()
+    return content
 
 
 def merged(base: bytes, users: bytes, own: bytes) -> bytes:

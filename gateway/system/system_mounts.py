@@ -49,6 +49,12 @@ def system_mounts() -> list[Mount]:
     return mounts
 
 
+def replaced(path: str, content: str) -> list[Mount]:
+    """Another text for one of the files in `MAY_LEAD_OUT`. Nothing if the system lacks it."""
+    place = _way_out(path) or os.path.realpath(path)
+    return [Mount("text", place, content=content)] if os.path.isfile(path) else []
+
+
 def _way_out(path: str) -> str | None:
     """What `path` has become at the first symlink that leaves the system directories.
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["gateway", "fuzzing"]):
-    from fuzzing import planes, search, terminal
+    from fuzzing import network, planes, search, terminal
     from fuzzing.target import TARGETS, Target
 
-__all__ = ["planes", "search", "terminal"]  # They fill TARGETS.
+__all__ = ["network", "planes", "search", "terminal"]  # They fill TARGETS.
 MAX_INPUT_BYTES = 4096
 HANG_SECONDS = 10
 

@@ -3,12 +3,14 @@
 import hashlib
 import os
 import random
+import socketserver
 import statistics
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -138,17 +140,61 @@ def checks(daemon, grant):
     owner(daemon).revoke(grant["name"])
 
 
+class _Echo(socketserver.StreamRequestHandler):
+    def handle(self):
+        with suppress(OSError):
+            for line in self.rfile:
+                self.wfile.write(line)
+
+
+@cache
+def _echo_port():
+    server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Echo)
+    server.daemon_threads = True
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return server.server_address[1]
+
+
+@contextmanager
+def network(daemon, grant):
+    nebula, name, port = Nebula(grant), grant["name"], _echo_port()
+    pane, echo = nebula.new_pane(), f"exec 3<>/dev/tcp/localhost/{port}"
+
+    def run(script):
+        return nebula.call("pane.exec", pane_id=pane, argv=["bash", "-c", script])["stdout"]
+
+    def step(word):
+        refused = run(f"head -1 </dev/tcp/{word}.test/22")
+        require(f"gatewayd allow {name} {word}.test:22" in refused, word, refused)
+        owner(daemon).call("hosts.allow", name=name, host=f"localhost:{port}")
+        echoed = run(f"{echo}; echo {word} >&3; head -1 <&3")
+        require(echoed == f"{word}\n", word, echoed)
+        owner(daemon).call("hosts.deny", name=name, host="localhost")
+
+    owner(daemon).call("publish", name=name, ports=[port + 1])
+    yield step
+    owner(daemon).call("hosts.allow", name=name, host=f"localhost:{port}")
+    nebula.call("pane.run", pane_id=pane, command=echo)  # The revoke meets this one open.
+    owner(daemon).revoke(name)
+
+
+def _grant_for(daemon, role, name):
+    return owner(daemon).grant(name, hosts=["example.test"] if role is network else [])
+
+
 ROLES = [*[files, memory, control, files] * 2, terminal, memory] * 10
+ROLES[18::20] = [network] * 5
 ROLES[10] = checks
 
 
 def _client(daemon, number, size, seed, over):
     rng, name, grants = random.Random(f"{seed} {number}"), f"c{number}", 0
+    role = ROLES[number % len(ROLES)]
     try:
         while not over.wait(rng.uniform(0, size.pause)):
-            grant, grants = owner(daemon).grant(name), grants + 1
+            grant, grants = _grant_for(daemon, role, name), grants + 1
             require((grant["name"], grant["generation"]) == (name, grants), name, grants)
-            with ROLES[number % len(ROLES)](daemon, grant) as step:
+            with role(daemon, grant) as step:
                 for _ in range(rng.randint(1, size.steps)):
                     step(f"w{rng.randrange(10**15)}")
                     if over.wait(rng.uniform(0, 2 * size.pause)):
@@ -167,7 +213,7 @@ def _usage(process):
 def _warm_up(daemon):
     """What the daemon opens on first use, and keeps, is no leak."""
     for role in dict.fromkeys(ROLES):
-        with role(daemon, owner(daemon).grant("first")) as step:
+        with role(daemon, _grant_for(daemon, role, "first")) as step:
             step("first")
 
 

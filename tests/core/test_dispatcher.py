@@ -19,10 +19,11 @@ from gateway.planes.admin.plane import METHODS as ADMIN
 from gateway.planes.ee.methods import METHODS as EE
 from gateway.planes.nebula.plane import LEGACY_VERBS
 from gateway.planes.nebula.plane import METHODS as NEBULA
+from gateway.planes.net.plane import METHODS as NET
 from gateway.planes.pi.operations import OPERATIONS
 from gateway.planes.pi.plane import BINDING
 from gateway.planes.pi.session import WINDING_DOWN
-from gateway.services.checks import callbacks, proxy
+from gateway.services.checks import callbacks
 from gateway.system.peers import Peer
 
 TABLES = (
@@ -34,14 +35,15 @@ TABLES = (
     BINDING,
     WINDING_DOWN,
     callbacks.METHODS,
-    proxy.METHODS,
+    NET,
 )
 # Spelled out, so that opening one to sandboxes, or adding one that is open, has to be meant.
 OWNER_ONLY = """agents.everywhere amend attach grant grant.vet health launched notices reload
     run.begin run.end stop workspace.add workspace.remove worktrees
-    checkpoints diff undo agent.log agent.merge agent.discard"""
+    checkpoints diff undo agent.log agent.merge agent.discard
+    hosts.allow hosts.deny hosts.forget keys.supply network publish"""
 WITHOUT_AN_ACTION = """access descriptor revoke revoke.targets status why runtime.describe PING bind
-    abort network/connect ee.daemon.capabilities ee.daemon.echo ee.daemon.shutdown"""
+    abort why.connect network/connect ee.daemon.capabilities ee.daemon.echo ee.daemon.shutdown"""
 WALK = """
 import json, os, socket, sys
 for method in sys.argv[1:]:

@@ -8,6 +8,7 @@ For a longer run: `GATEWAYD_MODEL_SEEDS="2 3 4" GATEWAYD_MODEL_ROUNDS=5 pytest T
 import json
 import os
 import random
+import socket
 import time
 from collections import Counter
 from contextlib import suppress
@@ -31,6 +32,9 @@ max_bytes = 1_000_000_000
 actions = ["files.read", "files.write", "memory.write", "terminal"]
 write = ["docs"]
 siblings = false
+[profiles.fenced]
+hosts = ["a.test"]
+ask = false
 [kinds.quiet]
 command = ["sleep", "3600"]
 resume = ["{id}"]
@@ -38,6 +42,7 @@ resume = ["{id}"]
 EVERYTHING = {"files.read", "files.write", "memory.read", "memory.write", "terminal"}
 PROFILES = {  # The actions, and the write globs if it has its own.
     "agent": (EVERYTHING, None),
+    "fenced": (EVERYTHING, None),
     "trusted": (EVERYTHING, None),
     "reviewer": ({"files.read", "memory.read"}, []),
     "scribe": (EVERYTHING - {"memory.read"}, ["docs"]),
@@ -54,6 +59,20 @@ GLOBS = {  # Spelled out, so that no matcher is shared with the daemon.
 }
 WHOLE_FOLDERS = ["**", "docs", "src/**", "{docs,src}/**"]
 NAMES = "abcde"
+# No name is looked up: only what the model takes for refused, and our own port, is connected to.
+_UNHEARD_PORT = socket.socket()
+_UNHEARD_PORT.bind(("127.0.0.1", 0))
+CLOSED = f"127.0.0.1:{_UNHEARD_PORT.getsockname()[1]}"
+HOST_RULES = {  # What each allows, and what more it refuses when it is denied.
+    "a.test": ({"a.test:443"}, {"a.test:22"}),
+    "a.test:22": ({"a.test:22"}, set()),
+    "*.a.test": ({"any.a.test:443", "b.a.test:443"}, set()),
+    "b.a.test": ({"b.a.test:443"}, set()),
+    CLOSED: ({CLOSED}, set()),
+}
+TARGETS = sorted({target for allowed, _ in HOST_RULES.values() for target in allowed})
+CONNECT = r"""exec 3<>/dev/tcp/127.0.0.1/1023
+printf 'CONNECT %s HTTP/1.0\r\n\r\n' $0 >&3; head -1 <&3"""
 
 
 class Fate(NamedTuple):
@@ -107,6 +126,7 @@ class Grant:
     ended: str | None = None
     own_pane: int | None = None  # An agent's.
     panes: list = field(default_factory=list)
+    hosts: list = field(default_factory=list)  # What was allowed or denied it; an owner's for all.
     unspent: list = field(default_factory=list, repr=False)
     spent: list = field(default_factory=list, repr=False)
     connections: dict = field(default_factory=dict, repr=False)
@@ -142,6 +162,20 @@ class Grant:
         if not all(covers(getattr(g, operation), path) for g in self.lineage):
             return denied("out_of_scope")
         return denied("protected_path") if path in protected and self.profile != "trusted" else None
+
+    def cannot_reach(self, target):
+        """Each ancestor must allow it. Each has the amendments of those above, and then its own."""
+        if self.profile != "fenced":
+            return None
+        verdicts, verdict = [], "out_of_scope"
+        for grant in reversed(self.lineage):
+            for rule, allows in grant.hosts if grant.parent else [*grant.hosts, ("a.test", True)]:
+                allowed, also_refused = HOST_RULES[rule]
+                if target in allowed or (target in also_refused and not allows):
+                    verdict = None if allows else "host_denied"
+            verdicts += [verdict] if grant.parent else []
+        worst = [word for word in ("host_denied", "out_of_scope") if word in verdicts]
+        return denied(worst[0]) if worst else None
 
     def cannot_launch(self):
         """A sandbox can be given only whole folders."""
@@ -186,7 +220,8 @@ class Run:
 
     def new_events(self):
         """An event is written before its reply is sent, so none is waited for."""
-        events = map(json.loads, self.log.read().splitlines())
+        events = list(map(json.loads, self.log.read().splitlines()))
+        self.connections = [event for event in events if event.get("plane") == "net"]
         return [e for e in events if e["event"] == "request" and e["peer_pid"] == os.getpid()]
 
     def check(self, plane, method, grant, fate, call, steps=()):
@@ -296,8 +331,8 @@ class Run:
         if not (action := start()):
             return None
         try:
-            (socket,) = set(self.daemon.home.glob("run/g/*/control.sock")) - before
-            access = msgspec.to_builtins(AdminClient(socket=socket).access())
+            (control,) = set(self.daemon.home.glob("run/g/*/control.sock")) - before
+            access = msgspec.to_builtins(AdminClient(socket=control).access())
         finally:
             if time.time() >= self.expiry:
                 raise TooLate
@@ -376,6 +411,7 @@ class Run:
 
         if again := self.new_agent(parent, agent.name, agent.profile, start):
             assert again.root == agent.root
+            again.hosts = list(agent.hosts)
             self.call_all(again)
 
     def start_family(self):
@@ -415,6 +451,64 @@ class Run:
             member.write = ["src/**"] if parent in member.lineage else member.write
         self.execute(parent, parent)
         self.fork(parent)
+
+    def change_hosts(self, grant, caller, allows, always=False):
+        rule, fate = self.random.choice(sorted(HOST_RULES)), None
+        if caller.parent:
+            fate = denied("owner_only")
+        elif grant.profile != "fenced":
+            fate = failed("not_filtered")
+        elif allows and (above := grant.parent.cannot_reach(min(HOST_RULES[rule][0]))):
+            is_mended = always and above.reason == "out_of_scope"
+            fate = None if is_mended else failed("beyond_ancestor")
+        params = {"name": grant.name, "host": rule} | ({"always": always} if allows else {})
+        if self.control(caller, "hosts.allow" if allows else "hosts.deny", fate, **params):
+            grant.hosts.append((rule, allows))
+            grant.lineage[-1].hosts += [(rule, True)] * always
+
+    def forget_host(self, owner):
+        rule = self.random.choice(sorted(HOST_RULES))
+        fate = None if (rule, True) in owner.hosts else failed("unknown_host")
+        self.control(owner, "hosts.forget", fate, host=rule)
+        owner.hosts = [each for each in owner.hosts if each != (rule, True)]
+
+    def connect(self, grant):
+        """What `why` says of each target, and what a real connection to one of them gets."""
+        if grant.ended:
+            return
+        for target in TARGETS:
+            said = self.control(grant, "why.connect", None, name=grant.name, host=target)
+            assert said["reason"] == (grant.cannot_reach(target) or OK).reason, (grant, target)
+        if grant.profile == "fenced" and grant.panes and not grant.cannot_launch():
+            refused = [target for target in TARGETS if grant.cannot_reach(target)]
+            target = self.random.choice([*refused, CLOSED])
+            argv = ["bash", "-c", CONNECT, target]
+            done = self.nebula(grant, "pane.exec", None, pane_id=grant.panes[0], argv=argv)
+            fate = grant.cannot_reach(target) or failed("unreachable")  # Nothing listens there.
+            assert done["stdout"].split()[1] == ("403" if fate.outcome == "denied" else "502")
+            (event,) = self.connections
+            assert (event["grant"], event["target"]) == (grant.name, target)
+            assert (event["outcome"], event["reason"]) == fate
+            self.seen[event["method"], event["reason"]] += 1
+
+    def fence_family(self):
+        """Three generations behind the filter, whose hosts keep changing."""
+        family = [self.grant("fenced", globs=([], []))]
+        self.open_pane(family[0])
+        for _ in range(2):
+            family.append(self.start_agent(family[-1], self.new_name(), "fenced"))
+        owner = family[0].parent
+        self.change_hosts(family[1], family[0], allows=True)
+        unfenced = self.grant("agent", self.new_name())
+        self.change_hosts(unfenced, unfenced.parent, allows=False)
+        for _ in range(30):
+            grant, allows = self.random.choice(family), self.random.random() < 0.7
+            self.change_hosts(grant, owner, allows, allows and self.random.random() < 0.3)
+            if self.random.random() < 0.3:
+                self.forget_host(owner)
+            self.connect(self.random.choice(family))
+        self.revoke(owner, family[2])
+        self.resume(family[2])
 
     def new_name(self):
         return f"n{self.random.getrandbits(32)}"
@@ -471,6 +565,7 @@ class Run:
         for grant in self.grants[-25:]:
             for call in (self.spent_handle, self.read_file, self.snapshot, self.list_memories):
                 call(grant)
+            self.connect(grant)
 
     def stop(self):
         self.restart(self.daemon.stop)
@@ -607,7 +702,7 @@ class Run:
         grant = grant or self.pick()
         files = [self.read_file, self.write_file, self.search_files]
         panes = [self.snapshot, self.read_pane, self.type_in_pane, self.execute, self.orchestrate]
-        for call in (*files, *panes, self.use_memory, self.list_memories, self.widen):
+        for call in (*files, *panes, self.use_memory, self.list_memories, self.widen, self.connect):
             call(grant)
 
     def play(self):
@@ -615,7 +710,7 @@ class Run:
         steps = [self.grant] * 14 + [self.start_agent] * 6 + [self.revoke] * 6
         steps += [self.call_all] * 30 + [self.open_pane, self.hand_over] * 4
         steps += [self.fork, self.resume, self.amend] * 3
-        steps += [self.start_family, self.fork_and_hand_over, self.expire]
+        steps += [self.start_family, self.fence_family, self.fork_and_hand_over, self.expire]
         self.random.shuffle(steps)
         for restart in (self.stop, self.kill):
             steps.insert(self.random.randrange(len(steps) // 2, len(steps)), restart)
@@ -639,6 +734,9 @@ MUST_BE_SEEN = {
     "runtime.orchestrate": "ok",
     "revoke": "ok unknown_grant own_grant",
     "amend": "ok",
+    "hosts.allow": "ok owner_only beyond_ancestor",
+    "hosts.deny": "ok not_filtered",
+    "network/connect": "out_of_scope host_denied unreachable",
     "grant": "owner_only",
 }
 

@@ -280,14 +280,14 @@ class Model(BaseHTTPRequestHandler):
             self.reply(200, reply)
 
 
-def _bring_up_loopback():
+def bring_up_loopback():
     set_flags, up_and_running = 0x8914, 0x49
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, set_flags, struct.pack("16sH22x", b"lo", up_and_running))
 
 
 if __name__ == "__main__":
-    _bring_up_loopback()
+    bring_up_loopback()
     server = ThreadingHTTPServer(("127.0.0.1", PORT), Model)
     server.folder = Path(sys.argv[1])
     threading.Thread(target=server.serve_forever, daemon=True).start()

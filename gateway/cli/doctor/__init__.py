@@ -65,6 +65,11 @@ async def _examine(paths: Paths, config: Path | None) -> list[Finding]:
             partial(machine.check_sandbox, programs),
             "reinstall bubblewrap, version 0.10 or later",
         ),
+        (
+            "network filter",
+            partial(machine.check_network_filter, programs),
+            "mend the sandbox first, and install util-linux for its nsenter",
+        ),
         ("sqlite", machine.check_sqlite, "install gatewayd with a Python whose SQLite has FTS5"),
         *(
             (f"{name} directory", partial(files.check_directory, path), move)

@@ -14,14 +14,16 @@ from gateway.cli.config import named_file
 from gateway.cli.doctor.findings import SECONDS, Failed, Note, output_of
 from gateway.core.config_file import load_config
 from gateway.services.sandbox.service import without_terminal
-from gateway.system import processes
+from gateway.system import processes, tcp
 from gateway.system.command import Command
 from gateway.system.errors import HostError
 from gateway.system.launcher import Launcher
+from gateway.system.network_namespace import NetworkNamespace
 from gateway.system.paths import Paths, is_within
 from gateway.system.programs import Programs
-from gateway.system.sandbox import Sandbox
-from gateway.system.system_mounts import MAY_LEAD_OUT, system_mounts
+from gateway.system.sandbox import Mount, Sandbox
+from gateway.system.sockets import LOOPBACK
+from gateway.system.system_mounts import MAY_LEAD_OUT, is_system, system_mounts
 from gateway.system.tmux import ControlClient
 
 OLDEST_TMUX = (3, 2)
@@ -125,6 +127,23 @@ async def _require_the_system_inside(launcher: Launcher) -> None:
                 f"{missing[0]} leads to {folder}, which sandboxes do not see",
                 f"add {folder} to `sandbox.toolchains` in the config",
             )
+
+
+async def check_network_filter(programs: Programs) -> str:
+    launcher = Launcher(programs.require)
+    with (
+        closing(await NetworkNamespace.make(launcher)) as namespace,
+        tcp.listen(await namespace.socket(), LOOPBACK, 80) as listener,
+    ):
+        bash = os.path.realpath(programs.require("bash"))
+        mounts = [*system_mounts(), *([] if is_system(bash) else [Mount("read", bash)])]
+        sandbox = Sandbox(mounts, {}, shared_network=namespace.paths)
+        argv = [bash, "-c", f": > /dev/tcp/{LOOPBACK}/80"]
+        done = await launcher.run(sandbox, argv, "/", seconds=SECONDS, limit=1024)
+        if done.status != 0:
+            raise Failed(f"a sandbox does not reach the proxy: {done.stderr.text.strip()}")
+        listener.accept()[0].close()
+    return "a sandbox in a namespace of its own reaches the proxy"
 
 
 async def check_sqlite() -> str:

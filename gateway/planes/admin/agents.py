@@ -50,6 +50,7 @@ def _vet(context: Context, params: wire.StartParams) -> StartRequest:
         params.environment,
         must_run=True,
         extras=extras_of(params),
+        publishes=bool(params.publish),
         progress=context.progress,
     )
     return agents.vet(caller, name, params.kind, None, params.profile, options)
@@ -77,6 +78,7 @@ async def resume(context: Context, params: wire.ResumeParams) -> dict[str, Any]:
         environ=params.environment,
         must_run=True,
         extras=extras_of(params),
+        publishes=bool(params.publish),
         progress=context.progress,
     )
     return _started(await agents.resume(context.authority, params.name, params.profile, options))

@@ -20,6 +20,7 @@ from gateway.services.grants.service import Grants
 from gateway.services.grants.workspaces import Workspaces
 from gateway.services.history.service import History
 from gateway.services.memory.service import Memories
+from gateway.services.network.service import Networks
 from gateway.services.sandbox.watch import SandboxWatch
 from gateway.services.terminal.service import Terminals
 from gateway.system.peers import Peer
@@ -41,6 +42,7 @@ class Host:
     writer: Writer
     history: History
     finishing: Finishing
+    networks: Networks
     describe_pi: Callable[[Authority, str], Awaitable[object]]
     is_pi_bound: Callable[[Grant], bool]
     tcp_port: int | None

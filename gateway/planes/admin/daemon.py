@@ -10,6 +10,27 @@ from gateway.planes.admin.context import METHODS, Context, Host
 from gateway.system.timestamps import timestamp_of
 
 
+def hosts_of(host: Host, grant: Grant) -> list[str] | None:
+    if not grant.rules.is_filtered:
+        return None
+    return [str(rule) for rule in host.networks.policy.own_rules(grant)]
+
+
+def questions_of(host: Host, grants: list[Grant]) -> list[wire.Question]:
+    return [
+        wire.Question(
+            grant.name,
+            grant.workspace.path,
+            str(q.destination),
+            q.command,
+            timestamp_of(q.asked_at),
+        )
+        for grant in grants
+        if (network := host.networks.of(grant))
+        for q in network.questions.open.values()
+    ]
+
+
 def describe_grant(host: Host, grant: Grant) -> wire.GrantInfo:
     return wire.GrantInfo(
         name=grant.name,
@@ -25,6 +46,7 @@ def describe_grant(host: Host, grant: Grant) -> wire.GrantInfo:
         created_at=timestamp_of(grant.record.created_at),
         expires_at=timestamp_of(grant.expires_at) if grant.expires_at else None,
         pi_bound=host.is_pi_bound(grant),
+        hosts=hosts_of(host, grant),
     )
 
 
@@ -47,6 +69,7 @@ def status_of(host: Host, caller: Grant | None) -> wire.Status:
         workspaces=[_describe_workspace(host, owner) for owner in owners],
         grants=[describe_grant(host, grant) for grant in grants if not grant.ended],
         ending=[describe_grant(host, grant) for grant in grants if grant.ended],
+        questions=questions_of(host, grants),
     )
 
 

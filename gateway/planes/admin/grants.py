@@ -13,12 +13,13 @@ from gateway.core.grants import Amendment
 from gateway.core.methods import Effect, Who
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, Context, Host
-from gateway.planes.admin.daemon import describe_grant
+from gateway.planes.admin.daemon import describe_grant, hosts_of
 from gateway.services.grants.service import GrantRequest
 
 
 def extras_of(params: wire.WithExtras) -> Extras:
-    return Extras(tuple(params.mounts), tuple(params.writable_mounts), tuple(params.allow_secrets))
+    lists = params.mounts, params.writable_mounts, params.allow_secrets, params.hosts
+    return Extras(*map(tuple, lists))
 
 
 def _request(options: wire.GrantOptions) -> GrantRequest:
@@ -29,6 +30,7 @@ def _request(options: wire.GrantOptions) -> GrantRequest:
         options.ttl_seconds,
         options.replace,
         extras_of(options),
+        publishes=bool(options.publish),
     )
 
 
@@ -146,6 +148,7 @@ async def begin_run(context: Context, params: wire.RunParams) -> wire.RunPlan:
         run.programs,
         run.arguments,
         run.warnings,
+        hosts_of(context.host, made),
     )
 
 

@@ -20,7 +20,7 @@ from gateway.core.lines import Lines
 from gateway.core.progress import Progress
 from gateway.core.text import encodable
 from gateway.core.workspaces import Root
-from gateway.planes.admin import agents, checks, daemon, grants, history, memory, wire  # noqa: F401  They fill METHODS.
+from gateway.planes.admin import agents, checks, daemon, grants, history, memory, network, wire  # noqa: F401  They fill METHODS.
 from gateway.planes.admin.context import METHODS, Context, Host
 from gateway.planes.channel import Channel, Inspector
 from gateway.planes.conversation import converse

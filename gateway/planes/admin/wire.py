@@ -13,6 +13,8 @@ MAX_TTL_SECONDS = 10 * 366 * 86400
 
 Directory = Annotated[str, Meta(max_length=4096, pattern="^/[^\\x00]*$")]
 Arguments = Annotated[list[Annotated[str, Meta(max_length=32768)]], Meta(max_length=256)]
+HostText = Annotated[str, Meta(max_length=1024)]
+Ports = Annotated[list[Annotated[int, Meta(ge=1024, le=65535)]], Meta(max_length=64)]
 RequestId = int | Annotated[str, Meta(max_length=128)]
 
 
@@ -67,6 +69,8 @@ class WithExtras(InWorkspace, kw_only=True):
     mounts: Annotated[list[Directory], Meta(max_length=256)] = []
     writable_mounts: Annotated[list[Directory], Meta(max_length=256)] = []
     allow_secrets: Annotated[list[str], Meta(max_length=256)] = []
+    hosts: Annotated[list[HostText], Meta(max_length=256)] = []
+    publish: Ports = []  # They are only vetted here. The command publishes them afterwards.
 
 
 class GrantOptions(WithExtras, kw_only=True):
@@ -105,6 +109,7 @@ class RunPlan(msgspec.Struct):
     programs: dict[str, str]
     arguments: list[str] = []
     warnings: list[str] = []
+    hosts: list[str] | None = None  # Its rules, if the filter is on.
 
 
 class RunEndParams(Params):
@@ -231,6 +236,79 @@ class DiscardParams(NamedParams):
     dry_run: bool = False
 
 
+class HostParams(NamedParams):
+    host: HostText
+
+
+class AllowParams(HostParams):
+    always: bool = False
+
+
+class ForgetHostParams(InWorkspace):
+    host: HostText
+
+
+class PublishParams(NamedParams):
+    ports: Ports = []  # By default, all that are listening.
+    remove: bool = False
+
+
+class SupplyParams(InWorkspace):
+    environment: dict[str, str]
+
+
+class HostChange(msgspec.Struct):
+    name: str
+    host: str  # The rule, as it is kept.
+    amended: bool
+    remembered: bool
+
+
+class Published(msgspec.Struct):
+    port: int
+    host_port: int
+
+
+class Question(msgspec.Struct):
+    """A connection that waits for the user."""
+
+    grant: str
+    workspace: str
+    target: str
+    command: str
+    asked_at: str
+
+
+class OpenConnection(msgspec.Struct):
+    target: str
+    bytes_sent: int
+    bytes_received: int
+
+
+class KeyInfo(msgspec.Struct):
+    grant: str
+    key: str
+    variable: str
+    hosts: list[str]
+    lost: bool
+
+
+class GrantNetworkInfo(msgspec.Struct):
+    name: str
+    hosts: list[str]
+    published: list[Published]
+    connections: list[OpenConnection]
+
+
+class NetworkStatus(msgspec.Struct):
+    """Of one workspace."""
+
+    always: list[str]
+    questions: list[Question]
+    grants: list[GrantNetworkInfo]
+    keys: list[KeyInfo]
+
+
 class AttachParams(InWorkspace):
     pane_id: int | None = None
 
@@ -294,6 +372,7 @@ class GrantInfo(msgspec.Struct):
     created_at: str
     expires_at: str | None
     pi_bound: bool | None = None  # None from a daemon that is too old to say.
+    hosts: list[str] | None = None  # Its rules, if the filter is on.
 
 
 class Amended(msgspec.Struct):
@@ -323,6 +402,7 @@ class Status(msgspec.Struct):
     workspaces: list[WorkspaceInfo]
     grants: list[GrantInfo]
     ending: list[GrantInfo] = []  # They have ended, and something of them may still be running.
+    questions: list[Question] = []
 
 
 class WhyParams(InWorkspace):

@@ -28,6 +28,7 @@ from gateway.services.repo.service import Repositories
 from gateway.services.repo.states import ChangedPath
 from gateway.services.repo.worktrees import HOLDS_REPOSITORY
 from gateway.system.paths import is_within
+from gateway.system.timestamps import timestamp_of
 
 
 class Removal(msgspec.Struct, kw_only=True):
@@ -55,6 +56,8 @@ class Obstacle(msgspec.Struct):
 
 
 class Merge(Removal, kw_only=True):
+    workspace: str
+    started_at: str  # Of the agent.
     into: str  # A branch,
     onto: str  # at this commit.
     tip: str
@@ -204,7 +207,10 @@ class Finishing:
         counts = await merging.line_counts(base, source.commit)
         commits = await merging.states.commits(target.commit, source.commit) or []
         lines = [count or (0, 0) for count in counts.values()]
+        started_at = await self._history.started_at(owner, agent.name)
         plan = Merge(
+            workspace=agent.workspace,
+            started_at=timestamp_of(started_at, "microseconds"),
             name=agent.name,
             worktree=fork.path,
             branch=fork.branch,

@@ -27,6 +27,7 @@ from gateway.services.agents.roster import Agent, Roster
 from gateway.services.agents.setup import run_setup
 from gateway.services.agents.wiring import Wiring
 from gateway.services.history.service import History
+from gateway.services.network.service import vet_options
 from gateway.services.repo import layout
 from gateway.services.repo.model import Worktree
 from gateway.services.sandbox.service import Sandboxes, start_directory, without_terminal
@@ -51,6 +52,7 @@ class StartOptions(NamedTuple):
     must_run: bool = False  # Fail, and leave nothing, if the program cannot be run.
     extras: Extras = Extras()  # Only the owner may give any.
     progress: Progress = untold
+    publishes: bool = False  # Ports, as soon as it has started.
 
 
 @dataclass(frozen=True)
@@ -122,10 +124,12 @@ class Starter:
         grant = rights if isinstance(rights, NewGrant) else self._child_of(parent, name, rights)
         if options.read or options.write:
             grant = grant._replace(profile=grant.profile.narrowed(options.read, options.write))
-        if options.extras:
-            parent.require_owner("giving an agent a mount or a secret")
+        if options.extras or options.publishes:
+            parent.require_owner("giving an agent a mount, a secret, a host or a port")
             (more := Amendment(extras=options.extras)).check()
             grant = grant._replace(amendment=more.applied_to(grant.amendment))
+            profile = grant.amendment.applied_to(grant.profile)
+            vet_options(grant.profile_name, profile, options.extras, publishes=options.publishes)
         if any("\0" in word for word in options.arguments):
             raise invalid_params("an argument of the agent's has a NUL")
         if not parent.grant.is_owner:  # Its variables would choose mounts and programs.

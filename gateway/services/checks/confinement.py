@@ -43,7 +43,7 @@ def _shipped(module: str, *args: str) -> list[str]:
 
 
 def launch_of(
-    name: str, settings: ProviderSettings, host: Settings, closed: Sequence[str], proxy: Path | None
+    name: str, settings: ProviderSettings, host: Settings, closed: Sequence[str]
 ) -> tuple[Sandbox, list[str]]:
     """Its sandbox and its command line. `closed` are the workspaces and gatewayd's directories."""
     words = settings.command or settings.sarif or (settings.ruff,)
@@ -60,8 +60,6 @@ def launch_of(
         argv = _shipped("sarif", name, msgspec.json.encode(wrapped).decode())
     elif settings.ruff and not settings.command:
         argv = _shipped("ruff", name, program, *settings.settings_files)
-    if proxy:
-        argv = _shipped("relay", str(proxy), *argv)
 
     env = {key: os.environ[key] for key in _TOOLCHAIN_VARIABLES if key in os.environ}
     path = f"{os.path.dirname(program)}:{env.get('PATH', '')}"
@@ -72,8 +70,6 @@ def launch_of(
     mounts = toolchains.base_mounts([*tools, *installation.needed_paths(), program], home, closed)
     memory = settings.memory_mb * _MIB
     mounts.append(Mount("scratch", "/tmp", size=memory))
-    if proxy:
-        mounts.append(Mount("read", str(proxy.parent)))
     env |= {"HOME": home, "XDG_CACHE_HOME": "/tmp/cache", "LANG": "C.UTF-8"} | settings.env
     limits = Limits(shared_memory_bytes=memory, data_bytes=memory, descriptors=settings.descriptors)
     return Sandbox(mounts, env, limits=limits), argv

@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -16,19 +15,21 @@ from gateway.core.config import Action, Profile, ProviderSettings
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.errors import Invalid, explain
 from gateway.core.grants import Grant
+from gateway.core.hosts import Destination
 from gateway.core.registry import NewGrant, Registry
 from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks
-from gateway.services.checks import asp, confinement, proxy
+from gateway.services.checks import asp, confinement
 from gateway.services.checks.callbacks import Callbacks, provider_globs
 from gateway.services.checks.containment import Failure, malformed, read_reply, screen
 from gateway.services.checks.link import Link
 from gateway.services.checks.material import View
+from gateway.services.network.service import Networks
 from gateway.system.launcher import Launcher
 from gateway.system.peers import Peer
-from gateway.system.sockets import Listener
 
 PROFILE_NAME = "asp-provider"
+_USUAL_PORTS = {"http": 80, "https": 443}
 _DRAFT_VERSION = re.compile(rb'"(asp|check|edit)/0\.1"')
 
 
@@ -41,6 +42,7 @@ class Services:
     dispatcher: Dispatcher
     registry: Registry
     launcher: Launcher
+    networks: Networks
     tasks: Tasks
 
 
@@ -110,6 +112,8 @@ async def _run(
     """The life of one process, under a generation of its own."""
     registry = services.registry
     profile = Profile(actions=(Action.FILES_READ,), read=settings.read, write=(), network=False)
+    if settings.network:
+        profile = msgspec.structs.replace(profile, network=True, hosts=settings.network, ask=False)
     new = NewGrant(f"asp:{name}", PROFILE_NAME, profile, owner.root.path)
     grant = (await registry.grant(services.dispatcher.authorize(owner), new)).grant
     has_started = False
@@ -139,32 +143,27 @@ async def _serve(
     announce: Callable[[Running], None],
 ) -> None:
     dispatcher, registry = services.dispatcher, services.registry
-    socket = grant.directory.path / "net" / "proxy" if settings.network else None
     closed = [*registry.owners, *services.settings.policy.own_places]
-    with ExitStack() as resources:
-        listener = resources.enter_context(closing(Listener.unix(socket))) if socket else None
-        sandbox, argv = confinement.launch_of(name, settings, services.settings, closed, socket)
-        async with (
-            services.launcher.spawn(sandbox, argv, "/tmp") as child,
-            trio.open_nursery() as tasks,
-        ):
-            callbacks = Callbacks(dispatcher, name, grant, Peer(os.geteuid(), child.pid))
-            link = Link(child, callbacks.answer)
-            running = Running(grant, child.pid, link, callbacks, scope, tasks)
-            if listener:
-                tasks.start_soon(
-                    proxy.serve_proxy,
-                    listener,
-                    dispatcher,
-                    grant,
-                    lambda: running.granted.network_allowlist or [],
-                )
-            announce(running)
-            try:
-                await link.pump()
-            finally:
-                link.fail(Failure("unavailable", "health", "it was stopped"))
-            tasks.cancel_scope.cancel()
+    sandbox, argv = confinement.launch_of(name, settings, services.settings, closed)
+
+    def has_asked_for(destination: Destination) -> bool:
+        return asp.Destination(*destination) in (running.granted.network_allowlist or ())
+
+    if settings.network:
+        sandbox = await services.networks.confine_provider(grant, sandbox, has_asked_for)
+    async with (
+        services.launcher.spawn(sandbox, argv, "/tmp") as child,
+        trio.open_nursery() as tasks,
+    ):
+        callbacks = Callbacks(dispatcher, name, grant, Peer(os.geteuid(), child.pid))
+        link = Link(child, callbacks.answer)
+        running = Running(grant, child.pid, link, callbacks, scope, tasks)
+        announce(running)
+        try:
+            await link.pump()
+        finally:
+            link.fail(Failure("unavailable", "health", "it was stopped"))
+        tasks.cancel_scope.cancel()
 
 
 def _read_hello(reply: object) -> asp.Hello:
@@ -181,7 +180,7 @@ def _permissions(hello: asp.Hello, settings: ProviderSettings) -> asp.Permission
     """What it asked for, cut down by policy."""
     asked = hello.requested_permissions
     named = None if asked.network_allowlist is UNSET else asked.network_allowlist
-    allowlist = proxy.destinations(settings.network, named) if asked.network else []
+    allowlist = _destinations(settings.network, named) if asked.network else []
     # Each path must pass both lists. This is the nearest that one list can say.
     read = list(settings.read) if asked.read and settings.read != ("**",) else asked.read
     return asp.Permissions(
@@ -191,3 +190,19 @@ def _permissions(hello: asp.Hello, settings: ProviderSettings) -> asp.Permission
         network_allowlist=allowlist or UNSET,
         resource_limits=confinement.claimed_limits(settings),
     )
+
+
+def _destinations(
+    allowed: Sequence[str], asked: Sequence[asp.Destination] | None
+) -> list[asp.Destination]:
+    """The config's `HOST:PORT` entries, cut down to those that the provider named, if it did."""
+
+    def is_wanted(entry: Destination, wish: asp.Destination) -> bool:
+        port = wish.port or _USUAL_PORTS.get(str(wish.proto), entry.port)
+        return (wish.host.lower(), port) == entry
+
+    return [
+        asp.Destination(*entry)
+        for entry in map(Destination.parse, allowed)
+        if asked is None or any(is_wanted(entry, wish) for wish in asked)
+    ]

@@ -23,6 +23,7 @@ from gateway.services.agents.wiring import Wired, Wiring
 from gateway.services.files.explaining import beneath, explain_access
 from gateway.services.grants.runs import RunGrants
 from gateway.services.history.service import History
+from gateway.services.network.service import vet_options
 from gateway.services.sandbox.processes import GrantProcesses
 from gateway.services.sandbox.service import Sandboxes
 from gateway.services.sandbox.shell_access import ShellAccess
@@ -41,6 +42,8 @@ class GrantRequest(NamedTuple):
     ttl: float | None
     replace: bool
     extras: Extras
+    publishes: bool = False  # Ports, as soon as it is made.
+    run_kind: str | None = None
 
 
 class Run(NamedTuple):
@@ -83,10 +86,17 @@ class Grants:
         profile_name = request.profile or config.project(workspace).profile or "agent"
         profile = config.profile_in(workspace, profile_name).narrowed(request.read, request.write)
         (amendment := Amendment(extras=request.extras)).check()
+        vet_options(profile_name, profile, request.extras, publishes=request.publishes)
         if earlier := self._registry.by_name(owner.grant, name):
             self._require_replaceable(request, earlier)
         return NewGrant(
-            name, profile_name, profile, owner.root.path, request.ttl, amendment=amendment
+            name,
+            profile_name,
+            profile,
+            owner.root.path,
+            request.ttl,
+            amendment=amendment,
+            run_kind=request.run_kind,
         )
 
     def _require_replaceable(self, request: GrantRequest, earlier: Grant) -> None:
@@ -119,12 +129,13 @@ class Grants:
         dry_run: bool,
     ) -> Run:
         """Make a grant that ends with the client. A known agent is set up as in a pane."""
-        made = await self.make(owner, name, request)
+        config = self._settings.config
+        kind = kind_called(config, os.path.basename(command[0])) if command else None
+        made = await self.make(owner, name, request._replace(run_kind=kind))
         try:
             with made.grant.hold("run.begin"):
                 await self._runs.attach(made.grant, client_pid)
-                config, grant, wired = self._settings.config, made.grant, Wired()
-                kind = kind_called(config, os.path.basename(command[0])) if command else None
+                grant, wired = made.grant, Wired()
                 self._sandboxes.remember_environment(grant, environ)
                 found = await self._sandboxes.surroundings(made, environ, agent_kind=kind)
                 if kind:

@@ -11,6 +11,7 @@ import trio
 from gateway.core.audit import AuditLog
 from gateway.core.errors import NotFound, Refused
 from gateway.core.grants import Grant, Tally
+from gateway.core.host_policy import HostPolicy
 from gateway.core.registry import Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
@@ -68,11 +69,12 @@ class Workspaces:
         sandboxes: Sandboxes,
         memories: Memories,
         history: History,
+        hosts: HostPolicy,
     ) -> None:
         self._settings, self._paths, self._log = settings, settings.paths, log
         self._registry, self._state = registry, state
         self._repositories, self._sandboxes, self._memories = repositories, sandboxes, memories
-        self._history = history
+        self._history, self._hosts = history, hosts
         self._known: dict[str, _Known] = {}
         self._adding = trio.Lock()
 
@@ -183,6 +185,7 @@ class Workspaces:
         await self._state.carry_generations(old, new)
         keep_old = is_taken or not former.is_certain
         await self._memories.carry_over(old, new, keep_old=keep_old)
+        await self._hosts.carry_over(old, new, keep_old=keep_old)
         if not keep_old:
             await self._history.carry_over(old, new)
             with suppress(OSError):  # It had no homes, or the new path has some already.

@@ -172,6 +172,13 @@ class History(Follower):
                 log.screen = recording.screen()
         return log
 
+    async def started_at(self, owner: Authority, name: str) -> float:
+        """When that name's latest work began, across resumes. 0 if nothing is recorded of it."""
+        with suppress(NotFound):
+            async with self._asking(owner, name) as (_, (*_, series)):
+                return series.started_at
+        return 0
+
     async def summaries(
         self, owner: Authority, folders: Mapping[str, str]
     ) -> dict[str, views.Summary]:

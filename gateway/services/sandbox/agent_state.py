@@ -30,12 +30,17 @@ from gateway.system.shared_login import Login
 MAX_LEVELS = 4
 MAX_ENTRIES = 4000
 MAX_MOUNTS = 256  # For the entries of one folder of settings.
+CLAUDES_KEY = "ANTHROPIC_API_KEY"
 
 
 class AgentState:
     """It adds one kind's files to a view. `stores` is shared by grants of equal rights."""
 
-    def __init__(self, view: HostView, kind: AgentKind, stores: Path) -> None:
+    def __init__(
+        self, view: HostView, kind: AgentKind, stores: Path, hidden_key: str | None
+    ) -> None:
+        """`hidden_key` is the user's ANTHROPIC_API_KEY, if the sandbox will get a placeholder."""
+        self._hidden_key = hidden_key
         self._view, self._kind, self._stores = view, kind, stores
         self.followed = Followed([], [], [], [])
         self.env: dict[str, str] = {}
@@ -72,11 +77,14 @@ class AgentState:
         return os.path.realpath(folder)
 
     def _copy(self, users: str, own: str, base: str) -> None:
-        self.followed.copies.append(Copy(users, own, base))
+        answer = None
         if os.path.basename(own) == ".claude.json":
             content = nofollow.read(users, settings_copy.MAX_BYTES) or b""
             if key := settings_copy.api_key_in(content):
-                self.login_variables["ANTHROPIC_API_KEY"] = key
+                self.login_variables[CLAUDES_KEY] = key
+            if self._hidden_key:
+                answer = settings_copy.answer_about(self._hidden_key, content)
+        self.followed.copies.append(Copy(users, own, base, answer))
 
     def _show_copy(self, inside: str, real: str | None) -> None:
         own = f"{self._own_folder(inside)}/{os.path.basename(inside)}"

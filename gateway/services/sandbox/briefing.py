@@ -1,6 +1,7 @@
 """What an agent is told of its sandbox, so that it need not guess from errors."""
 
 import json
+import shlex
 from contextlib import suppress
 
 from gateway.core.authority import Authority
@@ -9,6 +10,11 @@ from gateway.core.grants import Grant
 
 _FILE = "briefing.txt"  # Among the grant's files.
 _MAX_NAMED = 6
+_OF_THE_FILTER = (
+    "- Only some hosts can be reached. A connection to another may wait for the user, and then "
+    "fails. `gatewayd why {0} connect HOST:PORT` gives the command with which the user allows it. "
+    "The user reaches a server of yours after `gatewayd publish {0}`."
+)
 
 
 def write_briefing(authority: Authority, masked: list[str]) -> None:
@@ -28,6 +34,7 @@ def write_briefing(authority: Authority, masked: list[str]) -> None:
         "Your home and /tmp are your own.",
         f"- Secrets read as empty: {named}{more}." if masked else "",
         "" if rules.network else "- There is no network.",
+        _OF_THE_FILTER.format(shlex.quote(authority.grant.name)) if rules.is_filtered else "",
         "" if rules.may_commit else "- Git is read-only.",
         "If that is in your way, do not work around it. Ask the user, who can change the grant.",
     ]

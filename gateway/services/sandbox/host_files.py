@@ -83,7 +83,8 @@ class HostFiles:
             view.put(mount)
         _show_profile_mounts(view, rules, reads_all=reads_all)
         folder = private.stores_of(self._paths, grant, rules)
-        state = agent_state.AgentState(view, kind or AgentKind(), folder)
+        hidden_key = env.get(agent_state.CLAUDES_KEY) if rules.is_filtered else None
+        state = agent_state.AgentState(view, kind or AgentKind(), folder, hidden_key)
         state.show(environ)
         settings = ToolSettings(view, environ, env)
         stores = Stores(view, folder, environ, chosen, settings.texts)

@@ -102,16 +102,19 @@ class Planner:
         mounts, pinned = _with_installation_read_only(
             host.mounts + git.other_mounts + of_root, [root, *host.shared]
         )
-        mounts += _masks(mounts, authority.policy.own_places)
+        mounts += _masks(mounts, [*authority.policy.own_places, *self._key_files()])
         mounts.append(Mount("read", str(self._paths.api)))
         mounts.append(Mount("read", str(grant.directory.path), guarded=True))
         limits = Limits(rules.max_processes, rules.shared_memory_mb << 20)
         notices = [*_say_what_is_hidden(tree.masked), *tree.notices, *host.notices, *git.notices]
-        sandbox = Sandbox(
-            mounts, env, rules.network, sorted({*tree.pinned, *pinned}), limits, notices
-        )
+        is_open = rules.network and not rules.is_filtered
+        sandbox = Sandbox(mounts, env, is_open, sorted({*tree.pinned, *pinned}), limits, notices)
         of_whole_root = search if root in reach.readable else None
         return Plan(sandbox, of_whole_root, bool(reach.writable), host.followed, tree.masked)
+
+    def _key_files(self) -> list[str]:
+        files = (key.file for key in self._settings.config.keys.values() if key.file)
+        return [os.path.realpath(os.path.expanduser(file)) for file in files]
 
     async def _to_protect(self, authority: Authority, search: Search, git: GitPart) -> Protection:
         root, paths = authority.root.path, search.protection.read_only

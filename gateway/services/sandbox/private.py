@@ -32,8 +32,12 @@ def home_of(paths: Paths, grant: Grant) -> Path:
 def stores_of(paths: Paths, grant: Grant, rules: Rules) -> Path:
     """Grants of equal rights share it. With other rights one could leave code for another."""
     rights = {field.name: getattr(rules, field.name) for field in dataclasses.fields(rules)}
-    for key in (*KEYS_THAT_OPEN_NOTHING, "allow_secrets"):
+    for key in (*KEYS_THAT_OPEN_NOTHING, "allow_secrets", "hosts", "keys"):
         del rights[key]
+    if rules.hosts:  # As they were at the start: a host that is allowed later moves nothing.
+        profiles = (g.record.amendment.extras.added_to(g.record.profile) for g in grant.lineage)
+        rights["hosts"] = {profile.hosts for profile in profiles if profile.hosts}
+        rights["keys"] = rules.keys
     if rules.allow_secrets:
         rights["allow_secrets"] = {globs.patterns for _, globs in rules.allow_secrets}
     rights["read"] = {globs.patterns for _, globs in rules.read}

@@ -18,6 +18,7 @@ from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import Tasks, open_tasks
 from gateway.services.history.service import History
+from gateway.services.network.service import Networks
 from gateway.services.repo import layout
 from gateway.services.repo.service import Repositories
 from gateway.services.sandbox import private, shell_access
@@ -78,12 +79,14 @@ class Sandboxes(Follower):
         planner: Planner,
         watch: SandboxWatch,
         history: History,
+        networks: Networks,
         tasks: Tasks,
         tcp_port: int | None,
     ) -> None:
         self._settings, self._paths, self._log = settings, settings.paths, log
         self._credentials, self._planner, self._tasks = registry.credentials, planner, tasks
         self._watch, self._history, self._tcp_port = watch, history, tcp_port
+        self._networks = networks
         self._trash = self._paths.cache / "trash"
         self._removing = trio.CapacityLimiter(2)
         self._environments: dict[Grant, dict[str, str]] = {}  # Never stored: they hold keys.
@@ -124,6 +127,10 @@ class Sandboxes(Follower):
         if kind:
             write_briefing(authority, plan.masked)
         sandbox = plan.sandbox
+        if authority.rules.is_filtered:
+            sandbox = await self._networks.confine(grant, sandbox, environ)
+        elif authority.rules.hosts:  # With no network, it has no use for a key.
+            sandbox = self._networks.without_keys(grant, sandbox)
         sandbox.notices.extend(warnings)
         shell_access.note_mounts(grant, sandbox.mounts)
         sandbox.env.update(self._identity(grant, pane_id, sandbox.env))
@@ -229,11 +236,14 @@ async def open_sandboxes(
     repositories: Repositories,
     watch: SandboxWatch,
     history: History,
+    networks: Networks,
     tcp_port: int | None,
 ) -> AsyncIterator[Sandboxes]:
     planner = Planner(settings, registry, state, launcher, repositories)
     async with open_tasks(log) as tasks:
-        sandboxes = Sandboxes(settings, log, registry, planner, watch, history, tasks, tcp_port)
+        sandboxes = Sandboxes(
+            settings, log, registry, planner, watch, history, networks, tasks, tcp_port
+        )
         with registry.followed_by(sandboxes):
             sandboxes.sweep(registry)
             yield sandboxes

@@ -1,0 +1,178 @@
+"""Which hosts a grant may connect to: by its rules, its ancestors', and its workspace's list."""
+
+import shlex
+from typing import NamedTuple
+
+import msgspec
+import trio
+
+from gateway.core.authority import Authority
+from gateway.core.errors import Denied, NotFound, Rule
+from gateway.core.grants import Grant
+from gateway.core.hosts import (
+    LOCALHOST,
+    Address,
+    Destination,
+    HostRule,
+    address_in,
+    appended,
+    kind_of,
+    parsed,
+)
+from gateway.core.rules import HostScope
+from gateway.core.settings import Settings
+from gateway.core.state import State
+
+_RECORD_KIND = "hosts"
+
+
+class HostDenied(Denied):
+    """A connection that the rules do not allow. `command` would allow it."""
+
+    def __init__(
+        self, reason: str, why: str, destination: Destination, holder: str, rule: HostRule | None
+    ) -> None:
+        self.holder, self.command = holder, allow_command(holder, destination)
+        super().__init__(
+            reason,
+            f"{holder!r} may not connect to {destination}: {why}. To allow it, the user runs: "
+            f"{self.command}",
+            Rule("hosts", holder, "connect", str(destination), str(rule) if rule else None),
+        )
+
+
+class Unlisted(HostDenied):
+    """No rule speaks of it, so the user may be asked."""
+
+
+class Permit(NamedTuple):
+    """The rule that allows a connection. Where ancestors differ, it is one with a wildcard."""
+
+    destination: Destination
+    holder: str
+    rule: HostRule
+
+    def against(self, address: Address) -> Denied | None:
+        """What stands against dialling one of the addresses that the host has."""
+        destination, kind = self.destination, kind_of(address)
+        if kind == "public" or destination.host == LOCALHOST or address_in(destination.host):
+            return None
+        if kind == "local":
+            named = Destination(
+                LOCALHOST if address.is_loopback else str(address), destination.port
+            )
+            why = (
+                f"{destination.host} leads there, and only a rule that names the address allows it"
+            )
+            return HostDenied("local_address", why, named, self.holder, self.rule)
+        if self.rule.is_wildcard:
+            why = f"its address is private, and {self.rule} reaches only public ones"
+            return HostDenied("private_address", why, destination, self.holder, self.rule)
+        return None
+
+
+def allow_command(name: str, destination: Destination) -> str:
+    dashes = ["--"] if name.startswith("-") else []
+    return shlex.join(["gatewayd", "allow", *dashes, name, str(destination.rule)])
+
+
+class _Remembered(msgspec.Struct):
+    """The stored form."""
+
+    workspace: str
+    hosts: tuple[str, ...]
+
+
+class HostPolicy:
+    """It decides connections, and keeps the rules that `allow --always` adds to a workspace."""
+
+    def __init__(self, settings: Settings, state: State) -> None:
+        self._settings, self._state = settings, state
+        self._remembered: dict[str, tuple[str, ...]] = {}
+        self._storing = trio.Lock()
+
+    def decide(self, authority: Authority, destination: Destination) -> Permit:
+        """By the name alone. Raises the denial of the outermost grant that lacks it."""
+        grant, permits, unlisted = authority.grant, [], None
+        if not grant.rules.network:
+            holder = grant.holder_of(lambda profile: not profile.network)
+            raise Denied(
+                "no_network",
+                f"{holder.name!r} has no network (rule profiles.{holder.record.profile_name}"
+                ".network); to allow it, grant again with another profile",
+                Rule("network", holder.name, "connect", str(destination)),
+            )
+        for scope in reversed(grant.rules.hosts):
+            rule = _deciding(self._rules_in(grant, scope), destination)
+            if rule and rule.refuses:
+                why = f"it is denied (rule {rule})"
+                raise HostDenied("host_denied", why, destination, scope.holder, rule)
+            if rule:
+                permits.append(Permit(destination, scope.holder, rule))
+            elif not unlisted:
+                why = "it is not among its hosts"
+                unlisted = Unlisted("out_of_scope", why, destination, scope.holder, None)
+        if unlisted:
+            raise unlisted
+        return max(permits, key=lambda permit: permit.rule.is_wildcard)
+
+    def own_rules(self, grant: Grant) -> list[HostRule]:
+        """Those of a filtered grant, in order. An ancestor's may allow less."""
+        return self._rules_in(grant, grant.rules.hosts[0])
+
+    def _rules_in(self, grant: Grant, scope: HostScope) -> list[HostRule]:
+        config, keys = self._settings.config, grant.rules.keys
+        implied = list(self.remembered(grant.workspace.path))
+        if scope.model_hosts and (kind := config.kinds.get(grant.kind or "")):
+            implied += kind.hosts
+            keys += kind.keys
+        implied += [host for key in keys if key in config.keys for host in config.keys[key].hosts]
+        return [*map(HostRule.parse, implied), *scope.rules]
+
+    def remembered(self, workspace: str) -> tuple[str, ...]:
+        return self._remembered.get(workspace, ())
+
+    async def restore(self) -> None:
+        for raw in await self._state.records(_RECORD_KIND):
+            stored = msgspec.json.decode(raw, type=_Remembered)
+            self._remembered[stored.workspace] = stored.hosts
+
+    async def remember(self, owner: Authority, rule: HostRule) -> None:
+        owner.require_owner("allowing a host")
+        async with self._storing:
+            workspace = owner.grant.workspace.path
+            await self._store(workspace, appended(self.remembered(workspace), [str(rule)]))
+
+    async def forget(self, owner: Authority, rule: HostRule) -> None:
+        owner.require_owner("forgetting a host")
+        async with self._storing:
+            workspace = owner.grant.workspace.path
+            if str(rule) not in (hosts := self.remembered(workspace)):
+                message = f"{rule} is not remembered here; `gatewayd hosts` lists those that are"
+                raise NotFound("unknown_host", message)
+            await self._store(workspace, tuple(host for host in hosts if host != str(rule)))
+
+    async def carry_over(self, old: str, new: str, *, keep_old: bool) -> None:
+        """For a workspace that has moved."""
+        async with self._storing:
+            if hosts := self.remembered(old):
+                await self._store(new, appended(hosts, self.remembered(new)))
+                if not keep_old:
+                    await self._store(old, ())
+
+    async def _store(self, workspace: str, hosts: tuple[str, ...]) -> None:
+        parsed(hosts)
+        with trio.CancelScope(shield=True):  # What is stored must also take effect.
+            stored = msgspec.json.encode(_Remembered(workspace, hosts))
+            await self._state.put_record(_RECORD_KIND, workspace, stored)
+            self._remembered[workspace] = hosts
+
+
+def _deciding(rules: list[HostRule], destination: Destination) -> HostRule | None:
+    """The last that matches, except that a later wildcard takes nothing from an exact name."""
+    found = None
+    for rule in rules:
+        is_exact = found and not found.refuses and not found.is_wildcard
+        if rule.matches(destination) and (rule.refuses or not is_exact):
+            found = rule
+    return found

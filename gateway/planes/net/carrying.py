@@ -1,0 +1,266 @@
+"""Carrying one connection from a sandbox: as a tunnel, as plain HTTP, or with keys put in."""
+
+from contextlib import suppress
+from enum import Enum, auto
+
+import h11
+import trio
+
+from gateway.core.authority import Authority
+from gateway.core.errors import Denied, GatewayError, Invalid, Rule, Unavailable
+from gateway.core.host_policy import HostDenied, Permit
+from gateway.core.hosts import LOCALHOST, Destination, address_in, host_named, is_same_host
+from gateway.planes.net import forwarding
+from gateway.planes.net.client_hello import ACCESS_DENIED, Opening, OpeningReader
+from gateway.planes.net.forwarding import Forwarder
+from gateway.services.network.grant_network import PROXY_PORT, GrantNetwork
+from gateway.services.network.http_end import HttpEnd
+from gateway.services.network.upstream import CONNECT_SECONDS, Route, verified
+from gateway.system import tcp
+from gateway.system.sockets import LOOPBACK
+from gateway.system.tcp import TcpStream
+
+OPENING_SECONDS = 30  # For a request's head, or a TLS handshake.
+_PARTING_SECONDS = 1
+_HTTP_PORT, _TLS_PORT = 80, 443
+
+
+class Way(Enum):
+    """How a program said where it wants to go."""
+
+    CONNECT = auto()
+    URL = auto()  # A request to the proxy for an http:// URL.
+    NAME = auto()  # It connected to the address that stands for a name.
+    ADDRESS = auto()  # To another one, most likely in search of a server inside.
+
+
+class Carrier:
+    """One client of a grant's network. The client of a proxy may name one host after another."""
+
+    def __init__(self, network: GrantNetwork, client: TcpStream) -> None:
+        self._network, self._client = network, client
+        self._arrived_at: tuple[str, int] = client.socket.getsockname()
+        self.way = Way.ADDRESS
+        self.route: Route | None = None
+        self.request: h11.Request | None = None  # One that is still to be served.
+        self._http: HttpEnd | None = None  # While a refusal can go to the client as a response.
+        self._is_relaying = False  # Then words of ours would be taken for the host's.
+
+    @property
+    def has_client_finished(self) -> bool:
+        return self._client.has_finished and self.route is not None
+
+    async def read_destination(self) -> Destination | None:
+        """None if the client of the proxy leaves without a word."""
+        address, port = self._arrived_at
+        if port != PROXY_PORT:
+            name = self._network.names.name_at(address)
+            self.way = Way.NAME if name else Way.ADDRESS
+            return Destination(name or (LOCALHOST if address == LOOPBACK else address), port)
+        self._http = self._http or HttpEnd(self._client, h11.SERVER)
+        if not (request := self.request or await self._first_request(self._http)):
+            return None
+        self.request, self.route = request, None
+        self.way = Way.CONNECT if request.method == b"CONNECT" else Way.URL
+        return forwarding.destination_of(request)
+
+    async def _first_request(self, http: HttpEnd) -> h11.Request | None:
+        with trio.move_on_after(OPENING_SECONDS):
+            return await forwarding.next_request(http)
+        return None
+
+    async def carry(self, authority: Authority, destination: Destination) -> None:
+        network = self._network
+        try:
+            permit = await self._permit(authority, destination)
+            with network.carrying(authority, destination) as connection:
+                is_http = self.way is Way.URL or destination.port == _HTTP_PORT
+                route = await network.upstream.open(permit, for_http=is_http)
+                self.route = connection.route = route
+                try:
+                    await self._carry(destination, route, is_http)
+                    route.wire.close()
+                finally:
+                    route.wire.cut()
+        except HostDenied as denial:
+            network.questions.note_refusal(destination, denial)
+            raise
+
+    async def _permit(self, authority: Authority, destination: Destination) -> Permit:
+        wants = self._network.provider_wants
+        if wants and not wants(destination):
+            raise Denied(
+                "out_of_scope",
+                "it is not in the provider's `network` list; add it there",
+                Rule("providers.network", authority.grant.name, "connect", str(destination)),
+            )
+        may_ask = self.way is not Way.ADDRESS
+        return await self._network.questions.permit(authority, destination, may_ask=may_ask)
+
+    async def _carry(self, destination: Destination, route: Route, is_http: bool) -> None:
+        request, self.request = self.request, None
+        if self.way is Way.URL:
+            assert self._http and request
+            forwarder = Forwarder(self._http, destination, route, None)
+            self.request = await forwarder.run(request, is_proxy=True)
+            return
+        if self._http:
+            self._client.unread(self._http.unparsed)
+            established = h11.Response(status_code=200, reason="Connection established", headers=[])
+            with suppress(trio.BrokenResourceError):
+                await self._http.send(established)
+            self._http = None
+        if is_http:
+            await self._forward(self._client, destination, route, with_keys=False)
+        elif self._network.keys.swaps_for(destination):
+            await self._intercept_or_tunnel(destination, route)
+        else:
+            await self._tunnel(destination, route)
+
+    async def _forward(
+        self, stream: trio.abc.Stream, destination: Destination, route: Route, *, with_keys: bool
+    ) -> None:
+        self._http = http = HttpEnd(stream, h11.SERVER)
+        if request := await self._first_request(http):
+            keys = self._network.keys if with_keys else None
+            await Forwarder(http, destination, route, keys).run(request, is_proxy=False)
+
+    async def _tunnel(self, destination: Destination, route: Route) -> None:
+        """The host may speak first. It hears nothing until the client's opening has passed."""
+        client, failures = self._client, list[GatewayError]()
+
+        async def pass_on_greeting() -> None:
+            with suppress(trio.BrokenResourceError):
+                while data := await route.stream.receive_some():
+                    self._is_relaying = True
+                    await passing.acquire()
+                    await client.send_all(data)
+                    passing.release()
+            nursery.cancel_scope.cancel()
+
+        passing, has_opened = trio.Semaphore(1), False
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(pass_on_greeting)
+            try:
+                await self._check_opening(destination)
+                await passing.acquire()
+                has_opened = True
+            except GatewayError as error:
+                failures.append(error)
+            nursery.cancel_scope.cancel()
+        if failures:
+            raise failures[0]
+        if has_opened:
+            await self._copy(route)
+
+    async def _copy(self, route: Route) -> None:
+        self._is_relaying = True
+        if not await tcp.copy_both_ways(self._client, route.stream):
+            self._client.cut()
+            route.wire.cut()
+
+    async def _intercept_or_tunnel(self, destination: Destination, route: Route) -> None:
+        """Keys go only over TLS."""
+        with trio.move_on_after(OPENING_SECONDS) as opening_time:
+            opening = await self._check_opening(destination)
+        if opening_time.cancelled_caught:
+            return
+        if not opening.is_tls:
+            await self._copy(route)
+            return
+        trust, host = self._network.trust, destination.host
+        secured = await self._answer_as(host)
+        self._http = http = HttpEnd(secured, h11.SERVER)
+        try:
+            with trio.fail_after(CONNECT_SECONDS):
+                stream = await verified(route.stream, host, await trust.verifying())
+        except trio.TooSlowError:
+            raise Unavailable(
+                "unreachable", f"{destination} does not finish its handshake"
+            ) from None
+        except Unavailable:
+            await self._first_request(http)  # A client takes no response before it has asked.
+            raise
+        await self._forward(secured, destination, Route(stream, route.wire), with_keys=True)
+        with trio.move_on_after(_PARTING_SECONDS):
+            await secured.aclose()
+
+    async def _answer_as(self, host: str) -> trio.abc.Stream:
+        context = await self._network.trust.issuer.context_for(host)
+        secured = trio.SSLStream(self._client, context, server_side=True, https_compatible=True)
+        self._is_relaying = True
+        with trio.move_on_after(OPENING_SECONDS), suppress(trio.BrokenResourceError):
+            await secured.do_handshake()
+            return secured
+        raise Invalid(
+            "proxy_not_trusted",
+            f"the program broke off TLS with the proxy, which answers for {host} to put in a "
+            "hidden key. Have it trust the file that SSL_CERT_FILE names in the sandbox",
+        )
+
+    async def _check_opening(self, destination: Destination) -> Opening:
+        """Look at the client's first bytes, which stay to be read."""
+        reader, opening = OpeningReader(expected=destination.port == _TLS_PORT), None
+        try:
+            while opening is None:
+                if not (data := await self._client.receive_some()):
+                    return Opening(is_tls=False)  # Of half a hello, nothing is passed on.
+                opening = reader.feed(data)
+        except trio.BrokenResourceError:
+            return Opening(is_tls=False)
+        self._client.unread(bytes(reader.received))
+        if opening.is_tls:
+            _require_agreement(opening.server_name, destination)
+        return opening
+
+    async def turn_away(self, error: GatewayError) -> None:
+        """As `refuse`, without waiting for the client."""
+        if self._arrived_at[1] in (PROXY_PORT, _HTTP_PORT):
+            await forwarding.refuse(HttpEnd(self._client, h11.SERVER), error)
+            self._client.close()
+
+    async def refuse(self, error: GatewayError) -> None:
+        """Tell the client, in the protocol that it speaks. A TLS alert has no room for a cause."""
+        client = self._client
+        if not self._http and not self._is_relaying:
+            await self._refuse_by_its_first_bytes(error)
+        elif self._http and self._http.state.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            await forwarding.refuse(self._http, error)
+        else:
+            client.cut()
+            return
+        client.finish_sending()
+        # Closing with input unread would reset the connection, and the refusal with it.
+        with trio.move_on_after(_PARTING_SECONDS), suppress(trio.BrokenResourceError):
+            while await client.receive_some():
+                pass
+
+    async def _refuse_by_its_first_bytes(self, error: GatewayError) -> None:
+        first = b""
+        with suppress(trio.BrokenResourceError):
+            with trio.move_on_after(_PARTING_SECONDS):
+                first = await self._client.receive_some()
+            if first.startswith(b"\x16") or error.reason == "bad_tls":
+                await self._client.send_all(ACCESS_DENIED)
+            elif b" HTTP/1." in first.partition(b"\n")[0]:
+                await forwarding.refuse(HttpEnd(self._client, h11.SERVER), error)
+            else:
+                with trio.move_on_after(_PARTING_SECONDS):
+                    await self._client.send_all(f"gatewayd: {error}\r\n".encode())
+
+
+def _require_agreement(server_name: str | None, destination: Destination) -> None:
+    """Hosts that share an address are told apart by this name. An address is never sent as one."""
+    if server_name is None:
+        if address_in(destination.host) or is_same_host(destination.host, LOOPBACK):
+            return
+    else:
+        with suppress(Invalid):
+            if is_same_host(host_named(server_name), destination.host):
+                return
+    named = f"the server name {server_name[:253]!a}" if server_name else "no server name"
+    raise Denied(
+        "wrong_server_name",
+        f"a connection to {destination} has {named} in its TLS hello",
+        Rule("server_name", subject=str(destination)),
+    )

@@ -1,0 +1,254 @@
+"""Passing HTTP requests on to one host, and its responses back, as they stream."""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from http import HTTPStatus
+
+import h11
+import trio
+
+from gateway.core.errors import Denied, GatewayError, Invalid, Refused, Rule, Unavailable
+from gateway.core.hosts import Destination, is_same_host
+from gateway.planes.net.swapping import Mask, with_keys
+from gateway.services.network.http_end import HttpEnd
+from gateway.services.network.keys import HiddenKeys
+from gateway.services.network.upstream import Headers, Route
+from gateway.system import tcp
+
+IDLE_SECONDS = 300  # Between two requests.
+SILENT_SECONDS = 3600  # Within one. A model can think for long before it answers.
+_LAST_WORDS_SECONDS = 1
+_URL = re.compile(rb"(?i)http://(?:[^/?#@]*@)?([^/?#]*)(.*)")
+_FOR_THE_PROXY = (b"proxy-authorization", b"proxy-connection")
+_STATUSES = {"websocket": 426, "too_many_connections": 503, "request_too_large": 431}
+
+
+async def next_request(client: HttpEnd) -> h11.Request | None:
+    """None if the client has left."""
+    try:
+        event = await client.receive()
+    except h11.RemoteProtocolError as error:  # Its text can quote a header.
+        if error.error_status_hint == HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE:
+            raise Invalid("request_too_large", "the request's headers are too long") from None
+        raise Invalid("invalid_request", "that is not an HTTP/1 request") from None
+    except trio.BrokenResourceError:
+        return None
+    return event if isinstance(event, h11.Request) else None
+
+
+def destination_of(request: h11.Request) -> Destination:
+    """Of a request to a proxy."""
+    if request.method == b"CONNECT":
+        return Destination.parse(request.target.decode())
+    if url := _URL.fullmatch(request.target):
+        return Destination.parse(url[1].decode(), 80)
+    raise Invalid("invalid_request", "a proxy takes CONNECT, or a whole http:// URL")
+
+
+async def refuse(client: HttpEnd, error: GatewayError) -> None:
+    """The status line has the cause too, since of a refused CONNECT clients show no more."""
+    usual = 400 if isinstance(error, Invalid) else 502 if isinstance(error, Unavailable) else 403
+    text = f"gatewayd: {error}".encode("ascii", "backslashreplace")
+    headers = [("Content-Type", "text/plain"), ("Content-Length", str(len(text) + 1))]
+    response = h11.Response(
+        status_code=_STATUSES.get(error.reason, usual),
+        reason=re.sub(rb"[^ -~]", b" ", text),
+        headers=[*headers, ("Connection", "close")],
+    )
+    # It is too late if a response has begun, and one to HEAD has no body.
+    with (
+        suppress(h11.LocalProtocolError, trio.BrokenResourceError),
+        trio.move_on_after(_LAST_WORDS_SECONDS),
+    ):
+        await client.send(response)
+        await client.send(h11.Data(data=text + b"\n"), h11.EndOfMessage())
+
+
+def _without(headers: Headers, names: Collection[bytes]) -> Headers:
+    return [(name, value) for name, value in headers if name.lower() not in names]
+
+
+def _headers_of(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
+    """With one way to tell where the body ends, so that the next hop cannot choose the other."""
+    is_chunked = any(name == b"transfer-encoding" for name, _ in message.headers)
+    return _without(message.headers.raw_items(), [b"content-length"] if is_chunked else [])
+
+
+class Forwarder:
+    """It serves a client's requests for one destination, over one connection to that.
+
+    With `keys`, both connections are TLS and the host's certificate has been verified.
+    """
+
+    def __init__(
+        self, client: HttpEnd, destination: Destination, route: Route, keys: HiddenKeys | None
+    ) -> None:
+        self._client, self._server = client, HttpEnd(route.stream, h11.CLIENT)
+        self._destination, self._proxy_headers, self._keys = destination, route.proxy_headers, keys
+        self._secrets: set[bytes] = set()
+
+    async def run(self, request: h11.Request, *, is_proxy: bool) -> h11.Request | None:
+        """Returns a request for another destination, if the client of a proxy goes on to one."""
+        while await self._exchange(await self._rewritten(request, is_proxy)):
+            if not (following := await self._next_request()):
+                break
+            request = following
+            if is_proxy and not self._is_for_us(request):
+                return request
+        return None
+
+    def _is_for_us(self, request: h11.Request) -> bool:
+        with suppress(Invalid):
+            return request.method != b"CONNECT" and destination_of(request) == self._destination
+        return False
+
+    async def _next_request(self) -> h11.Request | None:
+        """None too if the host hangs up meanwhile. The client then does as it would without us."""
+
+        async def watch_server() -> None:
+            with suppress(trio.BrokenResourceError):
+                await self._server.stream.receive_some(1)
+            waiting.cancel()
+
+        request, failure = None, None
+        with trio.move_on_after(IDLE_SECONDS) as waiting:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(watch_server)
+                try:
+                    request = await next_request(self._client)
+                except Invalid as error:
+                    failure = error
+                nursery.cancel_scope.cancel()
+        if failure:
+            raise failure
+        return None if waiting.cancel_called else request
+
+    async def _rewritten(self, request: h11.Request, is_proxy: bool) -> h11.Request:
+        headers, target = _without(_headers_of(request), _FOR_THE_PROXY), request.target
+        given = dict(request.headers)
+        host = given.get(b"host", str(self._destination).encode())
+        if is_proxy and (url := _URL.fullmatch(target)):
+            host, target = url[1], url[2] if url[2].startswith(b"/") else b"/" + url[2]
+        self._require_own(request, host, target)
+        headers = _without(headers, [b"host"])
+        is_websocket = given.get(b"upgrade", b"").lower() == b"websocket"
+        if not is_websocket:  # After any other upgrade there would be requests that we cannot see.
+            headers = _without(headers, (b"upgrade", b"http2-settings"))
+        if self._keys:
+            swaps = self._keys.swaps_for(self._destination)
+            headers, secrets = await with_keys(headers, swaps, self._keys)
+            self._secrets |= secrets
+            if secrets and is_websocket:
+                raise Refused("websocket", "a hidden key cannot go with a WebSocket; use HTTP")
+            if secrets:  # A key could not be found in a compressed response.
+                headers = _without(headers, [b"accept-encoding"])
+                headers.append((b"Accept-Encoding", b"identity"))
+        if self._proxy_headers is not None:
+            target, headers = b"http://" + host + target, headers + self._proxy_headers
+        try:
+            return h11.Request(
+                method=request.method, target=target, headers=[(b"Host", host), *headers]
+            )
+        except h11.LocalProtocolError:
+            raise Invalid("invalid_request", "a key cannot go in that header") from None
+
+    def _require_own(self, request: h11.Request, host: bytes, target: bytes) -> None:
+        destination = self._destination
+        named = Destination.parse(host.decode("ascii", "replace"))
+        if not is_same_host(named.host, destination.host):
+            raise Denied(
+                "wrong_host",
+                f"a request for {named.host} cannot go over a connection to {destination}",
+                Rule("server_name", subject=named.host),
+            )
+        if not target.startswith(b"/") or request.method == b"CONNECT":
+            raise Invalid("invalid_request", "a request to a host needs a path")
+        if self._keys and request.method.upper() in (b"TRACE", b"TRACK"):
+            message = "TRACE would show the key that is hidden"
+            raise Denied("trace", message, Rule("keys", subject=str(destination)))
+
+    async def _exchange(self, request: h11.Request) -> bool:
+        """Returns whether both connections can take another request."""
+        client, server, failures = self._client, self._server, list[GatewayError]()
+
+        async def upload() -> None:
+            with suppress(trio.BrokenResourceError):  # The host may have answered all the same.
+                await server.send(request)
+                while client.state.their_state is h11.SEND_BODY:
+                    try:
+                        event = await client.receive()
+                    except (h11.RemoteProtocolError, trio.BrokenResourceError):
+                        failures.append(Invalid("invalid_request", "the request's body broke off"))
+                        exchange.cancel_scope.cancel()
+                        return
+                    assert isinstance(event, h11.Data | h11.EndOfMessage)
+                    silence.relative_deadline = SILENT_SECONDS
+                    await server.send(event)
+
+        with trio.move_on_after(SILENT_SECONDS) as silence:
+            async with trio.open_nursery() as exchange:
+                exchange.start_soon(upload)
+                try:
+                    await self._download(silence)
+                except Unavailable as error:
+                    failures.append(error)
+                # A host that answers early may never read the rest.
+                exchange.cancel_scope.relative_deadline = _LAST_WORDS_SECONDS
+        if silence.cancelled_caught:
+            raise Unavailable(
+                "unreachable", f"{self._destination} is silent for {SILENT_SECONDS} s"
+            )
+        if failures:
+            raise failures[0]
+        if server.state.their_state is h11.SWITCHED_PROTOCOL:
+            await self._pass_through()
+        ends = client.state, server.state
+        is_done = all(state is h11.DONE for end in ends for state in end.states.values())
+        if not is_done or exchange.cancel_scope.cancelled_caught or server.unparsed:
+            return False
+        for end in ends:
+            end.start_next_cycle()
+        return True
+
+    async def _download(self, silence: trio.CancelScope) -> None:
+        client, mask = self._client, Mask(self._secrets)
+        with suppress(trio.BrokenResourceError):  # The client has left.
+            while self._server.state.their_state in (h11.IDLE, h11.SEND_RESPONSE, h11.SEND_BODY):
+                event = await self._from_server()
+                silence.relative_deadline = SILENT_SECONDS
+                if isinstance(event, h11.Data):
+                    if data := mask.feed(bytes(event.data)):
+                        await client.send(h11.Data(data=data))
+                elif isinstance(event, h11.Response | h11.InformationalResponse):
+                    await client.send(_passed_back(event, mask))
+                else:
+                    held = [h11.Data(data=data)] if (data := mask.finish()) else []
+                    await client.send(*held, h11.EndOfMessage())
+
+    async def _from_server(self) -> object:
+        try:
+            return await self._server.receive()
+        except (h11.RemoteProtocolError, trio.BrokenResourceError):
+            message = f"{self._destination} broke off, or does not speak HTTP/1"
+            raise Unavailable("bad_response", message) from None
+
+    async def _pass_through(self) -> None:
+        """After the upgrade to a WebSocket."""
+        client, server = self._client, self._server
+        with suppress(trio.BrokenResourceError):
+            for source, sink in (client, server), (server, client):
+                if source.unparsed:
+                    await sink.stream.send_all(source.unparsed)
+            await tcp.copy_both_ways(client.stream, server.stream)
+
+
+def _passed_back(
+    response: h11.Response | h11.InformationalResponse, mask: Mask
+) -> h11.Response | h11.InformationalResponse:
+    headers = [(mask.whole(name), mask.whole(value)) for name, value in _headers_of(response)]
+    if response.http_version < b"1.1":  # The client will be told 1.1, and would expect more.
+        headers = [*_without(headers, [b"connection"]), (b"Connection", b"close")]
+    return type(response)(
+        status_code=response.status_code, reason=mask.whole(response.reason), headers=headers
+    )

@@ -1,0 +1,1 @@
+"""The network of a grant that has host rules: its namespace, keys, questions and open ports."""

@@ -1,0 +1,210 @@
+"""The keys that are kept out of one grant's sandboxes, and the placeholders that stand for them."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import trio
+
+from gateway.core.config import Config, Key
+from gateway.core.errors import GatewayError, Refused
+from gateway.core.grants import Grant
+from gateway.core.hosts import Destination, HostRule
+from gateway.core.settings import Settings
+from gateway.core.state import fingerprint
+from gateway.services.network.record import KeyRecord, NetworkRecord
+from gateway.system import processes, toolchains
+from gateway.system.command import Command
+from gateway.system.errors import HostError
+from gateway.system.settings_copy import PLACEHOLDER_END
+
+MAX_KEY_BYTES = 16384
+COMMAND_SECONDS = 60  # A password manager may have to ask first.
+SHORTEST_SEARCHED = 8  # A shorter key would be found in any text.
+_KEY = re.compile(r"[!-~]+")
+
+
+class Swap(NamedTuple):
+    """What the proxy exchanges in a request's headers."""
+
+    name: str
+    placeholder: bytes
+    headers: frozenset[bytes]  # In lower case. Empty stands for all.
+
+
+def keys_of(config: Config, grant: Grant) -> dict[str, Key]:
+    """By name. Of two with one variable, the profile's outranks the kind's."""
+    kind = config.kinds.get(grant.kind or "")
+    names = (*(kind.keys if kind else ()), *grant.rules.keys)
+    if missing := [name for name in names if name not in config.keys]:
+        message = f"the config has no `[keys.{missing[0]}]` any more; put it back"
+        raise Refused("key_unavailable", message)
+    by_variable = {config.keys[name].variable: name for name in names}
+    return {name: config.keys[name] for name in by_variable.values()}
+
+
+class HiddenKeys:
+    """Their values are in memory alone. `above` are those of the grant's ancestors."""
+
+    def __init__(
+        self, settings: Settings, grant: Grant, record: NetworkRecord, above: Sequence["HiddenKeys"]
+    ) -> None:
+        self._settings, self._grant, self._record, self._above = settings, grant, record, above
+        self.records = record.stored.keys
+        self._values: dict[str, str] = {}
+        self._reading = trio.Lock()
+
+    async def take_in(self, environ: Mapping[str, str]) -> None:
+        """Those that exist. A placeholder for one that does not would displace a login."""
+        async with self._reading:
+            self.recover(environ)
+            for name, key in keys_of(self._settings.config, self._grant).items():
+                if name not in self.records and (value := await self._read(name, key, environ)):
+                    self.records[name] = KeyRecord(key.variable, key.hosts, key.headers, "")
+                    self._keep(name, value)
+
+    def hide_in(self, env: Mapping[str, str]) -> dict[str, str]:
+        """With a placeholder in each key's variable, and wherever else its value is."""
+        hidden = dict(env)
+        for name, record in self.records.items():
+            placeholder = self._placeholder(name)
+            for value in (self._values.get(name, ""), env.get(record.variable, "").strip()):
+                if len(value) >= SHORTEST_SEARCHED:
+                    hidden = {k: v.replace(value, placeholder) for k, v in hidden.items()}
+            hidden[record.variable] = placeholder
+        return hidden
+
+    def misdirected(self, env: Mapping[str, str]) -> list[str]:
+        """Notices of the base URLs that would get a placeholder where they expect the key."""
+        notices = {}
+        for name, record in reversed(self.records.items()):
+            maker = record.variable.partition("_")[0]
+            for variable in (v for v in env if v.endswith("_BASE_URL") and maker in v.split("_")):
+                if not self._goes_to(env[variable]):
+                    notices[variable] = (
+                        f"{variable} names a host that does not get {record.variable}. If it "
+                        f"should, and speaks TLS, add it to `keys.{name}.hosts` in the config"
+                    )
+        return list(notices.values())
+
+    def _goes_to(self, url: str) -> bool:
+        try:
+            parts = urlsplit(url)
+            destination = Destination(parts.hostname or "", parts.port or 443)
+        except ValueError:
+            return False
+        return parts.scheme == "https" and bool(self.swaps_for(destination))
+
+    @property
+    def hosts(self) -> list[str]:
+        named = (host for record in self.records.values() for host in record.hosts)
+        return sorted({HostRule.parse(host).host for host in named})
+
+    def swaps_for(self, destination: Destination) -> list[Swap]:
+        def is_for(rule: HostRule) -> bool:
+            return rule.host == destination.host and rule.matches(destination)
+
+        return [
+            Swap(
+                name,
+                self._placeholder(name).encode(),
+                frozenset(header.lower().encode() for header in record.headers),
+            )
+            for name, record in self.records.items()
+            if any(map(is_for, map(HostRule.parse, record.hosts)))
+        ]
+
+    async def value_of(self, name: str) -> bytes:
+        """After a restart, one that has a file or a command is read again."""
+        if name not in self._values:
+            async with self._reading:
+                if name not in self._values and (key := self._rereadable(name)):
+                    self._keep(name, await self._read(name, key, os.environ))
+        if name not in self._values:
+            raise Refused("key_lost", self.describe_loss(name))
+        return self._values[name].encode()
+
+    def lost(self) -> list[str]:
+        return [n for n in self.records if n not in self._values and not self._rereadable(n)]
+
+    def describe_loss(self, name: str) -> str:
+        variable = self.records[name].variable
+        return (
+            f"gatewayd was restarted, and no longer has the {variable} of {self._grant.name!r}. "
+            f"In a shell where that is set, the user runs: gatewayd keys --supply --workspace "
+            f"{shlex.quote(self._grant.workspace.path)}"
+        )
+
+    def recover(self, environ: Mapping[str, str]) -> None:
+        """The very keys that were lost. Another value could be that of another account."""
+        for name in self.records.keys() - self._values.keys():
+            value = environ.get(self.records[name].variable, "").strip()
+            if fingerprint(value).hex() == self.records[name].fingerprint:
+                self._values[name] = value
+
+    def supply(self, environ: Mapping[str, str]) -> None:
+        """Whatever the user gives for the keys that were lost."""
+        for name in self.lost():
+            if value := environ.get(variable := self.records[name].variable, "").strip():
+                self._keep(name, _checked(name, value, variable))
+
+    def _placeholder(self, name: str) -> str:
+        """It need be no secret: it is worth something only in this grant's namespace."""
+        return f"{self._grant.record.key}-{fingerprint(name).hex()[:8]}{PLACEHOLDER_END}"
+
+    def _keep(self, name: str, value: str) -> None:
+        self._values[name], self.records[name].fingerprint = value, fingerprint(value).hex()
+        self._record.save()
+
+    def _rereadable(self, name: str) -> Key | None:
+        key = self._settings.config.keys.get(name)
+        return key if key and (key.file or key.command) else None
+
+    async def _read(self, name: str, key: Key, environ: Mapping[str, str]) -> str:
+        """Empty if it comes from a variable that is not set."""
+        inherited = (keys._values[name] for keys in self._above if name in keys._values)  # noqa: SLF001
+        if value := next(inherited, ""):
+            return value
+        if not (key.file or key.command):
+            value = environ.get(key.variable, "").strip()
+            return value and _checked(name, value, key.variable)
+        source = key.file or "its command"
+        try:
+            content = await (self._from_file(key.file) if key.file else self._run(key, environ))
+        except (OSError, HostError, GatewayError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise Refused("key_unavailable", f"keys.{name}: {source}: {cause}") from None
+        return _checked(name, content.decode("utf-8-sig", "replace").strip(), source)
+
+    async def _from_file(self, file: str) -> bytes:
+        path = os.path.expanduser(file)
+        if place := self._settings.writable.holding(path):
+            raise Refused("key_unavailable", f"agents can read and write in {place}; move it out")
+        return await trio.to_thread.run_sync(
+            toolchains.read_real_file, os.path.realpath(path), MAX_KEY_BYTES
+        )
+
+    async def _run(self, key: Key, environ: Mapping[str, str]) -> bytes:
+        """Nothing that it prints goes into an error."""
+        programs, given = self._settings.programs, key.command
+        program, *rest = ("/bin/sh", "-c", given) if isinstance(given, str) else given
+        argv = [programs.require(os.path.expanduser(program)), *rest]
+        command = Command(argv, programs.environment(environ), "/")
+        done = await processes.run(command, seconds=COMMAND_SECONDS, limit=MAX_KEY_BYTES + 1)
+        if done.timed_out:
+            raise Refused("key_unavailable", f"it took over {COMMAND_SECONDS} s")
+        if done.status:
+            raise Refused("key_unavailable", f"it exited with {done.status}; run it to see why")
+        return bytes(done.stdout.head)
+
+
+def _checked(name: str, value: str, source: str) -> str:
+    if not _KEY.fullmatch(value) or len(value) > MAX_KEY_BYTES:
+        raise Refused(
+            "key_unavailable",
+            f"keys.{name}: {source} must give one word of ASCII, of at most {MAX_KEY_BYTES} bytes",
+        )
+    return value

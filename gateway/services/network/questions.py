@@ -1,0 +1,98 @@
+"""Connections to unlisted hosts, which wait for the user's answer."""
+
+import os
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+import trio
+
+from gateway.core.audit import AuditLog
+from gateway.core.authority import Authority
+from gateway.core.grants import Grant
+from gateway.core.host_policy import HostDenied, HostPolicy, Permit, Unlisted
+from gateway.core.hosts import Destination
+from gateway.services.notices import Notices, Place
+
+ASK_SECONDS = 30
+MAX_QUESTIONS = 16  # Of one grant at once. Past that, an unlisted host is refused without one.
+MAX_TOLD = 64  # Hosts of which one grant's user is told outside the log.
+
+
+@dataclass
+class Question:
+    destination: Destination
+    command: str  # It allows the host.
+    asked_at: float
+
+
+class Questions:
+    """Those of one grant. Connections to one destination share a question."""
+
+    def __init__(self, grant: Grant, policy: HostPolicy, log: AuditLog, notices: Notices) -> None:
+        self._grant, self._policy, self._log, self._notices = grant, policy, log, notices
+        self.open: dict[Destination, Question] = {}
+        self._waiting: Counter[Destination] = Counter()
+        self._notified: set[Destination] = set()
+        self._refused: set[Destination] = set()
+        self._rules_changed = trio.Event()
+
+    def rules_have_changed(self) -> None:
+        self._rules_changed.set()
+        self._rules_changed = trio.Event()
+
+    async def permit(
+        self, authority: Authority, destination: Destination, *, may_ask: bool
+    ) -> Permit:
+        try:
+            return self._policy.decide(authority, destination)
+        except Unlisted as denial:
+            has_room = destination in self.open or len(self.open) < MAX_QUESTIONS
+            if not (may_ask and authority.rules.ask and has_room):
+                raise
+            self._open(destination, denial.command)
+        try:
+            with trio.move_on_after(ASK_SECONDS):
+                while True:
+                    await self._rules_changed.wait()
+                    try:
+                        return self._policy.decide(authority, destination)
+                    except Unlisted as denial:
+                        self.open[destination].command = denial.command
+            return self._policy.decide(authority, destination)
+        finally:
+            self._close(destination)
+
+    def note_refusal(self, destination: Destination, denial: HostDenied) -> None:
+        """For `gatewayd run` to print, since few programs show why a proxy refused them."""
+        if destination not in self._refused and len(self._refused) < MAX_TOLD:
+            self._refused.add(destination)
+            place = Place(self._grant.workspace.path, self._grant.root.path)
+            self._notices.remember(place, str(denial))
+
+    def _open(self, destination: Destination, command: str) -> None:
+        self._waiting[destination] += 1
+        if destination in self.open:
+            return
+        self.open[destination] = Question(destination, command, time.time())
+        self._log.warning("host.asked", **self._about(destination), detail=command)
+        if destination not in self._notified and len(self._notified) < MAX_TOLD:
+            self._notified.add(destination)
+            workspace, name = self._grant.workspace.path, self._grant.name
+            self._notices.notify(
+                f"{name} wants to reach {destination}",
+                f"To allow it, run in {os.path.basename(workspace)}: {command}",
+                {"STATE": "host.asked", "WORKSPACE": workspace, "HOST": str(destination)}
+                | {"GRANT": name},
+            )
+
+    def _close(self, destination: Destination) -> None:
+        self._waiting[destination] -= 1
+        if not self._waiting[destination]:
+            del self._waiting[destination], self.open[destination]
+            self._log.info("host.settled", **self._about(destination))
+
+    def _about(self, destination: Destination) -> dict[str, object]:
+        record = self._grant.record
+        who = {"workspace": record.workspace, "grant": record.name, "generation": record.generation}
+        return who | {"target": str(destination)}

@@ -1,0 +1,41 @@
+"""What the next daemon needs in order to take up a grant's network. It holds no secret."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from gateway.system.private_files import make_private_directory, write_private_file
+
+
+class KeyRecord(msgspec.Struct):
+    """A hidden key, as it was set up at the launch that first had it."""
+
+    variable: str
+    hosts: tuple[str, ...]
+    headers: tuple[str, ...]
+    fingerprint: str
+
+
+class Stored(msgspec.Struct):
+    namespace: int = 0  # Its inode.
+    published: dict[int, int] = {}  # The host's port, by the one inside.
+    keys: dict[str, KeyRecord] = {}
+    proxies: dict[str, str] = {}  # The user's variables, without their passwords.
+
+
+class NetworkRecord:
+    """A folder of the state directory. It is not synced: a namespace does not outlast a crash."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._file = folder, folder / "network.json"
+        self.stored, self._saved = Stored(), b""
+        with suppress(OSError, msgspec.DecodeError):
+            self._saved = self._file.read_bytes()
+            self.stored = msgspec.json.decode(self._saved, type=Stored)
+
+    def save(self) -> None:
+        if (content := msgspec.json.encode(self.stored)) != self._saved:
+            make_private_directory(self.folder)
+            write_private_file(self._file, content)
+            self._saved = content
