@@ -1,5 +1,6 @@
 """The bare command: serve in the foreground."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -32,9 +33,11 @@ def serve(
 
     With no command, serves in the foreground.
     """
+    gc.disable()  # Loading makes little garbage, and looking for it is a quarter of the time.
     _import_structlog_without_rich()
     from gateway import daemon
 
+    gc.enable()
     workspaces = [os.path.realpath(path) for path in workspace] or default_workspaces()
     daemon.serve(
         daemon.Options(workspaces, config and config.resolve(), strict, nebula_tcp), _announce

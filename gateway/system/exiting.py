@@ -1,5 +1,6 @@
 """Leaving the process while an abandoned thread may be in native code."""
 
+import gc
 import os
 import sys
 import threading
@@ -12,6 +13,7 @@ NATIVE_THREAD = "native code"  # The name to give such a thread.
 def leave(status: int) -> NoReturn:
     """Python's teardown would unwind that thread and destroy its library, and either crashes."""
     if all(thread.name != NATIVE_THREAD for thread in threading.enumerate()):
+        gc.freeze()  # Or the teardown searches every object for cycles, several times.
         sys.exit(status)
     with suppress(OSError):
         sys.stdout.flush()

@@ -126,17 +126,21 @@ def make_folder(path: str) -> None:
             os.mkdir(name, dir_fd=folder)
 
 
-def create(path: str, content: bytes = b"") -> None:
-    """Make a small file. Raises FileExistsError if anything is there."""
+def create(path: str, content: bytes) -> None:
+    """Make a small file that a crash does not leave empty. FileExistsError if one is there."""
     with parent_of(path) as (folder, name):
-        fd = os.open(name, _NEW_FILE, 0o666, dir_fd=folder)
+        staged = f"{name}-{os.urandom(8).hex()}.lock"  # Git passes over such a name.
         try:
-            os.write(fd, content)
-        except OSError:
-            os.unlink(name, dir_fd=folder)
-            raise
+            with open(os.open(staged, _NEW_FILE, 0o666, dir_fd=folder), "wb") as file:
+                file.write(content)
+            try:
+                os.link(staged, name, src_dir_fd=folder, dst_dir_fd=folder, follow_symlinks=False)
+            except PermissionError:  # The file system has no hard links.
+                with open(os.open(name, _NEW_FILE, 0o666, dir_fd=folder), "wb") as file:
+                    file.write(content)
         finally:
-            os.close(fd)
+            with suppress(FileNotFoundError):
+                os.unlink(staged, dir_fd=folder)
 
 
 def rename(path: str, new_name: str) -> None:

@@ -36,6 +36,15 @@ def eventually(condition, seconds=20):
     return value
 
 
+def _measured_late(env):
+    """The words for `gatewayd`, and its environment. See measured.py."""
+    env = dict(env)
+    if not (settings := env.pop("COVERAGE_PROCESS_CONFIG", None)):
+        return [GATEWAYD], env
+    script = str(Path(__file__).with_name("measured.py"))
+    return [sys.executable, "-P", script], env | {"GATEWAYD_TEST_COVERAGE": settings}
+
+
 class Daemon:
     def __init__(self, base, *, covers_commands=True):
         self.base = base
@@ -75,10 +84,11 @@ class Daemon:
     def start(self, *args, strict=True, cwd=None):
         self._stderr = self.base / "stderr"
         with self._stderr.open("ab") as stderr:
+            program, env = _measured_late(self.env | self.coverage)
             self.process = subprocess.Popen(
-                [*self.prefix, GATEWAYD, *map(str, args), *["--strict"] * strict],
+                [*self.prefix, *program, *map(str, args), *["--strict"] * strict],
                 cwd=cwd or self.workspace,
-                env=self.env | self.coverage,
+                env=env,
                 stdin=subprocess.DEVNULL,
                 stderr=stderr,
             )
@@ -103,9 +113,9 @@ class Daemon:
         self.process.wait()
 
     def cli(self, *args, status=0, cwd=None, **options):
-        options.setdefault("env", self.env)
+        program, options["env"] = _measured_late(options.get("env", self.env))
         done = subprocess.run(
-            [*self.prefix, GATEWAYD, *map(str, args)],
+            [*self.prefix, *program, *map(str, args)],
             cwd=cwd or self.workspace,
             capture_output=True,
             text=True,

@@ -76,6 +76,7 @@ class Presence:
     sighted_since: float | None = None
     doubted: bool = False  # The last sighting contradicted a hook, and may be an old frame.
     dialog_seen: bool = False
+    prompt_has_left_box: bool = False  # Until then, a box that shows it is an old frame.
 
     first_sign_at: float | None = None
     news: trio.Event = field(default_factory=trio.Event)  # Set at the next hook or output.
@@ -118,6 +119,7 @@ class Presence:
         self.hooks, self.starting = self.hooks + 1, False
         if effect == "prompt":
             self.prompts, self.last_prompt = self.prompts + 1, report.message
+            self.prompt_has_left_box = False
         self.fully_hooked |= report.native
         self.hooks_begin_turns |= effect in ("prompt", "work")
         self.doubted, self.sighted_since = False, None
@@ -163,6 +165,7 @@ class Presence:
         if sighting is None:
             return False
         self.has_box |= sighting.typed is not None
+        self.prompt_has_left_box |= sighting.state != "idle" or not self.shows_last_prompt(sighting)
         is_start_up_dialog = sighting.state == "attention" and not self.had_turn
         if self.has_box or (is_start_up_dialog and not self.in_turn):
             return self._saw_beside_box(sighting, now - self.sighted_since)
@@ -210,7 +213,8 @@ class Presence:
         if not self.in_turn:  # While a prompt is being delivered, its hook is still expected.
             is_delivering = self.awaiting_work and self.prompting.locked()
             return math.inf if is_delivering else AGAINST_A_HOOK_SECONDS
-        has_trace = sighting.failure or sighting.was_interrupted or self.shows_last_prompt(sighting)
+        has_returned = self.prompt_has_left_box and self.shows_last_prompt(sighting)
+        has_trace = sighting.failure or sighting.was_interrupted or has_returned
         is_own_report_due = self.hooks and not self.fully_hooked  # Our extensions report every end.
         if (has_trace and not is_own_report_due) or not (self.hooks or self.is_wired):
             return AGAINST_A_HOOK_SECONDS

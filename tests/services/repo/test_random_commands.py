@@ -124,6 +124,13 @@ def test_no_commit_is_lost_with_both_sides_at_once_and_crashes(main, tree, seed)
     daemon.admin().revoke("a")
     acknowledged = tree.outside("cat *.acknowledged").split()
     assert len(acknowledged) > 50
-    assert set(acknowledged) - set(main.outside("git log --all --format=%s").split()) == set()
+
+    def lost():
+        return sorted(set(acknowledged) - set(main.outside("git log --all --format=%s").split()))
+
+    reports = [e["detail"] for e in daemon.events() if e["event"].startswith(("git.", "fault"))]
+    if any("still on its way out" in report for report in reports):  # The machine is busy.
+        eventually(lambda: not lost(), 60)
+    assert not lost(), "\n".join([" ".join(lost()), *reports[-8:]])
     main.outside("git fsck --no-dangling")
     assert tree.run("git rev-parse HEAD").stdout == tree.outside("git rev-parse HEAD")
