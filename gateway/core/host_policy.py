@@ -1,6 +1,7 @@
 """Which hosts a grant may connect to: by its rules, its ancestors', and its workspace's list."""
 
 import shlex
+from ipaddress import ip_address
 from typing import NamedTuple
 
 import msgspec
@@ -11,10 +12,8 @@ from gateway.core.errors import Denied, NotFound, Rule
 from gateway.core.grants import Grant
 from gateway.core.hosts import (
     LOCALHOST,
-    Address,
     Destination,
     HostRule,
-    address_in,
     appended,
     kind_of,
     parsed,
@@ -52,11 +51,12 @@ class Permit(NamedTuple):
     holder: str
     rule: HostRule
 
-    def against(self, address: Address) -> Denied | None:
+    def against(self, found: str) -> Denied | None:
         """What stands against dialling one of the addresses that the host has."""
-        destination, kind = self.destination, kind_of(address)
-        if kind == "public" or destination.host == LOCALHOST or address_in(destination.host):
+        destination = self.destination
+        if destination.host in (LOCALHOST, found):  # The rule names it.
             return None
+        kind = kind_of(address := ip_address(found))
         if kind == "local":
             named = Destination(
                 LOCALHOST if address.is_loopback else str(address), destination.port
@@ -65,7 +65,7 @@ class Permit(NamedTuple):
                 f"{destination.host} leads there, and only a rule that names the address allows it"
             )
             return HostDenied("local_address", why, named, self.holder, self.rule)
-        if self.rule.is_wildcard:
+        if kind == "private" and self.rule.is_wildcard:
             why = f"its address is private, and {self.rule} reaches only public ones"
             return HostDenied("private_address", why, destination, self.holder, self.rule)
         return None

@@ -44,6 +44,7 @@ def kind_of(address: Address) -> AddressKind:
     return "public" if address.is_global and not is_site_local else "private"
 
 
+@lru_cache(maxsize=256)
 def host_named(text: str) -> str:
     """The one spelling of a name or an address: ASCII, in lower case, without a final dot."""
     if len(text) <= _MAX_NAME_CHARACTERS + 1:

@@ -4,12 +4,14 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 
 import trio
 
-CHUNK_BYTES = 256 << 10
+from gateway.system.sockets import LOOPBACK
+
+CHUNK_BYTES = 128 << 10  # More would be faster still, and hold up other requests for longer.
 HALF_CLOSED_SECONDS = 300  # Of silence from one end, once the other has finished sending.
 _NEXT_ADDRESS_SECONDS = 0.25  # As RFC 8305 advises.
 _BACKLOG = 512
@@ -38,8 +40,12 @@ class TcpStream(trio.abc.Stream):
         if self._unread:
             data, self._unread = self._unread[:most], self._unread[most:]
             return data
+        # The first bytes are usually there already. Later ones wait their turn, even if they are.
+        must_wait = self.received > 0
         while True:
-            await trio.lowlevel.wait_readable(self.socket)
+            if must_wait:
+                await trio.lowlevel.wait_readable(self.socket)
+            must_wait = True
             try:
                 size = self.socket.recv_into(_scratch[:most])
             except BlockingIOError:
@@ -127,7 +133,8 @@ async def connect(sock: socket.socket, address: str, port: int) -> TcpStream:
         stream = TcpStream(sock)
         code = sock.connect_ex((address, port))
         if code == errno.EINPROGRESS:
-            await trio.lowlevel.wait_writable(sock)
+            if not _is_connected(sock):  # On this machine, it is at once.
+                await trio.lowlevel.wait_writable(sock)
             code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if code:
             raise OSError(code, os.strerror(code))
@@ -137,15 +144,37 @@ async def connect(sock: socket.socket, address: str, port: int) -> TcpStream:
     return stream
 
 
+def _is_connected(sock: socket.socket) -> bool:
+    with suppress(OSError):
+        return bool(sock.getpeername())
+    return False
+
+
+def _socket_for(address: str) -> socket.socket:
+    return socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+
+
 async def dial(addresses: Sequence[str], port: int) -> TcpStream:
     """The first to answer. Trio's own would look a name up again."""
+    first, *others = addresses
+    if not others or first == LOOPBACK:  # Then there is no race to run.
+        try:
+            return await connect(_socket_for(first), first, port)
+        except OSError as error:
+            with suppress(OSError):
+                if others:
+                    return await dial(others, port)
+            raise error
+    return await _race(addresses, port)
+
+
+async def _race(addresses: Sequence[str], port: int) -> TcpStream:
     made: list[TcpStream] = []
     failures: list[OSError] = []
 
     async def attempt(address: str, failed: trio.Event) -> None:
         try:
-            family = socket.AF_INET6 if ":" in address else socket.AF_INET
-            made.append(await connect(socket.socket(family), address, port))
+            made.append(await connect(_socket_for(address), address, port))
             nursery.cancel_scope.cancel()
         except OSError as error:
             failures.append(error)
@@ -165,12 +194,17 @@ async def dial(addresses: Sequence[str], port: int) -> TcpStream:
             spare.close()
 
 
-async def copy_both_ways(one: trio.abc.Stream, other: trio.abc.Stream) -> bool:
-    """Until both have finished. False if either broke, or stayed silent after the other's end."""
-    is_half_closed = False
+async def copy_both_ways(
+    one: trio.abc.Stream, other: trio.abc.Stream, vet: Callable[[], Awaitable[object]] | None = None
+) -> bool:
+    """Until both have finished. False if either broke, or stayed silent after the other's end.
+
+    Nothing of `one` is passed on until `vet` has returned. Meanwhile `other` may speak.
+    """
+    is_half_closed, has_ended, refusal = False, False, None
 
     async def copy(source: trio.abc.Stream, sink: trio.abc.Stream) -> None:
-        nonlocal is_half_closed
+        nonlocal is_half_closed, has_ended
         while True:
             try:
                 data = await source.receive_some(CHUNK_BYTES)
@@ -186,15 +220,27 @@ async def copy_both_ways(one: trio.abc.Stream, other: trio.abc.Stream) -> bool:
             except trio.BrokenResourceError:  # What it sent before it left is still to be read.
                 break
             del data  # Or a connection that falls idle would keep it.
+        if is_half_closed:  # The caller closes both.
+            return
         is_half_closed = True
         if isinstance(sink, TcpStream):
             sink.finish_sending()
             scope.relative_deadline = HALF_CLOSED_SECONDS
         else:  # TLS has no half close.
-            nursery.cancel_scope.cancel()
+            has_ended = True
+            scope.cancel()
 
-    with trio.CancelScope() as scope:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(copy, one, other)
-            await copy(other, one)
-    return not scope.cancel_called
+    async with trio.open_nursery() as nursery:
+        scope = nursery.cancel_scope
+        nursery.start_soon(copy, other, one)
+        try:
+            if vet:
+                await vet()
+        except Exception as error:  # It is raised as it is, and not in a group.
+            refusal = error
+            scope.cancel()
+        else:
+            await copy(one, other)
+    if refusal:
+        raise refusal
+    return has_ended or not scope.cancel_called

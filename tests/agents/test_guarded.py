@@ -44,6 +44,8 @@ def test_a_turn_reaches_the_model_with_a_key_that_is_nowhere_inside(unstarted, k
     set_up_home(daemon.user_home, daemon.workspace)
     use_the_makers_hosts(daemon.user_home)
     commit_a_file(daemon)
+    # OpenCode fetches its plugin library at start, and would wait for an answer.
+    daemon.configure('profiles.guarded.hosts = ["!registry.npmjs.org"]\n')
     with closing(Internet(daemon.base / "internet")) as internet:
         internet.connect(daemon)
         bench = Bench(daemon.start(), internet)

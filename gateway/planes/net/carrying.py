@@ -1,7 +1,9 @@
 """Carrying one connection from a sandbox: as a tunnel, as plain HTTP, or with keys put in."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 
 import h11
 import trio
@@ -23,6 +25,7 @@ from gateway.system.tcp import TcpStream
 OPENING_SECONDS = 30  # For a request's head, or a TLS handshake.
 _PARTING_SECONDS = 1
 _HTTP_PORT, _TLS_PORT = 80, 443
+_ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
 
 class Way(Enum):
@@ -44,7 +47,7 @@ class Carrier:
         self.route: Route | None = None
         self.request: h11.Request | None = None  # One that is still to be served.
         self._http: HttpEnd | None = None  # While a refusal can go to the client as a response.
-        self._is_relaying = False  # Then words of ours would be taken for the host's.
+        self._sent_as_proxy = 0  # After any further byte, words of ours would pass for the host's.
 
     @property
     def has_client_finished(self) -> bool:
@@ -106,16 +109,15 @@ class Carrier:
             return
         if self._http:
             self._client.unread(self._http.unparsed)
-            established = h11.Response(status_code=200, reason="Connection established", headers=[])
             with suppress(trio.BrokenResourceError):
-                await self._http.send(established)
-            self._http = None
+                await self._client.send_all(_ESTABLISHED)
+            self._http, self._sent_as_proxy = None, self._client.sent
         if is_http:
             await self._forward(self._client, destination, route, with_keys=False)
         elif self._network.keys.swaps_for(destination):
             await self._intercept_or_tunnel(destination, route)
         else:
-            await self._tunnel(destination, route)
+            await self._tunnel(route, partial(self._check_opening, destination))
 
     async def _forward(
         self, stream: trio.abc.Stream, destination: Destination, route: Route, *, with_keys: bool
@@ -125,37 +127,8 @@ class Carrier:
             keys = self._network.keys if with_keys else None
             await Forwarder(http, destination, route, keys).run(request, is_proxy=False)
 
-    async def _tunnel(self, destination: Destination, route: Route) -> None:
-        """The host may speak first. It hears nothing until the client's opening has passed."""
-        client, failures = self._client, list[GatewayError]()
-
-        async def pass_on_greeting() -> None:
-            with suppress(trio.BrokenResourceError):
-                while data := await route.stream.receive_some():
-                    self._is_relaying = True
-                    await passing.acquire()
-                    await client.send_all(data)
-                    passing.release()
-            nursery.cancel_scope.cancel()
-
-        passing, has_opened = trio.Semaphore(1), False
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(pass_on_greeting)
-            try:
-                await self._check_opening(destination)
-                await passing.acquire()
-                has_opened = True
-            except GatewayError as error:
-                failures.append(error)
-            nursery.cancel_scope.cancel()
-        if failures:
-            raise failures[0]
-        if has_opened:
-            await self._copy(route)
-
-    async def _copy(self, route: Route) -> None:
-        self._is_relaying = True
-        if not await tcp.copy_both_ways(self._client, route.stream):
+    async def _tunnel(self, route: Route, vet: Callable[[], Awaitable[object]] | None) -> None:
+        if not await tcp.copy_both_ways(self._client, route.stream, vet):
             self._client.cut()
             route.wire.cut()
 
@@ -166,7 +139,7 @@ class Carrier:
         if opening_time.cancelled_caught:
             return
         if not opening.is_tls:
-            await self._copy(route)
+            await self._tunnel(route, None)
             return
         trust, host = self._network.trust, destination.host
         secured = await self._answer_as(host)
@@ -188,7 +161,6 @@ class Carrier:
     async def _answer_as(self, host: str) -> trio.abc.Stream:
         context = await self._network.trust.issuer.context_for(host)
         secured = trio.SSLStream(self._client, context, server_side=True, https_compatible=True)
-        self._is_relaying = True
         with trio.move_on_after(OPENING_SECONDS), suppress(trio.BrokenResourceError):
             await secured.do_handshake()
             return secured
@@ -222,7 +194,7 @@ class Carrier:
     async def refuse(self, error: GatewayError) -> None:
         """Tell the client, in the protocol that it speaks. A TLS alert has no room for a cause."""
         client = self._client
-        if not self._http and not self._is_relaying:
+        if not self._http and client.sent == self._sent_as_proxy:
             await self._refuse_by_its_first_bytes(error)
         elif self._http and self._http.state.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             await forwarding.refuse(self._http, error)

@@ -19,9 +19,11 @@ class HttpEnd:
 
     async def receive(self) -> object:
         """The next event."""
-        await trio.lowlevel.checkpoint()  # One read can hold thousands of them.
-        while (event := self.state.next_event()) is h11.NEED_DATA:
+        if (event := self.state.next_event()) is not h11.NEED_DATA:
+            await trio.lowlevel.cancel_shielded_checkpoint()  # One read can hold thousands.
+        while event is h11.NEED_DATA:
             self.state.receive_data(bytes(await self.stream.receive_some(_READ_BYTES)))
+            event = self.state.next_event()
         if isinstance(event, _HEADS):  # h11 limits only what is still incomplete.
             size = sum(len(name) + len(value) for name, value in event.headers)
             if size + len(getattr(event, "target", b"")) > MAX_HEAD_BYTES:

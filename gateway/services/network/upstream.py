@@ -5,7 +5,7 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from ipaddress import ip_address, ip_network
+from ipaddress import ip_network
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
@@ -91,6 +91,8 @@ class Upstream:
         return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
     def _proxy_for(self, destination: Destination) -> _Proxy | None:
+        if not self.proxies:
+            return None
         variable = "http_proxy" if destination.port == 80 else "https_proxy"
         variable = variable if variable in self.proxies else "all_proxy"
         url, address = self.proxies.get(variable), address_in(destination.host)
@@ -131,7 +133,7 @@ class Upstream:
 
 
 def _permitted(permit: Permit, addresses: list[str]) -> list[str]:
-    denials = {address: permit.against(ip_address(address)) for address in addresses}
+    denials = {address: permit.against(address) for address in addresses}
     if allowed := [address for address, denial in denials.items() if not denial]:
         return allowed
     raise next(denial for denial in denials.values() if denial)

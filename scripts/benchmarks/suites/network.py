@@ -15,6 +15,10 @@ from benchmarks.report import Row
 from benchmarks.suites.sandbox import PEER
 
 MIB = 256
+CONFIG = """
+keys.token = {variable = "TOKEN", hosts = ["example.test"]}
+profiles.guarded.keys = ["token"]
+"""
 # It sends as many MiB as it is asked for, and then one byte.
 SERVER = """
 import os, socket, socketserver
@@ -25,6 +29,7 @@ class Handler(socketserver.StreamRequestHandler):
         for _ in range(int(self.rfile.readline() or 0)):
             os.sendfile(self.request.fileno(), block, 0, 1 << 20)
         self.wfile.write(b".")
+        self.rfile.read()  # If the server closes first, the peer can drop the last byte.
 server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)
 server.handle_error = lambda *_: None
 print(server.server_address[1], flush=True)
@@ -47,7 +52,7 @@ def download(mib):
         sock.sendall(b"%d\\n" % mib)
         left = (mib << 20) + 1
         while left:
-            left -= sock.recv_into(buffer) or sys.exit("cut short")
+            left -= sock.recv_into(buffer) or sys.exit(f"cut {left} bytes short by {proxy.port}")
     return time.perf_counter() - start
 for line in sys.stdin:
     mib, count = map(int, line.split())
@@ -72,6 +77,8 @@ def run(options):
         try:
             port = server.stdout.readline().strip()
             (daemon.workspace / "client.py").write_text(CLIENT)
+            (daemon.home / "config.toml").write_text(CONFIG)
+            daemon.env["TOKEN"] = "made-up-for-the-benchmark"
             (daemon.workspace / "file").write_text("x" * 4096)
             yield from _through_the_proxy(options.rounds, daemon.start(), port)
             yield from _launches(options.rounds, daemon)
@@ -122,4 +129,4 @@ def _launches(rounds, daemon):
 
     for work, launch, count in ("pane.exec", execute, 10), ("gatewayd run", run, 2):
         figures = compare(rounds, count, launch("guarded"), launch("agent"))
-        yield Row(f"{work}, filtered against open", *figures, at_most=1.25)
+        yield Row(f"{work}, filtered and with a key, against open", *figures, at_most=1.25)
