@@ -140,8 +140,10 @@ class Grant:
         # A profile that was passed on follows its source, so an amendment reaches the children.
         if parent and not parent.is_owner and base == parent.record.profile:
             base = parent.profile
-        elif parent and base.has_filter and base.hosts == parent.record.profile.hosts:
-            base = msgspec.structs.replace(base, hosts=parent.profile.hosts)  # Only globs differ.
+        # So do its hosts where the globs differ, or the filter came from a flag or a ceiling.
+        if parent and parent.rules.hosts and record.profile.hosts == parent.record.profile.hosts:
+            inherited = tuple(map(str, parent.rules.hosts[0].rules))
+            base = msgspec.structs.replace(base, hosts=inherited, trusted=False)
         self.profile: Profile = record.amendment.applied_to(base)
         rules = Rules.of(self.name, self.profile)
         for ceiling in record.ceilings:

@@ -32,7 +32,7 @@ class Way(Enum):
     """How a program said where it wants to go."""
 
     CONNECT = auto()
-    URL = auto()  # A request to the proxy for an http:// URL.
+    URL = auto()  # A request to the proxy for a whole URL.
     NAME = auto()  # It connected to the address that stands for a name.
     ADDRESS = auto()  # To another one, most likely in search of a server inside.
 
@@ -77,7 +77,9 @@ class Carrier:
         try:
             permit = await self._permit(authority, destination)
             with network.carrying(authority, destination) as connection:
-                is_http = self.way is Way.URL or destination.port == _HTTP_PORT
+                is_http = destination.port == _HTTP_PORT
+                if self.way is Way.URL and self.request:
+                    is_http = not forwarding.asks_for_tls(self.request)
                 route = await network.upstream.open(permit, for_http=is_http)
                 self.route = connection.route = route
                 try:
@@ -104,7 +106,9 @@ class Carrier:
         request, self.request = self.request, None
         if self.way is Way.URL:
             assert self._http and request
-            forwarder = Forwarder(self._http, destination, route, None)
+            keys = None if is_http else self._network.keys
+            route = route if is_http else await self._secured(destination, route)
+            forwarder = Forwarder(self._http, destination, route, keys)
             self.request = await forwarder.run(request, is_proxy=True)
             return
         if self._http:
@@ -141,22 +145,22 @@ class Carrier:
         if not opening.is_tls:
             await self._tunnel(route, None)
             return
-        trust, host = self._network.trust, destination.host
-        secured = await self._answer_as(host)
+        secured = await self._answer_as(destination.host)
         self._http = http = HttpEnd(secured, h11.SERVER)
         try:
-            with trio.fail_after(CONNECT_SECONDS):
-                stream = await verified(route.stream, host, await trust.verifying())
-        except trio.TooSlowError:
-            raise Unavailable(
-                "unreachable", f"{destination} does not finish its handshake"
-            ) from None
+            route = await self._secured(destination, route)
         except Unavailable:
             await self._first_request(http)  # A client takes no response before it has asked.
             raise
-        await self._forward(secured, destination, Route(stream, route.wire), with_keys=True)
+        await self._forward(secured, destination, route, with_keys=True)
         with trio.move_on_after(_PARTING_SECONDS):
             await secured.aclose()
+
+    async def _secured(self, destination: Destination, route: Route) -> Route:
+        context = await self._network.trust.verifying()
+        with trio.move_on_after(CONNECT_SECONDS):
+            return Route(await verified(route.stream, destination.host, context), route.wire)
+        raise Unavailable("unreachable", f"{destination} does not finish its handshake")
 
     async def _answer_as(self, host: str) -> trio.abc.Stream:
         context = await self._network.trust.issuer.context_for(host)

@@ -19,7 +19,7 @@ from gateway.system import tcp
 IDLE_SECONDS = 300  # Between two requests.
 SILENT_SECONDS = 3600  # Within one. A model can think for long before it answers.
 _LAST_WORDS_SECONDS = 1
-_URL = re.compile(rb"(?i)http://(?:[^/?#@]*@)?([^/?#]*)(.*)")
+_URL = re.compile(rb"(?i)https?://(?:[^/?#@]*@)?([^/?#]*)(.*)")
 _FOR_THE_PROXY = (b"proxy-authorization", b"proxy-connection")
 _STATUSES = {"websocket": 426, "too_many_connections": 503, "request_too_large": 431}
 
@@ -37,13 +37,18 @@ async def next_request(client: HttpEnd) -> h11.Request | None:
     return event if isinstance(event, h11.Request) else None
 
 
+def asks_for_tls(request: h11.Request) -> bool:
+    """Some clients, such as axios, give a proxy an https:// URL and leave the TLS to it."""
+    return request.target[:8].lower() == b"https://"
+
+
 def destination_of(request: h11.Request) -> Destination:
     """Of a request to a proxy."""
     if request.method == b"CONNECT":
         return Destination.parse(request.target.decode())
     if url := _URL.fullmatch(request.target):
-        return Destination.parse(url[1].decode(), 80)
-    raise Invalid("invalid_request", "a proxy takes CONNECT, or a whole http:// URL")
+        return Destination.parse(url[1].decode(), 443 if asks_for_tls(request) else 80)
+    raise Invalid("invalid_request", "a proxy takes CONNECT, or a whole URL")
 
 
 async def refuse(client: HttpEnd, error: GatewayError) -> None:
@@ -78,7 +83,7 @@ def _headers_of(message: h11.Request | h11.Response | h11.InformationalResponse)
 class Forwarder:
     """It serves a client's requests for one destination, over one connection to that.
 
-    With `keys`, both connections are TLS and the host's certificate has been verified.
+    With `keys`, the connection to the host is TLS, and its certificate has been verified.
     """
 
     def __init__(
@@ -86,15 +91,16 @@ class Forwarder:
     ) -> None:
         self._client, self._server = client, HttpEnd(route.stream, h11.CLIENT)
         self._destination, self._proxy_headers, self._keys = destination, route.proxy_headers, keys
-        self._secrets: set[bytes] = set()
+        self._secrets: set[bytes] = set()  # In the request that is under way.
 
     async def run(self, request: h11.Request, *, is_proxy: bool) -> h11.Request | None:
         """Returns a request for another destination, if the client of a proxy goes on to one."""
+        is_tls = asks_for_tls(request)
         while await self._exchange(await self._rewritten(request, is_proxy)):
             if not (following := await self._next_request()):
                 break
             request = following
-            if is_proxy and not self._is_for_us(request):
+            if is_proxy and (asks_for_tls(request) != is_tls or not self._is_for_us(request)):
                 return request
         return None
 
@@ -138,7 +144,7 @@ class Forwarder:
         if self._keys:
             swaps = self._keys.swaps_for(self._destination)
             headers, secrets = await with_keys(headers, swaps, self._keys)
-            self._secrets |= secrets
+            self._secrets = secrets
             if secrets and is_websocket:
                 raise Refused("websocket", "a hidden key cannot go with a WebSocket; use HTTP")
             if secrets:  # A key could not be found in a compressed response.
@@ -171,10 +177,12 @@ class Forwarder:
     async def _exchange(self, request: h11.Request) -> bool:
         """Returns whether both connections can take another request."""
         client, server, failures = self._client, self._server, list[GatewayError]()
+        head = server.state.send(request)  # Now, since a host may answer before it has heard.
+        watching_client = trio.CancelScope()
 
         async def upload() -> None:
             with suppress(trio.BrokenResourceError):  # The host may have answered all the same.
-                await server.send(request)
+                await server.stream.send_all(head)
                 while client.state.their_state is h11.SEND_BODY:
                     try:
                         event = await client.receive()
@@ -185,6 +193,9 @@ class Forwarder:
                     assert isinstance(event, h11.Data | h11.EndOfMessage)
                     silence.relative_deadline = SILENT_SECONDS
                     await server.send(event)
+                with watching_client:  # So that a model stops when its turn is interrupted.
+                    if await client.hangs_up():
+                        exchange.cancel_scope.cancel()
 
         with trio.move_on_after(SILENT_SECONDS) as silence:
             async with trio.open_nursery() as exchange:
@@ -193,6 +204,7 @@ class Forwarder:
                     await self._download(silence)
                 except Unavailable as error:
                     failures.append(error)
+                watching_client.cancel()
                 # A host that answers early may never read the rest.
                 exchange.cancel_scope.relative_deadline = _LAST_WORDS_SECONDS
         if silence.cancelled_caught:
@@ -201,11 +213,13 @@ class Forwarder:
             )
         if failures:
             raise failures[0]
+        if exchange.cancel_scope.cancelled_caught:
+            return False
         if server.state.their_state is h11.SWITCHED_PROTOCOL:
             await self._pass_through()
         ends = client.state, server.state
         is_done = all(state is h11.DONE for end in ends for state in end.states.values())
-        if not is_done or exchange.cancel_scope.cancelled_caught or server.unparsed:
+        if not is_done or server.unparsed:
             return False
         for end in ends:
             end.start_next_cycle()

@@ -5,9 +5,11 @@ import binascii
 import re
 from collections.abc import Collection
 
+from gateway.core.errors import Invalid
 from gateway.services.network.keys import SHORTEST_SEARCHED, HiddenKeys, Swap
 from gateway.services.network.upstream import Headers
 
+MAX_SECRETS = 16  # In one request. Each is looked for in all of the response.
 _BASIC = re.compile(rb"(?i)(basic +)(\S+)")
 _LAST_WORD = re.compile(rb"[!-~]*")  # Of a reversed text.
 _TELLING_BYTES = 4
@@ -32,6 +34,8 @@ async def with_keys(
                 secrets |= {key, encoded}
                 value = basic[1] + encoded
         swapped.append((name, value))
+    if len(secrets) > MAX_SECRETS:
+        raise Invalid("invalid_request", f"a request carries at most {MAX_SECRETS} keys and logins")
     return swapped, secrets
 
 

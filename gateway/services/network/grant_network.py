@@ -1,7 +1,7 @@
 """One grant's network: its namespace, the daemon's listeners in it, and what is under way."""
 
 import socket
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address
@@ -259,9 +259,12 @@ class GrantNetwork:
                 self.spawn("serving a connection", self._shared.plane.serve, self, client)
 
     @property
-    def own_ports(self) -> Mapping[tuple[str, int], socket.socket]:
-        """The daemon's listeners inside, by their address and port."""
-        return self._listeners
+    def listeners(self) -> Iterable[socket.socket]:
+        return self._listeners.values()
+
+    def answers_at(self, port: int) -> bool:
+        """Whether it is the daemon that listens on that port of 127.0.0.1 inside."""
+        return any((address, port) in self._listeners for address in (LOOPBACK, _EVERY_ADDRESS))
 
     @contextmanager
     def carrying(self, authority: Authority, destination: Destination) -> Iterator[OpenConnection]:

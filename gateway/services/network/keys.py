@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -35,13 +35,23 @@ class Swap(NamedTuple):
     headers: frozenset[bytes]  # In lower case. Empty stands for all.
 
 
-def keys_of(config: Config, grant: Grant) -> dict[str, Key]:
-    """By name. Of two with one variable, the profile's outranks the kind's."""
-    kind = config.kinds.get(grant.kind or "")
-    names = (*(kind.keys if kind else ()), *grant.rules.keys)
-    if missing := [name for name in names if name not in config.keys]:
+def keys_of(config: Config, grant: Grant, passed: Container[str]) -> dict[str, Key]:
+    """By name. Of two with one variable, the profile's outranks the kind's.
+
+    One that is hidden from an ancestor, or by a ceiling, counts where its variable is `passed` in.
+    """
+
+    def of_kind(member: Grant) -> tuple[str, ...]:
+        return kind.keys if (kind := config.kinds.get(member.kind or "")) else ()
+
+    own = (*of_kind(grant), *grant.rules.keys)
+    if missing := [name for name in own if name not in config.keys]:
         message = f"the config has no `[keys.{missing[0]}]` any more; put it back"
         raise Refused("key_unavailable", message)
+    others = [name for member in grant.lineage for name in of_kind(member)]
+    others += [n for g in grant.lineage for p in (g.profile, *g.record.ceilings) for n in p.keys]
+    others = [name for name in others if name in config.keys]
+    names = (*(name for name in others if config.keys[name].variable in passed), *own)
     by_variable = {config.keys[name].variable: name for name in names}
     return {name: config.keys[name] for name in by_variable.values()}
 
@@ -56,12 +66,13 @@ class HiddenKeys:
         self.records = record.stored.keys
         self._values: dict[str, str] = {}
         self._reading = trio.Lock()
+        self._failed: set[str] = set()  # Not read again, or a sandbox could run a command at will.
 
-    async def take_in(self, environ: Mapping[str, str]) -> None:
+    async def take_in(self, environ: Mapping[str, str], passed: Container[str]) -> None:
         """Those that exist. A placeholder for one that does not would displace a login."""
         async with self._reading:
             self.recover(environ)
-            for name, key in keys_of(self._settings.config, self._grant).items():
+            for name, key in keys_of(self._settings.config, self._grant, passed).items():
                 if name not in self.records and (value := await self._read(name, key, environ)):
                     self.records[name] = KeyRecord(key.variable, key.hosts, key.headers, "")
                     self._keep(name, value)
@@ -86,7 +97,7 @@ class HiddenKeys:
                 if not self._goes_to(env[variable]):
                     notices[variable] = (
                         f"{variable} names a host that does not get {record.variable}. If it "
-                        f"should, and speaks TLS, add it to `keys.{name}.hosts` in the config"
+                        f"should, and speaks TLS, add it to `keys.{name}.hosts` and start again"
                     )
         return list(notices.values())
 
@@ -122,7 +133,11 @@ class HiddenKeys:
         if name not in self._values:
             async with self._reading:
                 if name not in self._values and (key := self._rereadable(name)):
-                    self._keep(name, await self._read(name, key, os.environ))
+                    try:
+                        self._keep(name, await self._read(name, key, os.environ))
+                    except Refused:
+                        self._failed.add(name)
+                        raise
         if name not in self._values:
             raise Refused("key_lost", self.describe_loss(name))
         return self._values[name].encode()
@@ -161,7 +176,7 @@ class HiddenKeys:
 
     def _rereadable(self, name: str) -> Key | None:
         key = self._settings.config.keys.get(name)
-        return key if key and (key.file or key.command) else None
+        return key if key and (key.file or key.command) and name not in self._failed else None
 
     async def _read(self, name: str, key: Key, environ: Mapping[str, str]) -> str:
         """Empty if it comes from a variable that is not set."""

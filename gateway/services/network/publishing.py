@@ -29,8 +29,8 @@ class PublishedPorts:
 
     def publish(self, port: int) -> int:
         """At the same number if that is free."""
-        if any(port == own for address, own in self._network.own_ports if address == LOOPBACK):
-            message = f"port {port} inside leads to the host's own, by the rule localhost:{port}"
+        if self._network.answers_at(port):
+            message = f"port {port} inside leads out, by one of the grant's host rules"
             raise Refused("unusable_port", message)
         if port not in self.ports:
             if len(self.ports) >= MAX_PUBLISHED:
@@ -60,11 +60,13 @@ class PublishedPorts:
         if not member:
             return []
         found = await trio.to_thread.run_sync(listening_sockets, member)
-        ours = {os.fstat(listener.fileno()).st_ino for listener in network.own_ports.values()}
+        ours = {os.fstat(listener.fileno()).st_ino for listener in network.listeners}
         return sorted({port for inode, port in found.items() if inode not in ours})
 
     def restore(self) -> None:
-        for port, host_port in list(self.ports.items()):
+        stored = dict(self.ports)
+        self.ports.clear()  # So that none is reported which could not be listened on.
+        for port, host_port in stored.items():
             if self._listen(port, host_port) != host_port:
                 self._network.report(
                     "port.moved",
@@ -108,7 +110,7 @@ class PublishedPorts:
             client.cut()
 
     async def _connect(self, port: int) -> TcpStream | None:
-        if namespace := self._network.namespace:
+        if (namespace := self._network.namespace) and not self._network.answers_at(port):
             with trio.move_on_after(_CONNECT_SECONDS):
                 for family, address in (socket.AF_INET, LOOPBACK), (socket.AF_INET6, "::1"):
                     with suppress(OSError, HostError):

@@ -94,9 +94,10 @@ class Networks(Follower):
             async with network.launching:
                 environ = {**environ, **grant.rules.env}
                 sandbox = await self._behind_proxy(network, sandbox, environ)
-                notices = await self._take_in_keys(network, environ)
+                notices = await self._take_in_keys(network, environ, sandbox)
         env = network.keys.hide_in(sandbox.env)
-        env |= dict.fromkeys(("no_proxy", "NO_PROXY"), f"{LOCALHOST},{LOOPBACK},::1")
+        itself = f"{LOCALHOST},{LOOPBACK},::1,0.0.0.0,{socket.gethostname()}"
+        env |= dict.fromkeys(("no_proxy", "NO_PROXY"), itself)
         env |= network.trust.variables if network.keys.records else {}
         hosts = f"{LOOPBACK} {LOCALHOST} {socket.gethostname()}\n::1 ip6-localhost\n"
         mounts = replaced("/etc/hosts", hosts)
@@ -107,7 +108,8 @@ class Networks(Follower):
         )
 
     def without_keys(self, grant: Grant, sandbox: Sandbox) -> Sandbox:
-        hidden = {key.variable for key in keys_of(self._shared.settings.config, grant).values()}
+        keys = keys_of(self._shared.settings.config, grant, sandbox.env)
+        hidden = {key.variable for key in keys.values()}
         env = {name: value for name, value in sandbox.env.items() if name not in hidden}
         return msgspec.structs.replace(sandbox, env=env)
 
@@ -132,9 +134,11 @@ class Networks(Follower):
         env |= dict.fromkeys(names, f"http://{LOOPBACK}:{PROXY_PORT}")
         return msgspec.structs.replace(sandbox, env=env, shared_network=namespace.paths)
 
-    async def _take_in_keys(self, network: GrantNetwork, environ: Mapping[str, str]) -> list[str]:
+    async def _take_in_keys(
+        self, network: GrantNetwork, environ: Mapping[str, str], sandbox: Sandbox
+    ) -> list[str]:
         keys = network.keys
-        await keys.take_in(environ)
+        await keys.take_in(environ, sandbox.env)
         if not keys.records:
             return []
         await network.trust.cover(keys.hosts)
@@ -281,8 +285,10 @@ class Networks(Follower):
             network.report(
                 "key.lost", network.keys.describe_loss(name), "An agent has lost its key"
             )
-        await network.restore()
-        kept.published.restore()
+        try:
+            kept.published.restore()
+        finally:
+            await network.restore()
 
     def cut_off(self, grant: Grant) -> Tally:
         """The end of the grant cancels its connections. This only counts them."""

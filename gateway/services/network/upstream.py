@@ -5,6 +5,7 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from http import HTTPStatus
 from ipaddress import ip_network
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -61,13 +62,14 @@ class Upstream:
     def __init__(
         self, lookups: trio.CapacityLimiter, verifying: Callable[[], Awaitable[ssl.SSLContext]]
     ) -> None:
-        self.lookups, self._verifying = lookups, verifying
+        self._lookups, self._verifying = lookups, verifying
+        self._proxy_lookups = trio.CapacityLimiter(1)  # The others may all be stuck.
         self.proxies: dict[str, str] = {}
 
     async def open(self, permit: Permit, *, for_http: bool) -> Route:
         destination = permit.destination
         with trio.move_on_after(CONNECT_SECONDS):
-            if proxy := self._proxy_for(destination):
+            if proxy := self._proxy_for(destination, for_http):
                 return await self._through(proxy, permit, for_http)
             wire = await _dial(
                 _permitted(permit, await self._resolve(destination.host)), destination
@@ -75,7 +77,7 @@ class Upstream:
             return Route(wire, wire)
         raise Unavailable("unreachable", f"{destination} did not answer in {CONNECT_SECONDS} s")
 
-    async def _resolve(self, host: str) -> list[str]:
+    async def _resolve(self, host: str, *, is_proxy: bool = False) -> list[str]:
         if host == LOCALHOST:
             return ["127.0.0.1", "::1"]
         if address_in(host):
@@ -83,17 +85,17 @@ class Upstream:
         try:
             found = await trio.to_thread.run_sync(
                 lambda: socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM),
-                limiter=self.lookups,
+                limiter=self._proxy_lookups if is_proxy else self._lookups,
                 abandon_on_cancel=True,
             )
         except OSError as error:
             raise Unavailable("unknown_host", f"{host}: {error.strerror}") from None
         return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
-    def _proxy_for(self, destination: Destination) -> _Proxy | None:
+    def _proxy_for(self, destination: Destination, for_http: bool) -> _Proxy | None:
         if not self.proxies:
             return None
-        variable = "http_proxy" if destination.port == 80 else "https_proxy"
+        variable = "http_proxy" if for_http else "https_proxy"
         variable = variable if variable in self.proxies else "all_proxy"
         url, address = self.proxies.get(variable), address_in(destination.host)
         is_local = destination.host == LOCALHOST or (address and kind_of(address) == "local")
@@ -118,7 +120,7 @@ class Upstream:
             for address in await self._resolve(permit.destination.host):
                 _permitted(permit, [address])
         at = Destination(proxy.host, proxy.port)
-        wire = await _dial(await self._resolve(proxy.host), at)
+        wire = await _dial(await self._resolve(proxy.host, is_proxy=True), at)
         try:
             stream: trio.abc.Stream = wire
             if proxy.speaks_tls:
@@ -174,6 +176,8 @@ async def _ask_for_tunnel(
     status = answer.status_code if isinstance(answer, h11.Response) else 0
     if not 200 <= status < 300 or (proxy.unparsed and stream is not wire):
         said = f"answered {status}" if status else "gave no answer"
+        if status == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+            said += " (if gatewayd has restarted, it needs the proxy's password in its variables)"
         raise Unavailable("unreachable", f"your own proxy {said} for {destination}")
     wire.unread(proxy.unparsed)
     wire.sent, wire.received = 0, len(proxy.unparsed)

@@ -143,3 +143,9 @@ async def test_a_host_that_never_finishes_is_dropped(autojump_clock):
     with host, closing(one), closing(other):
         assert not await tcp.copy_both_ways(one, other)
     assert trio.current_time() == 300
+
+
+async def test_a_host_may_answer_before_it_has_heard(autojump_clock):
+    for _ in range(20):  # Trio runs the two directions in either order.
+        await forward(b"HTTP/1.1 503 Busy\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
+    assert trio.current_time() == 0

@@ -139,3 +139,12 @@ def test_review_shows_the_hosts_that_an_agent_contacted(unstarted, shell):
     assert hosts["example.test:443"]["bytes_sent"] > 0
     assert "Hosts contacted:\n  example.test:443" in daemon.cli("agent", "log", "quiet").stdout
     assert "1 denied" in daemon.cli("agent", "merge", "quiet", "--yes").stdout
+
+
+def test_a_narrowed_child_of_a_grant_that_a_flag_filters_can_be_denied(unstarted, shell):
+    unstarted.configure(QUIET)
+    (unstarted.workspace / "src").mkdir()
+    shell("--host", "example.test")("gatewayd agent start quiet --write src")
+    unstarted.cli("why", "quiet", "connect", "example.test")
+    unstarted.cli("deny", "quiet", "example.test")
+    unstarted.cli("why", "quiet", "connect", "example.test", status=1)

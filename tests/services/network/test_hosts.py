@@ -143,6 +143,7 @@ def test_bad_and_slow_clients_cost_only_their_own_connections(shell):
     assert "502" in shell("--host", "example.test:22", name="c")(
         f"{CURL} -i http://example.test:22"
     )
+    assert "431" in sh(raw(r"b'GET http://example.test/ HTTP/1.0\n' + b'a:\n' * 400 + b'\n'"))
     crowd = (
         "import socket, time; held = [socket.create_connection(('127.0.0.1', 1023)) "
         "for _ in range(513)]; print(held[-1].recv(200)); time.sleep(25)"

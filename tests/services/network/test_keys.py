@@ -89,7 +89,14 @@ def test_requests_stream_and_share_a_connection(keyed, internet):
         "print(u.urlopen('https://api.example.test/hello', context=c).status)"
     )
     assert keyed(f'python3 -c "{strict}"') == "200"
-    assert {reason for _, reason in keyed.fates(4)} == {"ok"}
+    whole_url = "--request-target https://api.example.test/hello http://api.example.test"
+    assert keyed(f"{WITH_KEY} {whole_url}") == "hello from api.example.test"
+    assert internet.seen("request")[-1]["tls"] and last_authorization(internet) == f"Bearer {KEY}"
+
+    (internet.folder / "more").unlink()
+    for scheme in ("http", "https"):  # Its end is logged, although the host stays silent.
+        assert keyed(f"{WITH_KEY} -N -m 2 {scheme}://api.example.test/stream").startswith("first")
+    assert {reason for _, reason in keyed.fates(7)} == {"ok"}
 
 
 def test_git_pushes_with_a_hidden_token(keyed, internet):
@@ -146,6 +153,13 @@ def test_a_key_comes_from_a_file_or_a_command(unstarted, shell, internet):
     headers = internet.seen("request")[-1]["headers"]
     assert headers["x-key"] == KEY and KEY not in headers["authorization"]
 
+    daemon.stop()
+    configure(f'command = "echo >> {daemon.base}/tries; exit 1"')
+    daemon.start()
+    request = f'{CURL} -H "x-key: $API_KEY" https://api.example.test/hello'
+    assert "exited with 1" in sh(request) and "keys --supply" in sh(request)
+    assert (daemon.base / "tries").read_text() == "\n"
+
     for source, cause in {
         'file = "~/absent"': "No such file",
         'file = "~/keys/two"': "one word",
@@ -175,3 +189,30 @@ def test_an_agent_is_told_when_its_key_cannot_work(unstarted, internet):
     assert "keys.anthropic.hosts" in done.stderr and "allow run api.anthropic.com" in done.stderr
     assert unstarted.cli("run", "--profile", "off", "--", "claude").stdout == "\n"
     assert unstarted.cli("run", "--", "claude").stdout == f"{KEY}\n"
+
+
+def test_a_key_stays_hidden_from_a_child_and_once_a_profile_lists_it(unstarted, shell):
+    kinds = """
+        kinds.first = {command = ["sleep", "600"], keys = ["api"]}
+        kinds.second = {command = ["sleep", "600"], resume = ["{id}"], pass_env = ["API_KEY"]}
+        keys.api = {variable = "API_KEY", hosts = ["api.example.test"]}
+    """
+    unstarted.env["API_KEY"] = KEY
+    unstarted.configure(kinds)
+    daemon = unstarted.start()
+
+    def key_in(name):
+        (pane,) = (a["pane_id"] for a in daemon.cli_json("agent", "list") if a["name"] == name)
+        return shell(access=daemon.owner(), pane=pane)("echo $API_KEY")
+
+    first = daemon.cli_json("agent", "start", "first", "--profile", "guarded")
+    shell(access=daemon.owner(), pane=first["pane_id"])("gatewayd agent start second")
+    assert key_in("second").endswith("hidden-by-gatewayd-")
+
+    daemon.nebula().call("agent.start", name="old", kind="second", resume_session_id="1")
+    assert key_in("old") == KEY
+    daemon.cli("revoke", "old")
+    daemon.configure(kinds + 'profiles.agent.keys = ["api"]')
+    daemon.cli("reload")
+    daemon.cli("agent", "resume", "old")
+    assert key_in("old").endswith("hidden-by-gatewayd-")

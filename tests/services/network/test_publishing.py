@@ -21,7 +21,7 @@ def test_two_grants_use_one_port_and_keep_it_across_a_restart(shell, internet):
     ports = eventually(lambda: len(found := daemon.cli_json("publish", "b")) == 2 and found)
     assert ports[0]["port"] == 3000 != ports[0]["host_port"]
     assert ports[1] == {"port": 4000, "host_port": 4000}
-    assert "leads to the host's own" in daemon.cli("publish", "b", "5432", status=1).stderr
+    assert "leads out" in daemon.cli("publish", "b", "5432", status=1).stderr
     assert "from 1024" in daemon.cli("publish", "b", "80", status=1).stderr
 
     def names():
@@ -29,6 +29,10 @@ def test_two_grants_use_one_port_and_keep_it_across_a_restart(shell, internet):
         return [internet.fetch(f"http://127.0.0.1:{port}/name").strip() for port in host_ports]
 
     eventually(lambda: names() == ["a", "b", "b"])
+    assert second("curl -s http://0.0.0.0:3000/name http://$HOSTNAME:3000/name") == "b\nb"
+    daemon.cli("publish", "b", "5000")
+    daemon.cli("allow", "b", "localhost:5000")  # Now each would lead to the other.
+    assert internet.fetch("http://127.0.0.1:5000") == "" and not daemon.events(plane="net")
     assert internet.fetch("http://11.22.33.44:3000/name") == ""
     daemon.kill()
     daemon.start()
