@@ -232,9 +232,7 @@ async def _open_services(
         open_grant_processes(settings.paths, registry, log) as processes,
         open_folder_events() as events,
         open_notices(settings, log) as notices,
-        open_networks(
-            settings, log, registry, hosts, launcher, notices, processes, net, descriptors
-        ) as networks,
+        open_networks(*common, hosts, launcher, notices, processes, net, descriptors) as networks,
         open_repositories(*common, launcher, events, notices) as repositories,
         open_history(settings, log, registry, repositories, notices) as history,
         open_sandbox_watch(

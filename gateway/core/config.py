@@ -108,7 +108,7 @@ class Profile(Section, frozen=True):
     allow_secrets: tuple[str, ...] = ()  # Globs of the secrets that are not hidden from it.
     checkpoints: bool = True
     hosts: tuple[str, ...] | None = None  # Any list, even an empty one, turns the filter on.
-    model_hosts: bool = False  # With the filter on, an agent may reach those of its kind too.
+    model_hosts: bool = False  # An agent may reach those of its kind. It turns the filter on.
     ask: bool = True  # About a host that is not listed. Otherwise it is refused at once.
     keys: tuple[str, ...] = ()  # They turn the filter on too.
 
@@ -120,7 +120,7 @@ class Profile(Section, frozen=True):
 
     @property
     def has_filter(self) -> bool:
-        return self.hosts is not None or bool(self.keys)
+        return self.hosts is not None or self.model_hosts or bool(self.keys)
 
     def with_hosts(self, hosts: Sequence[str], *, ask: bool = True) -> "Profile":
         """With the filter on and these rules last, unless it has no sandbox."""
@@ -307,9 +307,9 @@ def _built_in_kinds() -> dict[str, AgentKind]:
 class Key(Section, frozen=True):
     """A secret that the proxy puts into requests, so that no sandbox has it."""
 
-    variable: VariableName  # It holds a placeholder inside, and outside by default the key.
+    variable: str  # It holds a placeholder inside, and outside by default the key.
     hosts: Annotated[tuple[str, ...], Meta(min_length=1)]
-    file: HostPath | None = None
+    file: str | None = None
     command: str | tuple[str, ...] = ()  # Its words, or a line for the shell. It prints the key.
     headers: tuple[str, ...] = ()  # Those that may carry it. By default, all.
 
@@ -317,6 +317,12 @@ class Key(Section, frozen=True):
         _check_hosts("hosts", self.hosts)
         if any(rule.is_wildcard or rule.refuses for rule in host_rules.parsed(self.hosts)):
             raise ValueError("`hosts`: a key goes only to exact hosts, without `*` or `!`")
+        if any(rule.port == 80 for rule in host_rules.parsed(self.hosts)):
+            raise ValueError("`hosts`: a key goes only over TLS, and so not to port 80")
+        if not re.fullmatch(r"[A-Za-z_]\w*", self.variable, re.ASCII):
+            raise ValueError("`variable`: give its bare name, such as GH_TOKEN")
+        if self.file is not None and (not self.file.startswith(("/", "~/")) or "\0" in self.file):
+            raise ValueError("`file`: the path must start with `/` or `~/`")
         if self.file and self.command:
             raise ValueError("give `file` or `command`, and not both")
         if "\0" in "".join(self.command):

@@ -161,6 +161,10 @@ class State:
 
         return await self._db.write(write)
 
+    async def has_had_grant(self, workspace: str, name: str) -> bool:
+        query, counter = "SELECT 1 FROM counters WHERE name = ?", f"generation\n{name}\n{workspace}"
+        return bool(await self._db.read(lambda db: db.execute(query, (counter,)).fetchone()))
+
     async def carry_generations(self, workspace: str, to: str) -> None:
         """Have each name go on counting in `to`. Memories know their author by name and number."""
 

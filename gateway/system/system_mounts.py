@@ -49,10 +49,14 @@ def system_mounts() -> list[Mount]:
     return mounts
 
 
+def place_inside(path: str) -> str:
+    """Where a mount covers one of the files in `MAY_LEAD_OUT`."""
+    return _way_out(path) or os.path.realpath(path)
+
+
 def replaced(path: str, content: str) -> list[Mount]:
-    """Another text for one of the files in `MAY_LEAD_OUT`. Nothing if the system lacks it."""
-    place = _way_out(path) or os.path.realpath(path)
-    return [Mount("text", place, content=content)] if os.path.isfile(path) else []
+    """Another text for such a file. Nothing if the system lacks it."""
+    return [Mount("text", place_inside(path), content=content)] if os.path.isfile(path) else []
 
 
 def _way_out(path: str) -> str | None:

@@ -12,6 +12,7 @@ and serves until its input ends. FOLDER has the certificate, and gets a line for
 
 import ctypes
 import fcntl
+import gzip
 import json
 import os
 import select
@@ -87,6 +88,8 @@ class Web(Model):
             self.close_connection = True
         elif path == "/hello":
             self.send(f"hello from {self.headers['host']}\n".encode())
+        elif path == "/compressed":
+            self.send(gzip.compress(str(self.headers).encode()), **{"content-encoding": "gzip"})
         elif path == "/echo":
             self.send(str(self.headers).encode(), said=self.headers["authorization"])
         elif path == "/stream":  # The second part comes once FOLDER/more exists.

@@ -4,6 +4,7 @@ import os
 
 from gateway import __version__
 from gateway.core.grants import Grant
+from gateway.core.hosts import appended
 from gateway.core.methods import Effect, Who
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, Context, Host
@@ -13,7 +14,7 @@ from gateway.system.timestamps import timestamp_of
 def hosts_of(host: Host, grant: Grant) -> list[str] | None:
     if not grant.rules.is_filtered:
         return None
-    return [str(rule) for rule in host.networks.policy.own_rules(grant)]
+    return list(appended((), map(str, host.networks.policy.own_rules(grant))))
 
 
 def questions_of(host: Host, grants: list[Grant]) -> list[wire.Question]:

@@ -10,7 +10,7 @@ import trio
 
 from gateway.core.authority import Authority
 from gateway.core.errors import Denied, GatewayError, Invalid, Rule, Unavailable
-from gateway.core.host_policy import HostDenied, Permit
+from gateway.core.host_policy import Permit
 from gateway.core.hosts import LOCALHOST, Destination, address_in, host_named, is_same_host
 from gateway.planes.net import forwarding
 from gateway.planes.net.client_hello import ACCESS_DENIED, Opening, OpeningReader
@@ -25,6 +25,8 @@ from gateway.system.tcp import TcpStream
 OPENING_SECONDS = 30  # For a request's head, or a TLS handshake.
 _PARTING_SECONDS = 1
 _HTTP_PORT, _TLS_PORT = 80, 443
+# The user need not be told of these: the program says enough, or goes on in another way.
+_UNREMARKABLE = ("unreachable", "unknown_host", "bad_response", "invalid_request", "websocket")
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
 
@@ -87,8 +89,9 @@ class Carrier:
                     route.wire.close()
                 finally:
                     route.wire.cut()
-        except HostDenied as denial:
-            network.questions.note_refusal(destination, denial)
+        except GatewayError as error:
+            if error.reason not in _UNREMARKABLE:
+                network.questions.note_refusal(destination, error)
             raise
 
     async def _permit(self, authority: Authority, destination: Destination) -> Permit:

@@ -91,6 +91,7 @@ class Forwarder:
     ) -> None:
         self._client, self._server = client, HttpEnd(route.stream, h11.CLIENT)
         self._destination, self._proxy_headers, self._keys = destination, route.proxy_headers, keys
+        self._is_reused = False
         self._secrets: set[bytes] = set()  # In the request that is under way.
 
     async def run(self, request: h11.Request, *, is_proxy: bool) -> h11.Request | None:
@@ -187,7 +188,8 @@ class Forwarder:
                     try:
                         event = await client.receive()
                     except (h11.RemoteProtocolError, trio.BrokenResourceError):
-                        failures.append(Invalid("invalid_request", "the request's body broke off"))
+                        if client.state.our_state is h11.SEND_RESPONSE:  # Else it has its answer.
+                            failures.append(Invalid("invalid_request", "the request broke off"))
                         exchange.cancel_scope.cancel()
                         return
                     assert isinstance(event, h11.Data | h11.EndOfMessage)
@@ -203,7 +205,11 @@ class Forwarder:
                 try:
                     await self._download(silence)
                 except Unavailable as error:
-                    failures.append(error)
+                    # A host may close an idle connection just as a request sets out. The client
+                    # knows to try that again, if it finds its own closed too.
+                    has_answered = client.state.our_state is not h11.SEND_RESPONSE
+                    if has_answered or not self._is_reused or error.reason != "bad_response":
+                        failures.append(error)
                 watching_client.cancel()
                 # A host that answers early may never read the rest.
                 exchange.cancel_scope.relative_deadline = _LAST_WORDS_SECONDS
@@ -223,6 +229,7 @@ class Forwarder:
             return False
         for end in ends:
             end.start_next_cycle()
+        self._is_reused = True
         return True
 
     async def _download(self, silence: trio.CancelScope) -> None:
@@ -235,10 +242,20 @@ class Forwarder:
                     if data := mask.feed(bytes(event.data)):
                         await client.send(h11.Data(data=data))
                 elif isinstance(event, h11.Response | h11.InformationalResponse):
+                    self._require_searchable(event)
                     await client.send(_passed_back(event, mask))
                 else:
                     held = [h11.Data(data=data)] if (data := mask.finish()) else []
                     await client.send(*held, h11.EndOfMessage())
+
+    def _require_searchable(self, response: h11.Response | h11.InformationalResponse) -> None:
+        encodings = {v.lower() for name, v in response.headers if name == b"content-encoding"}
+        if self._secrets and encodings - {b"identity", b""}:
+            raise Unavailable(
+                "compressed_response",
+                f"{self._destination} compressed its response although it was asked not to, so "
+                "a hidden key in it could not be found",
+            )
 
     async def _from_server(self) -> object:
         try:

@@ -148,7 +148,7 @@ class HiddenKeys:
     def describe_loss(self, name: str) -> str:
         variable = self.records[name].variable
         return (
-            f"gatewayd was restarted, and no longer has the {variable} of {self._grant.name!r}. "
+            f"the {variable} of {self._grant.name!r} was lost in a restart of the daemon. "
             f"In a shell where that is set, the user runs: gatewayd keys --supply --workspace "
             f"{shlex.quote(self._grant.workspace.path)}"
         )
@@ -210,9 +210,9 @@ class HiddenKeys:
         command = Command(argv, programs.environment(environ), "/")
         done = await processes.run(command, seconds=COMMAND_SECONDS, limit=MAX_KEY_BYTES + 1)
         if done.timed_out:
-            raise Refused("key_unavailable", f"it took over {COMMAND_SECONDS} s")
+            raise Refused("key_unavailable", f"took over {COMMAND_SECONDS} s")
         if done.status:
-            raise Refused("key_unavailable", f"it exited with {done.status}; run it to see why")
+            raise Refused("key_unavailable", f"exited with {done.status}; run it to see why")
         return bytes(done.stdout.head)
 
 

@@ -9,6 +9,7 @@ import trio
 
 from gateway.core.audit import AuditLog
 from gateway.core.authority import Authority
+from gateway.core.errors import GatewayError
 from gateway.core.grants import Grant
 from gateway.core.host_policy import HostDenied, HostPolicy, Permit, Unlisted
 from gateway.core.hosts import Destination
@@ -51,6 +52,7 @@ class Questions:
             if not (may_ask and authority.rules.ask and has_room):
                 raise
             self._open(destination, denial.command)
+            unanswered = denial
         try:
             with trio.move_on_after(ASK_SECONDS):
                 while True:
@@ -60,15 +62,19 @@ class Questions:
                     except Unlisted as denial:
                         self.open[destination].command = denial.command
             return self._policy.decide(authority, destination)
+        except trio.Cancelled:  # Its program has given up, and its grant has ended.
+            self.note_refusal(destination, unanswered)
+            raise
         finally:
             self._close(destination)
 
-    def note_refusal(self, destination: Destination, denial: HostDenied) -> None:
+    def note_refusal(self, destination: Destination, error: GatewayError) -> None:
         """For `gatewayd run` to print, since few programs show why a proxy refused them."""
         if destination not in self._refused and len(self._refused) < MAX_TOLD:
             self._refused.add(destination)
             place = Place(self._grant.workspace.path, self._grant.root.path)
-            self._notices.remember(place, str(denial))
+            later = " (with --always, once it has ended)" if isinstance(error, HostDenied) else ""
+            self._notices.remember(place, f"{error}{later}")
 
     def _open(self, destination: Destination, command: str) -> None:
         self._waiting[destination] += 1

@@ -13,12 +13,13 @@ import trio
 from gateway.core.audit import AuditLog
 from gateway.core.authority import Authority
 from gateway.core.config import Extras, Profile
-from gateway.core.errors import Ended, Refused, invalid_params
+from gateway.core.errors import Ended, NotFound, Refused, invalid_params
 from gateway.core.grants import Amendment, Grant, Tally
 from gateway.core.host_policy import HostDenied, HostPolicy, allow_command
 from gateway.core.hosts import LOCALHOST, Destination, HostRule
 from gateway.core.registry import Follower, Registry
 from gateway.core.settings import Settings
+from gateway.core.state import State
 from gateway.core.tasks import open_tasks
 from gateway.services.network.grant_network import (
     MAX_CONNECTIONS,
@@ -66,7 +67,8 @@ def vet_options(profile_name: str, profile: Profile, extras: Extras, *, publishe
 class Networks(Follower):
     """A grant gets its network at its first launch, and keeps it until it ends."""
 
-    def __init__(self, shared: Shared, registry: Registry) -> None:
+    def __init__(self, shared: Shared, registry: Registry, state: State) -> None:
+        self._state = state
         self._shared, self._registry, self.policy = shared, registry, shared.policy
         self._kept: dict[Grant, _Kept] = {}
         self._shares: dict[Grant, FamilyShare] = {}
@@ -102,6 +104,7 @@ class Networks(Follower):
         hosts = f"{LOOPBACK} {LOCALHOST} {socket.gethostname()}\n::1 ip6-localhost\n"
         mounts = replaced("/etc/hosts", hosts)
         mounts += replaced("/etc/resolv.conf", f"nameserver {LOOPBACK}\n")
+        mounts += network.trust.mounts if network.keys.records else []
         notices += network.keys.misdirected(env) + self._say_if_model_is_unlisted(grant)
         return msgspec.structs.replace(
             sandbox, env=env, mounts=sandbox.mounts + mounts, notices=sandbox.notices + notices
@@ -174,9 +177,12 @@ class Networks(Follower):
     async def allow(self, owner: Authority, name: str, rule: HostRule, *, always: bool) -> bool:
         """False if it was only remembered, because the grant has ended."""
         target = self._registry.by_name(owner.grant, name)
-        is_live = not always or bool(target and not target.ended)
-        if is_live:
+        is_live = bool(target and not target.ended)
+        if is_live or not await self._state.has_had_grant(owner.grant.workspace.path, name):
             self._require_within_ancestors(self._filtered(owner, name), owner, rule, always)
+        elif not always:
+            message = f"{name!r} has ended. With `--always`, {rule} is allowed from now on"
+            raise NotFound("unknown_grant", message)
         with trio.CancelScope(shield=True):  # What is stored must also take effect.
             try:
                 if always:
@@ -314,6 +320,7 @@ async def open_networks(
     settings: Settings,
     log: AuditLog,
     registry: Registry,
+    state: State,
     policy: HostPolicy,
     launcher: Launcher,
     notices: Notices,
@@ -327,7 +334,7 @@ async def open_networks(
         shared = Shared(
             settings, log, policy, launcher, notices, processes, issuer, plane, tasks, descriptors
         )
-        networks = Networks(shared, registry)
+        networks = Networks(shared, registry, state)
         with registry.followed_by(networks):
             await networks.restore()
             yield networks

@@ -15,6 +15,8 @@ import trio
 from gateway.core.grants import Grant
 from gateway.core.settings import Settings
 from gateway.system import toolchains
+from gateway.system.sandbox import Mount
+from gateway.system.system_mounts import place_inside
 
 if TYPE_CHECKING:
     from gateway.services.network.certificates import CertificateAuthority
@@ -84,6 +86,13 @@ class Trust:
     @property
     def variables(self) -> dict[str, str]:
         return dict.fromkeys(VARIABLES, str(self._grant.directory.path / _BUNDLE))
+
+    @property
+    def mounts(self) -> list[Mount]:
+        """The bundle over the system's, for a program that reads no variable, such as wget."""
+        bundle = str(self._grant.directory.path / _BUNDLE)
+        places = {place_inside(file) for file in _SYSTEM_BUNDLES if os.path.isfile(file)}
+        return [Mount("read", place, bundle) for place in sorted(places)]
 
     async def cover(self, hosts: Collection[str]) -> None:
         """Write the sandbox's bundle, in which the proxy may speak for `hosts`."""

@@ -178,7 +178,7 @@ async def _ask_for_tunnel(
         said = f"answered {status}" if status else "gave no answer"
         if status == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
             said += " (if gatewayd has restarted, it needs the proxy's password in its variables)"
-        raise Unavailable("unreachable", f"your own proxy {said} for {destination}")
+        raise Unavailable("unusable_proxy", f"your own proxy {said} for {destination}")
     wire.unread(proxy.unparsed)
     wire.sent, wire.received = 0, len(proxy.unparsed)
 

@@ -3,6 +3,7 @@
 import socket
 import ssl
 from contextlib import closing, suppress
+from functools import partial
 
 import h11
 import pytest
@@ -149,3 +150,18 @@ async def test_a_host_may_answer_before_it_has_heard(autojump_clock):
     for _ in range(20):  # Trio runs the two directions in either order.
         await forward(b"HTTP/1.1 503 Busy\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
     assert trio.current_time() == 0
+
+
+async def test_a_kept_connection_that_the_host_has_closed_is_closed_for_the_client_too():
+    (program, ours), (towards, host) = (trio.testing.memory_stream_pair() for _ in "12")
+    request, response = b"GET / HTTP/1.1\r\nHost: a.test\r\n\r\n", b"HTTP/1.1 204 No\r\n\r\n"
+    await program.send_all(request * 2)
+    client = HttpEnd(ours, h11.SERVER)
+    forwarder = Forwarder(client, Destination("a.test", 80), Route(towards, None), None)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(partial(forwarder.run, await client.receive(), is_proxy=False))
+        await host.receive_some()
+        await host.send_all(response)
+        assert await host.receive_some() == request
+        await host.aclose()
+    assert await program.receive_some() == response

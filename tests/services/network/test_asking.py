@@ -82,9 +82,12 @@ def test_always_is_remembered_for_the_workspace_and_follows_it(unstarted, shell)
     questions(daemon)
     assert "remembered" in daemon.cli("allow", first.name, "example.test", "--always").stdout
     assert waiting.result() == "hello from example.test"
-    ended = daemon.cli_json("allow", "gone", "www.other.test", "--always")
+    said = daemon.cli("run", *GUARDED, "--", "curl", "-m1", "https://www.other.test", status=28)
+    assert "gatewayd allow run www.other.test (with --always" in said.stderr
+    assert "With `--always`" in daemon.cli("allow", "run", "www.other.test", status=1).stderr
+    ended = daemon.cli_json("allow", "run", "www.other.test", "--always")
     assert (ended["amended"], ended["remembered"]) == (False, True)
-    assert "no live grant" in daemon.cli("allow", "gone", "a.test", status=1).stderr
+    assert "no live grant" in daemon.cli("allow", "a.test", "a", "--always", status=1).stderr
     assert "still remembered" in daemon.cli("deny", "a", "www.other.test").stderr
 
     assert daemon.cli_json("hosts", "--remove", "example.test")["always"] == ["www.other.test"]

@@ -204,7 +204,7 @@ def test_the_users_own_proxy_is_honoured(unstarted, shell, internet):
     ] * 2
     assert "p%40ss" not in next((unstarted.home / "state/networks").glob("*/*.json")).read_text()
 
-    run = "run", "--host", "example.test", "--", "curl", "-sv", "https://example.test"
+    run = "run", "--host", "example.test", "--", "curl", "-s", "https://example.test"
     for value, cause in ("127.0.0.1:3128", "answered 407"), ("socks5://h:1", "knows no other"):
         env = unstarted.env | {"https_proxy": value}
         assert cause in unstarted.cli(*run, env=env, status=56).stderr

@@ -43,6 +43,9 @@ def test_the_key_goes_only_to_its_hosts_and_comes_back_from_none(keyed, shell, i
     echoed = keyed(f"{CURL} -u me:$API_KEY https://api.example.test/echo")
     login = base64.b64encode(f"me:{KEY}".encode()).decode()
     assert last_authorization(internet) == f"Basic {login}" and login not in echoed
+    assert "compressed its" in keyed(f"{WITH_KEY} --compressed https://api.example.test/compressed")
+    by_the_system = "env -u SSL_CERT_FILE -u CURL_CA_BUNDLE"
+    assert keyed(f"{by_the_system} {CURL} https://api.example.test/hello").startswith("hello")
 
     for url in ("https://www.example.test", "http://api.example.test"):
         keyed(f"{WITH_KEY} {url}/hello")
@@ -62,7 +65,7 @@ def test_the_key_goes_only_to_its_hosts_and_comes_back_from_none(keyed, shell, i
     assert keyed(f"{WITH_KEY} -i -H 'Upgrade: websocket' {api} | grep -c '^HTTP/1.1 426'") == "1"
     keyed(f"{WITH_KEY} --cacert {internet.authority} {api}")
     assert len(internet.seen("request")) == seen
-    assert "proxy_not_trusted" in {reason for _, reason in keyed.fates(13)}
+    assert "proxy_not_trusted" in {reason for _, reason in keyed.fates(15)}
 
     search = f"grep -rsl {KEY[:9]}'{KEY[9:]}'"
     assert keyed(f"{search} /proc/[0-9]*/environ ~ /tmp $GATEWAYD_GRANT_DIR; echo $COPY") == (
