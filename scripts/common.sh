@@ -89,6 +89,29 @@ need_agents() {
     echo "${wanted[*]}" >"$prefix/.installed"
 }
 
+# need_linters installs those of conf/linters.txt into .tools/linters, for need_agents' Node.js.
+need_linters() {
+    local prefix=$root/.tools/linters wanted
+    export PATH=$root/.tools/node/bin:$PATH
+    mapfile -t wanted < <(grep -v '^#' "$root/conf/linters.txt")
+    [[ -f $prefix/.installed && $(<"$prefix/.installed") == "${wanted[*]}" ]] && return
+    say "Installing ${wanted[*]} into .tools/linters"
+    npm install --prefix "$prefix" --ignore-scripts --no-audit --no-fund --loglevel error \
+        --legacy-peer-deps "${wanted[@]}" >&2
+    echo "${wanted[*]}" >"$prefix/.installed"
+}
+
+# need_semgrep CHECKOUT installs it into .tools, apart: it pins libraries that gatewayd uses too.
+need_semgrep() {
+    local prefix=$1/.tools/semgrep pins=$root/conf/constraints-semgrep.txt
+    if cmp -s "$pins" "$prefix/.installed"; then return; fi
+    say "Installing semgrep into .tools/semgrep"
+    "$1/.venv/bin/python" -m venv --clear --without-pip "$prefix"
+    "$1/.venv/bin/python" -m pip --python "$prefix/bin/python" install --quiet \
+        --disable-pip-version-check --constraint "$pins" semgrep >&2
+    cp "$pins" "$prefix/.installed"
+}
+
 # need_git_lfs unpacks it into .tools. To install Debian's package would change /etc/gitconfig.
 need_git_lfs() {
     local prefix=$root/.tools/git-lfs

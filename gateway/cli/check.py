@@ -1,11 +1,12 @@
 """`gatewayd check`."""
 
 import os
+import sys
 from typing import Any
 
 from gateway.cli.first_use import on_first_use
 from gateway.cli.options import Json, Workspace
-from gateway.cli.output import complain, plain, print_json, until_the_reader_leaves
+from gateway.cli.output import complain, counted, plain, print_json, until_the_reader_leaves
 from gateway.client import AdminClient, ClientError
 from gateway.core.errors import GatewayError, explain
 from gateway.services.repo import layout
@@ -13,18 +14,26 @@ from gateway.system.errors import HostError
 
 _STATUS = {"allow": 0, "deny": 1, "indeterminate": 3}
 _SECONDS = 900
+_NAMED_FILES = 20
 
 
 def check(
-    *, staged: bool = False, fix: bool = False, workspace: Workspace = ".", json: Json = False
+    *,
+    staged: bool = False,
+    base: str | None = None,
+    fix: bool = False,
+    workspace: Workspace = ".",
+    json: Json = False,
 ) -> int:
     """Check what the uncommitted changes introduce. Exits 0 allow, 1 deny, 3 indeterminate.
 
     Args:
         staged: Judge the index, as a pre-commit hook should.
+        base: Also judge the commits made since parting from this branch, tag or commit.
         fix: First apply the providers' fixes to the files with findings. It stages nothing.
     """
     params = {"staged": staged, "fix": fix, "index_file": _hook_index() if staged else None}
+    params |= {} if base is None else {"base": base}
     try:
         admin = AdminClient(workspace, timeout=_SECONDS)
         checked = on_first_use(workspace, lambda: admin.call_here("check", params, dict[str, Any]))
@@ -39,6 +48,8 @@ def check(
         complain(f"fixed {path}" + "; stage it again" * staged)
     if checked["not_fixed_because"]:
         complain(f"nothing was fixed: {checked['not_fixed_because']}")
+    for line in [] if json else describe_coverage(verdict):
+        print(plain(line), file=sys.stderr)
     with until_the_reader_leaves():
         print_json(verdict) if json else print(plain(describe(verdict), keep="\n"))
     return _STATUS[verdict["decision"]]
@@ -62,3 +73,19 @@ def describe(verdict: dict[str, Any]) -> str:
     )
     lines += ["{source}: {reason}: {detail}".format_map(gap) for gap in gaps]
     return "\n".join([*lines, verdict["decision"]])
+
+
+def describe_coverage(verdict: dict[str, Any]) -> list[str]:
+    """What was checked and by what, and what was not."""
+    checked = verdict.get("checked", {})  # A daemon of an earlier release does not say.
+    lines = [f"{name} checked {_some(paths)}" for name, paths in checked.items() if paths]
+    if verdict.get("unchecked"):
+        lines.append(f"nothing checked {_some(verdict['unchecked'])}")
+    if withheld := verdict.get("withheld"):
+        lines.append(f"nothing checked {counted(withheld, 'files')} that this grant may not read")
+    return lines or (["no changed file to check"] if "checked" in verdict else [])
+
+
+def _some(paths: list[str]) -> str:
+    more = len(paths) - _NAMED_FILES
+    return ", ".join(paths[:_NAMED_FILES]) + (f" and {more} more (see --json)" if more > 0 else "")

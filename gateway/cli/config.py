@@ -1,5 +1,6 @@
 """`gatewayd config`."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,10 @@ from gateway.client import AdminClient, ClientError
 from gateway.core.config import Config
 from gateway.core.config_file import load_config
 from gateway.planes.admin.wire import Launched
+from gateway.services.checks.confinement import why_dropped
+from gateway.services.repo import layout
 from gateway.system.paths import Paths
+from gateway.system.writable_places import WritablePlaces
 
 _SECONDS = 5
 
@@ -58,10 +62,29 @@ def _warn_of_unknown_kinds(config: Config) -> None:
             )
 
 
+def dropped_mounts(config: Config) -> list[str]:
+    """A line for each entry of a provider's `mounts` that its sandbox would not get."""
+    paths, lines = Paths(), []
+    is_readable = os.access(paths.writable_places, os.R_OK)
+    writable = WritablePlaces(paths.writable_places if is_readable else Path(os.devnull))
+    closed = [*paths.own, *map(os.path.expanduser, config.workspaces)]
+    closed += filter(None, [layout.top_level(os.getcwd())])
+    with suppress(ClientError):
+        closed += [each.path for each in AdminClient(timeout=_SECONDS).status().workspaces]
+    for name, settings in config.providers.items():
+        for mount in settings.mounts if settings.enabled else ():
+            if reason := why_dropped(mount, closed, writable):
+                lines.append(f"providers.{name}.mounts: {mount} is not mounted: {reason}")
+    return lines
+
+
 @app.command
 def check(file: Path | None = None, /) -> None:
     """Fail, naming the key, if the config has a mistake."""
     file = named_file(file)
     path = file or Paths().config_file
-    _warn_of_unknown_kinds(load_config(path, required=bool(file)))
+    config = load_config(path, required=bool(file))
+    _warn_of_unknown_kinds(config)
+    for line in dropped_mounts(config):
+        complain(line)
     say(f"{path} is valid" if path.exists() else f"{path} does not exist, so the defaults apply")

@@ -70,7 +70,9 @@ def _describe_merge(plan: dict[str, Any]) -> list[str]:
         msgspec.convert(plan["files"], list[FileChange]),
         msgspec.convert(plan["diffstat"], Diffstat),
     )
-    verdict = check.describe(plan["check"]).split("\n") if plan["check"] else []
+    verdict = []
+    if report := plan["check"]:
+        verdict = [*check.describe_coverage(report), *check.describe(report).split("\n")]
     lines += describe_contacts(plan["hosts"])
     return lines + section("Checks", ([line] for line in verdict))
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from enum import StrEnum
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -378,6 +379,7 @@ class MemorySettings(Section, frozen=True):
     semantic: bool = True
     model: Annotated[str, Meta(min_length=1)] = "Xenova/all-MiniLM-L6-v2"  # Or a folder's path.
     download: bool = True
+    grant_quota_mb: Annotated[int, Meta(ge=1)] = 64  # With its descendants. The owner has none.
 
 
 class Notify(Section, frozen=True):
@@ -396,12 +398,23 @@ class CheckBudgets(Section, frozen=True):
     sweep_seconds: Seconds = 300
 
 
+@cache
+def known_linters() -> dict[str, dict[str, Any]]:
+    """The settings with which each of them starts."""
+    table = Path(__file__).with_name("linters.toml").read_bytes()
+    return msgspec.toml.decode(table, type=dict[str, dict[str, Any]])
+
+
 class ProviderSettings(Section, frozen=True):
     command: tuple[str, ...] = ()  # A program that speaks ASP; or else
     sarif: tuple[str, ...] = ()  # a linter that prints SARIF for the files added to it; or else
+    linter: str = ""  # the program of one in linters.toml; or else
     ruff: str = ""  # the ruff program.
-    files: tuple[str, ...] = ()  # What the SARIF linter is given,
-    settings_files: tuple[str, ...] = ()  # and what it reads its rules from.
+    arguments: tuple[str, ...] = ()  # More words for a `linter`.
+    files: tuple[str, ...] = ()  # What the linter is given,
+    settings_files: tuple[str, ...] = ()  # what it reads its rules from,
+    project_files: tuple[str, ...] = ()  # and what else it needs around them.
+    dependencies: tuple[str, ...] = ()  # Folders of the project that are mounted, read-only.
     enabled: bool = True
     required: bool = True  # Otherwise its findings are advice, and its failures do not count.
     warnings_block: bool = False
@@ -420,10 +433,17 @@ class ProviderSettings(Section, frozen=True):
     wallclock_seconds: Seconds = 30
 
     def __post_init__(self) -> None:
-        _check_globs(self, "read", "files", "settings_files")
+        _check_globs(self, "read", "files", "settings_files", "project_files", "dependencies")
         _check_hosts("network", self.network)
-        if not (self.command or self.sarif or self.ruff) or (self.command and self.sarif):
-            raise ValueError("give one of `command`, `sarif` and `ruff`")
+        ways = sum(map(bool, (self.command, self.sarif, self.linter)))
+        if ways > 1 or not (ways or self.ruff):
+            raise ValueError("give one of `command`, `sarif`, `linter` and `ruff`")
+        if self.linter and os.path.basename(self.linter) not in known_linters():
+            raise ValueError(
+                f"`linter` must be one of these programs: {', '.join(known_linters())}"
+            )
+        if any(re.search(r"\*\*|^!|\{", glob) for glob in self.dependencies):
+            raise ValueError("`dependencies` takes no `**`, `!` or `{`; write `*/node_modules`")
         if self.sarif and not self.files:
             raise ValueError("`sarif` needs `files`, the globs of what the linter reads")
 

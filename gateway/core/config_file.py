@@ -8,7 +8,16 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gateway.core.config import AgentKind, Config, Key, Profile, Project, ProviderSettings, Section
+from gateway.core.config import (
+    AgentKind,
+    Config,
+    Key,
+    Profile,
+    Project,
+    ProviderSettings,
+    Section,
+    known_linters,
+)
 from gateway.core.errors import Invalid, Refused
 from gateway.system.paths import Paths, is_within
 
@@ -59,7 +68,10 @@ def _parse(document: dict[str, Any]) -> Config:
         for name, given in _convert(document.pop(key, {}), dict[str, Any], key).items():
             base = msgspec.to_builtins(entries[name]) if name in entries else {}
             where = f"{key}.{name}"
-            entries[name] = _convert(base | _convert(given, dict[str, Any], where), kind, where)
+            keys = _convert(given, dict[str, Any], where)
+            if kind is ProviderSettings:
+                base |= _linter_defaults(name, keys)
+            entries[name] = _convert(base | keys, kind, where)
         tables[key] = entries
     config = msgspec.structs.replace(_convert(document, Config, ""), **tables)
     if config.agents.profile not in config.profiles:
@@ -74,6 +86,13 @@ def _parse(document: dict[str, Any]) -> Config:
     for name, agent_kind in config.kinds.items():
         _check_keys(config, f"kinds.{name}.keys", agent_kind.keys)
     return config
+
+
+def _linter_defaults(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    """For an entry that names a known linter, or is called after one and says nothing else."""
+    if any(given.get(key) for key in ("command", "sarif", "ruff")):
+        return {}
+    return known_linters().get(os.path.basename(str(given.get("linter", name))), {})
 
 
 def _check_keys(config: Config, where: str, names: tuple[str, ...]) -> None:

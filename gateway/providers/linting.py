@@ -1,25 +1,19 @@
-"""Running a linter that wants files on disk, on content that arrives by callback."""
+"""From a linter's findings in the new and the old files to the assessment of a changeset."""
 
 import re
-import subprocess
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from wcmatch import glob
 
 from gateway.providers.server import Host, Json, digest, identity
+from gateway.providers.workbench import Files, LinterFailed
 
-Files = dict[str, bytes]
+NOWHERE = ""  # The path of a finding that is about none of the files in particular.
 _LINE_NUMBER = re.compile(r"\bline \d+")
-
-
-class LinterFailed(Exception):
-    pass
 
 
 class Finding(NamedTuple):
@@ -27,14 +21,34 @@ class Finding(NamedTuple):
     rule: str
     message: str
     severity: str
-    start: tuple[int, int]  # Line and column, from 1.
-    end: tuple[int, int]
+    start: tuple[int, int] = 1, 1  # Line and column, from 1.
+    end: tuple[int, int] | None = None
     help: str | None = None
+    hides_others: bool = False  # The file could not be parsed, so it counts even if it is old.
 
     @property
     def sameness(self) -> tuple[str, str, str]:
         """What stays as it is when the code moves."""
         return self.path, self.rule, _LINE_NUMBER.sub("line", self.message)
+
+
+def parse_error(path: str, message: str, start: tuple[int, int] = (1, 1)) -> Finding:
+    return Finding(path, "parse-error", message, "error", start, hides_others=True)
+
+
+class Linted(NamedTuple):
+    """What one run of a linter has found, and the files that it has looked at."""
+
+    findings: list[Finding]
+    checked: Collection[str]
+
+
+class Revision(NamedTuple):
+    """The baseline with `files` laid over it and `gone` taken out. `files` are to be linted."""
+
+    baseline: Json
+    files: Files
+    gone: Collection[str] = ()
 
 
 def check_capability(source: str) -> Json:
@@ -50,85 +64,31 @@ def check_capability(source: str) -> Json:
 
 
 def matches(path: str, patterns: Sequence[str]) -> bool:
-    return glob.globmatch(
-        path, patterns, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE | glob.NEGATE
-    )
+    return bool(patterns) and _compiled(tuple(patterns)).match(path)
 
 
-class Workbench:
-    """A scratch tree with the baseline's settings, so that a change is judged by the old rules.
-
-    The files of `outline` are there but empty, for linters that only ask what exists.
-    """
-
-    def __init__(self) -> None:
-        self.root = Path(tempfile.mkdtemp())
-        self._tree: object = None
-        self._laid: dict[str, str | None] = {}
-
-    def prepare(
-        self, host: Host, baseline: Json, settings: Sequence[str], outline: Sequence[str]
-    ) -> None:
-        if (tree := (baseline, host.tree_changes)) != self._tree:
-            self._tree = None
-            wanted: dict[str, str | None] = dict.fromkeys(
-                host.list_tree(globs=outline) if outline else ()
-            )
-            wanted |= host.list_tree(globs=settings) if settings else {}
-            for path in self._laid.keys() - wanted.keys():
-                self._remove(path)
-            for path, blob in wanted.items():
-                if path not in self._laid or self._laid[path] != blob:
-                    self._write(path, host.read(blob) if blob else b"")
-                    self._laid[path] = blob
-            self._tree = tree
-        host.blobs_read.update(filter(None, self._laid.values()))
-
-    def _write(self, path: str, content: bytes) -> None:
-        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
-        (self.root / path).write_bytes(content)
-
-    def _remove(self, path: str) -> None:
-        self._laid.pop(path, None)
-        (self.root / path).unlink(missing_ok=True)
-        with suppress(OSError):  # At the first that is not empty.
-            for folder in Path(path).parents[:-1]:
-                (self.root / folder).rmdir()
-
-    @contextmanager
-    def holding(self, files: Files) -> Iterator[None]:
-        before = {path: (self.root / path).read_bytes() for path in files if path in self._laid}
-        for path, content in files.items():
-            self._write(path, content)
-        try:
-            yield
-        finally:
-            for path in files:
-                self._write(path, before[path]) if path in before else self._remove(path)
-
-    def run(self, command: Sequence[str], files: Files) -> subprocess.CompletedProcess[bytes]:
-        paths = [f"./{path}" for path in files]  # So that no name is taken for an option.
-        try:
-            return subprocess.run(
-                [*command, *paths], cwd=self.root, stdin=subprocess.DEVNULL, capture_output=True
-            )
-        except OSError as error:
-            raise LinterFailed(f"{command[0]}: {error.strerror}") from None
+@cache
+def _compiled(patterns: tuple[str, ...]) -> glob.WcMatcher[str]:
+    """As for the host, a plain path stands for all that is under it too."""
+    folders = [f"{pattern.rstrip('/')}/**" for pattern in patterns if not glob.is_magic(pattern)]
+    flags = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE | glob.NEGATE
+    return glob.compile([*patterns, *folders], flags=flags)
 
 
 def introduced(
-    after: list[Finding], now: Files, before: list[Finding], then: Files
+    host: Host, after: list[Finding], now: Files, before: list[Finding], then: Files
 ) -> list[Finding]:
     """What `after` has more of. Among equals, the one on an unchanged line is the old one."""
-    lines = {
-        id(files): {path: text.splitlines() for path, text in files.items()}
-        for files in (now, then)
-    }
+
+    @cache
+    def lines_of(blob: str | None) -> list[bytes]:
+        return host.read(blob).splitlines() if blob else []
 
     def with_line(finding: Finding, files: Files) -> object:
-        text = lines[id(files)].get(finding.path, [])[finding.start[0] - 1 : finding.start[0]]
+        text = lines_of(files.get(finding.path))[finding.start[0] - 1 : finding.start[0]]
         return finding.sameness, b"".join(text).strip()
 
+    before = [finding for finding in before if not finding.hides_others]
     old_lines = Counter(with_line(finding, then) for finding in before)
     old = Counter(finding.sameness for finding in before)
     unmatched, new = [], []
@@ -145,14 +105,35 @@ def introduced(
     return new
 
 
-def evaluate(
-    host: Host,
-    params: Json,
-    name: str,
-    wanted: Sequence[str],
-    lint: Callable[[Files], list[Finding]],
-) -> Json:
-    """The assessment of a changeset. An old version is linted only if the new has findings."""
+Lint = Callable[[Host, Revision], Linted]
+
+
+def _lint_changes(host: Host, changeset: Json, comparison: str, lint: Lint) -> Linted:
+    """An old version is linted only if the new one has findings, and under its old path."""
+    baseline, changes = changeset["baseline"], changeset["changes"]
+    kept = [change for change in changes if change["kind"] != "delete"]
+    now = {change["path"]: change.get("after") or change["before"] for change in kept}
+    gone = {c.get("from", c["path"]) for c in changes if c["kind"] in ("delete", "rename")}
+    if not now:
+        return Linted([], ())
+    findings, checked = lint(host, Revision(baseline, now, gone))
+    flagged = {finding.path for finding in findings if not finding.hides_others}
+    flagged = set(checked) if NOWHERE in flagged else flagged
+    old = [change for change in kept if change["path"] in flagged and "before" in change]
+    if old and comparison == "introduced":
+        new_path = {change.get("from", change["path"]): change["path"] for change in old}
+        then = {change["path"]: change["before"] for change in old}
+        earlier = lint(
+            host, Revision(baseline, {was: then[path] for was, path in new_path.items()})
+        )
+        before = [f._replace(path=new_path.get(f.path, NOWHERE)) for f in earlier.findings]
+        findings = introduced(host, findings, now, before, then)
+    first = min(checked or now)  # ASP wants every finding at a changed file.
+    return Linted([f if f.path else f._replace(path=first) for f in findings], checked)
+
+
+def evaluate(host: Host, params: Json, name: str, lint: Lint) -> Json:
+    """The assessment of a changeset."""
     started, changeset, comparison = time.monotonic(), params["changeset"], params["comparison"]
     asked = {
         "scope": params["scope"],
@@ -160,27 +141,14 @@ def evaluate(
         "rules": [],
         "comparison": comparison,
     }
-    changes = [
-        c for c in changeset["changes"] if c["kind"] != "delete" and matches(c["path"], wanted)
-    ]
-    findings, gaps, status = list[Finding](), [], "complete"
+    (findings, checked), gaps, status = Linted([], ()), [], "complete"
     try:
         if params["scope"] != "changeset" or comparison == "resolved":
             status = "unsupported"
-        elif now := {c["path"]: host.read(c.get("after") or c["before"]) for c in changes}:
-            findings = [finding for finding in lint(now) if finding.path in now]
-            flagged = {finding.path for finding in findings} if comparison == "introduced" else ()
-            then = {
-                c["path"]: host.read(c["before"])
-                for c in changes
-                if c["path"] in flagged
-                and "before" in c
-                and matches(c.get("from", c["path"]), wanted)
-            }
-            findings = introduced(findings, now, lint(then), then) if then else findings
+        else:
+            findings, checked = _lint_changes(host, changeset, comparison, lint)
     except LinterFailed as error:
-        status, findings = "error", []
-        gaps = [{"source": name, "reason": "error", "detail": str(error)[-1000:]}]
+        status, gaps = "error", [{"source": name, "reason": "error", "detail": str(error)[:1000]}]
     seen: Counter[object] = Counter()
     diagnostics = []
     for finding in findings:
@@ -191,6 +159,9 @@ def evaluate(
     return {
         "status": status,
         "diagnostics": diagnostics,
+        "evidence": [
+            {"kind": "artifact", "id": "gatewayd/checked", "data": {"paths": sorted(checked)}}
+        ],
         "coverage": coverage | {"exhaustive": status == "complete", "truncated": False},
         "validAsOf": {
             "baseline": changeset["baseline"],
@@ -206,7 +177,7 @@ def evaluate(
 def _diagnostic(name: str, finding: Finding, fingerprint: str, comparison: str) -> Json:
     start, end = (
         {"line": max(line - 1, 0), "char": max(char - 1, 0)}
-        for line, char in (finding.start, finding.end)
+        for line, char in (finding.start, finding.end or finding.start)
     )
     return {
         "code": f"{name}/{finding.rule}",

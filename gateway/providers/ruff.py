@@ -1,19 +1,19 @@
 """ruff's findings as a check, and its safe fixes as an edit.
 
-Usage: `… ruff NAME PATH_OF_RUFF [GLOB_OF_MORE_SETTINGS…]`.
+Usage: `… ruff NAME SETTINGS_AS_JSON`.
 """
 
 import json
 import os
 import sys
-from pathlib import Path
+from collections.abc import Collection
 
 from gateway.providers import linting
-from gateway.providers.linting import Files, Finding, LinterFailed, Workbench
+from gateway.providers.linting import Finding, Linted, Revision
+from gateway.providers.ruff_layout import SETTINGS, Layout
 from gateway.providers.server import Host, Json, identity, serve
+from gateway.providers.workbench import EMPTY, Files, LinterFailed, Workbench, as_arguments, failure
 
-_PYTHON = ("**/*.py", "**/*.pyi")
-_SETTINGS = ("**/pyproject.toml", "**/*ruff*.toml")
 _OPERATIONS = {"text-edit": [], "organize-imports": ["--select", "I"]}
 _EDIT_CAPABILITY = {
     "capabilityVersion": "edit/1.0",
@@ -31,81 +31,110 @@ _EDIT_CAPABILITY = {
 
 
 class Ruff:
-    def __init__(self, name: str, program: str, *settings: str) -> None:
-        self._settings = (*_SETTINGS, *settings)
-        self._name, self._bench = name, Workbench()
-        self._command = [program, "check", "--no-cache", "--force-exclude", "--exit-zero"]
+    """The provider."""
 
-    def _run(self, files: Files, *options: str) -> bytes:
-        done = self._bench.run([*self._command, *options], files)
-        if done.returncode:
-            raise LinterFailed(done.stderr.decode(errors="replace") or f"status {done.returncode}")
+    def __init__(self, name: str, settings: Json) -> None:
+        self._name, self._bench = name, Workbench(settings["root"])
+        self._layout = Layout(settings["settings_files"])
+        program, *arguments = settings["command"]
+        self._command = [program, "check", "--no-cache", "--exit-zero", *arguments]
+
+    def _run(self, *options: str, stdin: bytes = b"") -> bytes:
+        done = self._bench.run([*self._command, *options], stdin=stdin)
+        if done.returncode or b"Failed to lint" in done.stderr:  # Of that it only warns.
+            raise failure(done)
         return done.stdout
 
-    def _lint(self, files: Files) -> list[Finding]:
-        with self._bench.holding(files):
-            rows = json.loads(
-                self._run(files, "--no-fix", "--no-fix-only", "--output-format", "json")
+    def _relative(self, path: str) -> str:
+        return os.path.relpath(self._bench.root / path, self._bench.root)
+
+    def _lay_out(self, host: Host, files: Files, gone: Collection[str] = ()) -> tuple[Files, Files]:
+        """Returns those that `ruff check` would check: the sources, and the changed settings.
+
+        The settings that lie there are the baseline's, or a change could choose its own rules.
+        """
+        settings = self._layout.settings(host, files)
+        held_back = {p for p in files if p in settings or os.path.basename(p) in SETTINGS}
+        # An empty pyproject.toml sets nothing, where an empty ruff.toml would.
+        names = {p: EMPTY for p in files if p not in held_back or p.endswith("pyproject.toml")}
+        self._bench.lay(host, names | settings)
+        listed = os.fsdecode(self._run("--show-files", ".")).split("\n")[:-1]
+        chosen = {path: files[path] for path in map(self._relative, listed) if path in files}
+        sources = {path: blob for path, blob in chosen.items() if path not in held_back}
+        if sources:
+            host.fetch(sources.values())
+            outline = self._layout.outline(host, sources, gone)
+            outline = {p: EMPTY for p in outline if os.path.dirname(p) not in files}
+            self._bench.lay(host, outline | names | settings | sources)
+        return sources, {path: blob for path, blob in chosen.items() if path in held_back}
+
+    def _lint(self, host: Host, revision: Revision) -> Linted:
+        sources, settings = self._lay_out(host, revision.files, revision.gone)
+        options = "--no-fix", "--no-fix-only", "--output-format", "json"
+        rows = json.loads(self._run(*options, *as_arguments(sources))) if sources else []
+        for path, blob in settings.items():
+            rows += json.loads(
+                self._run(*options, f"--stdin-filename=./{path}", "-", stdin=host.read(blob))
             )
-        return [
-            Finding(
-                path=os.path.relpath(row["filename"], self._bench.root),
-                rule=row["code"] or "invalid-syntax",
-                message=row["message"],
-                severity="error",  # Any finding fails `ruff check`.
-                start=(row["location"]["row"], row["location"]["column"]),
-                end=(row["end_location"]["row"], row["end_location"]["column"]),
-                help=(row["fix"] or {}).get("message"),
-            )
-            for row in rows
-        ]
+        return Linted([self._finding(row) for row in rows], [*sources, *settings])
+
+    def _finding(self, row: Json) -> Finding:
+        rule = row["code"] or "invalid-syntax"
+        return Finding(
+            path=self._relative(row["filename"]),
+            rule=rule,
+            message=f"cell {row['cell']}: " * bool(row.get("cell")) + row["message"],
+            severity="error",  # Any finding fails `ruff check`.
+            start=(row["location"]["row"], row["location"]["column"]),
+            end=(row["end_location"]["row"], row["end_location"]["column"]),
+            help=(row["fix"] or {}).get("message"),
+            hides_others=rule in ("invalid-syntax", "E999", "E902"),
+        )
 
     def evaluate(self, host: Host, params: Json) -> Json:
-        def lint(files: Files) -> list[Finding]:
-            # Sorting imports depends on which modules the project has.
-            self._bench.prepare(host, params["changeset"]["baseline"], self._settings, _PYTHON)
-            return self._lint(files)
+        return linting.evaluate(host, params, self._name, self._lint)
 
-        return linting.evaluate(host, params, self._name, _PYTHON, lint)
+    def _fix(self, host: Host, scope: list[str], operation: str) -> dict[str, tuple[str, bytes]]:
+        """The old blob and the new content of each file that changes."""
+        found, _ = host.find_paths((), under=scope)
+        chosen, _ = self._lay_out(host, host.list_tree(paths=sorted(found)))
+        try:
+            if chosen:
+                self._run("--fix-only", *_OPERATIONS[operation], *as_arguments(chosen))
+            fixed = {path: (self._bench.root / path).read_bytes() for path in chosen}
+        finally:
+            for path in chosen:
+                self._bench.remove(path)
+        return {p: (blob, fixed[p]) for p, blob in chosen.items() if fixed[p] != host.read(blob)}
 
     def propose(self, host: Host, params: Json) -> Json:
-        baseline = params["baseline"]
-        self._bench.prepare(host, baseline, self._settings, _PYTHON)
-        scope = {Path(path) for path in params["scope"]["paths"]}  # Files or directories.
-        blobs = host.list_tree(globs=_PYTHON)
-        files = {
-            path: host.read(blob)
-            for path, blob in blobs.items()
-            if not scope.isdisjoint([Path(path), *Path(path).parents])
-        }
+        baseline, fixed, problem = params["baseline"], {}, None
+        try:
+            fixed = self._fix(host, params["scope"]["paths"], params["operation"])
+        except LinterFailed as error:
+            problem = str(error)[:1000]
         plan = {
             "proposalId": params["proposalId"],
             "provider": identity(self._name, "edit/1.0", {}) | {"capabilityFamily": "edit"},
             "baseline": baseline,
             "validAsOf": {"baseline": baseline, "blobs": sorted(host.blobs_read)},
         }
-        try:
-            with self._bench.holding(files):
-                if files:
-                    self._run(files, "--fix-only", *_OPERATIONS[params["operation"]])
-                fixed = {path: (self._bench.root / path).read_bytes() for path in files}
-        except LinterFailed as error:
-            refusal = {"reason": "provider-error", "detail": str(error)[-1000:]}
+        if problem:
+            refusal = {"reason": "provider-error", "detail": problem}
             return plan | {"status": "error", "touchedResources": [], "refusal": refusal}
-        changed = [path for path in files if fixed[path] != files[path]]
         touched = [
-            {"path": p, "kind": "modify", "precondition": {"expectedDigest": blobs[p]}}
-            for p in changed
+            {"path": path, "kind": "modify", "precondition": {"expectedDigest": blob}}
+            for path, (blob, _) in fixed.items()
         ]
         changes = [
-            entry | {"after": host.put(fixed[path])}
-            for entry, path in zip(touched, changed, strict=True)
+            entry | {"after": host.put(content)}
+            for entry, (_, content) in zip(touched, fixed.values(), strict=True)
         ]
         edit = {"baseline": baseline, "documentChanges": changes}
         return plan | {"status": "complete", "touchedResources": touched, "workspaceEdit": edit}
 
 
 if __name__ == "__main__":
-    ruff = Ruff(*sys.argv[1:])
+    ruff = Ruff(sys.argv[1], json.loads(sys.argv[2]))
     offered = {"check": linting.check_capability(sys.argv[1]), "edit": _EDIT_CAPABILITY}
     serve(sys.argv[1], offered, {"check/evaluate": ruff.evaluate, "edit/propose": ruff.propose})

@@ -4,13 +4,14 @@ import base64
 import hashlib
 import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
 VERSION = "1.0.0"
+_BLOBS_AT_ONCE = 1000
 
 
 class AspError(Exception):
@@ -29,6 +30,10 @@ class Host:
         self._ids = count(1)
         self.blobs_read: set[str] = set()
         self.tree_changes = 0  # What was listed before the last one no longer holds.
+        self._contents: dict[str, bytes] = {}
+
+    def begin_request(self) -> None:
+        self.blobs_read, self._contents = set(), {}
 
     def send(self, frame: Json) -> None:
         print(json.dumps({"jsonrpc": "2.0", **frame}), flush=True)
@@ -49,11 +54,35 @@ class Host:
             raise AspError(-32015, "the tree is too large to list", "health")
         return {entry["path"]: entry["blobId"] for entry in listed["entries"]}
 
+    def find_paths(
+        self, paths: Iterable[str], under: Iterable[str] = ()
+    ) -> tuple[set[str], set[str]]:
+        """The files and the folders among `paths`. The files include all that lie `under` those."""
+        found = self.call("gatewayd/findPaths", paths=sorted(paths), under=sorted(under))
+        return set(found["files"]), set(found["folders"])
+
     def read(self, blob_id: str) -> bytes:
-        (blob,) = self.call("workspace/readBlob", blobs=[blob_id])["blobs"]
-        self.blobs_read.add(blob_id)
-        text: str = blob["bytes"]
-        return base64.b64decode(text) if blob["encoding"] == "base64" else text.encode()
+        if blob_id not in self._contents:
+            (blob,) = self.call("workspace/readBlob", blobs=[blob_id])["blobs"]
+            self.blobs_read.add(blob_id)
+            self._contents[blob_id] = base64.b64decode(blob["bytes"])
+        return self._contents[blob_id]
+
+    def fetch(self, blob_ids: Iterable[str]) -> None:
+        """Make `read` quick for these. The host reads one or a thousand at the same price."""
+        if len(new := set(blob_ids) - self._contents.keys()) > 1:
+            self._contents.update(self.read_some(new))
+            self.blobs_read.update(new & self._contents.keys())
+
+    def read_some(self, blob_ids: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+        """Those that can be read. They are neither kept nor counted among `blobs_read`."""
+        wanted = list(dict.fromkeys(blob_ids))
+        for start in range(0, len(wanted), _BLOBS_AT_ONCE):
+            left = set(wanted[start : start + _BLOBS_AT_ONCE])
+            while left and (blobs := self.call("gatewayd/readSome", blobs=list(left))["blobs"]):
+                for blob in blobs:
+                    left.discard(blob["id"])
+                    yield blob["id"], base64.b64decode(blob["bytes"])
 
     def put(self, content: bytes) -> str:
         blob = {"encoding": "base64", "bytes": base64.b64encode(content).decode()}
@@ -92,7 +121,7 @@ def serve(name: str, capabilities: Json, handlers: dict[str, Callable[[Host, Jso
             return
         host.tree_changes += frame["method"] == "workspace/baselineChanged"
         if "id" in frame:
-            host.blobs_read = set()
+            host.begin_request()
             try:
                 if frame["method"] not in methods:
                     raise AspError(-32601, "no such method", "contract")

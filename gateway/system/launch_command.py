@@ -76,8 +76,8 @@ def _limit_options(limits: Limits) -> list[str]:
         _, hard = resource.getrlimit(resource.RLIMIT_NPROC)
         most = limits.processes if hard == resource.RLIM_INFINITY else min(limits.processes, hard)
         options.append(f"--nproc={most}")
-    if limits.data_bytes:
-        options += [f"--data={limits.data_bytes}", "--core=0"]
+    if not limits.core_files:
+        options.append("--core=0")
     if limits.descriptors:
         options.append(f"--nofile={limits.descriptors}")
     return options

@@ -17,12 +17,12 @@ class Mount(msgspec.Struct, frozen=True):
 
 
 class Limits(msgspec.Struct, frozen=True):
-    """What one sandbox may use. The last two hold for each process, and 0 leaves them alone."""
+    """What one sandbox may use. The last two hold for each process."""
 
     processes: int = 4096  # With their threads.
     shared_memory_bytes: int = 64 << 20
-    data_bytes: int = 0
-    descriptors: int = 0
+    descriptors: int = 0  # 0 leaves it alone.
+    core_files: bool = True
 
 
 class SharedNetwork(msgspec.Struct, frozen=True):

@@ -39,7 +39,9 @@ def eventually(condition, seconds=20):
 def _measured_late(env):
     """The words for `gatewayd`, and its environment. See measured.py."""
     env = dict(env)
-    if not (settings := env.pop("COVERAGE_PROCESS_CONFIG", None)):
+    settings = env.pop("COVERAGE_PROCESS_CONFIG", None)
+    is_another_installation = Path(GATEWAYD).parent != Path(sys.executable).parent
+    if not settings or is_another_installation or "PYTHONPATH" in env:
         return [GATEWAYD], env
     script = str(Path(__file__).with_name("measured.py"))
     return [sys.executable, "-P", script], env | {"GATEWAYD_TEST_COVERAGE": settings}

@@ -39,6 +39,12 @@ def need_tool(name):
     return path
 
 
+def need_installed(path):
+    """What scripts/test installs at this path under .tools."""
+    need((TOOLS / path).exists(), f".tools/{path}, which scripts/test installs")
+    return TOOLS / path
+
+
 def need_extra(name):
     module = {"semantic": "onnxruntime", "mcp": "mcp"}[name]
     need(find_spec(module), f"the extra {name}")

@@ -6,6 +6,7 @@ It tells what it saw through `window/logMessage`, and shares no code with the sh
 import base64
 import hashlib
 import json
+import mmap
 import os
 import socket
 import sys
@@ -76,6 +77,10 @@ def misbehave():
             pass
     elif MODE == "crash":
         sys.exit("it broke")
+    elif MODE == "swell":
+        held = b"x" * (100 << 20)
+        tell(held=len(held))
+        sys.stdin.readline()
     elif MODE == "probe":
         urls = [attempt(lambda url=url: urllib.request.urlopen(url).status) for url in ARGS[1:]]
         address = "127.0.0.1", int(ARGS[1].rpartition(":")[2])
@@ -83,7 +88,8 @@ def misbehave():
             urls=urls,
             direct=attempt(lambda: socket.create_connection(address)),
             workspace=attempt(lambda: os.listdir(ARGS[0])),
-            memory=attempt(lambda: len(bytearray(200 << 20))),
+            reserved=attempt(lambda: len(mmap.mmap(-1, 1 << 30, flags=mmap.MAP_PRIVATE))),
+            home=attempt(lambda: os.mkdir(os.path.expanduser("~/.made"))),
             descriptors=attempt(lambda: len([os.pipe() for _ in range(100)])),
         )
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import trio
 
 from gateway.cli.config import named_file
-from gateway.cli.doctor import daemon, files, machine
+from gateway.cli.doctor import daemon, files, machine, providers
 from gateway.cli.doctor.findings import Finding, attempt
 from gateway.cli.options import Json
 from gateway.cli.output import complain, counted, print_json, print_table, say
@@ -99,4 +99,5 @@ async def _examine(paths: Paths, config: Path | None) -> list[Finding]:
         ("service", partial(daemon.check_service, paths), "run `gatewayd service install` again"),
         ("logout", partial(daemon.check_logout, paths), "run `loginctl enable-linger`"),
     ]
-    return [await attempt(*check) for check in checks] + await daemon.examine(paths)
+    findings = [await attempt(*check) for check in checks] + await daemon.examine(paths)
+    return findings + providers.examine(paths, config)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 from msgspec import Meta
 
-from gateway.cli.check import describe
+from gateway.cli.check import describe, describe_coverage
 from gateway.cli.mcp.planes import Planes
 from gateway.core.config import Action
 from gateway.services.memory.model import NoteKind, Place
@@ -218,12 +218,17 @@ class Check(Tool):
     action = Action.CHECKS
     staged: Annotated[bool, Meta(description="Judge the Git index, not the files.")] = False
     fix: Annotated[bool, Meta(description="First apply the linters' own fixes.")] = False
+    base: Annotated[str, Meta(description="Also judge the commits since this branch.")] = ""
 
     def run(self, planes: Planes) -> list[str]:
-        checked = planes.admin.call_here("check", msgspec.structs.asdict(self), dict[str, Any])
+        params = {"staged": self.staged, "fix": self.fix} | (
+            {"base": self.base} if self.base else {}
+        )
+        checked = planes.admin.call_here("check", params, dict[str, Any])
         verdict = checked.pop("verdict")
         summary = {"decision": verdict["decision"]} | (checked if self.fix else {})
-        return [as_json(summary), as_data("Findings", describe(verdict))]
+        lines = [*describe_coverage(verdict), describe(verdict)]
+        return [as_json(summary), as_data("Findings", "\n".join(lines))]
 
 
 TOOLS: list[type[Tool]] = [

@@ -11,6 +11,7 @@ from gateway.planes.admin.context import METHODS, Context
 from gateway.services.checks import asp, reports
 from gateway.services.checks.asp import Json
 from gateway.services.checks.service import Checked
+from gateway.services.checks.trials import Trial
 from gateway.services.checks.verdicts import CallSite, Verdict
 from gateway.services.files.paths import parse_path
 
@@ -66,6 +67,7 @@ class CheckParams(wire.InWorkspace):
     staged: bool
     fix: bool
     index_file: wire.Directory | None = None
+    base: Annotated[str, Meta(pattern=r"^[^\x00]{1,1024}$")] | None = None
 
 
 # A check holds its providers while it runs, so each of these is given up when its client leaves.
@@ -93,7 +95,7 @@ async def evaluate(context: Context, params: EvaluateParams) -> Verdict:
     seconds = params.timeout_ms and params.timeout_ms / 1000
     verdict = await checks.judge(material, params.call_site, params.comparison, seconds)
     context.call.target = f"{params.call_site}: {verdict.decision}"
-    return verdict
+    return verdict.for_asp()
 
 
 @METHODS.add("host/queryInspect", Action.CHECKS, Effect.READS, waits_if=always)
@@ -137,7 +139,14 @@ async def check(context: Context, params: CheckParams) -> Checked:
         context.authority,
         staged=params.staged,
         index_file=params.index_file,
+        base=params.base,
         fix_with=context.host.writer if params.fix else None,
     )
     context.call.target = f"gate: {checked.verdict.decision}"
     return checked
+
+
+@METHODS.add("providers.try", Action.CHECKS, Effect.READS, waits_if=always)
+async def try_providers(context: Context, params: wire.InWorkspace) -> list[Trial]:
+    context.authority.require(Action.FILES_READ)
+    return await context.host.checks.try_providers(context.authority)

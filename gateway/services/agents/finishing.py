@@ -18,7 +18,7 @@ from gateway.core.text import listed, readable
 from gateway.services.agents.roster import Agent
 from gateway.services.agents.service import Agents
 from gateway.services.checks.service import Checks
-from gateway.services.checks.verdicts import Verdict
+from gateway.services.checks.verdicts import Report
 from gateway.services.history import risks
 from gateway.services.history.service import History
 from gateway.services.history.views import CommitInfo, Diffstat, FileChange, Noted, Summary
@@ -65,7 +65,7 @@ class Merge(Removal, kw_only=True):
     diffstat: Diffstat
     files: list[FileChange]
     flagged: list[Noted]
-    check: Verdict | None = None  # None if no provider is enrolled, or it did not come to that.
+    check: Report | None = None  # None if no provider is enrolled, or it did not come to that.
     obstacle: Obstacle | None = None  # Only in a dry run. Otherwise it is the error.
     commit: str | None = None  # Where `into` is after the merge.
     is_unsigned: bool = False  # Although the user's settings ask for a signature.

@@ -11,6 +11,7 @@ from gateway.core.errors import invalid_params
 
 VERSION = "asp/1.0"
 MAX_ITEMS = 10_000
+CHECKED_FILES = "gatewayd/checked"  # The id of the evidence that lists them.
 Json = dict[str, Any]
 BlobId = Annotated[str, Meta(max_length=256, pattern=r"^blob:[a-z0-9]+:[0-9a-f]+$(?!\n)")]
 Natural = Annotated[int, Meta(ge=0, le=2**53)]
@@ -272,6 +273,11 @@ class ListTree(Closed):
     globs: list[str] | UnsetType = UNSET
     paths: list[str] | UnsetType = UNSET
     baseline: Baseline | UnsetType = UNSET
+
+
+class FindPaths(Closed):
+    paths: Annotated[list[str], Meta(max_length=10 * MAX_ITEMS)] = []
+    under: Annotated[list[str], Meta(max_length=MAX_ITEMS)] = []
 
 
 class ReadBlob(Closed):

@@ -1,7 +1,9 @@
 """What a provider may ask of the host. Each call is authorized and logged by the core."""
 
+import os
 import re
 from collections import OrderedDict, deque
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,7 +21,7 @@ from gateway.core.methods import Effect, MethodTable
 from gateway.services.checks import asp
 from gateway.services.checks.containment import Failure, contain, contain_diagnostic
 from gateway.services.checks.material import Material
-from gateway.services.checks.trees import MAX_BLOB_BYTES
+from gateway.services.checks.trees import MAX_BLOB_BYTES, GitTree, Tree
 from gateway.system.peers import Peer
 
 MAX_BYTES_PER_REQUEST = 256 << 20
@@ -97,59 +99,88 @@ class Callbacks:
             and job.material.caller.can_read(path)
         )
 
-    async def list_tree(self, authority: Authority, job: Job, params: asp.ListTree) -> object:
-        material, tree = job.material, job.material.tree
-        if params.baseline and params.baseline != tree.baseline:
-            raise Unavailable("stale_baseline", "that is not the baseline of this request")
-        globs = None if params.globs is UNSET else provider_globs(params.globs)
-
+    async def _readable(
+        self, authority: Authority, job: Job, paths: Iterable[str], globs: Globs | None = None
+    ) -> list[str]:
         def is_listed(path: str) -> bool:
             trio.from_thread.check_cancelled()
             return (not globs or globs.covers(path)) and self.may_read(authority, job, path)
 
-        def select() -> list[str]:
-            paths = tree.objects if params.paths is UNSET else tree.objects.keys() & params.paths
-            return sorted(filter(is_listed, paths))
+        return await trio.to_thread.run_sync(lambda: sorted(filter(is_listed, paths)))
 
-        paths = await trio.to_thread.run_sync(select)
-        await material.trees.identify(tree, paths)
+    async def list_tree(self, authority: Authority, job: Job, params: asp.ListTree) -> object:
+        tree = job.material.tree
+        if params.baseline and params.baseline != tree.baseline:
+            raise Unavailable("stale_baseline", "that is not the baseline of this request")
+        globs = None if params.globs is UNSET else provider_globs(params.globs)
+        if params.paths is UNSET:
+            files = await tree.files_under((globs.subtrees() if globs else None) or [""])
+        else:
+            files = (await tree.find(params.paths)).files
+        paths = await self._readable(authority, job, files, globs) if files else []
+        await tree.identify(paths)
+        left_out = await _left_out_of_clone(tree)
+        paths = [path for path in paths if path in tree.blobs and path not in left_out]
         _spend(job, 128 * len(paths))
         return {
             "entries": [{"path": p, "blobId": tree.blobs[p], "kind": "file"} for p in paths],
             "truncated": False,
         }
 
-    async def read_blobs(
-        self, call: Call, authority: Authority, job: Job, params: asp.ReadBlob
-    ) -> object:
-        paths: dict[str, str] = {}
-        for blob in dict.fromkeys(params.blobs):  # One bad id fails the batch, before any read.
+    async def find_paths(self, authority: Authority, job: Job, params: asp.FindPaths) -> object:
+        """What exists. Unlike `list_tree` it reads no file."""
+        tree, caller = job.material.tree, job.material.caller
+        files, folders = await tree.find(params.paths)
+        if params.under:
+            files.update(await tree.files_under(params.under))
+        shown = await self._readable(authority, job, files) if files else []
+        _spend(job, 128 * (len(shown) + len(params.paths)))
+        return {
+            "files": shown,
+            "folders": [
+                folder
+                for folder in sorted(folders)
+                if self.asked.reaches(folder)
+                and all(who.can_read(folder, directory=True) for who in (authority, caller))
+            ],
+        }
+
+    async def read_some(
+        self, call: Call, authority: Authority, job: Job, blobs: list[str]
+    ) -> dict[str, bytes]:
+        """As many as can be read and fit in one reply."""
+        for blob in dict.fromkeys(blobs):  # One bad id fails the batch, before any read.
             places = job.material.paths_of(blob)
             call.target = places[0] if places else blob
-            paths[blob] = next((p for p in places if self.may_read(authority, job, p)), "")
-            if not paths[blob]:
+            if not any(self.may_read(authority, job, path) for path in places):
                 raise Denied(
                     "out_of_scope",
                     f"the blob is at no path that {self._name} may read (rule providers."
                     f"{self._name}.read, and the protected paths); widen that to allow it",
                     Rule("providers.read", self._name, "read", call.target),
                 )
-        blobs, size = [], 0
-        from_git = await job.material.read_committed(paths, MAX_BYTES_PER_CALLBACK)
-        for blob in params.blobs:
-            content = from_git[blob] if blob in from_git else await job.material.read(blob)
-            if content is None:
-                raise Unavailable(
-                    "blob_unavailable",
-                    f"{paths[blob]} has changed, is unreadable or is over {MAX_BLOB_BYTES} bytes",
-                )
-            if (size := size + len(content)) > MAX_BYTES_PER_CALLBACK:
-                raise Unavailable("blob_unavailable", "the batch is too large; ask for fewer")
-            _spend(job, len(content) + 128)
             await trio.lowlevel.checkpoint()
-            blobs.append({"id": blob, "encoding": "base64", "bytes": content})
+        return await job.material.read(dict.fromkeys(blobs), MAX_BYTES_PER_CALLBACK)
+
+    async def read_blobs(
+        self, call: Call, authority: Authority, job: Job, params: asp.ReadBlob
+    ) -> object:
+        found = await self.read_some(call, authority, job, params.blobs)
+        size = sum(len(found.get(blob, b"")) for blob in params.blobs)
+        lacking = next((blob for blob in params.blobs if blob not in found), None)
+        if size + (MAX_BLOB_BYTES if lacking else 0) > MAX_BYTES_PER_CALLBACK:
+            raise Unavailable("blob_unavailable", "the batch is too large; ask for fewer")
+        if lacking:
+            places = job.material.paths_of(lacking)
+            path = next(path for path in places if self.may_read(authority, job, path))
+            raise Unavailable(
+                "blob_unavailable",
+                f"{path} has changed, is unreadable, is over {MAX_BLOB_BYTES} bytes, or was not "
+                "fetched into this partial clone",
+            )
+        reply = _as_reply(job, [(blob, found[blob]) for blob in params.blobs])
         job.served.update(params.blobs)
-        return {"blobs": blobs}
+        return reply
 
     def put_blobs(self, job: Job, params: asp.PutBlob) -> object:
         if not job.may_upload:
@@ -223,6 +254,19 @@ async def read_blob(context: _Context, params: asp.ReadBlob) -> object:
     return await context.callbacks.read_blobs(context.call, context.authority, job, params)
 
 
+# These two are for the shipped providers, whose cost must not follow the size of the repository.
+@METHODS.add("gatewayd/findPaths", Action.FILES_READ, Effect.READS)
+async def find_paths(context: _Context, params: asp.FindPaths) -> object:
+    return await context.callbacks.find_paths(context.authority, _busy(context.job), params)
+
+
+@METHODS.add("gatewayd/readSome", Action.FILES_READ, Effect.READS)
+async def read_some(context: _Context, params: asp.ReadBlob) -> object:
+    job = _busy(context.job)
+    found = await context.callbacks.read_some(context.call, context.authority, job, params.blobs)
+    return _as_reply(job, list(found.items()))
+
+
 @METHODS.add("workspace/putBlob", Action.FILES_READ, Effect.READS)
 async def put_blob(context: _Context, params: asp.PutBlob) -> object:
     return context.callbacks.put_blobs(_busy(context.job), params)
@@ -232,6 +276,21 @@ def _busy(job: Job | None) -> Job:
     if job is None:
         raise Unavailable("not_ready", "content is served only during a request")
     return job
+
+
+async def _left_out_of_clone(tree: Tree) -> Collection[str]:
+    """The files that a sparse, partial clone has neither in its store nor on disk."""
+    if not (isinstance(tree, GitTree) and tree.missing):
+        return ()
+    missing, root = list(tree.missing), tree.root.path
+    return await trio.to_thread.run_sync(
+        lambda: {path for path in missing if not os.path.lexists(f"{root}/{path}")}
+    )
+
+
+def _as_reply(job: Job, blobs: list[tuple[str, bytes]]) -> object:
+    _spend(job, sum(len(content) + 128 for _, content in blobs))
+    return {"blobs": [{"id": blob, "encoding": "base64", "bytes": data} for blob, data in blobs]}
 
 
 def _spend(job: Job, size: int) -> None:

@@ -17,10 +17,12 @@ from gateway.services.checks.containment import Failure
 from gateway.system import installation, process_trees, toolchains
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Limits, Mount, Sandbox
+from gateway.system.writable_places import WritablePlaces
 
 SAMPLE_SECONDS = 0.25
 _MIB = 1 << 20
 _TOOLCHAIN_VARIABLES = ("PATH", "PYENV_ROOT", "PYENV_VERSION", "RUSTUP_HOME")
+_USERS_RUFF_SETTINGS = "~/.config/ruff"
 
 
 def enrolled(config: Config) -> dict[str, ProviderSettings]:
@@ -32,46 +34,78 @@ def enrolled(config: Config) -> dict[str, ProviderSettings]:
     }
 
 
-def _program(word: str) -> str:
+def _program(word: str, settings: ProviderSettings) -> str:
+    """A linter may be among the project's dependencies, and is needed only for some files."""
     if found := shutil.which(os.path.expanduser(word)):
         return os.path.abspath(found)
+    if not settings.command and (settings.linter or settings.dependencies):
+        return word
     raise Failure("missing", "health", f"{word} is not installed, or not on the daemon's PATH")
 
 
-def _shipped(module: str, *args: str) -> list[str]:
-    return [sys.executable, "-P", "-m", f"gateway.providers.{module}", *args]
+def _shipped(module: str, name: str, settings: ProviderSettings, **more: object) -> list[str]:
+    keys = "files", "settings_files", "project_files"
+    told = msgspec.json.encode({key: getattr(settings, key) for key in keys} | more).decode()
+    return [sys.executable, "-P", "-m", f"gateway.providers.{module}", name, told]
+
+
+def why_dropped(mount: str, closed: Sequence[str], writable: WritablePlaces) -> str | None:
+    """Why an entry of `mounts` is left out. `closed` are as for `launch_of`."""
+    path = os.path.expanduser(mount)
+    real = os.path.realpath(path)
+    if place := next((p for p in closed if is_within(path, p) or is_within(real, p)), None):
+        return f"it is in {place}; a project's own folders go under `dependencies`"
+    if not os.path.exists(path):
+        return "it does not exist"
+    if is_within(str(Path.home()), real) or real == "/tmp":
+        return "it would show all of the home directory or /tmp"
+    if writable.resolve(path)[1]:
+        return "an agent may have chosen where it leads"
+    return None
 
 
 def launch_of(
-    name: str, settings: ProviderSettings, host: Settings, closed: Sequence[str]
+    name: str,
+    settings: ProviderSettings,
+    host: Settings,
+    closed: Sequence[str],
+    project: Sequence[Mount],
 ) -> tuple[Sandbox, list[str]]:
-    """Its sandbox and its command line. `closed` are the workspaces and gatewayd's directories."""
-    words = settings.command or settings.sarif or (settings.ruff,)
-    program, home = _program(words[0]), str(Path.home())
+    """Its sandbox and its command line.
+
+    `closed` are the workspaces and gatewayd's directories. `project` mounts its dependencies.
+    """
+    words = settings.command or settings.sarif or (settings.linter or settings.ruff,)
+    program, home = _program(words[0], settings), str(Path.home())
     if settings.command and any(is_within(os.path.realpath(program), place) for place in closed):
         raise Failure(
             "missing-authority",
             "policy",
             f"{program} is in a workspace, where an agent could change it",
         )
-    argv = [program, *words[1:]]
-    if settings.sarif:
-        wrapped = {"command": argv, "files": settings.files, "settings": settings.settings_files}
-        argv = _shipped("sarif", name, msgspec.json.encode(wrapped).decode())
-    elif settings.ruff and not settings.command:
-        argv = _shipped("ruff", name, program, *settings.settings_files)
+    argv = [program, *words[1:], *settings.arguments]
+    if not settings.command:
+        module = "sarif" if settings.sarif else "linters" if settings.linter else "ruff"
+        root = project[0].path if project else None
+        argv = _shipped(module, name, settings, command=argv, root=root)
 
     env = {key: os.environ[key] for key in _TOOLCHAIN_VARIABLES if key in os.environ}
     path = f"{os.path.dirname(program)}:{env.get('PATH', '')}"
     tools = toolchains.for_path(path, home, [*closed, *host.writable.given()])
-    named = map(os.path.expanduser, (*host.config.sandbox.toolchains, *settings.mounts))
-    tools += filter(host.targets.follow, named)  # Unless an agent chose where one leads.
+    named = [*host.config.sandbox.toolchains, *settings.mounts]
+    named += [_USERS_RUFF_SETTINGS] if settings.ruff else []
+    # Unless an agent chose where one leads.
+    tools += filter(host.targets.follow, map(os.path.expanduser, named))
     tools = [path for path in tools if not any(is_within(path, place) for place in closed)]
-    mounts = toolchains.base_mounts([*tools, *installation.needed_paths(), program], home, closed)
+    tools += installation.needed_paths()
+    if os.path.isabs(program) and not any(is_within(program, m.path) for m in project[1:]):
+        tools.append(program)
     memory = settings.memory_mb * _MIB
-    mounts.append(Mount("scratch", "/tmp", size=memory))
+    mounts = [Mount("scratch", path, size=memory) for path in {"/tmp", home} - {"/"}]
+    mounts += [*toolchains.base_mounts(tools, home, closed), *project]
     env |= {"HOME": home, "XDG_CACHE_HOME": "/tmp/cache", "LANG": "C.UTF-8"} | settings.env
-    limits = Limits(shared_memory_bytes=memory, data_bytes=memory, descriptors=settings.descriptors)
+    # Memory is sampled. The kernel's limits count address space, which runtimes reserve freely.
+    limits = Limits(shared_memory_bytes=memory, descriptors=settings.descriptors, core_files=False)
     return Sandbox(mounts, env, limits=limits), argv
 
 
@@ -87,7 +121,7 @@ def enforced_limits(settings: ProviderSettings) -> dict[str, str]:
     return {
         "wallclockMs": "enforced",
         "fd": "enforced for each process",
-        "memoryMb": "enforced for each process, and sampled in total",
+        "memoryMb": "sampled, as what its processes hold together",
         "cpuPct": f"not enforced as a rate (no cgroup); sampled as {budget:g} s a request",
     }
 
@@ -103,12 +137,11 @@ async def watch_usage(
 
     It samples, because without a cgroup no event tells of a process tree's use.
     """
-    await trio.sleep(SAMPLE_SECONDS)
-    first, _ = await trio.to_thread.run_sync(process_trees.usage, pid)
-    last = -math.inf
+    first, last = math.inf, -math.inf
     while True:
         await trio.sleep(SAMPLE_SECONDS)
         seconds, resident = await trio.to_thread.run_sync(process_trees.usage, pid)
+        first = min(first, seconds)
         if resident > settings.memory_mb * _MIB:
             return Failure("crashed", "health", f"it used over {settings.memory_mb} MiB")
         if seconds - first > _cpu_budget(settings):

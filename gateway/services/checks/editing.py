@@ -8,6 +8,7 @@ from msgspec import UNSET
 
 from gateway.services.checks import asp
 from gateway.services.checks.material import Material
+from gateway.services.checks.trees import MAX_BLOB_BYTES
 from gateway.services.files.paths import is_clean
 from gateway.services.files.writing import FileChange
 
@@ -66,6 +67,8 @@ async def resolve(
         raise Unfit("unsupported", f"a plan changes at most {MAX_FILES} files")
     changes, writes, tree = [], [], material.tree
     asked, size = set(scope), 0
+    named = {path for step in edit.document_changes for path in (step.path, step.to or step.path)}
+    await tree.identify(list(filter(is_clean, named)))
     for step in edit.document_changes:
         moves = step.kind in ("rename", "move")
         target = step.to or step.path
@@ -122,7 +125,8 @@ async def _new_content(
 ) -> bytes | None:
     if step.kind == "delete":
         return None
-    content = uploads.get(step.after) if step.after else await material.read(before or "")
+    source = uploads if step.after else await material.read([before or ""], MAX_BLOB_BYTES)
+    content = source.get(step.after or before or "")
     if content is None:
         raise Unfit("missing-blob", f"the content for {step.path} is not there")
     if any(edit.range_basis != before for edit in step.edits or ()):

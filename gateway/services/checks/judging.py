@@ -16,7 +16,7 @@ from gateway.services.checks.containment import (
 from gateway.services.checks.material import Material
 from gateway.services.checks.process import Running
 from gateway.services.checks.provider import Provider
-from gateway.services.checks.verdicts import ISOLATED, Account, CallSite, Decision, Finding, Verdict
+from gateway.services.checks.verdicts import ISOLATED, Account, CallSite, Decision, Finding, Report
 
 NO_PROVIDER = (
     "no check provider is enrolled: install ruff, or add one under [providers] in the config"
@@ -60,7 +60,7 @@ def _visible(running: Running, job: Job) -> asp.ChangeSet:
     return asp.ChangeSet(material.tree.baseline, changes)
 
 
-async def _assess(
+async def assess(
     provider: Provider, material: Material, comparison: asp.Comparison, deadline: float
 ) -> asp.Assessment | None:
     """None from a provider that does not check."""
@@ -138,14 +138,14 @@ async def judge(
     call_site: CallSite,
     comparison: asp.Comparison = "introduced",
     seconds: float | None = None,
-) -> Verdict:
+) -> Report:
     deadline = deadline_for(settings, call_site, seconds)
     account = Account([call_site, comparison, material.changeset], providers, call_site)
     outcomes: dict[str, asp.Assessment | Failure | None] = {}
 
     async def ask(provider: Provider) -> None:
         try:
-            outcomes[provider.name] = await _assess(provider, material, comparison, deadline)
+            outcomes[provider.name] = await assess(provider, material, comparison, deadline)
         except Failure as failure:
             outcomes[provider.name] = failure
 
@@ -155,16 +155,22 @@ async def judge(
 
     findings: list[Finding] = []
     blobs: set[str] = set()
+    checked: dict[str, list[str]] = {}
     for provider in providers:
         if isinstance(outcome := outcomes[provider.name], asp.Assessment):
             evidence = account.evidence(provider)
             findings += [_finding(provider, evidence, d) for d in outcome.diagnostics]
             blobs.update(outcome.valid_as_of.blobs)
+            if outcome.status == "complete":
+                checked[provider.name] = looked_at(outcome, material.changes)
     gaps = _cover(account, outcomes)
+    present = {change.path for change in material.changes if change.kind != "delete"}
+    unchecked = sorted(present.difference(*checked.values()).union(material.not_files))
+    account.coverage.exhaustive &= not (unchecked or material.withheld)
     decision = _decide(log, account, findings, gaps)
     changeset_digest, baseline = asp.digest(material.changeset), material.tree.baseline
     receipt = account.receipt("evaluate", "check", baseline, changesetDigest=changeset_digest)
-    return Verdict(
+    return Report(
         passed=decision == "allow",
         decision=decision,
         call_site=call_site,
@@ -177,7 +183,22 @@ async def judge(
         valid_as_of={"rev": baseline.rev, "blobs": sorted(blobs)},
         assurance=ISOLATED,
         receipt=receipt,
+        checked=checked,
+        unchecked=unchecked,
+        withheld=material.withheld,
     )
+
+
+def looked_at(assessment: asp.Assessment, changes: list[asp.Change]) -> list[str]:
+    """The changed files that it says it has checked, or else those that it has read."""
+    blobs = set(assessment.valid_as_of.blobs)
+    read = [c.path for c in changes if c.kind != "delete" and (c.after or c.before) in blobs]
+    for evidence in assessment.evidence:
+        match evidence:
+            case {"id": asp.CHECKED_FILES, "data": {"paths": list(paths)}}:
+                named = {path for path in paths if isinstance(path, str)}
+                return [path for path in read if path in named]
+    return read
 
 
 def _cover(
@@ -191,7 +212,7 @@ def _cover(
             continue
         if required:
             coverage.required.append(name)
-        gap = outcome if isinstance(outcome, Failure) else _shortfall(outcome)
+        gap = outcome if isinstance(outcome, Failure) else shortfall(outcome)
         if gap is None:
             coverage.ran.append(name)
         elif required:
@@ -207,7 +228,7 @@ def _cover(
     return gaps
 
 
-def _shortfall(assessment: asp.Assessment) -> Failure | None:
+def shortfall(assessment: asp.Assessment) -> Failure | None:
     status, coverage = assessment.status, assessment.coverage
     if status == "complete":
         return None

@@ -2,8 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
+from collections.abc import Collection, Iterable
 
 from msgspec import UNSET
 
@@ -11,11 +10,11 @@ from gateway.core.authority import Authority
 from gateway.core.config import Action
 from gateway.core.errors import Invalid, Refused
 from gateway.services.checks.asp import MAX_ITEMS, Change, ChangeSet, blob_id
-from gateway.services.checks.hashing import blobs_on_disk
-from gateway.services.checks.trees import Tree, Trees
+from gateway.services.checks.hashing import blobs_on_disk, is_content
+from gateway.services.checks.trees import DiskTree, GitTree, Tree
 from gateway.services.files.paths import is_clean
+from gateway.services.repo.changed_paths import Changed
 
-Loader = Callable[[], Awaitable[bytes | None]]
 View = tuple[object, ...]  # Equal for callers who may read the same files.
 _FIELDS = {
     "create": {"after"},
@@ -32,11 +31,13 @@ def _invalid(message: str) -> Invalid:
 class Material:
     """`caller` is whose request it is. A provider sees nothing that the caller may not."""
 
-    def __init__(self, caller: Authority, trees: Trees, tree: Tree) -> None:
-        self.caller, self.trees, self.tree = caller, trees, tree
+    def __init__(self, caller: Authority, tree: Tree) -> None:
+        self.caller, self.tree = caller, tree
         self.changes: list[Change] = []
-        self._new: dict[str, Loader] = {}
-        self._later: Tree | None = None  # What the changes were found in, if they were found.
+        self.not_files: list[str] = []  # Changed symlinks and submodules, which no provider sees.
+        self.withheld = 0  # Changed paths that the caller may not read.
+        self._new: dict[str, bytes] = {}
+        self._later: list[Tree] = []  # What the changes were found in, if they were found.
         self._paths: defaultdict[str, list[str]] = defaultdict(list)
 
     @property
@@ -50,10 +51,7 @@ class Material:
         return caller.root.path, caller.policy, Action.FILES_READ in caller.rules.actions, limits
 
     def supply(self, content: bytes) -> str:
-        async def load() -> bytes:
-            return content
-
-        self._new[blob := blob_id(content)] = load
+        self._new[blob := blob_id(content)] = content
         return blob
 
     async def lay_over(self, changes: list[Change]) -> None:
@@ -70,13 +68,15 @@ class Material:
                     raise _invalid(f"{path} is not a plain relative path, or is named twice")
                 self.caller.require_read(path)
                 named.add(path)
-            if change.kind in ("create", "rename") and change.path in tree.objects:
-                raise _invalid(f"{change.path} exists already")
             if change.after and change.after not in self._new:
                 raise _invalid(f"the new content of {change.path} was not given")
         expected = {change.source or change.path: change.before or None for change in changes}
-        await self.trees.identify(tree, expected.keys() & tree.objects.keys())
-        on_disk = await blobs_on_disk(self.caller.root, expected) if tree.on_disk else expected
+        await tree.identify(named)
+        for change in changes:
+            if change.kind in ("create", "rename") and change.path in tree.blobs:
+                raise _invalid(f"{change.path} exists already")
+        is_disk = isinstance(tree, DiskTree)
+        on_disk = await blobs_on_disk(self.caller.root, expected) if is_disk else expected
         for path, blob in expected.items():
             if blob != tree.blobs.get(path) or blob != on_disk[path]:
                 raise Refused("stale_baseline", f"{path} has changed since that baseline")
@@ -88,53 +88,55 @@ class Material:
             if change.kind != "delete" and (blob := change.after or change.before):
                 self._paths[blob].append(change.path)
 
-    async def compare_with(self, later: Tree) -> None:
-        """The changes are what `later` has otherwise, among the files that the caller may read."""
-        for path, _ in later.unnameable.items() - self.tree.unnameable.items():
-            if self.caller.can_read(path):
-                raise _invalid(f"{path!a} cannot be checked under that name; rename or ignore it")
-        old, new = self.tree.objects, later.objects
-        differing = sorted({path for path, _ in old.items() ^ new.items()})
-        if len(differing) > MAX_ITEMS:
+    async def take_from_git(self, changed: Changed, disk: DiskTree, stored: GitTree) -> None:
+        """The changes are Git's, among the files that the caller may read. `stored` is empty."""
+        if len(changed) > MAX_ITEMS:
             raise _invalid(f"over {MAX_ITEMS} files have changed")
-        paths = [path for path in differing if self.caller.can_read(path)]
-        await self.trees.identify(self.tree, (path for path in paths if path in old))
-        await self.trees.identify(later, (path for path in paths if path in new))
-        before, after, self._later = self.tree.blobs, later.blobs, later
-        sources = _renames(
-            [p for p in paths if p not in new], [p for p in paths if p not in old], old, new
-        )
-        moved = set(sources.values())
-        changes = [Change(p, "delete", before[p]) for p in paths if p not in new and p not in moved]
-        for path in (path for path in paths if path in new):
-            self._new[after[path]] = partial(self.trees.read, self.caller.root, later, path)
-            if source := sources.get(path):
-                changes.append(Change(path, "rename", before[source], after[path], source))
-            elif path in old:
-                changes.append(Change(path, "modify", before[path], after[path]))
-            else:
-                changes.append(Change(path, "create", after=after[path]))
-        self.adopt(changes)
+        real = sorted(filter(is_content, changed))
+        paths = [path for path in real if self.caller.can_read(path)]
+        self.withheld = len(real) - len(paths)
+        for path in paths:
+            if changed[path].exists and not is_clean(path):
+                raise _invalid(f"{path!a} cannot be checked under that name; rename or ignore it")
+        await self.tree.identify(paths)
+        await disk.identify([path for path in paths if changed[path].on_disk])
+        for path in paths:
+            if changed[path].object_id and path not in disk.blobs:
+                stored.objects[path] = changed[path].object_id
+        await stored.identify(list(stored.objects))
+        self._later = [disk, stored]
+        before = {path: self.tree.blobs[path] for path in paths if path in self.tree.blobs}
+        after = disk.blobs | stored.blobs
+        self.not_files = [path for path in paths if changed[path].exists and path not in after]
+        self.adopt(_changes_between(before, after))
 
     def paths_of(self, blob: str) -> list[str]:
         """Where the changes or the baseline have this content."""
         return self._paths.get(blob, []) + self.tree.paths_of(blob)
 
-    async def read_committed(self, blobs: Iterable[str], limit: int) -> dict[str, bytes]:
-        """Those of `blobs` that are in Git's store. Each run of Git costs a sandbox."""
-        found: dict[str, bytes] = {}
-        for tree in (self.tree, self._later):
-            if tree and not tree.on_disk:
-                places = (tree.paths_of(blob) for blob in blobs if blob not in found)
-                if paths := [paths[0] for paths in places if paths]:
-                    contents = await self.trees.read_committed(tree, paths, limit)
-                    found |= {tree.blobs[path]: content for path, content in contents.items()}
+    async def read(self, blobs: Collection[str], limit: int) -> dict[str, bytes]:
+        """Those that can be read, within `limit` bytes. Each run of Git costs a sandbox."""
+        found = {blob: self._new[blob] for blob in blobs if blob in self._new}
+        for tree in (*self._later, self.tree):
+            places = (tree.paths_of(blob) for blob in blobs if blob not in found)
+            if paths := [paths[0] for paths in places if paths]:
+                found |= await tree.read(paths, limit - sum(map(len, found.values())))
         return found
 
-    async def read(self, blob: str) -> bytes | None:
-        if blob in self._new:
-            return await self._new[blob]()
-        return await self.trees.read(self.caller.root, self.tree, self.tree.paths_of(blob)[0])
+
+def _changes_between(before: dict[str, str], after: dict[str, str]) -> list[Change]:
+    gone = [path for path in before if path not in after]
+    sources = _renames(gone, sorted(after.keys() - before.keys()), before, after)
+    moved = set(sources.values())
+    changes = [Change(path, "delete", before[path]) for path in gone if path not in moved]
+    for path, blob in sorted(after.items()):
+        if source := sources.get(path):
+            changes.append(Change(path, "rename", before[source], blob, source))
+        elif path not in before:
+            changes.append(Change(path, "create", after=blob))
+        elif before[path] != blob:
+            changes.append(Change(path, "modify", before[path], blob))
+    return changes
 
 
 def _renames(

@@ -27,6 +27,7 @@ from gateway.services.checks.material import View
 from gateway.services.network.service import Networks
 from gateway.system.launcher import Launcher
 from gateway.system.peers import Peer
+from gateway.system.sandbox import Mount
 
 PROFILE_NAME = "asp-provider"
 _USUAL_PORTS = {"http": 80, "https": 443}
@@ -65,13 +66,13 @@ class Running:
 
 
 async def launch(
-    name: str, settings: ProviderSettings, owner: Grant, services: Services
+    name: str, settings: ProviderSettings, project: list[Mount], owner: Grant, services: Services
 ) -> Running:
     """It runs until its scope is cancelled or its grant ends, and needs `initialize` first."""
     try:
         await services.launcher.require_sandbox()
         running = await services.tasks.start(
-            f"running asp:{name}", _run, name, settings, owner, services
+            f"running asp:{name}", _run, name, settings, project, owner, services
         )
     except Failure:
         raise
@@ -105,6 +106,7 @@ async def initialize(running: Running, settings: ProviderSettings, baseline: asp
 async def _run(
     name: str,
     settings: ProviderSettings,
+    project: list[Mount],
     owner: Grant,
     services: Services,
     started: Callable[[Running], None],
@@ -125,7 +127,7 @@ async def _run(
 
     try:
         with grant.hold("the provider's process"), trio.CancelScope() as scope:
-            await _serve(name, settings, grant, services, scope, announce)
+            await _serve(name, settings, project, grant, services, scope, announce)
     except Exception:
         if not (has_started and grant.ended):  # That is how a provider is stopped.
             raise
@@ -137,6 +139,7 @@ async def _run(
 async def _serve(
     name: str,
     settings: ProviderSettings,
+    project: list[Mount],
     grant: Grant,
     services: Services,
     scope: trio.CancelScope,
@@ -144,7 +147,7 @@ async def _serve(
 ) -> None:
     dispatcher, registry = services.dispatcher, services.registry
     closed = [*registry.owners, *services.settings.policy.own_places]
-    sandbox, argv = confinement.launch_of(name, settings, services.settings, closed)
+    sandbox, argv = confinement.launch_of(name, settings, services.settings, closed, project)
 
     def has_asked_for(destination: Destination) -> bool:
         return asp.Destination(*destination) in (running.granted.network_allowlist or ())

@@ -13,13 +13,14 @@ from gateway.core.errors import GatewayError, Invalid, NotFound, Refused
 from gateway.core.grants import Grant
 from gateway.core.settings import Settings
 from gateway.services.checks import asp
+from gateway.services.checks.baselines import Baselines
 from gateway.services.checks.callbacks import Job
 from gateway.services.checks.containment import Failure, contain_all, malformed, read_reply
 from gateway.services.checks.editing import Unfit, resolve
 from gateway.services.checks.judging import deadline_for, judge, require_fresh
 from gateway.services.checks.material import Material
 from gateway.services.checks.provider import Provider
-from gateway.services.checks.trees import Trees
+from gateway.services.checks.trees import Tree
 from gateway.services.checks.verdicts import APPLYING, Account, CallSite
 from gateway.services.files.writing import FileChange, Writer
 
@@ -44,8 +45,8 @@ class _Proposal:
 class Proposals:
     """The edit plans that are waiting to be applied in one workspace."""
 
-    def __init__(self, settings: Settings, log: AuditLog, trees: Trees) -> None:
-        self._settings, self._log, self._trees = settings, log, trees
+    def __init__(self, settings: Settings, log: AuditLog, baselines: Baselines) -> None:
+        self._settings, self._log, self._baselines = settings, log, baselines
         self._held: OrderedDict[tuple[Grant, str], _Proposal] = OrderedDict()
         self._applying = trio.StrictFIFOLock()
 
@@ -121,7 +122,16 @@ class Proposals:
         proposal_id: str,
         edit: asp.WorkspaceEdit | None,
         writer: Writer,
+        *,
+        names_baselines: bool,
     ) -> asp.Json:
+        """Baselines that a client can name later cost a look at every file."""
+
+        async def working_tree() -> Tree:
+            if names_baselines:
+                return await self._baselines.snapshot(caller)
+            return self._baselines.on_disk(caller)
+
         proposal = self._held.get((caller.grant, proposal_id))
         if proposal is None or proposal.root != caller.root.path:
             raise NotFound("unknown_proposal", "this grant holds no such proposal")
@@ -129,17 +139,14 @@ class Proposals:
             if proposal.applied:
                 return proposal.applied
             account = Account([call_site, proposal_id], providers, call_site)
-            tree = await self._trees.working(caller)
-            material = Material(caller, self._trees, tree)
+            tree = await working_tree()
+            material = Material(caller, tree)
             outcome: asp.Json = {"applied": False, "proposalId": proposal_id, "assurance": APPLYING}
             outcome |= {"baselineBefore": tree.baseline, "baselineAfter": None}
             try:
                 writes = await self._judged(proposal, edit, providers, material, call_site, outcome)
                 await writer.apply(caller, writes)
-                outcome |= {
-                    "applied": True,
-                    "baselineAfter": (await self._trees.working(caller)).baseline,
-                }
+                outcome |= {"applied": True, "baselineAfter": (await working_tree()).baseline}
                 proposal.applied, proposal.uploads = outcome, {}
             except Unfit as unfit:
                 outcome["refusal"] = {"reason": unfit.reason, "detail": str(unfit)}
@@ -175,9 +182,8 @@ class Proposals:
         await material.lay_over(changes)
         # A grant whose writes are gated cannot fail open by calling itself interactive.
         site = "gate" if material.caller.rules.gate_writes else call_site
-        verdict = outcome["decision"] = await judge(
-            self._settings, self._log, providers, material, site
-        )
+        verdict = await judge(self._settings, self._log, providers, material, site)
+        outcome["decision"] = verdict.for_asp()
         if not verdict.passed:
             reason = (
                 "validation-denied" if verdict.decision == "deny" else "validation-indeterminate"

@@ -9,9 +9,10 @@ import trio
 from gateway.core.config import ProviderSettings
 from gateway.core.errors import GatewayError
 from gateway.core.grants import Grant
-from gateway.services.checks import confinement
+from gateway.services.checks import confinement, dependencies
 from gateway.services.checks.callbacks import Job
 from gateway.services.checks.containment import Failure
+from gateway.services.checks.dependencies import Dependencies
 from gateway.services.checks.material import Material, View
 from gateway.services.checks.process import Running, Services, initialize, launch
 
@@ -38,6 +39,7 @@ class Provider:
         self._last_failure: tuple[Failure, View] | None = None
         self._in_a_row, self._not_before = 0, 0.0
         self._retired = False
+        self._mounted: object = None  # The dependencies that it has, and for whom.
         self._turn = trio.StrictFIFOLock()
 
     def retire(self) -> None:
@@ -157,11 +159,18 @@ class Provider:
         running, baseline = self.running, material.tree.baseline
         if self._retired:
             raise Failure("unavailable", "health", "its settings have just changed")
-        if running is None or not running.is_usable:
+        caller, found = material.caller, Dependencies()
+        if self.settings.dependencies:
+            found = await trio.to_thread.run_sync(dependencies.find, caller, self.settings)
+        # An agent can put code among dependencies, and it must not meet another caller's files.
+        mounted = (found, material.view) if found.inodes else None
+        if running is None or not running.is_usable or mounted != self._mounted:
             self._stop()
-            self.state = "initializing"
+            self.state, self._mounted = "initializing", mounted
+            size = self.settings.memory_mb << 20
+            project = await trio.to_thread.run_sync(dependencies.mounts, caller, found, size)
             running = self.running = await launch(
-                self.name, self.settings, self._owner, self._services
+                self.name, self.settings, project, self._owner, self._services
             )
             await initialize(running, self.settings, baseline)
         elif running.shown != (baseline, material.view):

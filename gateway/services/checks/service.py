@@ -1,6 +1,6 @@
 """Each workspace's providers, and the questions that can be put to them."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ from gateway.core.errors import Denied, Refused, Rule
 from gateway.core.grants import Grant
 from gateway.core.registry import Follower
 from gateway.services.checks import asp, confinement
+from gateway.services.checks.baselines import Baselines
 from gateway.services.checks.callbacks import Job
 from gateway.services.checks.containment import Failure
 from gateway.services.checks.inspecting import inspect
@@ -21,15 +22,19 @@ from gateway.services.checks.material import Material
 from gateway.services.checks.process import PROFILE_NAME, Services
 from gateway.services.checks.proposals import Proposals
 from gateway.services.checks.provider import Provider
-from gateway.services.checks.trees import Trees
-from gateway.services.checks.verdicts import Account, CallSite, Verdict, policy_digest
+from gateway.services.checks.trials import Trial, try_out
+from gateway.services.checks.verdicts import Account, CallSite, Report, policy_digest
 from gateway.services.files.writing import Writer
+from gateway.services.repo.changed_paths import Changed
+from gateway.services.repo.contents import Contents
 from gateway.services.repo.service import Repositories
+
+Uncommitted = Callable[[Contents], Awaitable[Changed]]
 
 
 @dataclass
 class _Desk:
-    trees: Trees
+    baselines: Baselines
     proposals: Proposals
     providers: dict[str, Provider]
 
@@ -37,7 +42,7 @@ class _Desk:
 class Checked(msgspec.Struct):
     """The outcome of `gatewayd check`."""
 
-    verdict: Verdict
+    verdict: Report
     fixed: list[str]
     not_fixed_because: str | None
 
@@ -56,8 +61,9 @@ class Checks(Follower):
     def _desk(self, authority: Authority) -> _Desk:
         owner = authority.grant.owner
         if owner not in self._desks:
-            trees = Trees(self._repositories, self._services.launcher, self._settings.programs)
-            self._desks[owner] = _Desk(trees, Proposals(self._settings, self._log, trees), {})
+            settings, launcher = self._settings, self._services.launcher
+            baselines = Baselines(self._repositories, launcher, settings.programs)
+            self._desks[owner] = _Desk(baselines, Proposals(settings, self._log, baselines), {})
         return self._desks[owner]
 
     def providers(self, authority: Authority) -> list[Provider]:
@@ -80,18 +86,28 @@ class Checks(Follower):
         self, authority: Authority, baseline: asp.Baseline | None = None
     ) -> Material:
         """Over a baseline that was issued, or else over the working tree as it is now."""
-        trees, root = self._desk(authority).trees, authority.root
-        tree = trees.issued(root, baseline) if baseline else await trees.working(authority)
-        return Material(authority, trees, tree)
+        baselines = self._desk(authority).baselines
+        if baseline:
+            return Material(authority, baselines.issued(authority, baseline))
+        return Material(authority, await baselines.snapshot(authority))
 
-    async def _uncommitted(
-        self, authority: Authority, *, staged: bool, index_file: str | None
+    def _on_disk(self, authority: Authority) -> Material:
+        return Material(authority, self._desk(authority).baselines.on_disk(authority))
+
+    async def _changed(
+        self, authority: Authority, base: str, tip: str, uncommitted: Uncommitted | None = None
     ) -> Material:
-        authority.require(Action.FILES_READ)
-        trees = self._desk(authority).trees
-        material = Material(authority, trees, await trees.committed(authority))
-        await material.compare_with(
-            await (trees.index(authority, index_file) if staged else trees.working(authority))
+        """What the commit `tip`, with anything uncommitted on top of it, changes in `base`."""
+        baselines = self._desk(authority).baselines
+        contents = baselines.repository(authority)
+        tree, changed = await baselines.committed(authority, contents, base), Changed()
+        if tip != base:
+            changed = await contents.changed_between(tree.tree_id, await contents.tree_id(tip))
+        if uncommitted:
+            changed |= await uncommitted(contents)
+        material = Material(authority, tree)
+        await material.take_from_git(
+            changed, baselines.on_disk(authority), baselines.stored(authority, contents)
         )
         return material
 
@@ -101,7 +117,7 @@ class Checks(Follower):
         call_site: CallSite,
         comparison: asp.Comparison = "introduced",
         seconds: float | None = None,
-    ) -> Verdict:
+    ) -> Report:
         return await judge(
             self._settings,
             self._log,
@@ -138,42 +154,65 @@ class Checks(Follower):
         writer: Writer,
     ) -> asp.Json:
         proposals, providers = self._desk(authority).proposals, self.providers(authority)
-        return await proposals.apply(providers, authority, call_site, proposal_id, edit, writer)
+        return await proposals.apply(
+            providers, authority, call_site, proposal_id, edit, writer, names_baselines=True
+        )
 
     async def check(
-        self, authority: Authority, *, staged: bool, index_file: str | None, fix_with: Writer | None
+        self,
+        authority: Authority,
+        *,
+        staged: bool,
+        index_file: str | None,
+        base: str | None,
+        fix_with: Writer | None,
     ) -> Checked:
-        """Judge the uncommitted changes. Given a writer, first apply the providers' fixes."""
-        material = await self._uncommitted(authority, staged=staged, index_file=index_file)
-        verdict = await self.judge(material, "gate")
+        """Judge what is uncommitted, or all since `base`. Given a writer, first apply the fixes."""
+        authority.require(Action.FILES_READ)
+        start = "HEAD"
+        if base:
+            start = await self._desk(authority).baselines.repository(authority).merge_base(base)
+
+        def uncommitted(contents: Contents) -> Awaitable[Changed]:
+            return contents.changed_in_index(index_file) if staged else contents.changed_on_disk()
+
+        async def judge_changes() -> Report:
+            material = await self._changed(authority, start, "HEAD", uncommitted)
+            return await self.judge(material, "gate")
+
+        verdict = await judge_changes()
         if not (fix_with and verdict.findings):
             return Checked(verdict, [], None)
         fixed, problem = await self._fix(authority, verdict, fix_with)
-        if fixed and not staged:
-            material = await self._uncommitted(authority, staged=False, index_file=None)
-            verdict = await self.judge(material, "gate")
-        return Checked(verdict, fixed, problem)
+        return Checked(await judge_changes() if fixed and not staged else verdict, fixed, problem)
 
-    async def check_commits(self, authority: Authority, base: str, tip: str) -> Verdict | None:
+    async def try_providers(self, authority: Authority) -> list[Trial]:
+        """Have each lint a few files of the working tree, to see whether it works here."""
+        return [
+            await try_out(self._settings, provider, self._on_disk(authority))
+            for provider in self.providers(authority)
+        ]
+
+    async def check_commits(self, authority: Authority, base: str, tip: str) -> Report | None:
         """Judge what the second commit introduces. None if no provider is enrolled."""
         if not self.providers(authority):
             return None
-        trees = self._desk(authority).trees
-        material = Material(authority, trees, await trees.committed(authority, base))
-        await material.compare_with(await trees.committed(authority, tip))
-        return await self.judge(material, "gate")
+        return await self.judge(await self._changed(authority, base, tip), "gate")
 
     async def _fix(
-        self, authority: Authority, verdict: Verdict, writer: Writer
+        self, authority: Authority, verdict: Report, writer: Writer
     ) -> tuple[list[str], str | None]:
         """Apply the fixes for the files with findings. Returns those changed, or else why none."""
         paths = sorted({finding.diagnostic.location.path for finding in verdict.findings})
         asked = {"operation": "text-edit", "scope": {"paths": paths}}
         try:
-            plan = (await self.plan_edit(await self.material(authority), "gate", asked))["proposal"]
+            plan = (await self.plan_edit(self._on_disk(authority), "gate", asked))["proposal"]
         except Refused as error:
             return [], str(error)
-        outcome = await self.apply(authority, "gate", plan["proposalId"], None, writer)
+        proposals, providers = self._desk(authority).proposals, self.providers(authority)
+        outcome = await proposals.apply(
+            providers, authority, "gate", plan["proposalId"], None, writer, names_baselines=False
+        )
         if not outcome["applied"]:
             return [], outcome["refusal"]["detail"]
         return [touched["path"] for touched in plan["touchedResources"]], None
@@ -181,8 +220,8 @@ class Checks(Follower):
     async def gate_write(self, authority: Authority, path: str, content: bytes) -> None:
         """Refuses unless the checks allow `path` to hold `content`."""
         authority.require_read(path)  # Or the providers would not be shown it.
-        trees = self._desk(authority).trees
-        material = Material(authority, trees, await trees.working(authority, also=[path]))
+        material = self._on_disk(authority)
+        await material.tree.identify([path])
         before, after = material.tree.blobs.get(path), material.supply(content)
         material.adopt(
             [asp.Change(path, "modify" if before else "create", before or msgspec.UNSET, after)]

@@ -1,203 +1,244 @@
-"""Baselines: the working tree, the index or HEAD."""
+"""The trees that a check reads: a commit's or the disk's. Each looks up only what it is asked."""
 
+import copy
 import hashlib
-import hmac
 import os
-from collections import OrderedDict
-from collections.abc import Iterable
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import trio
 
-from gateway.core.authority import Authority
 from gateway.core.errors import Refused
 from gateway.core.workspaces import Root
 from gateway.services.checks.asp import Baseline, blob_id
-from gateway.services.checks.hashing import Hashed, hash_all
+from gateway.services.checks.hashing import Hashed, hash_all, unknown_blob
 from gateway.services.files.paths import is_clean
-from gateway.services.repo.contents import Contents, Receiver, parse_rows
-from gateway.services.repo.service import Repositories
-from gateway.system import directories, processes
-from gateway.system.command import Command
-from gateway.system.errors import HostError
-from gateway.system.launcher import Launcher
-from gateway.system.programs import Programs
+from gateway.services.repo.contents import Contents, Receiver
+from gateway.system import directories
 from gateway.system.timestamps import timestamp
 
-MAX_FILES = 200_000
+MAX_FILES = 1_000_000  # Of a tree that is listed whole.
 MAX_BLOB_BYTES = 4 << 20
-_KEPT_BASELINES = 8
-_LISTING_SECONDS = 120
-_MAX_LISTING_BYTES = 256 << 20
+_MAX_NAMED_PATHS = 1000  # Above this it is quicker for Git to list the whole tree.
+Lister = Callable[[], Awaitable[bytes]]
 
 
-@dataclass(eq=False)
-class Tree:
-    baseline: Baseline
-    root: str
-    objects: dict[str, str]  # Git's id of each path's content.
-    blobs: dict[str, str]  # Complete for a working tree; for Git's, filled in on demand.
-    source: Contents | None  # Where Git's objects are read from. None for a working tree.
+class Found(NamedTuple):
+    files: set[str]  # Regular ones.
+    folders: set[str]
 
-    def __post_init__(self) -> None:
-        # No message can carry these paths, so no provider can judge a change to them.
-        self.unnameable = {p: name for p, name in self.objects.items() if not is_clean(p)}
-        for path in self.unnameable:
-            del self.objects[path]
-            self.blobs.pop(path, None)
+
+def rows_of(listing: bytes) -> list[str]:
+    if listing.count(b"\0") > MAX_FILES:
+        raise Refused("too_many_files", f"a tree is listed whole only up to {MAX_FILES} paths")
+    return os.fsdecode(listing).split("\0")[:-1]
+
+
+class Tree(ABC):
+    """The files of one baseline. Paths that no message can carry are left out."""
+
+    def __init__(self, root: Root, rev: str) -> None:
+        self.root, self.baseline = root, Baseline(rev, stamped_at=timestamp())
+        self.blobs: dict[str, str] = {}  # Of the files that have been identified.
         self._paths: dict[str, list[str]] = {}
-        self.learn(dict(self.blobs))
-
-    @property
-    def on_disk(self) -> bool:
-        return self.source is None
-
-    def learn(self, blobs: dict[str, str]) -> None:
-        self.blobs.update(blobs)
-        for path, blob in blobs.items():
-            self._paths.setdefault(blob, []).append(path)
 
     def paths_of(self, blob: str) -> list[str]:
         return self._paths.get(blob, [])
 
+    def _learn(self, blobs: dict[str, str]) -> None:
+        for path, blob in blobs.items():
+            if self.blobs.get(path) != blob:
+                self.blobs[path] = blob
+                self._paths.setdefault(blob, []).append(path)
 
-def _stamp(rev: str) -> Baseline:
-    return Baseline(rev, stamped_at=timestamp())
-
-
-def _rows(listing: bytes) -> list[str]:
-    if listing.count(b"\0") > MAX_FILES:
-        raise Refused("too_many_files", f"checks take at most {MAX_FILES} files; ignore some")
-    return os.fsdecode(listing).split("\0")[:-1]
-
-
-def _git_tree(root: Root, source: Contents, rev: str, listing: bytes, id_column: int) -> Tree:
-    return Tree(_stamp(rev), root.path, parse_rows(_rows(listing), id_column), {}, source)
-
-
-class Trees:
-    """The baselines that have been issued in one workspace, and the hashes behind them."""
-
-    def __init__(self, repositories: Repositories, launcher: Launcher, programs: Programs) -> None:
-        self._repositories, self._launcher, self._programs = repositories, launcher, programs
-        self._hashed: dict[str, dict[str, Hashed]] = {}
-        self._blob_of_object: dict[str, str] = {}
-        self._key = os.urandom(32)  # So that a `rev` confirms no guess at a secret's content.
-        self._issued: OrderedDict[tuple[str, str], Tree] = OrderedDict()
-
-    def issued(self, root: Root, baseline: Baseline) -> Tree:
-        tree = self._issued.get((root.path, baseline.rev))
-        if tree is None or tree.baseline != baseline:
-            raise Refused("stale_baseline", "that baseline is not known; get one from host/status")
-        return tree
-
-    def _issue(self, tree: Tree) -> Tree:
-        """The same content keeps its stamp."""
-        key = tree.root, tree.baseline.rev
-        tree = self._issued.setdefault(key, tree)
-        self._issued.move_to_end(key)
-        while len(self._issued) > _KEPT_BASELINES:
-            (root, _), _ = self._issued.popitem(last=False)
-            if all(other != root for other, _ in self._issued):
-                self._hashed.pop(root, None)
-        return tree
-
-    def _repository(self, caller: Authority) -> Contents:
-        if contents := self._repositories.contents(caller):
-            return contents
-        raise Refused("not_a_git_worktree", f"{caller.root.path} is not an ordinary Git checkout")
-
-    async def committed(self, caller: Authority, commit: str = "HEAD") -> Tree:
-        root, contents = caller.root, self._repository(caller)
-        tree_id = await contents.tree_id(commit)
-        rev = f"git:tree:{tree_id}"
-        if known := self._issued.get((root.path, rev)):
-            return self._issue(known)
-        listing = await contents.list_tree(tree_id) if tree_id else b""
-        return self._issue(
-            await trio.to_thread.run_sync(_git_tree, root, contents, rev, listing, 2)
-        )
-
-    async def index(self, caller: Authority, file: str | None) -> Tree:
-        contents = self._repository(caller)
-        listing = await contents.list_index(file)
-        return await trio.to_thread.run_sync(_git_tree, caller.root, contents, "index", listing, 1)
-
-    async def _list_working(self, caller: Authority) -> tuple[bytes, str]:
-        """The paths, and the hash by which Git names content here."""
-        contents = self._repositories.contents(caller)
-        if contents and await self._has_sandbox():
-            return await contents.list_working(), await contents.hash_algorithm()
-        options = "--no-config", "--files", "-0", "--hidden", "--no-require-git", "--glob=!.git"
-        argv, env = [self._programs.require("rg"), *options], self._programs.environment()
-        found = await processes.run(
-            Command(argv, env, caller.root.path), seconds=_LISTING_SECONDS, limit=_MAX_LISTING_BYTES
-        )
-        if found.timed_out or found.stdout.truncated:
-            raise Refused("too_many_files", "the files could not all be listed; ignore some")
-        return bytes(found.stdout.head), "sha1"
-
-    async def _has_sandbox(self) -> bool:
-        """Without one neither Git nor any provider runs, but `host/status` can still say so."""
-        try:
-            await self._launcher.require_sandbox()
-        except HostError:
-            return False
-        return True
-
-    async def working(self, caller: Authority, also: Iterable[str] = ()) -> Tree:
-        """The files that Git tracks or would add, and those of `also` even if it ignores them."""
-        root, (listing, algorithm) = caller.root, await self._list_working(caller)
-        known = self._hashed.get(root.path, {})
-
-        def scan() -> Tree:
-            paths = sorted({*_rows(listing), *also})
-            hashed = self._hashed[root.path] = hash_all(root, paths, known, algorithm)
-            blobs = {path: entry.blob for path, entry in hashed.items()}
-            contents = os.fsencode("\0".join(f"{path}\0{blob}" for path, blob in blobs.items()))
-            rev = hmac.digest(self._key, contents, "sha256").hex()
-            objects = {path: entry.git_object for path, entry in hashed.items()}
-            return Tree(_stamp(f"sha256:{rev}"), root.path, objects, blobs, None)
-
-        return self._issue(await trio.to_thread.run_sync(scan))
-
-    async def identify(self, tree: Tree, paths: Iterable[str]) -> None:
-        """See that `tree.blobs` has these paths."""
-        missing = [path for path in paths if path not in tree.blobs]
-        if len(self._blob_of_object) > 2 * MAX_FILES:
-            self._blob_of_object = {}
-        known = self._blob_of_object
-        if unknown := list({tree.objects[path] for path in missing} - known.keys()):
-            assert tree.source, "a working tree has all of its blobs"
-            digests = {name: hashlib.sha256() for name in unknown}
-            await tree.source.stream_objects(unknown, lambda name, _size: digests[name].update)
-            known |= {name: f"blob:sha256:{found.hexdigest()}" for name, found in digests.items()}
-        tree.learn({path: known[tree.objects[path]] for path in missing})
-
-    async def read(self, root: Root, tree: Tree, path: str) -> bytes | None:
-        """None if it is too large or unreadable, or is no longer what the baseline says."""
-        if not tree.on_disk:
-            return (await self.read_committed(tree, [path], MAX_BLOB_BYTES)).get(path)
-        with suppress(OSError):
-            content = await trio.to_thread.run_sync(
-                directories.read_file, root.fd, path, MAX_BLOB_BYTES
+    async def files_under(self, places: Collection[str]) -> Collection[str]:
+        """The files at or beneath these paths. The root is the empty path."""
+        if "" in places:
+            return await self._all_files()
+        files, folders = await self.find(places)
+        if beneath := tuple(f"{folder}/" for folder in folders):
+            every = await self._all_files()
+            files |= await trio.to_thread.run_sync(
+                lambda: {path for path in every if path.startswith(beneath)}
             )
-            return content if blob_id(content) == tree.blobs[path] else None
-        return None
+        return files
 
-    async def read_committed(self, tree: Tree, paths: list[str], limit: int) -> dict[str, bytes]:
-        """The content of as many of the paths as fit in `limit` bytes, from one run of Git."""
-        assert tree.source
-        contents: dict[str, bytearray] = {}
+    @abstractmethod
+    async def find(self, paths: Collection[str]) -> Found:
+        """Which of the paths exist."""
 
-        def begin(name: str, size: int) -> Receiver:
+    @abstractmethod
+    async def _all_files(self) -> Collection[str]: ...
+
+    @abstractmethod
+    async def identify(self, paths: Collection[str]) -> None:
+        """See that `blobs` has those of the paths that are files."""
+
+    @abstractmethod
+    async def read(self, paths: Collection[str], limit: int) -> dict[str, bytes]:
+        """By their blob ids, as many of these identified files as fit in `limit` bytes.
+
+        One is left out if it is too large or unreadable, or is no longer what its id says.
+        """
+
+
+class GitTree(Tree):
+    """A tree in Git's store. `known_blobs` has the blob id of each object that has been read."""
+
+    def __init__(
+        self, root: Root, source: Contents, tree_id: str, known_blobs: dict[str, str]
+    ) -> None:
+        super().__init__(root, f"git:tree:{tree_id}")
+        self.tree_id, self._source, self._known_blobs = tree_id, source, known_blobs
+        self.objects: dict[str, str] = {}  # Git's id of each file that has been found.
+        self.missing: set[str] = set()  # Files whose content a partial clone has not fetched.
+        self._folders: set[str] = set()
+        self._asked = set[str]() if tree_id else {""}  # The root stands for all.
+
+    def seen_through(self, root: Root, source: Contents) -> Self:
+        """For another caller. What either learns, both know."""
+        twin = copy.copy(self)
+        twin.root, twin._source = root, source  # noqa: SLF001
+        return twin
+
+    async def _look_up(self, paths: list[str] | None) -> None:
+        listing = await self._source.list_tree(self.tree_id, paths)
+
+        def parse() -> tuple[dict[str, str], set[str]]:
+            objects, folders = {}, set()
+            for head, _, path in (row.partition("\t") for row in rows_of(listing)):
+                if head.startswith("040"):
+                    folders.add(path)
+                elif head.startswith("100") and is_clean(path):  # No symlink or submodule.
+                    objects[path] = head.split()[2]
+            return objects, folders
+
+        objects, folders = await trio.to_thread.run_sync(parse)
+        self.objects.update(objects)
+        self._folders.update(folders)
+        self._asked.update(paths or [""])
+
+    async def find(self, paths: Collection[str]) -> Found:
+        new = [path for path in paths if path not in self._asked and is_clean(path)]
+        if new and "" not in self._asked:
+            is_few = len(new) <= _MAX_NAMED_PATHS and len(self._asked) < MAX_FILES
+            await self._look_up(new if is_few else None)
+        return Found(
+            {path for path in paths if path in self.objects}, self._folders.intersection(paths)
+        )
+
+    async def _all_files(self) -> Collection[str]:
+        if "" not in self._asked:
+            await self._look_up(None)
+        return list(self.objects)
+
+    async def identify(self, paths: Collection[str]) -> None:
+        paths = [path for path in paths if path not in self.blobs or path in self.missing]
+        files = {path: self.objects[path] for path in (await self.find(paths)).files}
+        if unread := [name for name in set(files.values()) if name not in self._known_blobs]:
+            digests = {}
+
+            def begin(name: str, _size: int) -> Receiver:
+                digests[name] = hashlib.sha256()
+                return digests[name].update
+
+            await self._source.stream_objects(unread, begin)
+            for name, digest in digests.items():
+                self._known_blobs[name] = f"blob:sha256:{digest.hexdigest()}"
+        known = self._known_blobs
+        self.missing.difference_update(files)
+        self.missing.update(path for path, name in files.items() if name not in known)
+        self._learn({path: known.get(name) or unknown_blob(name) for path, name in files.items()})
+
+    async def read(self, paths: Collection[str], limit: int) -> dict[str, bytes]:
+        contents: list[bytearray] = []
+
+        def begin(_name: str, size: int) -> Receiver:
             nonlocal limit
             if size > min(limit, MAX_BLOB_BYTES):
                 return len  # It is passed over.
             limit -= size
-            return contents.setdefault(name, bytearray()).extend
+            contents.append(bytearray())
+            return contents[-1].extend
 
-        await tree.source.stream_objects(list({tree.objects[path] for path in paths}), begin)
-        found = {p: bytes(contents[tree.objects[p]]) for p in paths if tree.objects[p] in contents}
-        return {path: data for path, data in found.items() if blob_id(data) == tree.blobs[path]}
+        await self._source.stream_objects(list({self.objects[path] for path in paths}), begin)
+        found = {blob_id(content): content for content in map(bytes, contents)}
+        return {blob: found[blob] for path in paths if (blob := self.blobs[path]) in found}
+
+
+class DiskTree(Tree):
+    """The working tree, as each file is when it is first asked for, even one that Git ignores."""
+
+    def __init__(self, root: Root, rev: str, lister: Lister, hashed: dict[str, Hashed]) -> None:
+        super().__init__(root, rev)
+        self._lister, self._hashed = lister, hashed
+
+    async def find(self, paths: Collection[str]) -> Found:
+        def look() -> Found:
+            found = Found(set(), set())
+            for path in filter(is_clean, paths):
+                with suppress(OSError):
+                    mode = directories.stat_beneath(self.root.fd, path).st_mode
+                    if stat.S_ISREG(mode):
+                        found.files.add(path)
+                    elif stat.S_ISDIR(mode):
+                        found.folders.add(path)
+            return found
+
+        return await trio.to_thread.run_sync(look)
+
+    async def _all_files(self) -> Collection[str]:
+        """Those that Git tracks or would add. Some may turn out not to be there."""
+        listing = await self._lister()
+        return await trio.to_thread.run_sync(lambda: set(filter(is_clean, rows_of(listing))))
+
+    async def identify(self, paths: Collection[str]) -> None:
+        if new := [path for path in paths if path not in self.blobs]:
+            hashed = await trio.to_thread.run_sync(hash_all, self.root, new, self._hashed)
+            self._hashed.update(hashed)
+            self._learn({path: entry.blob for path, entry in hashed.items()})
+
+    async def read(self, paths: Collection[str], limit: int) -> dict[str, bytes]:
+        def read_all(left: int) -> dict[str, bytes]:
+            contents = {}
+            for path in paths:
+                with suppress(OSError):
+                    content = directories.read_file(self.root.fd, path, min(left, MAX_BLOB_BYTES))
+                    if blob_id(content) == self.blobs[path]:
+                        contents[self.blobs[path]] = content
+                        left -= len(content)
+            return contents
+
+        return await trio.to_thread.run_sync(read_all, limit)
+
+
+class Snapshot(DiskTree):
+    """The working tree, hashed whole at one moment, so that a client can name it later."""
+
+    def __init__(self, root: Root, rev: str, lister: Lister, blobs: dict[str, str]) -> None:
+        super().__init__(root, rev, lister, {})
+        self._learn(blobs)
+        self._folders = set(_folders_of(blobs))
+
+    def seen_from(self, root: Root) -> Self:
+        twin = copy.copy(self)
+        twin.root = root
+        return twin
+
+    async def find(self, paths: Collection[str]) -> Found:
+        return Found(self.blobs.keys() & paths, self._folders.intersection(paths))
+
+    async def _all_files(self) -> Collection[str]:
+        return self.blobs.keys()
+
+    async def identify(self, paths: Collection[str]) -> None:
+        """All are."""
+
+
+def _folders_of(paths: Iterable[str]) -> Iterable[str]:
+    for folder in {path.rpartition("/")[0] for path in paths}:
+        names = folder.split("/")
+        yield from ("/".join(names[:end]) for end in range(1, len(names) + 1))

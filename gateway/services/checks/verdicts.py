@@ -52,6 +52,17 @@ class Verdict(Closed):
     receipt: Json
 
 
+class Report(Verdict):
+    """A verdict, with what it rests on. ASP's own has no place for that."""
+
+    checked: dict[str, list[str]]  # The changed files that each provider has looked at.
+    unchecked: list[str]  # Those that none has.
+    withheld: int  # How many more have changed, which the caller may not read.
+
+    def for_asp(self) -> Verdict:
+        return Verdict(*(getattr(self, name) for name in Verdict.__struct_fields__))
+
+
 def policy_digest(providers: list[Provider]) -> str:
     return digest({provider.name: provider.settings for provider in providers})
 

@@ -173,8 +173,8 @@ class History(Follower):
         return log
 
     async def started_at(self, owner: Authority, name: str) -> float:
-        """When that name's latest work began, across resumes. 0 if nothing is recorded of it."""
-        with suppress(NotFound):
+        """When that name's latest work began, across resumes. 0 if no record of it can be read."""
+        with suppress(NotFound, HostError, sqlite3.Error):
             async with self._asking(owner, name) as (_, (*_, series)):
                 return series.started_at
         return 0

@@ -1,7 +1,4 @@
-"""What a repository holds: its lists of files, and its objects.
-
-Git is asked only for lists and objects. `status` and `diff` would run the repository's filters.
-"""
+"""What a repository holds: its lists of files, its objects, and what has changed in it."""
 
 import hashlib
 import os
@@ -13,7 +10,9 @@ from typing import NamedTuple
 import trio
 
 from gateway.core.errors import Refused, invalid_params
-from gateway.services.repo.for_sandboxes import daemon_settings
+from gateway.services.repo import changed_paths, config_entries
+from gateway.services.repo.changed_paths import Changed
+from gateway.services.repo.for_sandboxes import as_the_user, daemon_settings
 from gateway.services.repo.git import SECONDS, Git, complaint
 from gateway.services.repo.named_files import NamedFiles
 from gateway.services.repo.pointers import Checkout
@@ -24,16 +23,43 @@ from gateway.system.sandbox import Mount, guarded
 
 _MAX_NAMED_PATHS = 256  # Above this it is quicker to list the whole index.
 Receiver = Callable[[bytes | bytearray], object]
-
-
-def object_header(size: int) -> bytes:
-    """Git's id of a file is the hash of this and then its content."""
-    return b"blob %d\0" % size
+_EMPTY_TREE = "git hash-object -t tree /dev/null"
+_RAW = "--raw -z --no-renames --no-abbrev --ignore-submodules=dirty"
+_DIFF_TREES = f'git diff-tree -r {_RAW} "${{1:-$({_EMPTY_TREE})}}" "${{2:-$({_EMPTY_TREE})}}"'
+_DIFF_INDEX = f"""
+head=$(git rev-parse --verify --quiet HEAD || {_EMPTY_TREE})
+git diff-index --cached --relative --ita-invisible-in-index {_RAW} "$head" --
+"""
+# `status` runs the filters that the config names, where they could read a secret and spell it out
+# in which files count as changed. An agent may write that config, so this Git directory has the
+# user's in its place.
+_STATUS = """
+mkdir /tmp/git
+ln -s "$(git rev-parse --git-common-dir)"/* /tmp/git
+ln -sf "$GIT_DIR"/index "$GIT_DIR"/sharedindex.* /tmp/git
+rm -f /tmp/git/config /tmp/git/commondir /tmp/git/HEAD /tmp/git/refs /tmp/git/packed-refs
+mkdir /tmp/git/refs
+cat >/tmp/git/config
+git rev-parse --verify --quiet HEAD >/tmp/git/HEAD || echo 'ref: refs/heads/none' >/tmp/git/HEAD
+export GIT_DIR=/tmp/git
+git status --porcelain=v2 -z --untracked-files=all --no-renames --ignore-submodules=dirty -- .
+"""
+_NOT_FOR_STATUS = (
+    "core.worktree",
+    "core.bare",
+    "extensions.refstorage",
+    "extensions.worktreeconfig",
+)
+# In a partial clone `cat-file` dies at an object that is missing, so it is asked only for the rest.
+_CAT_PRESENT = """
+git rev-list --objects --no-object-names --ignore-missing --missing=allow-any --stdin |
+    git cat-file --batch
+"""
 
 
 def is_object(content: bytes, object_id: str) -> bool:
     algorithm = "sha1" if len(object_id) == 40 else "sha256"
-    return hashlib.new(algorithm, object_header(len(content)) + content).hexdigest() == object_id
+    return hashlib.new(algorithm, b"blob %d\0" % len(content) + content).hexdigest() == object_id
 
 
 def parse_rows(rows: Sequence[str], id_column: int) -> dict[str, str]:
@@ -82,11 +108,46 @@ class Contents:
         done = await self._run("rev-parse", "--verify", "--quiet", f"{commit}:./")
         return "" if done.status == 1 else self._output(done).decode().strip()
 
-    async def list_tree(self, tree_id: str) -> bytes:
-        return self._output(await self._run("ls-tree", "--full-tree", "-rz", tree_id))
+    async def merge_base(self, name: str) -> str:
+        """The commit at which HEAD parted from the branch, tag or commit `name`."""
+        done = await self._run("merge-base", "--end-of-options", name, "HEAD")
+        if done.status != 0:
+            raise Refused(
+                "unknown_base", f"{name!r} names no commit that shares a history with HEAD here"
+            )
+        return self._output(done).decode().strip()
 
-    async def list_index(self, file: str | None = None) -> bytes:
-        """`file` is another index than the usual one, as a hook is given."""
+    async def list_tree(self, tree_id: str, paths: Sequence[str] | None = None) -> bytes:
+        """The rows of its files and folders: all of them, or at least those at `paths`."""
+        which = ["-r", tree_id] if paths is None else [tree_id, "--", *paths]
+        return self._output(await self._run("ls-tree", "--full-tree", "-tz", *which))
+
+    async def changed_between(self, old_tree: str, new_tree: str) -> Changed:
+        rows = await self._script(_DIFF_TREES, old_tree, new_tree)
+        return await trio.to_thread.run_sync(changed_paths.from_diff, rows)
+
+    async def changed_on_disk(self) -> Changed:
+        """Since HEAD, as the user's `git status` has it."""
+        config = await self._configs.read(self._checkout)
+        mounts, env = await as_the_user(self._git, self._configs, self._checkout)
+        own = [entry for entry in config.of_repository if entry.key not in _NOT_FOR_STATUS]
+        rows = await self._script(
+            _STATUS,
+            env=env
+            | self._index_variables(None)
+            | {"GIT_CONFIG_PARAMETERS": "'lfs.storage=/tmp/lfs'"},
+            also=[mount for mount in mounts if mount.kind != "write"],
+            stdin=os.fsencode(config_entries.render(own)),
+        )
+        prefix = f"{self._root}/".removeprefix(f"{self._checkout.top}/")
+        return await trio.to_thread.run_sync(changed_paths.from_status, rows, prefix)
+
+    async def changed_in_index(self, file: str | None = None) -> Changed:
+        """Since HEAD. `file` is another index than the usual one, as a hook is given."""
+        rows = await self._script(_DIFF_INDEX, env=self._index_variables(file))
+        return await trio.to_thread.run_sync(changed_paths.from_diff, rows)
+
+    def _index_variables(self, file: str | None) -> dict[str, str]:
         # Git would take a file that it cannot see for an empty index, with nothing in it to deny.
         env, git_dir = {}, self._checkout.git_dir
         on_disk = self._private.git_dir if self._private else git_dir
@@ -100,7 +161,7 @@ class Contents:
                 )
         elif os.path.islink(usual) and os.path.realpath(usual) not in self._checkout.elsewhere:
             raise Refused("git_query_failed", f"{usual} is a symlink, which is not followed")
-        return self._output(await self._run("ls-files", "--stage", "-z", env=env))
+        return env
 
     async def list_working(self) -> bytes:
         """The files that Git tracks or would add."""
@@ -109,10 +170,6 @@ class Contents:
         mounts, env = await trio.to_thread.run_sync(daemon_settings, config, named)
         options = "-coz", "--exclude-standard"
         return self._output(await self._run("ls-files", *options, env=env, also=mounts))
-
-    async def hash_algorithm(self) -> str:
-        done = await self._run("rev-parse", "--show-object-format")
-        return "sha256" if "sha256" in done.stdout.text else "sha1"
 
     async def list_tracked(self, paths: Sequence[str]) -> bytes:
         """The index's rows for at least these paths. None, if Git cannot read it."""
@@ -125,10 +182,11 @@ class Contents:
     async def stream_objects(
         self, ids: Sequence[str], begin: Callable[[str, int], Receiver]
     ) -> None:
-        """`begin(id, size)` returns what takes each piece, so a large object costs no memory."""
-        starting = await self._git.start(
-            self._mounts(), self._root, "cat-file", "--batch", env=self._env
-        )
+        """`begin(id, size)` returns what takes each piece, so a large object costs no memory.
+
+        It is not called for one that is missing, as many are in a partial clone.
+        """
+        starting = await self._git.start_script(self._mounts(), self._root, _CAT_PRESENT, self._env)
         async with starting as child, trio.open_nursery() as nursery:
 
             async def ask() -> None:
@@ -137,20 +195,22 @@ class Contents:
                 child.stdin.close()
 
             nursery.start_soon(ask)
-            buffer = bytearray()
+            buffer, wanted = bytearray(), set(ids)
 
-            async def fill() -> None:
+            async def fill(*, may_end: bool = False) -> bool:
                 with trio.move_on_after(SECONDS):
-                    if data := await child.stdout.receive_some(1 << 16):
-                        buffer.extend(data)
-                        return
+                    data = await child.stdout.receive_some(1 << 16)
+                    buffer.extend(data)
+                    if data or may_end:
+                        return bool(data)
                 raise Refused("git_query_failed", "git could not read the baseline's objects")
 
-            for name in ids:
+            while buffer or await fill(may_end=True):
                 while (end := buffer.find(b"\n")) < 0:
                     await fill()
-                if not (size := buffer[:end].split()[-1]).isdigit():
-                    raise Refused("git_query_failed", f"the object {name} is missing")
+                name, *_, size = buffer[:end].decode().split()
+                if name not in wanted or not size.isdigit():
+                    raise Refused("git_query_failed", f"the object {name} is not a file's")
                 del buffer[: end + 1]
                 left, receive = int(size), begin(name, int(size))
                 while len(buffer) <= left:
@@ -171,6 +231,19 @@ class Contents:
     ) -> processes.Finished:
         mounts = [*self._mounts(), *also]
         return await self._git.run(mounts, self._root, *args, env={**self._env, **env})
+
+    async def _script(
+        self,
+        script: str,
+        *args: str,
+        env: Mapping[str, str] = {},
+        also: Sequence[Mount] = (),
+        stdin: bytes = b"",
+    ) -> bytes:
+        mounts, env = [*also, *self._mounts()], {**self._env, **env}
+        return self._output(
+            await self._git.script(mounts, self._root, script, *args, env=env, stdin=stdin)
+        )
 
     def _output(self, done: processes.Finished) -> bytes:
         if done.status != 0 or done.stdout.truncated:

@@ -5,12 +5,15 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
+import trio
+
 from gateway.core.grants import Grant
 from gateway.services.repo import config_entries, layout
 from gateway.services.repo.config_entries import Entry
+from gateway.services.repo.git import Git
 from gateway.services.repo.named_files import NamedFiles
 from gateway.services.repo.pointers import SETTINGS, Checkout
-from gateway.services.repo.user_config import UserConfig
+from gateway.services.repo.user_config import UserConfig, UserConfigs
 from gateway.system import nofollow
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Mount, guarded
@@ -130,6 +133,22 @@ def daemon_settings(config: UserConfig, named: NamedFiles) -> tuple[list[Mount],
     if storage := named.lfs_storage():
         mounts += guarded(storage, write=True)
     return mounts + config.included_by_repository(), env
+
+
+async def as_the_user(
+    git: Git, configs: UserConfigs, checkout: Checkout
+) -> tuple[list[Mount], dict[str, str]]:
+    """What gives Git the user's settings and filters, for a command that touches files."""
+    config = await configs.read(checkout)
+    named = NamedFiles(configs, config, checkout)
+    mounts, env = await trio.to_thread.run_sync(daemon_settings, config, named)
+    if any(entry.key.startswith("filter.") for entry in config.entries):
+        tools, path = await trio.to_thread.run_sync(git.for_filters, named.filter_programs())
+        mounts, env = tools + mounts, env | path
+    # git-lfs stores each file that it is asked about.
+    if (lfs := checkout.believed(f"{checkout.common}/lfs")) and os.path.isdir(lfs):
+        return mounts + guarded(lfs, write=True), env
+    return mounts, env | {"GIT_CONFIG_PARAMETERS": "'lfs.storage=/tmp/lfs'"}
 
 
 def _as_variables(entries: list[Entry]) -> dict[str, str]:

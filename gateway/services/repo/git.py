@@ -55,6 +55,12 @@ class Git:
         program, sandbox = await self._sandbox(mounts, env)
         return self._launcher.spawn(sandbox, [program, *_SAFE_OPTIONS, *args], cwd)
 
+    async def start_script(
+        self, mounts: Sequence[Mount], cwd: str, script: str, env: Mapping[str, str]
+    ) -> AbstractAsyncContextManager[processes.Child]:
+        program, sandbox = await self._sandbox(mounts, env)
+        return self._launcher.spawn(sandbox, _script_words(program, script), cwd)
+
     async def run(
         self,
         mounts: Sequence[Mount],
@@ -83,7 +89,7 @@ class Git:
         """
         program, sandbox = await self._sandbox(mounts, env)
         sandbox = msgspec.structs.replace(sandbox, ends_with_parent=not holds_locks)
-        argv = ["/bin/sh", "-ec", f"{_GIT_FUNCTION}\n{script}", program, *args]
+        argv = [*_script_words(program, script), *args]
         await trio.lowlevel.checkpoint_if_cancelled()
         with trio.CancelScope(shield=holds_locks):
             starting = self._launcher.spawn(sandbox, argv, cwd)
@@ -142,6 +148,10 @@ class Git:
         argv = [self._settings.programs.require("git"), "config", "--no-includes", "-z", "--list"]
         command = Command([*argv, *options], {**env, "GIT_DIR": os.devnull, "LC_ALL": "C"}, "/")
         return await processes.run(command, seconds=SECONDS, limit=4 << 20, stdin=content)
+
+
+def _script_words(program: str, script: str) -> list[str]:
+    return ["/bin/sh", "-ec", f"{_GIT_FUNCTION}\n{script}", program]
 
 
 def complaint(done: processes.Finished) -> str:

@@ -13,9 +13,12 @@ import trio
 from gateway.core.config import DEFAULT_BRANCH_PREFIX
 from gateway.core.errors import Refused
 from gateway.services.repo import layout, submodules
-from gateway.services.repo.for_sandboxes import WORKTREE_SETTINGS, daemon_settings, shared_mounts
+from gateway.services.repo.for_sandboxes import (
+    WORKTREE_SETTINGS,
+    as_the_user,
+    shared_mounts,
+)
 from gateway.services.repo.git import Git, complaint
-from gateway.services.repo.named_files import NamedFiles
 from gateway.services.repo.pointers import Checkout, Pointers
 from gateway.services.repo.user_config import UserConfigs
 from gateway.system.directories import DIRECTORY_FLAGS, read_file
@@ -96,19 +99,7 @@ class Worktrees:
         return await self._git.run(mounts, root, *args, env=env)
 
     async def as_the_user(self, checkout: Checkout) -> tuple[list[Mount], dict[str, str]]:
-        """What gives Git the user's settings and filters, for a command that touches files."""
-        config = await self._configs.read(checkout)
-        named = NamedFiles(self._configs, config, checkout)
-        mounts, env = await trio.to_thread.run_sync(daemon_settings, config, named)
-        if any(entry.key.startswith("filter.") for entry in config.entries):
-            tools, path = await trio.to_thread.run_sync(
-                self._git.for_filters, named.filter_programs()
-            )
-            mounts, env = tools + mounts, env | path
-        # git-lfs stores each file that it is asked about.
-        if (lfs := checkout.believed(f"{checkout.common}/lfs")) and os.path.isdir(lfs):
-            return mounts + guarded(lfs, write=True), env
-        return mounts, env | {"GIT_CONFIG_PARAMETERS": "'lfs.storage=/tmp/lfs'"}
+        return await as_the_user(self._git, self._configs, checkout)
 
     async def change(self, workspace: str, *args: str, also: Sequence[Mount] = ()) -> Finished:
         """Most of `.git` is writable here, so this is only for commands that run no filter."""

@@ -2,12 +2,13 @@
 
 import hashlib
 import itertools
+import json
 
 from benchmarks.clients import Pi
 from benchmarks.harness import compare, scratch_daemon
 from benchmarks.report import Row
 
-FILES, PER_FOLDER = 10_000, 100
+SIZES, PER_FOLDER = (10_000, 100_000), 100
 SETTINGS = '[tool.ruff.lint]\nselect = ["E", "F", "I", "B"]\n'
 PATH = "package0/module0.py"
 FUNCTION = "\n\ndef scale{0}(values):\n    return [math.sqrt(value) * {0} for value in values]\n"
@@ -17,14 +18,19 @@ BEFORE = CLEAN + "\n\nprint(old_mistake)\n"
 
 
 def run(options):
+    for files in SIZES:
+        yield from _measure(options.rounds, files)
+
+
+def _measure(rounds, files):
     with scratch_daemon() as daemon:
-        _fill(daemon)
+        _fill(daemon, files)
         (daemon.home / "config.toml").write_text("[profiles.gated]\ngate_writes = true\n")
         admin, versions = daemon.start().admin(), (f"{BEFORE}x = {n}\n" for n in itertools.count())
         baseline = admin.call_here("host/status", {}, dict)["workspace"]["baseline"]
 
-        def ruff():
-            for text in (BEFORE, next(versions)):
+        def ruff(times=2):
+            for text in (next(versions), BEFORE)[:times]:
                 options = ["--no-cache", "--output-format=json", f"--stdin-filename={PATH}"]
                 said = daemon.command("ruff", "check", "--exit-zero", *options, stdin=text.encode())
                 _require(b"old_mistake" in said, said)
@@ -42,21 +48,28 @@ def run(options):
 
         def check():
             (daemon.workspace / PATH).write_text(next(versions))
-            daemon.command("gatewayd", "check")
+            said = daemon.command("gatewayd", "check", "--json")
+            _require(json.loads(said)["checked"] == {"ruff": [PATH]}, said)
 
-        rounds = options.rounds
-        yield Row("host/evaluateChangeset", *compare(rounds, 5, evaluate, ruff), at_most=3)
-        yield Row("gatewayd check", *compare(rounds, 1, check, ruff))
+        def by_hand():
+            daemon.command("gatewayd", "status")
+            daemon.command("git", "status")
+            ruff(times=1)
+
+        size = f"{files:,} files"
+        yield Row(f"host/evaluateChangeset, {size}", *compare(rounds, 5, evaluate, ruff), at_most=3)
+        work = f"gatewayd check, {size}, against gatewayd status, git status and ruff"
+        yield Row(work, *compare(rounds, 3, check, by_hand), at_most=2)
         with Pi(daemon.grant("gated", profile="gated")) as pi:
 
             def write():
                 pi.call("fs.write", path=PATH, content=next(versions))
 
-            yield Row("gated write", *compare(rounds, 1, write, ruff))
+            yield Row(f"gated write, {size}", *compare(rounds, 5, write, ruff), at_most=3)
 
 
-def _fill(daemon):
-    for number in range(FILES):
+def _fill(daemon, files):
+    for number in range(files):
         folder = daemon.workspace / f"package{number // PER_FOLDER}"
         folder.mkdir(exist_ok=True)
         (folder / f"module{number}.py").write_text(f"{CLEAN}\n\nNUMBER = {number}\n")

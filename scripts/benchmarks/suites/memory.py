@@ -2,17 +2,19 @@
 
 import itertools
 import json
+import multiprocessing
 import os
 import re
 import sqlite3
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import numpy as np
 
 from benchmarks.clients import Ee
-from benchmarks.harness import TOOLS, interleave, resident_mib, scratch_daemon, timings
+from benchmarks.harness import TOOLS, interleave, percentile, resident_mib, scratch_daemon, timings
 from benchmarks.report import Row
 from gateway.core.config import MemorySettings
 from gateway.services.memory import store
@@ -24,6 +26,7 @@ from gateway.system.private_files import make_private_directory
 from gateway.system.timestamps import timestamp
 
 _QUERIES = 20
+_WRITERS = 64
 _SETTLE_SECONDS = 300
 
 
@@ -40,7 +43,9 @@ def run(options):
         manual = " ".join(page.read_text() for page in sorted(TOOLS.parent.glob("docs/*.md")))
         texts = [" ".join(sentence.split()) for sentence in re.findall(r"[^.|]{40,}", manual)]
         queries = [" ".join(text.split()[:8]) for text in texts]
-    yield from _cost(options.rounds, encoder, texts, queries[:: len(queries) // _QUERIES or 1])
+    queries = queries[:: len(queries) // _QUERIES or 1]
+    yield from _cost(options.rounds, encoder, texts, queries)
+    yield from _beside_writers(encoder, texts, queries)
 
 
 @contextmanager
@@ -141,3 +146,53 @@ def _cost(rounds, encoder, texts, queries):
     yield Row("hybrid search of 10,000, against its bare parts", ours, parts, at_most=1.5)
     yield Row("hybrid search of 100,000, against 10,000", ours_big, ours, at_most=12)
     yield Row("memory with the model and 10,000", resident, unit="MiB", at_most=400)
+
+
+def _write_until(grant, started, stop):
+    """In a process of its own, so that the writers do not slow the benchmark's own searches."""
+
+    def write(writer):
+        with Ee(grant) as ee:
+            for number in itertools.count():
+                words = " ".join(f"w{writer}x{number}y{word}" for word in range(5000))
+                ee.call("write", content=words[:60_000], kind="rule")
+                started.set()
+                if stop.is_set():
+                    return
+
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        list(pool.map(write, range(_WRITERS)))
+
+
+def _beside_writers(encoder, texts, queries):
+    texts = texts[:1000]
+    with _daemon() as daemon:
+        (daemon.home / "config.toml").write_text("[memory]\ngrant_quota_mb = 4096\n")
+        _fill(daemon, 1000, encoder.id, texts, [encoder.embed(text) for text in texts])
+        started, stop, turn = (
+            multiprocessing.Event(),
+            multiprocessing.Event(),
+            itertools.cycle(queries),
+        )
+        with Ee(daemon.start().grant("reader")) as reader:
+
+            def search():
+                return timings(lambda: reader.search(next(turn)), 200)
+
+            _settle(reader)
+            idle = search()
+            arguments = daemon.grant("writer"), started, stop
+            writers = multiprocessing.Process(target=_write_until, args=arguments)
+            writers.start()
+            try:
+                started.wait(60)
+                time.sleep(1)  # For all of them to be at it.
+                busy = search()
+            finally:
+                stop.set()
+                writers.join()
+    if writers.exitcode:
+        raise RuntimeError("the writers failed")
+    work = f"search beside {_WRITERS} writers of 60 KB, against idle"
+    yield Row(work, statistics.median(busy), statistics.median(idle), at_most=10)
+    yield Row("the same, 95th percentile", percentile(busy, 0.95), percentile(idle, 0.95))

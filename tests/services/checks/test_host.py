@@ -110,7 +110,7 @@ MISBEHAVIOURS = {
     "lies": {"stale": "stale", "stale-blobs": "stale", "other-scope": "malformed"}
     | {"false-health": "error", "draft": "skewed"},
     "sickness": {"crash": "crashed", "stillborn": "crashed", "incomplete": "incomplete"}
-    | {"hang": "timed-out", "spin": "timed-out"},
+    | {"hang": "timed-out", "spin": "timed-out", "swell": "crashed"},
 }
 
 
@@ -118,7 +118,11 @@ MISBEHAVIOURS = {
 def test_no_misbehaviour_is_ever_allowed_at_a_gate(unstarted, expected):
     (unstarted.workspace / ".env").write_text("hidden")
     target = unstarted.workspace / "written"
-    limits = {"hang": {"wallclock_seconds": 2}, "spin": {"cpu_percent": 1}}
+    limits = {
+        "hang": {"wallclock_seconds": 2},
+        "spin": {"cpu_percent": 1},
+        "swell": {"memory_mb": 64},
+    }
     daemon = serve(unstarted, *(provider(m, target, name=m, **limits.get(m, {})) for m in expected))
     verdict = evaluate(daemon, baseline(daemon))
     assert (verdict["decision"], verdict["coverage"]["ran"]) == ("indeterminate", [])
@@ -242,10 +246,12 @@ def test_the_sandbox_has_limits_and_only_the_allowed_network(unstarted, tmp_path
         assert evaluate(daemon, baseline(daemon))["pass"]
     seen = told(daemon)
     assert (seen["urls"], seen["direct"]) == ([200, 403], "ConnectionRefusedError")
-    assert (seen["workspace"], seen["memory"]) == ("FileNotFoundError", "MemoryError")
+    assert (seen["workspace"], seen["reserved"]) == ("FileNotFoundError", 1 << 30)
+    assert (seen["home"], (daemon.user_home / ".made").exists()) == (None, False)
     assert seen["descriptors"] == "OSError"
     assert "cpuPct" not in seen["initialized"]["grantedPermissions"]["resourceLimits"]
-    assert [e["outcome"] for e in daemon.events(method="network/connect")] == ["ok", "denied"]
+    eventually(lambda: len(daemon.events(method="network/connect")) == 2)  # Each as it ends.
+    assert {e["outcome"] for e in daemon.events(method="network/connect")} == {"ok", "denied"}
 
 
 def test_an_apply_writes_all_or_nothing(unstarted):

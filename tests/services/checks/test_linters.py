@@ -12,15 +12,6 @@ from tests.support.daemon import not_as_root
 OLD = "print(old_mistake)\n"
 
 
-@pytest.fixture
-def project(unstarted):
-    (unstarted.workspace / "app.py").write_text(OLD)
-    (unstarted.workspace / "ruff.toml").write_text('lint.select = ["F"]\n')
-    unstarted.git("add", ".")
-    unstarted.git("commit", "-qm", "first")
-    return unstarted
-
-
 def test_only_what_is_introduced_is_denied(project):
     daemon, app = project.start(), project.workspace / "app.py"
     assert daemon.cli_json("check")["decision"] == "allow"
@@ -73,6 +64,8 @@ def test_a_sarif_linter_and_none_at_all(project):
     (daemon.workspace / "app.py").write_text(OLD + "eval(input())\n")
     assert "app.py:2:1: " in (shown := daemon.cli("check", status=1).stdout)
     assert "[bandit/B307]" in shown
+    (daemon.workspace / "app.py").write_text("eval(input(\n")
+    assert "[bandit/parse-error]" in daemon.cli("check", status=1).stdout
 
 
 def test_gated_writes(project):

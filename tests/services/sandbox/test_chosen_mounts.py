@@ -15,7 +15,9 @@ from tests.support.toolchains import link, program, put
 
 # `$1` is the secret folder, which has `key` and `bin/tool`.
 PLANT = """
-aim() { mkdir -p "$(dirname "$2")"; rm -rf "$2"; ln -s "$1" "$2"; }
+aim() { # The daemon may put a login's link back in between.
+    mkdir -p "$(dirname "$2")"; rm -rf "$2"; ln -sfn "$1" "$2"
+}
 aim $1/key .venv/bin/python; echo "home = $1" > .venv/pyvenv.cfg
 aim $1/bin/tool a/.venv/bin/python; echo "home = $1/bin" > a/.venv/pyvenv.cfg
 aim $1 venv

@@ -1,0 +1,77 @@
+"""A linter that is run on files, as a provider. `sarif.py` and `linters.py` say how it is run."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from subprocess import CompletedProcess
+
+from gateway.providers import linting
+from gateway.providers.linting import NOWHERE, Finding, Linted, Revision, matches
+from gateway.providers.server import Host, Json, serve
+from gateway.providers.workbench import Files, LinterFailed, Workbench, failure
+
+
+class Wrapped(ABC):
+    """It lays out the baseline's settings, the project if it is asked for, and the changes."""
+
+    def __init__(self, config: Json) -> None:
+        self.command: list[str] = config["command"]
+        self.bench, self._config = Workbench(config["root"]), config
+        self._listed: tuple[object, Files, Files] = None, {}, {}
+
+    @abstractmethod
+    def run(self, paths: list[str], settings: Files) -> Linted:
+        """Lint these, which are laid out. `settings` are the project's."""
+
+    def _list(self, host: Host, baseline: Json) -> tuple[Files, Files]:
+        if self._listed[0] != (tree := (baseline, host.tree_changes)):
+            globs = self._config["settings_files"], self._config["project_files"]
+            settings, project = (host.list_tree(globs=each) if each else {} for each in globs)
+            self._listed = tree, settings, project
+        return self._listed[1:]
+
+    def lint(self, host: Host, revision: Revision) -> Linted:
+        config = self._config
+        # Laying out changed settings to lint them would let a change choose its own rules.
+        changed = {
+            path: blob
+            for path, blob in revision.files.items()
+            if not matches(path, config["settings_files"])
+        }
+        given = {path: blob for path, blob in changed.items() if matches(path, config["files"])}
+        if not given:
+            return Linted([], ())
+        settings, project = self._list(host, revision.baseline)
+        project = {path: blob for path, blob in project.items() if path not in revision.gone}
+        project |= {p: blob for p, blob in changed.items() if matches(p, config["project_files"])}
+        self.bench.lay(host, settings | given, project)
+        findings, checked = self.run(sorted(given), settings)
+        return Linted([self._placed(f, given) for f in findings], given.keys() & set(checked))
+
+    def _placed(self, finding: Finding, given: Files) -> Finding:
+        """One in another file, such as a caller of what has changed, may be the change's fault."""
+        if finding.path in given:
+            return finding
+        if finding.path != NOWHERE and not self.bench.holds(finding.path):
+            raise LinterFailed(f"a finding names {finding.path}, which the linter was not given")
+        where = f"in {finding.path}, line {finding.start[0]}" if finding.path else "in no one place"
+        return Finding(NOWHERE, finding.rule, f"{where}: {finding.message}", finding.severity)
+
+
+@contextmanager
+def reading_output(done: CompletedProcess[bytes]) -> Iterator[None]:
+    """Output of the wrong shape is a failure, of which standard error says more."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, FileNotFoundError):
+        raise failure(done, f"no report came out (status {done.returncode})") from None
+
+
+def serve_linter(linter: Wrapped) -> None:
+    name = sys.argv[1]
+
+    def evaluate(host: Host, params: Json) -> Json:
+        return linting.evaluate(host, params, name, linter.lint)
+
+    serve(name, {"check": linting.check_capability(name)}, {"check/evaluate": evaluate})

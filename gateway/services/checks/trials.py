@@ -1,0 +1,51 @@
+"""Trying a provider on a few files of a project, for `gatewayd doctor`."""
+
+from itertools import islice
+
+import msgspec
+import trio
+
+from gateway.core.globs import compiled
+from gateway.core.settings import Settings
+from gateway.services.checks import asp
+from gateway.services.checks.containment import Failure
+from gateway.services.checks.judging import assess, deadline_for, looked_at, shortfall
+from gateway.services.checks.material import Material
+from gateway.services.checks.provider import Provider
+
+_SAMPLE_FILES = 8
+
+
+class Trial(msgspec.Struct):
+    """How one provider did."""
+
+    provider: str
+    given: int = 0
+    checked: int = 0
+    failure: str | None = None
+
+
+async def try_out(settings: Settings, provider: Provider, material: Material) -> Trial:
+    tree, caller = material.tree, material.caller
+    lints = compiled(provider.settings.files or ("**/*.py" if provider.settings.ruff else "**",))
+    every = await tree.files_under([""])
+
+    def choose() -> list[str]:
+        """From all over the tree, since a linter may ignore any one folder."""
+        paths = sorted(filter(lints.covers, every))
+        spread = paths[:: max(1, len(paths) // _SAMPLE_FILES)]
+        return list(islice(filter(caller.can_read, spread), _SAMPLE_FILES))
+
+    await tree.identify(await trio.to_thread.run_sync(choose))
+    material.adopt([asp.Change(path, "modify", blob, blob) for path, blob in tree.blobs.items()])
+    trial = Trial(provider.name, given=len(material.changes))
+    # Every provider that serves a gate can compare in this way.
+    try:
+        assessment = await assess(provider, material, "introduced", deadline_for(settings, "gate"))
+    except Failure as failure:
+        return msgspec.structs.replace(trial, failure=str(failure))
+    if assessment and (gap := shortfall(assessment)):
+        trial.failure = str(gap)
+    elif assessment:
+        trial.checked = len(looked_at(assessment, material.changes))
+    return trial

@@ -1,0 +1,54 @@
+"""The paths that Git calls changed, from the rows of its `status` and its raw diffs."""
+
+import os
+from typing import NamedTuple
+
+from gateway.core.errors import Refused
+
+_ABSENT = "000000"
+
+
+class Version(NamedTuple):
+    """What a changed path holds now."""
+
+    exists: bool
+    object_id: str = ""  # If it is a regular file whose content Git has.
+    on_disk: bool = False  # Whether the disk has the last word.
+
+
+Changed = dict[str, Version]
+
+
+def _in_git(mode: str, object_id: str, *, on_disk: bool = False) -> Version:
+    return Version(mode != _ABSENT, object_id if mode.startswith("100") else "", on_disk)
+
+
+def from_diff(output: bytes) -> Changed:
+    """Of `--raw -z --no-renames`."""
+    fields, changed = os.fsdecode(output).split("\0"), {}
+    for head, path in zip(fields[0::2], fields[1::2], strict=False):
+        _, mode, _, object_id, letter = head.split()
+        if letter == "U":
+            raise Refused("git_query_failed", "the index has conflicts; resolve them first")
+        changed[path] = _in_git(mode, object_id)
+    return changed
+
+
+def from_status(output: bytes, prefix: str) -> Changed:
+    """Of `--porcelain=v2 -z --no-renames`, whose paths start with the root's `prefix`."""
+    changed: Changed = {}
+    for row in os.fsdecode(output).split("\0"):
+        if row.startswith("1 "):
+            _, letters, _, _, staged_mode, mode, _, staged, path = row.split(" ", 8)
+            if letters[1] == ".":  # A sparse checkout may have it only in the index.
+                version = _in_git(staged_mode, staged, on_disk=staged_mode != _ABSENT)
+            else:
+                version = Version(mode != _ABSENT, on_disk=mode != _ABSENT)
+        elif row.startswith(("u ", "? ")):  # The untracked come last, after a `git rm --cached`.
+            path = row.split(" ", 10 if row[0] == "u" else 1)[-1].removesuffix("/")
+            version = Version(exists=True, on_disk=True)
+        else:
+            continue
+        if path.startswith(prefix):
+            changed[path.removeprefix(prefix)] = version
+    return changed
