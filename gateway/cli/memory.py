@@ -61,6 +61,10 @@ def _print_pack(pack: dict[str, Any], *, json: bool) -> None:
         print_json(pack)
     elif pack["text"]:
         say(pack["text"].rstrip("\n"))
+    elif pack["truncated"]:
+        complain("what was found does not fit into `--max-tokens`")
+    else:
+        complain("no memory is about that")
 
 
 @app.command
@@ -79,7 +83,7 @@ def remember(
 
     Args:
         text: What to remember.
-        kind: By default `fact`. A `rule` is shown to every agent that starts.
+        kind: By default `fact`. A `rule` reaches every agent, by its next turn.
         tag: A label. Repeatable.
         anchor: A file or folder that it is about, as `PATH` or `PATH::SYMBOL`. Repeatable.
         supersedes: The id of a memory that this one replaces.
@@ -100,6 +104,8 @@ def remember(
             anchors=anchors,
             supersedes=supersedes,
         )
+    for path in stored.get("missingAnchors", ()):
+        complain(f"it is stored, but its anchor {path} names no file or folder")
     print_json(stored) if json else print(stored["id"])
 
 
@@ -121,6 +127,8 @@ def search(
         print_json(found)
         return
     _print_memories(found["results"])
+    if not found["results"]:
+        complain("no memory is about that")
     if found["mode"] != mode:
         complain(f"searched by words only: the embedding model is {found['embeddings']}")
 

@@ -1,8 +1,10 @@
 """The control socket of a running Pi Daemon. Not part of the public API."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from gateway.planes.framing import encode_line
 Json = dict[str, Any]
 _MAX_REQUEST_BYTES = 1 << 20
 _MAX_REPLY_BYTES = 16 << 20
+_SESSION_TAIL_BYTES = 4 << 20
 _SOCKET_PATH = re.compile(r"""^socketPath:[ \t]*(["']?)(.+?)\1(?:[ \t]+#.*)?[ \t]*$""", re.M)
 _RESOURCES = ("extensions", "skills", "promptTemplates", "themes", "contextFiles")
 _ADVICE = {
@@ -121,6 +124,7 @@ class PiDaemon:
         key = os.urandom(16).hex()
         target = {"sessionId": session, "generation": generation, "idempotencyKey": key}
         result: Json = self._request("wake", {"prompt": text}, seconds, **target).data["result"]
+        _require_answered(result)
         return result
 
     def close(self, session: str, generation: int, *, retain: bool) -> bool:
@@ -157,3 +161,25 @@ class PiDaemon:
         if not reply.ok or not isinstance(reply.data, dict):
             raise ClientError("not_pi", f"{self._socket} is not a Pi Daemon: a reply has no data")
         return reply
+
+
+def _require_answered(result: Json) -> None:
+    """Pi says `ok` of a turn in which the model failed. Only the session's file has the reason."""
+    answer = _last_answer(result["sessionFile"]) if result.get("sessionFile") else {}
+    if (ending := answer.get("stopReason")) in ("error", "aborted"):
+        reason = str(answer.get("errorMessage") or "Pi gives no reason")[:2000]
+        what = "the model failed" if ending == "error" else "the turn was aborted"
+        raise ClientError("model_failed", f"{what}: {reason}")
+    if not answer and "text" not in result:
+        raise ClientError("model_failed", "the model gave no answer, and Pi does not say why")
+
+
+def _last_answer(session_file: str) -> Json:
+    """The model's last message. Empty if it cannot be read."""
+    with suppress(OSError, ValueError), open(session_file, "rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - _SESSION_TAIL_BYTES))
+        for line in reversed(file.read(_SESSION_TAIL_BYTES).splitlines()):
+            match json.loads(line or "null"):
+                case {"type": "message", "message": {"role": "assistant"} as message}:
+                    return dict(message)
+    return {}

@@ -22,11 +22,17 @@ _CACHE_KIB = 256  # The kernel caches the file too, and there is a store for eac
 class Database:
     """`migrations[n]` takes the file from version n to n + 1. A newer file is left untouched.
 
-    One that `shrinks` gives the room of deleted rows back to the file system.
+    One that `shrinks` gives the room of deleted rows back to the file system. One that
+    `reads_apart` has a second connection for `read`, which then never waits for a write.
     """
 
     def __init__(
-        self, path: Path, migrations: Sequence[Migration], *, shrinks: bool = False
+        self,
+        path: Path,
+        migrations: Sequence[Migration],
+        *,
+        shrinks: bool = False,
+        reads_apart: bool = False,
     ) -> None:
         self.path = path
         self._lock = threading.Lock()
@@ -35,19 +41,29 @@ class Database:
         if not path.exists():
             path.touch(0o600)  # SQLite gives its other files the mode of this one.
         examine(path, len(migrations))
-        self._db = sqlite3.connect(
-            path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
-        )
+        self._db = _connect(path)
         try:
             if shrinks and not _version(self._db):
                 self._db.execute("PRAGMA auto_vacuum = FULL")
             self._db.execute(f"PRAGMA journal_size_limit = {_KEPT_JOURNAL_BYTES}")
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
-            self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
             self._migrate(migrations)
+            _version(self._db)  # Any read makes the journal's file.
+            self._reader = _connect(path) if reads_apart else self._db
         except sqlite3.Error:
             self._db.close()
             raise
+        self._reader_lock = threading.Lock() if reads_apart else self._lock
+        self._reader_turn = trio.CapacityLimiter(1) if reads_apart else self._turn
+        self._opened = self._inodes()
+
+    def _inodes(self) -> list[int]:
+        files = str(self.path), f"{self.path}-wal"
+        return [os.stat(file).st_ino for file in files if os.path.exists(file)]
+
+    def is_in_place(self) -> bool:
+        """False once its files have been deleted or replaced. SQLite would go on writing them."""
+        return self._inodes() == self._opened
 
     def _migrate(self, migrations: Sequence[Migration]) -> None:
         if _version(self._db) == len(migrations):
@@ -64,20 +80,21 @@ class Database:
     @contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[sqlite3.Connection]:
         """Blocks. On the event loop use `read` and `write`."""
-        with self._lock:
-            self._db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+        db, lock = (self._db, self._lock) if write else (self._reader, self._reader_lock)
+        with lock:
+            db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             try:
-                yield self._db
-                self._db.commit()
+                yield db
+                db.commit()
             finally:
-                self._db.rollback()
+                db.rollback()
 
     async def write(self, work: Callable[[sqlite3.Connection], T], *, urgent: bool = False) -> T:
         """`urgent` work waits for the transaction under way, and not for those queued behind it."""
         return await self._run(work, self._urgent_turn if urgent else self._turn, write=True)
 
     async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        return await self._run(work, self._turn, write=False)
+        return await self._run(work, self._reader_turn, write=False)
 
     async def _run(
         self, work: Callable[[sqlite3.Connection], T], turn: trio.CapacityLimiter, *, write: bool
@@ -113,8 +130,16 @@ class Database:
             os.close(folder)
 
     def close(self) -> None:
+        with self._reader_lock:
+            self._reader.close()
         with self._lock:
             self._db.close()
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+    return db
 
 
 def examine(path: Path, known_version: int, *, every_page: bool = False) -> None:

@@ -53,6 +53,9 @@ def test_a_days_work(bench, kind):
     assert resumed.count("You run in a gatewayd sandbox") == 1
     assert bench.info()["session_id"] == session
 
+    bench.cli("memory", "remember", "Obey MARK-NEW-RULE", "--kind", "rule")
+    assert json.dumps(bench.turn("Go on")["body"]).count("MARK-NEW-RULE") == 1
+
     bench.send(NEW_SESSION.get(kind, "/new"))
     if bench.wait()["pane"]["task_state"] == "attention":  # Codex asks in which worktree.
         bench.send("1")

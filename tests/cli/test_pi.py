@@ -1,13 +1,18 @@
 """`gatewayd pi`, against a mock of Pi Daemon that really binds to the daemon's Pi socket."""
 
 import json
+import os
+import shutil
 import socketserver
+import subprocess
 import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from gateway.client import ClientError, FilesClient
 from gateway.client.pi_daemon import PiDaemon, find_socket
+from tests.support.needs import need
 
 
 class Refused(Exception):
@@ -19,6 +24,7 @@ class MockPi(socketserver.UnixStreamServer):
         path.parent.mkdir(parents=True)
         super().__init__(str(path), Handler)
         self.host, self.adapter, self.busy, self.failure = "host-1", True, False, None
+        self.result = None  # Of the next turns, in place of a real one.
         self.known, self.bindings, self.conversations, self.opened = {}, {}, {}, []
 
     def handshake(self, request):
@@ -52,6 +58,8 @@ class MockPi(socketserver.UnixStreamServer):
 
     def wake(self, request):
         assert request["idempotencyKey"] and self.status(request)
+        if self.result is not None:
+            return {"result": self.result}
         name, path = request["sessionId"], request["payload"]["prompt"]
         turns = self.conversations[name] = self.conversations.get(name, 0) + 1
         try:
@@ -164,3 +172,42 @@ def test_finding_and_greeting_pi(unstarted, pi, monkeypatch):
     monkeypatch.setenv("HOME", str(unstarted.workspace))
     with pytest.raises(ClientError, match="found no Pi Daemon"):
         find_socket()
+
+
+def test_a_model_that_failed_fails_the_prompt_with_its_reason(daemon, pi):
+    """The session's file is the real Pi agent's, which Pi Daemon runs."""
+    program = os.environ.get("GATEWAYD_TEST_PI")
+    need(program and os.path.exists(program), "Node.js, and Pi at $GATEWAYD_TEST_PI")
+
+    class WrongKey(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            self.send_error(401, explain="the key is wrong")
+
+    session, state = daemon.base / "session.jsonl", daemon.user_home / ".pi/agent"
+    state.mkdir(parents=True)
+    with HTTPServer(("127.0.0.1", 0), WrongKey) as server:
+        url = f"http://127.0.0.1:{server.server_port}/v1"
+        mock = {"baseUrl": url, "api": "openai-completions", "apiKey": "x", "models": [{"id": "m"}]}
+        (state / "models.json").write_text(json.dumps({"providers": {"mock": mock}}))
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        words = [
+            "--offline",
+            "--provider",
+            "mock",
+            "--model",
+            "m",
+            "--session",
+            session,
+            "-p",
+            "Hi",
+        ]
+        env = daemon.env | {"PI_TELEMETRY": "0"}
+        quiet = {"stdin": subprocess.DEVNULL, "capture_output": True}
+        subprocess.run([shutil.which("node"), program, *words], env=env, timeout=90, **quiet)
+    daemon.cli("pi", "open", "s")
+    pi.result = {"sessionFile": str(session)}
+    done = daemon.cli("pi", "prompt", "s", "Hi", status=1)
+    assert (done.stdout, "the model failed: 401" in done.stderr) == ("", True)
+    pi.result = {}
+    assert "no answer" in daemon.cli("pi", "prompt", "s", "Hi", status=1).stderr

@@ -93,7 +93,7 @@ async def write(context: Context, params: wire.WriteParams) -> wire.Written:
     )
     stored = await context.memories.write(context.authority, draft)
     context.call.target = stored.id
-    return wire.Written(stored.id, stored.created)
+    return wire.Written(stored.id, stored.created, stored.missing_anchors)
 
 
 @METHODS.add(PREFIX + "write_journal", Action.MEMORY_WRITE, Effect.CHANGES)

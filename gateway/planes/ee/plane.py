@@ -32,6 +32,8 @@ _CODES = {
     "frame_too_large": "daemon_frame_too_large",
     "method_not_found": "daemon_unknown_method",
     "too_many_memories": "daemon_storage_error",
+    "memory_quota": "daemon_storage_error",
+    "store_deleted": "daemon_storage_error",
     "secret_refused": "daemon_secret_refused",
 }
 

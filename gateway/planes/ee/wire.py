@@ -86,6 +86,7 @@ class WriteParams(Params):
 class Written(Result):
     id: str
     created: bool
+    missing_anchors: list[str] = []
 
 
 class JournalParams(Params):

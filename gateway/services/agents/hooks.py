@@ -74,6 +74,8 @@ class Report(NamedTuple):
     is_resumed: bool = False
     tool: ToolUse | None = None
     transcript: str = ""  # Its path.
+    only_asks: bool = False  # For the rules that are new, before a turn.
+    event: str = ""  # Its name, in the native dialect.
 
 
 def read_report(payload: bytes) -> Report:
@@ -103,6 +105,7 @@ def read_report(payload: bytes) -> Report:
             is_resumed=source == "resume",
             tool=_tool_use(fields) if name in _BEFORE_A_TOOL else None,
             transcript=text("transcript_path"),
+            event=name,
         )
     effect = (
         "done" if text("type") == "agent-turn-complete" else _EXTENSION.get(text("kind"), "none")
@@ -118,6 +121,7 @@ def read_report(payload: bytes) -> Report:
         replaces_session=replaces,
         tool=_tool_use(fields) if text("kind") == "tool" else None,
         transcript=text("transcript_path"),
+        only_asks=text("kind") == "news",
     )
 
 
@@ -156,8 +160,7 @@ def reply_with(report: Report, context: str, warnings: Sequence[str]) -> bytes:
         return context.encode()
     reply: dict[str, object] = {}
     if context:
-        event = "SessionStart" if report.effect == "start" else "BeforeAgent"
-        reply["hookSpecificOutput"] = {"hookEventName": event, "additionalContext": context}
+        reply["hookSpecificOutput"] = {"hookEventName": report.event, "additionalContext": context}
     if warnings:
         reply["systemMessage"] = "\n".join(f"gatewayd: {warning}" for warning in warnings)
     return msgspec.json.encode(reply) if reply else b""

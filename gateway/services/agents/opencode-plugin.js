@@ -13,7 +13,7 @@ export const Gatewayd = async () => {
     });
   const report = (event) => (queue = queue.then(() => send(event)).catch(() => ""));
 
-  const briefing = report({ kind: "session-start" });
+  let briefing = report({ kind: "session-start" });
   const subagents = new Set();
   const questions = new Set();
   let turn;
@@ -46,6 +46,7 @@ export const Gatewayd = async () => {
       turn = { session_id: sessionID };
       const message = parts.map((part) => part.text ?? "").join("");
       report({ kind: "prompt", session_id: sessionID, replaces_session: true, message });
+      briefing = Promise.all([briefing, report({ kind: "news" })]).then((parts) => parts.join(""));
     },
     // OpenCode waits for this, and so for the turn's checkpoint.
     "tool.execute.before": async ({ tool }, { args }) => {

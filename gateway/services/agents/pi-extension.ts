@@ -72,8 +72,9 @@ export default function (pi: any) {
   pi.on("session_start", async (_event: any, ctx: any) => {
     briefing = await report({ ...event("session-start", ctx), replaces_session: true });
   });
-  pi.on("before_agent_start", (start: any) => {
+  pi.on("before_agent_start", async (start: any) => {
     prompt = start.prompt;
+    briefing += await report({ kind: "news" });
     return briefing ? { systemPrompt: `${start.systemPrompt}\n\n${briefing}` } : undefined;
   });
   pi.on("agent_start", (_event: any, ctx: any) => {

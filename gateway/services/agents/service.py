@@ -1,8 +1,9 @@
 """The agents service: starting, forking and resuming agents, and talking to them."""
 
 import os
+import sqlite3
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from itertools import count
 
 from msgspec import UNSET
@@ -10,7 +11,7 @@ from msgspec import UNSET
 from gateway.core.audit import AuditLog
 from gateway.core.authority import Authority
 from gateway.core.config import AgentKind
-from gateway.core.errors import Refused, invalid_params
+from gateway.core.errors import GatewayError, Refused, invalid_params
 from gateway.core.grants import Grant
 from gateway.core.registry import Registry
 from gateway.core.settings import Settings
@@ -28,7 +29,7 @@ from gateway.services.agents.starting import Starter, StartOptions, StartRequest
 from gateway.services.agents.talking import DelegationView, Settled, Talking
 from gateway.services.agents.turns import Turns
 from gateway.services.history.service import History
-from gateway.services.memory.briefing import briefing
+from gateway.services.memory.briefing import Briefings
 from gateway.services.memory.service import Memories
 from gateway.services.notices import Notices
 from gateway.services.repo.model import ForkRequest, Survey, Worktree
@@ -39,6 +40,7 @@ from gateway.services.sandbox.watch import SandboxWatch
 from gateway.services.terminal.handles import PaneControl, PaneReader
 from gateway.services.terminal.service import Terminals
 from gateway.services.terminal.views import PaneRead, ProcessView, Snapshot, WaitState
+from gateway.system.errors import HostError
 from gateway.system.launcher import Launcher
 
 
@@ -62,7 +64,8 @@ class Agents:
         tasks: Tasks,
     ) -> None:
         self._settings, self._registry, self._state = settings, registry, state
-        self._terminals, self._repositories, self._memories = terminals, repositories, memories
+        self._terminals, self._repositories = terminals, repositories
+        self._briefings = Briefings(memories)
         self._observation = terminals.observation()
         self._roster = Roster(registry, state, tasks)
         self._detection = Detection(settings, log, registry, self._observation, self._roster, tasks)
@@ -263,14 +266,20 @@ class Agents:
         if kind is None:
             raise invalid_params("the hook names no known kind of agent")
         report = read_report(payload)
-        if pane:
+        if pane and not report.only_asks:
             self._detection.heard(pane.shell, kind, report)
-        else:
+        elif not pane:
             self._turns.heard_in_run(reporter.grant, report)
         presence, context = self._detection.present.get(pane.shell) if pane else None, ""
+        session = pane_id, kind
         if _is_time_to_brief(self._settings.config.kinds[kind], report, presence):
-            parts = read_briefing(reporter.grant), await briefing(self._memories, reporter)
+            parts = read_briefing(reporter.grant), await self._briefings.first(reporter, session)
             context = "\n\n".join(filter(None, parts))
+        elif report.only_asks or (report.native and report.effect == "prompt"):
+            with suppress(
+                GatewayError, sqlite3.Error, HostError
+            ):  # The turn still needs its checkpoint.
+                context = await self._briefings.news(reporter, session)
         return reply_with(report, context, await self._turns.hold_back(reporter.grant, report))
 
     async def processes_in(self, pane: PaneReader) -> list[ProcessView]:

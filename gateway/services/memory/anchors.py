@@ -35,6 +35,10 @@ def pin(authority: Authority, place: Place) -> StoredAnchor:
     return StoredAnchor(path or ".", place.symbol, fingerprint)
 
 
+def missing(pinned: list[StoredAnchor]) -> list[str]:
+    return list(dict.fromkeys(a.path for a in pinned if a.fingerprint == _ABSENT))
+
+
 def may_see(authority: Authority, anchor: StoredAnchor) -> bool:
     return authority.can_read(parse_path(anchor.path), directory=anchor.fingerprint == _FOLDER)
 

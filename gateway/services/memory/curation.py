@@ -11,7 +11,7 @@ from gateway.core.grants import Grant
 from gateway.services.files.paths import parse_path
 from gateway.services.memory import anchors, store
 from gateway.services.memory.model import Draft, Place
-from gateway.services.memory.store import Author, Record
+from gateway.services.memory.store import Author, Quota, Record
 from gateway.services.memory.transfer import Line
 from gateway.system.database import Database
 from gateway.system.timestamps import timestamp
@@ -24,7 +24,10 @@ def latest(db: Connection, kinds: Sequence[str], limit: int, *, forgotten: bool)
     source = "memories WHERE seq IN hidden" if forgotten else "live WHERE 1"
     of_kind = f"AND kind IN ({', '.join('?' * len(kinds))})" if kinds else ""
     query = f"SELECT seq FROM {source} {of_kind} ORDER BY seq DESC LIMIT ?"
-    return store.select(db, query, *kinds, limit)
+    found = store.select(db, query, *kinds, limit)
+    if forgotten or (kinds and "rule" not in kinds):
+        return found
+    return sorted({*found, *store.instructions(db, limit)}, reverse=True)[:limit]
 
 
 def mark(db: Connection, grant: Grant, ids: Sequence[str], *, forget: bool) -> int:
@@ -103,13 +106,17 @@ def merge(db: Connection, other: Database) -> None:
 
 
 def import_lines(
-    db: Connection, authority: Authority, lines: dict[int, Line], check: Callable[[Draft], None]
+    db: Connection,
+    authority: Authority,
+    quota: Quota,
+    lines: dict[int, Line],
+    check: Callable[[Draft], None],
 ) -> int:
     """Returns how many were new."""
     added = 0
     for number, line in lines.items():
         try:
-            added += _import_line(db, authority, line, check)
+            added += _import_line(db, authority, quota, line, check)
         except GatewayError as error:
             error.args = (f"line {number}: {error}",)
             raise
@@ -117,7 +124,7 @@ def import_lines(
 
 
 def _import_line(
-    db: Connection, authority: Authority, line: Line, check: Callable[[Draft], None]
+    db: Connection, authority: Authority, quota: Quota, line: Line, check: Callable[[Draft], None]
 ) -> bool:
     grant = authority.grant
     places = [Place(anchor.path, anchor.symbol) for anchor in line.anchors]
@@ -131,13 +138,17 @@ def _import_line(
         if known[0] != line.content:
             raise invalid_params(f"the memory {line.id} exists, with other content")
         return False
-    if not line.id and line.kind != "journal" and store.find_same(db, line.content):
-        return False
     # Who wrote a memory is the core's word. Only the owner may vouch for a file's.
     vouched = grant.is_owner
     author = Author.of(grant)
     if vouched and line.grant:
         author = Author(line.grant, line.generation, line.parents)
+    if (
+        not line.id
+        and line.kind != "journal"
+        and store.find_same(db, author, line.kind, line.content)
+    ):
+        return False
     pinned = [
         store.StoredAnchor(parse_path(a.path) or ".", a.symbol, a.fingerprint)
         if vouched and a.fingerprint
@@ -158,5 +169,6 @@ def _import_line(
         forgotten=line.forgotten,
         parents=author.parents or msgspec.UNSET,
     )
+    quota.charge(db, record)
     store.insert(db, record)
     return True

@@ -4,11 +4,13 @@ import sys
 from importlib.util import find_spec
 from sqlite3 import Connection
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 import trio
 
 from gateway.core.audit import AuditLog
 from gateway.core.config import MemorySettings
+from gateway.core.grants import Grant
 from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks
 from gateway.services.memory.model import Embeddings
@@ -33,6 +35,15 @@ class Shelf:
         self.behind = True  # Some memory may have no vector.
         self.catching_up: trio.Event | None = None
         self.closed = False
+        self._turns: WeakValueDictionary[tuple[Grant, bool], trio.Lock] = WeakValueDictionary()
+
+    def turn_of(self, grant: Grant, *, write: bool) -> trio.Lock:
+        """Held while it queues for the store, so that its many calls count there as one."""
+        return self._turns.setdefault((grant.head, write), trio.Lock())
+
+
+def _model_of(settings: MemorySettings) -> tuple[bool, str, bool]:
+    return settings.semantic, settings.model, settings.download
 
 
 class Embedder:
@@ -47,8 +58,9 @@ class Embedder:
 
     @property
     def state(self) -> Embeddings:
-        if self._in_use != self._settings.config.memory and self._loading is None:
-            self._in_use, self._encoder, self._retry_at = self._settings.config.memory, None, 0.0
+        wanted = self._settings.config.memory
+        if _model_of(wanted) != _model_of(self._in_use) and self._loading is None:
+            self._in_use, self._encoder, self._retry_at = wanted, None, 0.0
         if not (self._installed and self._in_use.semantic) or trio.current_time() < self._retry_at:
             return "off"
         return "ready" if self._encoder else "cold" if self._loading is None else "warming"

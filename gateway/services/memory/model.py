@@ -59,6 +59,7 @@ class Stored(msgspec.Struct):
     id: str
     created: bool
     sequence: int | None  # The place of a journal entry in the journal.
+    missing_anchors: list[str] = []  # Those at which there is no file or folder.
 
 
 class Pack(msgspec.Struct):

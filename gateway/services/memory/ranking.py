@@ -43,7 +43,7 @@ def rank(
     if vectors is None:
         scores = _with_neighbours(db, _lexical(db, query, count), None)
     else:
-        similarity = vectors.similarity_to(query.text)
+        similarity = vectors.similarity_to(query.text, store.last_seq(db))
         words = _lexical(db, query, count) if lexical else {}
         selection, values = query.selection()
         only = set(store.select(db, selection, *values)) if values else None

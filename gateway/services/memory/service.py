@@ -1,7 +1,8 @@
 """Writing and finding memories."""
 
+import sqlite3
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path, PurePosixPath
@@ -14,7 +15,7 @@ import trio
 from gateway.core.audit import AuditLog
 from gateway.core.authority import Authority
 from gateway.core.config import Action
-from gateway.core.errors import invalid_params
+from gateway.core.errors import Refused, invalid_params
 from gateway.core.grants import Grant
 from gateway.core.registry import Follower
 from gateway.core.settings import Settings
@@ -26,20 +27,23 @@ from gateway.services.memory.ranking import Query, rank
 from gateway.services.memory.screening import refuse_credentials
 from gateway.services.memory.transfer import Line
 from gateway.system.database import Database
-from gateway.system.paths import Paths
 from gateway.system.private_files import make_private_directory
 
 T = TypeVar("T")
 MAX_PACK_CANDIDATES = 200
 WARM_UP_SECONDS = 5
 _RECENT_OF_EACH_KIND = 20
+_DELETED = "the memory store was deleted or replaced during this write; write it again"
 
 
 class Memories(Follower):
     """The memory service: a store for each workspace, opened on first use."""
 
-    def __init__(self, paths: Paths, embedder: Embedder, is_token: Callable[[str], bool]) -> None:
-        self._paths, self.embedder, self._is_token = paths, embedder, is_token
+    def __init__(
+        self, settings: Settings, embedder: Embedder, is_token: Callable[[str], bool]
+    ) -> None:
+        self._settings, self._paths = settings, settings.paths
+        self.embedder, self._is_token = embedder, is_token
         self._shelves: dict[str, Shelf] = {}
         self._opening = trio.Lock()
 
@@ -50,13 +54,19 @@ class Memories(Follower):
         return await self._shelf_of(authority.grant.workspace.path)
 
     async def _shelf_of(self, workspace: str) -> Shelf:
-        if workspace not in self._shelves:
-            async with self._opening:
-                if workspace not in self._shelves:
-                    make_private_directory(self._paths.memory_stores)
-                    path = self.store_path(workspace)
-                    database = await trio.to_thread.run_sync(Database, path, store.MIGRATIONS)
-                    self._shelves[workspace] = Shelf(database)
+        """A store that has been deleted or replaced gives way to what is at its path now."""
+        if (shelf := self._shelves.get(workspace)) and shelf.database.is_in_place():
+            return shelf
+        async with self._opening:
+            if (shelf := self._shelves.get(workspace)) and not shelf.database.is_in_place():
+                with suppress(sqlite3.Error):  # Or its journal would be laid over another file.
+                    await trio.to_thread.run_sync(shelf.database.shrink)
+                await self._close(workspace)
+            if workspace not in self._shelves:
+                make_private_directory(self._paths.memory_stores)
+                path = self.store_path(workspace)
+                opening = partial(Database, path, store.MIGRATIONS, reads_apart=True)
+                self._shelves[workspace] = Shelf(await trio.to_thread.run_sync(opening))
         return self._shelves[workspace]
 
     async def carry_over(self, old: str, new: str, *, keep_old: bool) -> None:
@@ -75,7 +85,11 @@ class Memories(Follower):
             source.unlink()
 
     async def release(self, grant: Grant) -> None:
-        if grant.is_owner and (shelf := self._shelves.pop(grant.workspace.path, None)):
+        if grant.is_owner:
+            await self._close(grant.workspace.path)
+
+    async def _close(self, workspace: str) -> None:
+        if shelf := self._shelves.pop(workspace, None):
             shelf.closed = True
             await trio.to_thread.run_sync(shelf.database.close, limiter=trio.CapacityLimiter(1))
 
@@ -85,7 +99,9 @@ class Memories(Follower):
 
     async def _read(self, authority: Authority, work: Callable[[Connection], T]) -> T:
         authority.require(Action.MEMORY_READ)
-        return await (await self._shelf(authority)).database.read(work)
+        shelf = await self._shelf(authority)
+        async with shelf.turn_of(authority.grant, write=False):
+            return await shelf.database.read(work)
 
     async def _change(self, authority: Authority, work: Callable[[Connection], T]) -> T:
         """Returns once the change is durable."""
@@ -96,12 +112,20 @@ class Memories(Follower):
             result = work(db)
             with authority.committing():
                 db.commit()
+            if not shelf.database.is_in_place():
+                raise Refused("store_deleted", _DELETED)
             return result
 
-        result = await shelf.database.write(commit)
+        async with shelf.turn_of(authority.grant, write=True):
+            if shelf.closed:
+                raise Refused("store_deleted", _DELETED)
+            result = await shelf.database.write(commit)
         shelf.behind = True
         self.embedder.vectors_of(shelf)
         return result
+
+    def _quota(self, authority: Authority) -> store.Quota:
+        return store.Quota(authority.grant.head, self._settings.config.memory.grant_quota_mb)
 
     def _check(self, draft: Draft) -> None:
         if len(draft.content.encode()) > MAX_CONTENT_BYTES or not draft.content.strip():
@@ -115,7 +139,10 @@ class Memories(Follower):
 
         def work(db: Connection) -> Stored:
             self._check(draft)
-            return store.add(db, author, draft, [anchors.pin(authority, p) for p in draft.anchors])
+            pinned = [anchors.pin(authority, place) for place in draft.anchors]
+            stored = store.add(db, author, self._quota(authority), draft, pinned)
+            stored.missing_anchors = anchors.missing(pinned)
+            return stored
 
         return await self._change(authority, work)
 
@@ -154,7 +181,13 @@ class Memories(Follower):
         return await self._read(authority, work)
 
     async def import_lines(self, authority: Authority, lines: dict[int, Line]) -> int:
-        work = partial(curation.import_lines, authority=authority, lines=lines, check=self._check)
+        work = partial(
+            curation.import_lines,
+            authority=authority,
+            quota=self._quota(authority),
+            lines=lines,
+            check=self._check,
+        )
         return await self._change(authority, work)
 
     async def _ranker(
@@ -192,13 +225,35 @@ class Memories(Follower):
 
         return mode, await self._pack(authority, choose, budget)
 
-    async def orientation(self, authority: Authority, budget: int) -> Pack:
+    async def orientation(
+        self, authority: Authority, budget: int, *, instructions: bool = True
+    ) -> Pack:
+        """The owner's rules come first, so that no grant can crowd them out."""
+
         def choose(db: Connection) -> list[int]:
+            first = store.instructions(db, MAX_PACK_CANDIDATES + 1) if instructions else []
             kinds = "decision", "failure", "journal", "fact"
             recent = [store.newest(db, kind, _RECENT_OF_EACH_KIND) for kind in kinds]
-            return store.rules(db, MAX_PACK_CANDIDATES + 1) + _by_turns(*recent)
+            return first + store.rules_of_grants(db, MAX_PACK_CANDIDATES + 1) + _by_turns(*recent)
 
         return await self._pack(authority, choose, budget)
+
+    async def instructions(self, authority: Authority, budget: int) -> Pack:
+        choose = partial(store.instructions, limit=MAX_PACK_CANDIDATES + 1)
+        return await self._pack(authority, choose, budget)
+
+    async def rules_of_grants(self, authority: Authority, budget: int) -> Pack:
+        choose = partial(store.rules_of_grants, limit=MAX_PACK_CANDIDATES + 1)
+        return await self._pack(authority, choose, budget)
+
+    async def withdrawn(self, authority: Authority, ids: Sequence[str]) -> list[str]:
+        """Those of the memories that have been forgotten or superseded."""
+
+        def work(db: Connection) -> list[str]:
+            query = "SELECT seq FROM live WHERE id = ?"
+            return [memory for memory in ids if not store.select(db, query, memory)]
+
+        return await self._read(authority, work) if ids else []
 
     async def recall(
         self, authority: Authority, paths: Sequence[str], symbols: Sequence[str], budget: int
@@ -252,7 +307,7 @@ async def open_memories(
     """`is_token` tells a live credential, which no memory may hold."""
     with ExitStack() as stores:
         async with open_tasks(log) as tasks:
-            memories = Memories(settings.paths, Embedder(settings, log, tasks), is_token)
+            memories = Memories(settings, Embedder(settings, log, tasks), is_token)
             yield stores.enter_context(closing(memories))
 
 

@@ -15,6 +15,7 @@ from gateway.services.memory.terms import index_text
 from gateway.system.timestamps import timestamp
 
 MAX_MEMORIES = 1_000_000
+_ROW_BYTES = 128  # What a row counts for, beside its text.
 
 # Rows are never deleted, so `seq` is dense and the index needs no copy of the text. What is
 # superseded is live again while its successor is revoked, or is another grant's and forgotten.
@@ -56,6 +57,13 @@ MIGRATIONS = [
             NOT EXISTS (SELECT 1 FROM memories WHERE id = old.superseded_by AND (
                 forgotten = 'revoked' OR forgotten IS NOT NULL AND
                     (grant_name != old.grant_name OR parents != old.parents))))
+    """,
+    # Format 3 counts what each grant has stored, and finds the owner's rules among many others.
+    """
+    CREATE TABLE usage (
+        grant_name TEXT, generation INTEGER, bytes INTEGER NOT NULL,
+        PRIMARY KEY (grant_name, generation)) WITHOUT ROWID;
+    CREATE INDEX memories_of_rules ON memories (grant_name) WHERE kind = 'rule'
     """,
 ]
 
@@ -116,7 +124,34 @@ def _digest(content: str) -> bytes:
     return hashlib.sha256(content.encode()).digest()[:16]
 
 
-def add(db: Connection, author: Author, draft: Draft, anchors: list[StoredAnchor]) -> Stored:
+class Quota(NamedTuple):
+    """What a grant that the owner made may store, together with its descendants."""
+
+    holder: Grant
+    megabytes: int
+
+    def charge(self, db: Connection, stored: object) -> None:
+        """Forgetting gives nothing back, since it frees nothing on disk."""
+        if self.holder.is_owner:
+            return
+        key = self.holder.name, self.holder.generation
+        db.execute(
+            "INSERT INTO usage VALUES (?, ?, ?) ON CONFLICT (grant_name, generation)"
+            " DO UPDATE SET bytes = bytes + excluded.bytes",
+            (*key, _ROW_BYTES + len(msgspec.msgpack.encode(stored))),
+        )
+        query = "SELECT bytes FROM usage WHERE (grant_name, generation) = (?, ?)"
+        if db.execute(query, key).fetchone()[0] > self.megabytes << 20:
+            raise Refused(
+                "memory_quota",
+                f"{self.holder.name!r} and its descendants have stored their {self.megabytes} MiB "
+                "(rule memory.grant_quota_mb); raise that in the config, or grant again",
+            )
+
+
+def add(
+    db: Connection, author: Author, quota: Quota, draft: Draft, anchors: list[StoredAnchor]
+) -> Stored:
     request = hashlib.sha256(msgspec.json.encode(msgspec.structs.replace(draft, agent_id="")))
     key = author.grant, author.generation, draft.idempotency_key
     lookup = "SELECT request, seq FROM idempotency WHERE (grant_name, generation, key) = (?, ?, ?)"
@@ -124,9 +159,10 @@ def add(db: Connection, author: Author, draft: Draft, anchors: list[StoredAnchor
         if earlier[0] != request.digest():
             raise Invalid("idempotency_conflict", "this key was used with other parameters")
         return _stored(db, earlier[1], created=False)
-    seq = None if draft.kind == "journal" else find_same(db, draft.content)
+    seq = None if draft.kind == "journal" else find_same(db, author, draft.kind, draft.content)
     created = seq is None
     if seq is None:
+        quota.charge(db, (draft.content, draft.tags, anchors, draft.agent_id))
         fields = draft.content, draft.kind, draft.tags, anchors, timestamp(), draft.agent_id
         record = Record(
             new_id(), *fields, author.grant, author.generation, parents=author.parents or UNSET
@@ -136,6 +172,7 @@ def add(db: Connection, author: Author, draft: Draft, anchors: list[StoredAnchor
     if draft.supersedes and draft.supersedes != stored.id:
         _supersede(db, author, draft.supersedes, fetch(db, seq))
     if draft.idempotency_key:
+        quota.charge(db, draft.idempotency_key)
         db.execute("INSERT INTO idempotency VALUES (?, ?, ?, ?, ?)", (*key, request.digest(), seq))
     return stored
 
@@ -146,7 +183,7 @@ def _supersede(db: Connection, author: Author, old_id: str, successor: Record) -
     if old is None:
         raise NotFound("unknown_memory", "`supersedes` names no memory that can be superseded")
     seq, hidden = old
-    if hidden:
+    if hidden and not (author.grant == OWNER and seq in instructions(db, MAX_MEMORIES)):
         return
     # Only the successor records who did it, and revoking that author is what undoes it.
     wrote_successor = (author.grant, author.generation) == (successor.grant, successor.generation)
@@ -161,8 +198,16 @@ def _supersede(db: Connection, author: Author, old_id: str, successor: Record) -
     db.execute("UPDATE memories SET superseded_by = ? WHERE id = ?", (successor.id, old_id))
 
 
-def find_same(db: Connection, content: str) -> int | None:
+def is_instruction(grant: str, kind: Kind) -> bool:
+    """Only the owner's rules are. All other memories are quoted to agents as data."""
+    return (grant, kind) == (OWNER, "rule")
+
+
+def find_same(db: Connection, author: Author, kind: Kind, content: str) -> int | None:
+    """A note that has the words of the owner's new rule does not stand in for that."""
     query = "SELECT seq FROM live WHERE digest = ? AND journal IS NULL"
+    if is_instruction(author.grant, kind):
+        query += f" AND +kind = 'rule' AND +grant_name = '{OWNER}'"
     row = db.execute(query, (_digest(content),)).fetchone()
     return row[0] if row else None
 
@@ -210,9 +255,12 @@ def fetch(db: Connection, seq: int) -> Record:
     return record
 
 
+def last_seq(db: Connection) -> int:
+    return int(db.execute("SELECT coalesce(max(seq), 0) FROM memories").fetchone()[0])
+
+
 def count_live(db: Connection) -> int:
-    query = "SELECT (SELECT coalesce(max(seq), 0) FROM memories) - (SELECT count(*) FROM hidden)"
-    return int(db.execute(query).fetchone()[0])
+    return last_seq(db) - int(db.execute("SELECT count(*) FROM hidden").fetchone()[0])
 
 
 def count_after(db: Connection, seq: int) -> int:
@@ -223,9 +271,19 @@ def select(db: Connection, query: str, *values: object) -> list[int]:
     return [row[0] for row in db.execute(query, values)]
 
 
-def rules(db: Connection, limit: int) -> list[int]:
-    """The owner's come first, so that no grant can crowd them out of a pack."""
-    query = "SELECT seq FROM live WHERE kind = 'rule' ORDER BY grant_name != ?, seq DESC LIMIT ?"
+def instructions(db: Connection, limit: int) -> list[int]:
+    """The owner's rules, newest first. No grant takes one out of force by superseding it."""
+    query = (
+        "SELECT seq FROM memories AS old WHERE kind = 'rule' AND grant_name = ?1"
+        " AND forgotten IS NULL AND (superseded_by IS NULL OR seq NOT IN hidden OR EXISTS ("
+        "SELECT 1 FROM memories WHERE id = old.superseded_by AND grant_name != ?1))"
+        " ORDER BY seq DESC LIMIT ?2"
+    )
+    return select(db, query, OWNER, limit)
+
+
+def rules_of_grants(db: Connection, limit: int) -> list[int]:
+    query = "SELECT seq FROM live WHERE kind = 'rule' AND grant_name != ? ORDER BY seq DESC LIMIT ?"
     return select(db, query, OWNER, limit)
 
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from gateway.services.memory.encoder import Encoder, Vector
 
-MIN_SIMILARITY = 0.15  # Below this, texts have nothing to do with each other.
+MIN_SIMILARITY = 0.25  # Below this, texts that share no word have nothing to do with each other.
 # A small store says little about how similar texts usually are, so a prior is mixed in.
 _PRIOR_SIMILARITY, _PRIOR_WEIGHT = 0.1, 20
 
 
 class Vectors:
-    """Row n is the memory with `seq` n. Use it only inside a transaction of its store."""
+    """Row n is the memory with `seq` n. Rows are only added, so searches need no lock."""
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
@@ -27,7 +27,8 @@ class Vectors:
             grown = np.zeros((2 * seq, self.encoder.dimensions), np.float32)
             grown[: self.last + 1] = self._rows[: self.last + 1]
             self._rows = grown
-        self._rows[seq], self.last = np.frombuffer(vector, np.float32), seq
+        self._rows[seq] = np.frombuffer(vector, np.float32)
+        self.last = seq
 
     def load(self, db: Connection, limit: int) -> int:
         """Take in stored vectors of this model, as far as they go. Returns how many."""
@@ -39,9 +40,13 @@ class Vectors:
             self.append(seq, vector)
         return self.last - before
 
-    def similarity_to(self, text: str) -> Future[Vector]:
-        """Each row's cosine, worked out on another core while the caller searches the words."""
-        rows = self._rows[: self.last + 1, None]
+    def similarity_to(self, text: str, newest: int) -> Future[Vector]:
+        """Each row's cosine, worked out on another core while the caller searches the words.
+
+        `newest` is the last memory that the caller's transaction sees.
+        """
+        size = min(self.last, newest) + 1  # Before the rows are taken, since they may be grown.
+        rows = self._rows[:size, None]
         # Row by row, because for a whole matrix BLAS would start threads that spin.
         return self._helper.submit(lambda: np.ravel(rows @ self.encoder.embed(text)))
 

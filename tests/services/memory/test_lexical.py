@@ -78,7 +78,9 @@ def test_packs_keep_their_budget_order_and_fences(daemon):
         ):
             assert pack["tokens"] == estimate_tokens(pack["text"]) <= budget
             assert pack["truncated"]
-            assert pack["text"].count("</memory>") == len(pack["items"])
+            assert pack["text"].count("</memory>") + pack["text"].count("</rule>") == len(
+                pack["items"]
+            )
             assert all(item["id"] in pack["text"] for item in pack["items"])
     oriented = ee.call("orient_hook", **ORIENT)["items"]
     assert (oriented[0]["kind"], oriented[1]["content"][:11]) == ("rule", "Decision 29")

@@ -59,10 +59,12 @@ def test_hybrid_search_finds_meaning_also_on_first_use(unstarted, model_cache):
     assert best(ee, "car maintenance") == best(ee, "car maintenance", mode="semantic") == NOTES[:1]
     assert best(ee, "car maintenance", mode="lexical") == []
     assert NOTES[0] not in best(ee, "car maintenance", tags=["The"])
+    for unrelated in ("kubernetes ingress", "css flexbox centering", "banana bread recipe"):
+        assert best(ee, unrelated) == ee.call("context", task=unrelated)["items"] == []
     assert ee.call("context", task="cafeteria hours")["items"][0]["content"] == NOTES[2]
     assert "linker" in ee.search("release slip", limit=2)["results"][1]["content"]
     encoder = Encoder(str(next(model_cache.glob("*/snapshots/*"))), None)
-    for query in ("database clients", "connection pool", "cafeteria hours"):
+    for query in ("vehicle repairs", "connection pool", "cafeteria hours"):
         nearest = np.argmax([encoder.embed(query) @ encoder.embed(note) for note in NOTES])
         assert best(ee, query, mode="semantic", kinds=["fact"]) == [NOTES[nearest]]
     daemon.cli("memory", "forget", ids[0])
