@@ -14,6 +14,7 @@ from gateway.providers.ruff_layout import SETTINGS, Layout
 from gateway.providers.server import Host, Json, identity, serve
 from gateway.providers.workbench import EMPTY, Files, LinterFailed, Workbench, as_arguments, failure
 
+_FEW_FILES = 16
 _OPERATIONS = {"text-edit": [], "organize-imports": ["--select", "I"]}
 _EDIT_CAPABILITY = {
     "capabilityVersion": "edit/1.0",
@@ -38,15 +39,31 @@ class Ruff:
         self._layout = Layout(settings["settings_files"])
         program, *arguments = settings["command"]
         self._command = [program, "check", "--no-cache", "--exit-zero", *arguments]
+        # Kept for one request, whose old files mostly have the names of its new ones.
+        self._last_listing: tuple[Files, list[str]] | None = None
 
     def _run(self, *options: str, stdin: bytes = b"") -> bytes:
-        done = self._bench.run([*self._command, *options], stdin=stdin)
+        # For a few files, starting its threads takes a sixth of its time.
+        env = (
+            os.environ | {"RAYON_NUM_THREADS": "1"}
+            if self._bench.file_count <= _FEW_FILES
+            else None
+        )
+        done = self._bench.run([*self._command, *options], stdin=stdin, env=env)
         if done.returncode or b"Failed to lint" in done.stderr:  # Of that it only warns.
             raise failure(done)
         return done.stdout
 
     def _relative(self, path: str) -> str:
         return os.path.relpath(self._bench.root / path, self._bench.root)
+
+    def _listed(self, host: Host, layout: Files) -> list[str]:
+        """The files that `ruff check` would choose in a tree of just these."""
+        if not self._last_listing or self._last_listing[0] != layout:
+            self._bench.lay(host, layout)
+            listed = os.fsdecode(self._run("--show-files", ".")).split("\n")[:-1]
+            self._last_listing = layout, [self._relative(path) for path in listed]
+        return self._last_listing[1]
 
     def _lay_out(self, host: Host, files: Files, gone: Collection[str] = ()) -> tuple[Files, Files]:
         """Returns those that `ruff check` would check: the sources, and the changed settings.
@@ -57,15 +74,16 @@ class Ruff:
         held_back = {p for p in files if p in settings or os.path.basename(p) in SETTINGS}
         # An empty pyproject.toml sets nothing, where an empty ruff.toml would.
         names = {p: EMPTY for p in files if p not in held_back or p.endswith("pyproject.toml")}
-        self._bench.lay(host, names | settings)
-        listed = os.fsdecode(self._run("--show-files", ".")).split("\n")[:-1]
-        chosen = {path: files[path] for path in map(self._relative, listed) if path in files}
+        chosen = {
+            path: files[path] for path in self._listed(host, names | settings) if path in files
+        }
         sources = {path: blob for path, blob in chosen.items() if path not in held_back}
+        outline: Files = {}
         if sources:
             host.fetch(sources.values())
             outline = self._layout.outline(host, sources, gone)
             outline = {p: EMPTY for p in outline if os.path.dirname(p) not in files}
-            self._bench.lay(host, outline | names | settings | sources)
+        self._bench.lay(host, outline | names | settings | sources)
         return sources, {path: blob for path, blob in chosen.items() if path in held_back}
 
     def _lint(self, host: Host, revision: Revision) -> Linted:
@@ -92,10 +110,12 @@ class Ruff:
         )
 
     def evaluate(self, host: Host, params: Json) -> Json:
+        self._last_listing = None
         return linting.evaluate(host, params, self._name, self._lint)
 
     def _fix(self, host: Host, scope: list[str], operation: str) -> dict[str, tuple[str, bytes]]:
         """The old blob and the new content of each file that changes."""
+        self._last_listing = None
         found, _ = host.find_paths((), under=scope)
         chosen, _ = self._lay_out(host, host.list_tree(paths=sorted(found)))
         try:

@@ -31,9 +31,10 @@ class Host:
         self.blobs_read: set[str] = set()
         self.tree_changes = 0  # What was listed before the last one no longer holds.
         self._contents: dict[str, bytes] = {}
+        self._lookups: dict[str, Json] = {}
 
     def begin_request(self) -> None:
-        self.blobs_read, self._contents = set(), {}
+        self.blobs_read, self._contents, self._lookups = set(), {}, {}
 
     def send(self, frame: Json) -> None:
         print(json.dumps({"jsonrpc": "2.0", **frame}), flush=True)
@@ -48,8 +49,14 @@ class Host:
             return frame["result"]
         sys.exit(0)
 
+    def _look_up(self, method: str, **params: object) -> Json:
+        """Asked once in a request, whose old and new files mostly need the same answers."""
+        if (question := repr((method, params))) not in self._lookups:
+            self._lookups[question] = self.call(method, **params)
+        return self._lookups[question]
+
     def list_tree(self, **filters: object) -> dict[str, str]:
-        listed = self.call("workspace/listTree", **filters)
+        listed = self._look_up("workspace/listTree", **filters)
         if listed.get("truncated"):
             raise AspError(-32015, "the tree is too large to list", "health")
         return {entry["path"]: entry["blobId"] for entry in listed["entries"]}
@@ -58,7 +65,7 @@ class Host:
         self, paths: Iterable[str], under: Iterable[str] = ()
     ) -> tuple[set[str], set[str]]:
         """The files and the folders among `paths`. The files include all that lie `under` those."""
-        found = self.call("gatewayd/findPaths", paths=sorted(paths), under=sorted(under))
+        found = self._look_up("gatewayd/findPaths", paths=sorted(paths), under=sorted(under))
         return set(found["files"]), set(found["folders"])
 
     def read(self, blob_id: str) -> bytes:

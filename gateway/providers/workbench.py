@@ -47,6 +47,10 @@ class Workbench:
             for path in places[blob]:
                 self._write(path, blob, content)
 
+    @property
+    def file_count(self) -> int:
+        return len(self._laid)
+
     def holds(self, path: str) -> bool:
         return path in self._laid
 
