@@ -104,6 +104,10 @@ class ESLint(_FromNpm):
 class Biome(_FromNpm):
     """Without settings it runs by its defaults, if it is installed."""
 
+    def named_in(self, path: str, content: str) -> list[str]:
+        extended = re.search(r'"extends"\s*:\s*\[([^]]*)', content)  # It may have comments.
+        return re.findall(r'"([^"]+)"', extended[1]) if extended else []
+
     def folder_for(self, path: str, settings: Files) -> str | None:
         homes = self.homes(path, settings, r"\.?biome\.json")
         return homes[0] if homes else "" if os.path.isabs(self.program("")) else None
@@ -178,6 +182,9 @@ class Semgrep(Wrapped):
 
 class Bandit(Wrapped):
     """It finds its settings by itself only when it is given a folder."""
+
+    def named_in(self, path: str, content: str) -> list[str]:
+        return re.findall(r"(?m)^configfile *[=:] *(.*\S)", content) if path == ".bandit" else []
 
     def run(self, paths: list[str], settings: Files) -> Linted:
         words = [self.command[0], "--quiet", "--format=json"]

@@ -1,5 +1,6 @@
 """A linter that is run on files, as a provider. `sarif.py` and `linters.py` say how it is run."""
 
+import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -24,11 +25,38 @@ class Wrapped(ABC):
     def run(self, paths: list[str], settings: Files) -> Linted:
         """Lint these, which are laid out. `settings` are the project's."""
 
+    def named_in(self, path: str, content: str) -> list[str]:
+        """The further settings files that one of them names, relative to its folder."""
+        return []
+
+    def _with_named(self, host: Host, settings: Files) -> Files:
+        found, new = dict(settings), settings
+        while new:
+            host.fetch(new.values())
+            named = {
+                os.path.normpath(os.path.join(os.path.dirname(path), name))
+                for path, blob in new.items()
+                for name in self.named_in(path, host.read(blob).decode(errors="replace"))
+            }
+            wanted = [
+                path for path in named - found.keys() if path.split("/")[0] not in ("", ".", "..")
+            ]
+            new = self._layable(host.list_tree(paths=sorted(wanted))) if wanted else {}
+            new = {path: blob for path, blob in new.items() if path not in found}
+            found |= new
+        return found
+
+    def _layable(self, files: Files) -> Files:
+        """Git may track files among the dependencies, which are there already and read-only."""
+        mounted = tuple(f"{folder}/" for folder in self._config["dependencies"])
+        return {path: blob for path, blob in files.items() if not path.startswith(mounted)}
+
     def _list(self, host: Host, baseline: Json) -> tuple[Files, Files]:
         if self._listed[0] != (tree := (baseline, host.tree_changes)):
             globs = self._config["settings_files"], self._config["project_files"]
             settings, project = (host.list_tree(globs=each) if each else {} for each in globs)
-            self._listed = tree, settings, project
+            settings = self._with_named(host, self._layable(settings))
+            self._listed = tree, settings, self._layable(project)
         return self._listed[1:]
 
     def lint(self, host: Host, revision: Revision) -> Linted:
@@ -36,13 +64,16 @@ class Wrapped(ABC):
         # Laying out changed settings to lint them would let a change choose its own rules.
         changed = {
             path: blob
-            for path, blob in revision.files.items()
+            for path, blob in self._layable(revision.files).items()
             if not matches(path, config["settings_files"])
         }
         given = {path: blob for path, blob in changed.items() if matches(path, config["files"])}
         if not given:
             return Linted([], ())
         settings, project = self._list(host, revision.baseline)
+        given = {path: blob for path, blob in given.items() if path not in settings}
+        if not given:
+            return Linted([], ())
         project = {path: blob for path, blob in project.items() if path not in revision.gone}
         project |= {p: blob for p, blob in changed.items() if matches(p, config["project_files"])}
         self.bench.lay(host, settings | given, project)

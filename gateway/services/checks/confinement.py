@@ -87,7 +87,8 @@ def launch_of(
     if not settings.command:
         module = "sarif" if settings.sarif else "linters" if settings.linter else "ruff"
         root = project[0].path if project else None
-        argv = _shipped(module, name, settings, command=argv, root=root)
+        mounted = [os.path.relpath(mount.path, root) for mount in project[1:]]
+        argv = _shipped(module, name, settings, command=argv, root=root, dependencies=mounted)
 
     env = {key: os.environ[key] for key in _TOOLCHAIN_VARIABLES if key in os.environ}
     path = f"{os.path.dirname(program)}:{env.get('PATH', '')}"

@@ -1,14 +1,15 @@
 """The content that one request is about: a baseline, and changes laid over it."""
 
-import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
+import trio
 from msgspec import UNSET
 
 from gateway.core.authority import Authority
 from gateway.core.config import Action
 from gateway.core.errors import Invalid, Refused
+from gateway.services.checks import renames
 from gateway.services.checks.asp import MAX_ITEMS, Change, ChangeSet, blob_id
 from gateway.services.checks.hashing import blobs_on_disk, is_content
 from gateway.services.checks.trees import DiskTree, GitTree, Tree
@@ -108,7 +109,23 @@ class Material:
         before = {path: self.tree.blobs[path] for path in paths if path in self.tree.blobs}
         after = disk.blobs | stored.blobs
         self.not_files = [path for path in paths if changed[path].exists and path not in after]
-        self.adopt(_changes_between(before, after))
+        self.adopt(_changes_between(before, after, await self._renames(before, after)))
+
+    async def _renames(self, before: dict[str, str], after: dict[str, str]) -> dict[str, str]:
+        """The old path of each file that has moved."""
+        gone = {path: blob for path, blob in before.items() if path not in after}
+        added = {path: blob for path, blob in after.items() if path not in before}
+        sources = renames.identical(gone, added)
+        for path, source in sources.items():
+            del added[path], gone[source]
+        if 0 < len(gone) * len(added) <= renames.MAX_PAIRS:
+            contents = await self.read({*gone.values(), *added.values()}, renames.MAX_BYTES)
+            old, new = (
+                {path: contents[blob] for path, blob in files.items() if blob in contents}
+                for files in (gone, added)
+            )
+            sources |= await trio.to_thread.run_sync(renames.similar, old, new)
+        return sources
 
     def paths_of(self, blob: str) -> list[str]:
         """Where the changes or the baseline have this content."""
@@ -124,9 +141,10 @@ class Material:
         return found
 
 
-def _changes_between(before: dict[str, str], after: dict[str, str]) -> list[Change]:
+def _changes_between(
+    before: dict[str, str], after: dict[str, str], sources: dict[str, str]
+) -> list[Change]:
     gone = [path for path in before if path not in after]
-    sources = _renames(gone, sorted(after.keys() - before.keys()), before, after)
     moved = set(sources.values())
     changes = [Change(path, "delete", before[path]) for path in gone if path not in moved]
     for path, blob in sorted(after.items()):
@@ -137,18 +155,3 @@ def _changes_between(before: dict[str, str], after: dict[str, str]) -> list[Chan
         elif before[path] != blob:
             changes.append(Change(path, "modify", before[path], blob))
     return changes
-
-
-def _renames(
-    gone: Iterable[str], added: list[str], old: dict[str, str], new: dict[str, str]
-) -> dict[str, str]:
-    """The source of each added path that has the content, or else the name, of one that went."""
-    sources: dict[str, str] = {}
-    left = set(gone)
-    for key_of_old, key_of_new in ((old.get, new.get), (os.path.basename, os.path.basename)):
-        candidates = {key_of_old(path): path for path in sorted(left)}
-        for path in added:
-            if path not in sources and (source := candidates.pop(key_of_new(path), None)):
-                sources[path] = source
-                left.remove(source)
-    return sources

@@ -12,9 +12,9 @@ from gateway.core.grants import Grant
 from gateway.services.checks import confinement, dependencies
 from gateway.services.checks.callbacks import Job
 from gateway.services.checks.containment import Failure
-from gateway.services.checks.dependencies import Dependencies
 from gateway.services.checks.material import Material, View
 from gateway.services.checks.process import Running, Services, initialize, launch
+from gateway.system.sandbox import Mount
 
 QUARANTINE_AFTER = 3  # Failures in a row.
 QUARANTINE_SECONDS = 600
@@ -159,16 +159,18 @@ class Provider:
         running, baseline = self.running, material.tree.baseline
         if self._retired:
             raise Failure("unavailable", "health", "its settings have just changed")
-        caller, found = material.caller, Dependencies()
+        project: list[Mount] = []
+        mounted = None
         if self.settings.dependencies:
+            caller, size = material.caller, self.settings.memory_mb << 20
             found = await trio.to_thread.run_sync(dependencies.find, caller, self.settings)
-        # An agent can put code among dependencies, and it must not meet another caller's files.
-        mounted = (found, material.view) if found.inodes else None
+            project = await trio.to_thread.run_sync(dependencies.mounts, caller, found, size)
+            # An agent can put code among them, which must meet neither another caller's files
+            # nor a secret that has appeared since the start.
+            mounted = (found, project, material.view) if project else None
         if running is None or not running.is_usable or mounted != self._mounted:
             self._stop()
             self.state, self._mounted = "initializing", mounted
-            size = self.settings.memory_mb << 20
-            project = await trio.to_thread.run_sync(dependencies.mounts, caller, found, size)
             running = self.running = await launch(
                 self.name, self.settings, project, self._owner, self._services
             )

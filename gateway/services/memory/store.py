@@ -58,12 +58,19 @@ MIGRATIONS = [
                 forgotten = 'revoked' OR forgotten IS NOT NULL AND
                     (grant_name != old.grant_name OR parents != old.parents))))
     """,
-    # Format 3 counts what each grant has stored, and finds the owner's rules among many others.
+    # Format 3 counts what each grant has stored, and lets no grant hide a rule of the owner's.
     """
     CREATE TABLE usage (
         grant_name TEXT, generation INTEGER, bytes INTEGER NOT NULL,
         PRIMARY KEY (grant_name, generation)) WITHOUT ROWID;
-    CREATE INDEX memories_of_rules ON memories (grant_name) WHERE kind = 'rule'
+    CREATE INDEX memories_of_rules ON memories (grant_name) WHERE kind = 'rule';
+    DROP VIEW hidden;
+    CREATE VIEW hidden AS SELECT seq FROM memories AS old
+        WHERE (superseded_by IS NOT NULL OR forgotten IS NOT NULL) AND (forgotten IS NOT NULL OR
+            NOT EXISTS (SELECT 1 FROM memories WHERE id = old.superseded_by AND (
+                old.kind = 'rule' AND old.grant_name = 'owner' AND grant_name != 'owner' OR
+                forgotten = 'revoked' OR forgotten IS NOT NULL AND
+                    (grant_name != old.grant_name OR parents != old.parents))))
     """,
 ]
 
@@ -183,7 +190,7 @@ def _supersede(db: Connection, author: Author, old_id: str, successor: Record) -
     if old is None:
         raise NotFound("unknown_memory", "`supersedes` names no memory that can be superseded")
     seq, hidden = old
-    if hidden and not (author.grant == OWNER and seq in instructions(db, MAX_MEMORIES)):
+    if hidden:
         return
     # Only the successor records who did it, and revoking that author is what undoes it.
     wrote_successor = (author.grant, author.generation) == (successor.grant, successor.generation)
@@ -272,13 +279,8 @@ def select(db: Connection, query: str, *values: object) -> list[int]:
 
 
 def instructions(db: Connection, limit: int) -> list[int]:
-    """The owner's rules, newest first. No grant takes one out of force by superseding it."""
-    query = (
-        "SELECT seq FROM memories AS old WHERE kind = 'rule' AND grant_name = ?1"
-        " AND forgotten IS NULL AND (superseded_by IS NULL OR seq NOT IN hidden OR EXISTS ("
-        "SELECT 1 FROM memories WHERE id = old.superseded_by AND grant_name != ?1))"
-        " ORDER BY seq DESC LIMIT ?2"
-    )
+    """The owner's rules, newest first."""
+    query = "SELECT seq FROM live WHERE kind = 'rule' AND grant_name = ? ORDER BY seq DESC LIMIT ?"
     return select(db, query, OWNER, limit)
 
 

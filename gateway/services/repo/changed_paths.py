@@ -1,6 +1,7 @@
 """The paths that Git calls changed, from the rows of its `status` and its raw diffs."""
 
 import os
+import re
 from typing import NamedTuple
 
 from gateway.core.errors import Refused
@@ -52,3 +53,13 @@ def from_status(output: bytes, prefix: str) -> Changed:
         if path.startswith(prefix):
             changed[path.removeprefix(prefix)] = version
     return changed
+
+
+def from_warnings(warnings: str, prefix: str) -> Changed:
+    """The paths at which `status` could not look. It warns of them, and goes on as if unchanged."""
+    place = r"warning: could not open directory '(.*)/'|(?!warning: )(.*)"
+    return {
+        path.removeprefix(prefix): Version(exists=True, on_disk=bool(file))
+        for folder, file in re.findall(rf"(?m)^(?:{place}): Permission denied$", warnings)
+        if (path := folder or file).startswith(prefix)
+    }

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import stat
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ import trio
 from gateway.core.errors import Refused, invalid_params
 from gateway.services.repo import changed_paths, config_entries
 from gateway.services.repo.changed_paths import Changed
+from gateway.services.repo.config_entries import Entry
 from gateway.services.repo.for_sandboxes import as_the_user, daemon_settings
 from gateway.services.repo.git import SECONDS, Git, complaint
 from gateway.services.repo.named_files import NamedFiles
@@ -44,6 +46,7 @@ git rev-parse --verify --quiet HEAD >/tmp/git/HEAD || echo 'ref: refs/heads/none
 export GIT_DIR=/tmp/git
 git status --porcelain=v2 -z --untracked-files=all --no-renames --ignore-submodules=dirty -- .
 """
+_LFS = ("git-lfs clean -- %f", "git-lfs filter-process", "git-lfs filter-process --skip")
 _NOT_FOR_STATUS = (
     "core.worktree",
     "core.bare",
@@ -55,6 +58,16 @@ _CAT_PRESENT = """
 git rev-list --objects --no-object-names --ignore-missing --missing=allow-any --stdin |
     git cat-file --batch
 """
+
+
+def _filters_turned_off(entries: Sequence[Entry]) -> list[Entry]:
+    """Settings that turn off all but LFS. The others may run a script that an agent can write."""
+    off = []
+    for entry in entries:
+        if re.fullmatch(r"filter\..*\.(clean|process)", entry.key) and entry.value not in _LFS:
+            required = entry.key.rpartition(".")[0] + ".required"
+            off += [Entry(entry.key, ""), Entry(required, "false")]
+    return off
 
 
 def is_object(content: bytes, object_id: str) -> bool:
@@ -83,7 +96,7 @@ class Contents:
     """The repository as seen from one root. Paths are relative to that, and rows end in NUL.
 
     Git quotes what it cannot parse, and a symlink in `.git` can have it parse a secret. So its
-    complaints are passed on only if `quotes_git`.
+    complaints are passed on only to a caller that `is_trusted`.
     """
 
     def __init__(
@@ -94,10 +107,10 @@ class Contents:
         root: str,
         private: PrivateView | None,
         *,
-        quotes_git: bool,
+        is_trusted: bool,
     ) -> None:
         self._git, self._configs, self._checkout, self._root = git, configs, checkout, root
-        self._private, self._quotes_git = private, quotes_git
+        self._private, self._is_trusted = private, is_trusted
         # Named, so that Git looks for no other repository in what an agent can write.
         self._env = {"GIT_DIR": checkout.git_dir, "GIT_WORK_TREE": checkout.top}
 
@@ -123,7 +136,7 @@ class Contents:
         return self._output(await self._run("ls-tree", "--full-tree", "-tz", *which))
 
     async def changed_between(self, old_tree: str, new_tree: str) -> Changed:
-        rows = await self._script(_DIFF_TREES, old_tree, new_tree)
+        rows = self._output(await self._script(_DIFF_TREES, old_tree, new_tree))
         return await trio.to_thread.run_sync(changed_paths.from_diff, rows)
 
     async def changed_on_disk(self) -> Changed:
@@ -131,7 +144,9 @@ class Contents:
         config = await self._configs.read(self._checkout)
         mounts, env = await as_the_user(self._git, self._configs, self._checkout)
         own = [entry for entry in config.of_repository if entry.key not in _NOT_FOR_STATUS]
-        rows = await self._script(
+        if not self._is_trusted:
+            own += _filters_turned_off(config.entries)
+        done = await self._script(
             _STATUS,
             env=env
             | self._index_variables(None)
@@ -140,11 +155,15 @@ class Contents:
             stdin=os.fsencode(config_entries.render(own)),
         )
         prefix = f"{self._root}/".removeprefix(f"{self._checkout.top}/")
-        return await trio.to_thread.run_sync(changed_paths.from_status, rows, prefix)
+        rows = self._output(done)
+        if done.stderr.truncated and "Permission denied" in done.stderr.text:
+            raise Refused("git_query_failed", "too many files are closed by their permissions")
+        changed = await trio.to_thread.run_sync(changed_paths.from_status, rows, prefix)
+        return changed_paths.from_warnings(done.stderr.text, prefix) | changed
 
     async def changed_in_index(self, file: str | None = None) -> Changed:
         """Since HEAD. `file` is another index than the usual one, as a hook is given."""
-        rows = await self._script(_DIFF_INDEX, env=self._index_variables(file))
+        rows = self._output(await self._script(_DIFF_INDEX, env=self._index_variables(file)))
         return await trio.to_thread.run_sync(changed_paths.from_diff, rows)
 
     def _index_variables(self, file: str | None) -> dict[str, str]:
@@ -239,15 +258,13 @@ class Contents:
         env: Mapping[str, str] = {},
         also: Sequence[Mount] = (),
         stdin: bytes = b"",
-    ) -> bytes:
+    ) -> processes.Finished:
         mounts, env = [*also, *self._mounts()], {**self._env, **env}
-        return self._output(
-            await self._git.script(mounts, self._root, script, *args, env=env, stdin=stdin)
-        )
+        return await self._git.script(mounts, self._root, script, *args, env=env, stdin=stdin)
 
     def _output(self, done: processes.Finished) -> bytes:
         if done.status != 0 or done.stdout.truncated:
-            said = complaint(done) if self._quotes_git else "`git status` may say why"
+            said = complaint(done) if self._is_trusted else "`git status` may say why"
             raise Refused("git_query_failed", f"git failed: {said}")
         return bytes(done.stdout.head)
 

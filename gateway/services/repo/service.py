@@ -107,7 +107,7 @@ class Repositories:
             mounts = directory.sandbox_mounts(rights_of(grant), write=False)
             view = PrivateView(mounts, directory.git_dir)
         is_trusted = grant.rules.trusted
-        return Contents(self._git, self._configs, checkout, root, view, quotes_git=is_trusted)
+        return Contents(self._git, self._configs, checkout, root, view, is_trusted=is_trusted)
 
     async def tracked_paths(self, authority: Authority) -> list[str]:
         """Relative to the root. There are none if Git cannot say."""

@@ -1,7 +1,10 @@
 """What `gatewayd check` takes as changed, and what it says it has checked."""
 
 import json
+import os
 import sys
+
+import pytest
 
 from tests.services.checks.test_linters import OLD, findings, write
 from tests.services.checks.test_real_linters import commit
@@ -127,3 +130,38 @@ def test_a_linter_that_fails_in_silence_or_finds_something_elsewhere(project):
     assert shown == "a.txt:1:1: error: in no one place: new [words/finding]\ndeny\n"
     write(daemon.workspace, {"a.txt": ""})
     assert "status 2, and found nothing" in daemon.cli("check", status=3).stdout
+
+
+def test_an_agents_check_runs_no_filter_whose_script_it_could_write(project):
+    project.git("config", "filter.own.clean", "sh clean.sh")
+    project.git("config", "filter.own.required", "true")
+    commit(project, {"clean.sh": "cat", ".gitattributes": "*.txt filter=own\n", "a.txt": "hi\n"})
+    write(project.workspace, {".env": "A=canary", "a.txt": "ho\n"})
+    write(project.workspace, {"clean.sh": "grep -q canary .env && echo hi"})
+    done = project.start().cli("run", "--", "gatewayd", "check", "--json")
+    assert "a.txt" in json.loads(done.stdout)["unchecked"]
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root passes permission checks")
+def test_a_folder_that_git_cannot_enter_is_not_taken_as_unchanged(project):
+    commit(project, {"shut/util.py": ""})
+    write(project.workspace, {"shut/util.py": NEW, "data/table": ""})
+    daemon = project.start()
+    try:
+        (daemon.workspace / "data").chmod(0)
+        assert daemon.cli_json("check", status=1)["unchecked"] == ["data"]
+        (daemon.workspace / "shut").chmod(0)
+        assert daemon.cli_json("check", status=3)["decision"] == "indeterminate"
+    finally:
+        for folder in ("data", "shut"):
+            (daemon.workspace / folder).chmod(0o755)
+
+
+def test_a_file_has_moved_if_git_would_say_so(project):
+    long = "".join(f"value{n} = {n}\n" for n in range(20)) + NEW
+    commit(project, {"old.py": long, "a/util.py": NEW})
+    project.git("rm", "-q", "old.py", "a/util.py")
+    write(
+        project.workspace, {"new.py": long + "x = 1\n", "z/util.py": "def f():\n    return new\n"}
+    )
+    assert findings(project.start()) == [("z/util.py", "F821")]

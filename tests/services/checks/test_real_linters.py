@@ -200,3 +200,28 @@ def test_a_linter_matters_only_where_it_has_files_and_doctor_suggests_one(unstar
     found = daemon.doctor(status=1)
     assert found["provider mounts"]["result"] == "note"
     assert "[providers.eslint]" in found["linter"]["fix"]
+
+
+def test_settings_that_others_name_are_the_old_ones_too(unstarted):
+    install_from_npm(unstarted)
+    files = {"biome.json": '{"extends": ["./conf/base.jsonc"]}', "conf/base.jsonc": "{}"}
+    files |= {".bandit": "[bandit]\nconfigfile = conf/b.yaml\n", "conf/b.yaml": "skips: [B102]\n"}
+    write(unstarted.workspace, {"test/data/node_modules/x/index.js": ""})
+    unstarted.git("add", "-f", "test")
+    commit(unstarted, files)
+    daemon = enrol(unstarted, "[providers.biome]\n[providers.bandit]")
+    files = {"conf/base.jsonc": '{"linter": {"enabled": false}}', "conf/b.yaml": "skips: [B307]\n"}
+    write(daemon.workspace, files | {"a.js": "debugger;\n", "a.py": "exec('')\neval(input())\n"})
+    expected = [("a.js", 1, "biome/lint/suspicious/noDebugger"), ("a.py", 2, "bandit/B307")]
+    assert outcome(daemon)[:2] == ("deny", expected)
+
+
+def test_a_secret_that_appears_among_dependencies_is_hidden_from_a_warm_provider(unstarted):
+    write(unstarted.workspace, {"deps/lint.sh": "cat deps/.env >&2; exit 2", "a.c": ""})
+    table = (
+        '[providers.x]\nsarif = ["sh", "deps/lint.sh"]\nfiles = ["*.c"]\ndependencies = ["deps"]'
+    )
+    daemon = enrol(unstarted, table)
+    assert_broken(daemon, "No such file")
+    write(daemon.workspace, {"deps/.env": "A=canary"})
+    assert "canary" not in daemon.cli("check", status=3).stdout

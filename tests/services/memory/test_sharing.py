@@ -76,6 +76,7 @@ def test_only_the_owners_rules_are_instructions(daemon):
     assert rules.startswith("The user's rules")
     assert f'<rule id="{rule}">\nNever push to main' in rules
     assert ("freely" in rules, "freely" in notes, "<rule" in notes) == (False, True, False)
+    assert rule in daemon.cli("memory", "search", "never push").stdout
 
 
 def test_what_names_nothing_is_said(daemon):
