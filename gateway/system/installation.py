@@ -25,6 +25,15 @@ def needed_paths() -> tuple[str, ...]:
     return (*needed, dependencies, os.path.dirname(gateway.__file__))
 
 
+def module_command(module: str) -> list[str]:
+    """Runs one of gatewayd's modules, also where only `PYTHONPATH` led to them, as under Nix."""
+    packages = gateway.__file__, msgspec.__file__
+    folders = [os.path.dirname(os.path.dirname(file)) for file in packages]
+    script = f"import runpy, sys; sys.path += {folders!a}; "
+    script += f"runpy.run_module({module!a}, run_name='__main__')"
+    return [sys.executable, "-P", "-c", script]
+
+
 @cache
 def protected_paths() -> tuple[str, ...]:
     """What no agent may change, because it would run at the user's next `gatewayd` command."""

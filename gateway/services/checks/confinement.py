@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -46,7 +45,7 @@ def _program(word: str, settings: ProviderSettings) -> str:
 def _shipped(module: str, name: str, settings: ProviderSettings, **more: object) -> list[str]:
     keys = "files", "settings_files", "project_files"
     told = msgspec.json.encode({key: getattr(settings, key) for key in keys} | more).decode()
-    return [sys.executable, "-P", "-m", f"gateway.providers.{module}", name, told]
+    return [*installation.module_command(f"gateway.providers.{module}"), name, told]
 
 
 def why_dropped(mount: str, closed: Sequence[str], writable: WritablePlaces) -> str | None:
