@@ -37,11 +37,11 @@ from gateway.planes.nebula.plane import NebulaPlane
 from gateway.planes.nebula.tcp import TcpEndpoint, stock_port_file
 from gateway.planes.net.plane import NetPlane
 from gateway.planes.pi.plane import PiPlane
-from gateway.services.agents.finishing import Finishing
+from gateway.services.agents.merge_and_discard import Finishing
 from gateway.services.agents.service import Agents, open_agents
 from gateway.services.checks.process import Services as ProviderServices
 from gateway.services.checks.service import Checks, open_checks
-from gateway.services.files.writing import Writer
+from gateway.services.files.writes import Writer
 from gateway.services.grants.service import Grants, open_grants
 from gateway.services.grants.workspaces import Workspaces
 from gateway.services.history.service import History, open_history
@@ -49,12 +49,12 @@ from gateway.services.memory.service import Memories, open_memories
 from gateway.services.network.service import Networks, open_networks
 from gateway.services.notices import open_notices
 from gateway.services.repo.service import open_repositories
-from gateway.services.sandbox.lifelines import Lifelines
+from gateway.services.sandbox.daemon_access import Lifelines
 from gateway.services.sandbox.processes import open_grant_processes
 from gateway.services.sandbox.service import open_sandboxes
 from gateway.services.sandbox.watch import SandboxWatch, open_sandbox_watch
 from gateway.services.terminal.service import Terminals, open_terminals
-from gateway.system import changes, heap, installation, runtime_directory
+from gateway.system import heap, inotify, installation, runtime_directory
 from gateway.system.clock import WallClock
 from gateway.system.errors import HostError
 from gateway.system.folder_events import open_folder_events
@@ -127,7 +127,7 @@ def serve(options: Options, on_ready: Callable[[Status], None]) -> None:
         make_private_directory(directory)
     descriptors = allow_descriptors(_WANTED_DESCRIPTORS)
     heap.keep_compact()
-    with daemon_lock(paths.state), changes.Watch() as watch:
+    with daemon_lock(paths.state), inotify.Watch() as watch:
         paths = runtime_directory.paths_to_serve(paths)
         make_private_directory(paths.runtime)
         trio.run(_run, options, paths, config, descriptors, watch, on_ready)
@@ -138,7 +138,7 @@ async def _run(
     paths: Paths,
     config: Config,
     descriptors: int,
-    watch: changes.Watch,
+    watch: inotify.Watch,
     on_ready: Callable[[Status], None],
 ) -> None:
     with _open_signals() as signals:
@@ -318,7 +318,7 @@ class _Sockets(Follower):
         connections: Connections,
         endpoints: Endpoints,
         serving: trio.CancelScope,
-        watch: changes.Watch,
+        watch: inotify.Watch,
     ) -> None:
         settings, _, self._log, _, dispatcher, self._registry = core
         self._options, self._paths = options, settings.paths

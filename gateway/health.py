@@ -6,7 +6,7 @@ import sys
 from gateway.core.errors import GatewayError, explain
 from gateway.core.settings import Settings
 from gateway.planes.admin.wire import Health, Problem
-from gateway.services.sandbox.lifelines import Lifelines
+from gateway.services.sandbox.daemon_access import Lifelines
 from gateway.services.terminal.service import Terminals
 from gateway.system.errors import HostError
 from gateway.upkeep import Upkeep

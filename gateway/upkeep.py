@@ -11,9 +11,9 @@ from gateway.core.audit import AuditLog
 from gateway.core.grants import Grant
 from gateway.core.registry import Follower, Registry
 from gateway.planes.endpoints import Endpoints
-from gateway.services.sandbox.lifelines import Lifelines
+from gateway.services.sandbox.daemon_access import Lifelines
 from gateway.services.terminal.service import Terminals
-from gateway.system import changes
+from gateway.system import inotify
 from gateway.system.errors import HostError
 from gateway.system.paths import Paths, nearest_existing
 
@@ -36,7 +36,7 @@ class Upkeep(Follower):
         lifelines: Lifelines,
         terminals: Terminals,
         open_missing: Callable[[], dict[str, str]],
-        watch: changes.Watch,
+        watch: inotify.Watch,
     ) -> None:
         self._paths, self._log, self._registry = paths, log, registry
         self._endpoints, self._lifelines, self._terminals = endpoints, lifelines, terminals
@@ -62,7 +62,7 @@ class Upkeep(Follower):
         self._log.warning("sockets.restored")
 
     async def run(self) -> None:
-        with changes.with_mount_changes(self._watch) as events:
+        with inotify.with_mount_changes(self._watch) as events:
             while self._paths.state.exists():
                 await self.restore()
                 await trio.lowlevel.wait_readable(events)
@@ -116,7 +116,7 @@ class Upkeep(Follower):
     def _watch_for_removals(self, *folders: Path) -> None:
         for folder in folders:
             with suppress(OSError):  # It is missing, or the user has no watches left.
-                self._watch.add(folder, changes.REMOVED)
+                self._watch.add(folder, inotify.REMOVED)
 
     def _watch_for_missing(self) -> bool:
         """Watch where the installation is, and what could not be made. True if a watch is new."""
@@ -127,7 +127,7 @@ class Upkeep(Follower):
         awaited = set()
         for folder in wanted:
             with suppress(OSError):
-                events = changes.APPEARED | changes.REMOVED
+                events = inotify.APPEARED | inotify.REMOVED
                 awaited.add(self._watch.add(nearest_existing(folder), events))
         for number in self._awaited - awaited:
             self._watch.remove(number)

@@ -22,7 +22,7 @@ from gateway.cli.output import complain, until_the_reader_leaves
 from gateway.cli.serve import serve
 from gateway.client import ClientError
 from gateway.core.errors import InternalError, explain
-from gateway.system.exiting import leave
+from gateway.system.process_exit import leave
 
 # The summaries are here so that `--help` need not load every command.
 _COMMANDS = {

@@ -45,8 +45,8 @@ app = App(
 )
 
 app.command("gateway.cli.agent_log:log", name="log", help="Show what it did, turn by turn.")
-app.command("gateway.cli.finishing:merge", name="merge", help="Merge its branch, and remove it.")
-app.command("gateway.cli.finishing:discard", name="discard", help="Remove it, with its fork.")
+app.command("gateway.cli.merge:merge", name="merge", help="Merge its branch, and remove it.")
+app.command("gateway.cli.merge:discard", name="discard", help="Remove it, with its fork.")
 
 _MAY_BE_DASH = Parameter(allow_leading_hyphen=True)
 _RESTART_SECONDS, _RETRY_SECONDS = 60, 0.2

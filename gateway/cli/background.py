@@ -1,11 +1,17 @@
-"""Serving in the background: `gatewayd start` and `restart`."""
+"""`gatewayd start` and `restart`: bringing up one daemon in the background, however many ask."""
 
 import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gateway.cli.daemon import stop
-from gateway.cli.launching import is_serving, sole_starter, spawn, systemctl
 from gateway.cli.serve import (
+    READY_VARIABLE,
     ConfigFile,
     NebulaTcp,
     Strict,
@@ -16,8 +22,34 @@ from gateway.cli.serve import (
 from gateway.client import AdminClient, ClientError, NotRunning
 from gateway.core.config_file import load_config
 from gateway.planes.admin.wire import Launched, WorkspaceInfo
-from gateway.system.lock import lock_holder
-from gateway.system.paths import Paths
+from gateway.system import inotify
+from gateway.system.errors import HostError
+from gateway.system.lock import lock_holder, taking_turns
+from gateway.system.paths import GRANT_DIR_VARIABLE, GRANT_KEY_VARIABLE, Paths
+from gateway.system.private_files import make_private_directory
+from gateway.system.programs import Programs
+from gateway.system.writable_places import WritablePlaces
+
+START_SECONDS = 120
+_OTHERS_START_SECONDS = 20  # For a daemon that something else is starting or stopping.
+_APPEAR_SECONDS = 5  # For a unit that does not report when it is ready.
+# Git sets these for a hook. In a daemon that a hook started, they would reach every later pane.
+_OF_A_GIT_HOOK = frozenset(
+    [
+        "GIT_AUTHOR_DATE",
+        "GIT_AUTHOR_EMAIL",
+        "GIT_AUTHOR_NAME",
+        "GIT_COMMON_DIR",
+        "GIT_CONFIG_PARAMETERS",
+        "GIT_DIR",
+        "GIT_EDITOR",
+        "GIT_EXEC_PATH",
+        "GIT_INDEX_FILE",
+        "GIT_PREFIX",
+        "GIT_REFLOG_ACTION",
+        "GIT_WORK_TREE",
+    ]
+)
 
 
 def start(
@@ -74,3 +106,91 @@ def _require_no_options(pid: int, cause: NotRunning) -> None:
     if any(word.startswith((b"--config", b"--strict", b"--nebula-tcp")) for word in words):
         message = f"gatewayd (pid {pid}) does not answer; run `gatewayd stop`, and start it again"
         raise ClientError(cause.code, message)
+
+
+@contextmanager
+def sole_starter(paths: Paths) -> Iterator[None]:
+    """Other commands wait at this block, and then find what was done in it."""
+    make_private_directory(paths.state)
+    with taking_turns(paths.state):
+        yield
+
+
+def is_serving(paths: Paths, *, expected: bool = False) -> bool:
+    """It waits for a daemon that is on its way up or down, or is `expected` to be."""
+    began = time.monotonic()
+    with inotify.Watch() as watch:
+        watch.add(paths.state, inotify.APPEARED | inotify.CLOSED)
+        while True:
+            try:
+                AdminClient(timeout=_OTHERS_START_SECONDS).call("launched", {}, Launched)
+            except NotRunning:
+                waited = time.monotonic() - began
+                if not lock_holder(paths.state) and not (expected and waited < _APPEAR_SECONDS):
+                    return False
+                if waited > _OTHERS_START_SECONDS:
+                    raise
+                watch.wait(1)  # A daemon of an earlier release touches nothing when it is ready.
+            else:
+                return True
+
+
+def systemctl(paths: Paths) -> str:
+    return Programs(WritablePlaces(paths.writable_places)).require("systemctl")
+
+
+def start_service(paths: Paths) -> bool:
+    """Whether systemd brought it up. WSL and containers often have a unit and nothing to run it."""
+    with suppress(HostError, OSError, subprocess.SubprocessError):
+        command = [systemctl(paths), "--user", "start", "gatewayd.service"]
+        subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=START_SECONDS,
+            check=True,
+        )
+        return is_serving(paths, expected=True)
+    return False
+
+
+def spawn(paths: Paths, arguments: Sequence[str]) -> None:
+    """Start `gatewayd ARGUMENTS`, and return when it is serving."""
+    if GRANT_DIR_VARIABLE in os.environ:
+        raise ClientError("owner_only", "gatewayd is not running, and a grant cannot start it")
+    errors, (ready, theirs) = paths.state / "stderr", os.pipe()
+    env = _for_the_daemon(os.environ) | {READY_VARIABLE: str(theirs)}
+    if paths.home:  # It may have been given as a relative path.
+        env["GATEWAYD_HOME"] = str(paths.home)
+    with errors.open("wb") as output:
+        subprocess.run(
+            [sys.executable, "-P", "-m", "gateway", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            cwd="/",
+            env=env,
+            pass_fds=[theirs],
+            start_new_session=True,
+            preexec_fn=_leave_to_a_child,
+        )
+    os.close(theirs)
+    with open(ready, "rb", buffering=0) as pipe:
+        if not select.select([pipe], [], [], START_SECONDS)[0]:
+            raise ClientError("not_ready", f"the daemon is not serving yet; see {errors}")
+        if not pipe.read(1):
+            said = errors.read_text(errors="replace").strip().removeprefix("gatewayd: ")
+            raise ClientError("not_started", said or "the daemon was killed as it started")
+
+
+def _leave_to_a_child() -> None:
+    """So the daemon is no descendant of this command, and is not ended along with it."""
+    if os.fork():
+        os._exit(0)
+
+
+def _for_the_daemon(environ: Mapping[str, str]) -> dict[str, str]:
+    unwanted = {GRANT_KEY_VARIABLE, "NOTIFY_SOCKET"}
+    if "GIT_EXEC_PATH" in environ:  # Git sets it for all that it runs.
+        unwanted |= _OF_A_GIT_HOOK
+    return {name: value for name, value in environ.items() if name not in unwanted}

@@ -14,7 +14,7 @@ from gateway.client import AdminClient, ClientError
 from gateway.core.config import Config
 from gateway.core.config_file import load_config
 from gateway.planes.admin.wire import Launched
-from gateway.services.checks.confinement import why_dropped
+from gateway.services.checks.sandbox import why_dropped
 from gateway.services.repo import layout
 from gateway.system.paths import Paths
 from gateway.system.writable_places import WritablePlaces

@@ -48,12 +48,12 @@ def _is_turned_on() -> bool:
 
 
 def _set_up(workspace: str, *, was_running: bool) -> None:
-    from gateway.cli import launching
+    from gateway.cli import background
 
     paths, done = Paths(), []
-    with launching.sole_starter(paths):
+    with background.sole_starter(paths):
         try:
-            if not launching.is_serving(paths):
+            if not background.is_serving(paths):
                 done.append(_start(paths))
             if added := _add_if_missing(workspace, paths, was_running=was_running):
                 done.append(added)
@@ -64,13 +64,13 @@ def _set_up(workspace: str, *, was_running: bool) -> None:
 
 def _start(paths: Paths) -> str:
     """Returns what was done, in words."""
-    from gateway.cli import launching, service
+    from gateway.cli import background, service
 
     arguments = _options().arguments()
     has_service = not arguments and service.is_installed_for(paths)
-    if has_service and launching.start_service(paths):
+    if has_service and background.start_service(paths):
         return "started the user service"
-    launching.spawn(paths, arguments)
+    background.spawn(paths, arguments)
     if has_service:
         return "started the daemon, since the user service would not start"
     return (

@@ -14,8 +14,8 @@ from gateway.cli.options import Json, Workspace
 from gateway.cli.output import complain, print_json, say
 from gateway.client import AdminClient, ClientError, MemoryClient
 from gateway.core.errors import invalid_params
+from gateway.services.memory.maintenance import Line, read_lines
 from gateway.services.memory.model import Kind, Mode
-from gateway.services.memory.transfer import Line, read_lines
 
 app = App(name="memory", help="Keep and find what agents have learned.")
 Kinds = Annotated[tuple[Kind, ...], Parameter(help="Only this kind. Repeatable.")]

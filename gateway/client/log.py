@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from gateway.core.log_file import DENIALS_PREFIX
-from gateway.system import changes
+from gateway.system import inotify
 from gateway.system.private_files import make_private_directory
 
 Event = dict[str, Any]
@@ -100,8 +100,8 @@ def follow_events(log_file: Path) -> Iterator[Event]:
 def follow_batches(log_file: Path) -> Iterator[Iterator[Event]]:
     """What is there, and then what each change brings. Finish a batch before taking the next."""
     make_private_directory(log_file.parent)
-    with changes.Watch() as watch:
-        watch.add(log_file.parent, changes.WRITTEN)
+    with inotify.Watch() as watch:
+        watch.add(log_file.parent, inotify.WRITTEN)
         denials = _KeptDenials(log_file)
         place = None  # The inode of the last file read, and how far.
         while True:

@@ -1,11 +1,14 @@
 """One generation of one name: what it may do, and what must end with it."""
 
 import hashlib
+import os
 import re
+import shutil
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -15,11 +18,11 @@ from gateway.core import hosts
 from gateway.core.config import Extras, Profile
 from gateway.core.errors import Denied, Ended, Rule, invalid_params
 from gateway.core.globs import compiled
-from gateway.core.grant_files import GrantFiles
 from gateway.core.rules import Rules
 from gateway.core.text import CONTROL_CHARACTER
 from gateway.core.workspaces import Root
 from gateway.system.paths import Paths
+from gateway.system.private_files import make_private_directory, write_private_file
 
 OWNER = "owner"
 UNNAMED_RUN = re.compile(r"run(-\d+)?")  # What a `gatewayd run` is called, unless it is told.
@@ -34,6 +37,48 @@ _ENDINGS = {
     "finished": "ended with its command",
     "moved": "ended when its workspace was moved",
 }
+
+
+# The files that a grant's programs read from its directory, such as its Git config.
+
+
+class GrantFiles:
+    """Each has a copy in the state directory, since a logout empties the runtime directory."""
+
+    def __init__(self, directory: Path, copies: Path) -> None:
+        self._directory, self._copies = directory, copies
+
+    def write(self, name: str, content: bytes) -> Path:
+        """`content` holds no secret."""
+        write_private_file(self._directory / name, content)
+        with suppress(OSError):  # A full disk must not stop a launch.
+            make_private_directory(self._copies)
+            write_private_file(self._copies / name, content)
+        return self._directory / name
+
+    def read(self, name: str) -> bytes:
+        return (self._copies / name).read_bytes()
+
+    def adopt(self, but: Path) -> None:
+        """Copy those that an earlier release wrote, which kept no copies."""
+        if not self._copies.exists():
+            for file in self._directory.glob("[!.]*"):
+                if file != but and file.is_file():
+                    self.write(file.name, file.read_bytes())
+
+    def missing(self) -> list[str]:
+        with suppress(FileNotFoundError):
+            names = (name for name in os.listdir(self._copies) if not name.startswith("."))
+            return [name for name in names if not (self._directory / name).exists()]
+        return []
+
+    def put_back(self) -> None:
+        for name in self.missing():
+            write_private_file(self._directory / name, (self._copies / name).read_bytes())
+
+    def remove(self) -> None:
+        for folder in (self._directory, self._copies):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 class Amendment(msgspec.Struct, frozen=True, omit_defaults=True):

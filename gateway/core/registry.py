@@ -37,7 +37,7 @@ from gateway.core.workspaces import Root
 from gateway.system import installation
 from gateway.system.clock import Clock
 from gateway.system.errors import HostError
-from gateway.system.killing import END_SECONDS
+from gateway.system.kill import END_SECONDS
 from gateway.system.paths import is_within
 from gateway.system.private_files import make_private_directory
 from gateway.system.sockets import require_unserved

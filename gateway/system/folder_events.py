@@ -10,11 +10,11 @@ from pathlib import Path
 
 import trio
 
-from gateway.system import changes
+from gateway.system import inotify
 
 _EVENT = struct.Struct("iIII")
 _ONLY_REAL_FOLDERS = 0x01000000 | 0x02000000  # IN_ONLYDIR, IN_DONT_FOLLOW
-_WANTED = changes.APPEARED | changes.REMOVED | changes.CLOSED | _ONLY_REAL_FOLDERS
+_WANTED = inotify.APPEARED | inotify.REMOVED | inotify.CLOSED | _ONLY_REAL_FOLDERS
 _OVERFLOWED = -1
 _MAX_READS = 16  # Of 64 KiB, at one time. A sandbox can make events as fast as they are read.
 _REST_SECONDS = 0.005
@@ -76,7 +76,7 @@ class PathEvents:
 class FolderEvents:
     """A user may have only 128 inotify descriptors, so this one is shared."""
 
-    def __init__(self, watch: changes.Watch) -> None:
+    def __init__(self, watch: inotify.Watch) -> None:
         self._watch = watch
         self._subscribers: defaultdict[int, set[Subscription]] = defaultdict(set)
 
@@ -125,7 +125,7 @@ class FolderEvents:
 
 @asynccontextmanager
 async def open_folder_events() -> AsyncIterator[FolderEvents]:
-    with changes.Watch() as watch:
+    with inotify.Watch() as watch:
         async with trio.open_nursery() as nursery:
             events = FolderEvents(watch)
             nursery.start_soon(events.run)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gateway.system import nofollow
-from gateway.system.killing import wrappers
+from gateway.system.kill import wrappers
 from gateway.system.process_identity import Identity
 from gateway.system.sandbox import Mount
 from gateway.system.stale_mounts import Changes, mounts_of

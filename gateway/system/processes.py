@@ -14,7 +14,7 @@ from trio.lowlevel import FdStream
 
 from gateway.system import libc
 from gateway.system.command import Command
-from gateway.system.killing import Targets, end_processes
+from gateway.system.kill import Targets, end_processes
 from gateway.system.process_identity import identify
 
 _CHUNK_BYTES = 65536

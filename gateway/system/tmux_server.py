@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import trio
 
-from gateway.system import changes
-from gateway.system.killing import is_running, send_signal
+from gateway.system import inotify
+from gateway.system.kill import is_running, send_signal
 from gateway.system.paths import Paths
 from gateway.system.peers import peer_of
 from gateway.system.private_files import make_private_directory, write_private_file
@@ -58,8 +58,8 @@ def last_socket(paths: Paths) -> Path:
 async def reopen_socket(server: Identity, path: Path) -> None:
     """Have the server make its socket again, as it does on SIGUSR1, and wait a little for that."""
     make_private_directory(path.parent)
-    with changes.Watch() as watch, trio.move_on_after(_REOPEN_SECONDS):
-        watch.add(path.parent, changes.APPEARED)
+    with inotify.Watch() as watch, trio.move_on_after(_REOPEN_SECONDS):
+        watch.add(path.parent, inotify.APPEARED)
         send_signal(server, signal.SIGUSR1)
         while not serving(path) and is_running(server):
             await trio.lowlevel.wait_readable(watch.fd)

@@ -11,7 +11,7 @@ from gateway.core.hosts import Destination, HostRule
 from gateway.planes.net import dns as name_server
 from gateway.planes.net.client_hello import Opening, OpeningReader
 from gateway.planes.net.forwarding import destination_of
-from gateway.planes.net.swapping import Mask
+from gateway.planes.net.key_masking import Mask
 
 SECRET = b"sk-sk-0123456789"
 

@@ -3,11 +3,11 @@ import sys
 
 import pytest
 
-from gateway.system.exiting import NATIVE_THREAD
+from gateway.system.process_exit import NATIVE_THREAD
 
 PROGRAM = """
 import atexit, sys, threading
-from gateway.system.exiting import leave
+from gateway.system.process_exit import leave
 
 atexit.register(print, "torn down")
 threading.Thread(target=threading.Event().wait, name=sys.argv[1], daemon=True).start()

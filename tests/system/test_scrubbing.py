@@ -4,7 +4,7 @@ import tomllib
 
 import pytest
 
-from gateway.system.scrubbing import scrub_lines, scrub_toml, scrub_urls, scrub_xml
+from gateway.system.credential_filter import scrub_lines, scrub_toml, scrub_urls, scrub_xml
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from gateway.client import AdminClient, ClientError
 from gateway.core.config import Config
 from gateway.core.config_file import load_config
 from gateway.core.errors import GatewayError
-from gateway.services.checks.confinement import enrolled
+from gateway.services.checks.sandbox import enrolled
 from gateway.services.checks.trials import Trial
 from gateway.services.repo import layout
 from gateway.system.paths import Paths

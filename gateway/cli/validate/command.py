@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from gateway import schemas
 from gateway.cli.options import Json
 from gateway.cli.output import counted, plain, print_json, until_the_reader_leaves
-from gateway.cli.validate.checking import Verdict, check_config, check_frames
+from gateway.cli.validate.problems import Verdict, check_config, check_frames
 from gateway.core.errors import invalid_params
 
 MAX_INPUT_BYTES = 64 << 20

@@ -9,9 +9,9 @@ from gateway.core.methods import Effect, Who, always
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, Context
 from gateway.planes.admin.grants import extras_of
+from gateway.services.agents.messages import Settled
 from gateway.services.agents.roster import Agent
-from gateway.services.agents.starting import StartOptions, StartRequest
-from gateway.services.agents.talking import Settled
+from gateway.services.agents.start import StartOptions, StartRequest
 from gateway.services.history.views import Summary
 from gateway.services.repo.model import ForkRequest, Survey
 from gateway.system.timestamps import timestamp_of

@@ -12,10 +12,10 @@ from gateway.core.progress import Progress
 from gateway.core.registry import Registry
 from gateway.core.settings import Settings
 from gateway.planes.admin.wire import Health, Launched
-from gateway.services.agents.finishing import Finishing
+from gateway.services.agents.merge_and_discard import Finishing
 from gateway.services.agents.service import Agents
 from gateway.services.checks.service import Checks
-from gateway.services.files.writing import Writer
+from gateway.services.files.writes import Writer
 from gateway.services.grants.service import Grants
 from gateway.services.grants.workspaces import Workspaces
 from gateway.services.history.service import History

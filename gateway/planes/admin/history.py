@@ -3,7 +3,7 @@
 from gateway.core.methods import Effect, Who, always
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, Context
-from gateway.services.agents.finishing import Discard, Merge, MergeOptions
+from gateway.services.agents.merge_and_discard import Discard, Merge, MergeOptions
 from gateway.services.history import views
 from gateway.services.history.undo_plans import Wanted
 

@@ -9,8 +9,8 @@ from gateway.core.methods import Effect
 from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, Context
 from gateway.services.memory import store
+from gateway.services.memory.maintenance import Line
 from gateway.services.memory.model import Kind, Memory
-from gateway.services.memory.transfer import Line
 
 
 class ListParams(wire.InWorkspace):

@@ -1,7 +1,8 @@
-"""The ee methods."""
+"""The ee methods, and the counts and durations of them that `telemetry` reports."""
 
 import os
 import time
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, get_args, get_type_hints
@@ -15,8 +16,7 @@ from gateway.core.errors import Denied, Rule, invalid_params
 from gateway.core.methods import Effect, MethodTable, Who
 from gateway.planes.ee import wire
 from gateway.planes.ee.codec import MAX_FRAME_BYTES
-from gateway.planes.ee.statistics import Statistics
-from gateway.planes.ee.wire import PREFIX
+from gateway.planes.ee.wire import PREFIX, MethodStatistics
 from gateway.planes.framing import encode_json
 from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft, Pack
 from gateway.services.memory.ranking import Query
@@ -25,6 +25,33 @@ from gateway.system.paths import is_within
 
 SHUTDOWN = PREFIX + "shutdown"
 _ENVELOPE_BYTES = 32 * 1024  # Room for the longest ids, fully escaped.
+_RECENT_CALLS = 1024
+
+
+class Statistics:
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self._calls: Counter[str] = Counter()
+        self._errors: Counter[str] = Counter()
+        self._recent: defaultdict[str, deque[float]] = defaultdict(
+            lambda: deque(maxlen=_RECENT_CALLS)
+        )
+
+    def record(self, method: str, seconds: float, *, failed: bool) -> None:
+        self._calls[method] += 1
+        self._errors[method] += failed
+        self._recent[method].append(round(seconds * 1000, 3))
+
+    def uptime_ms(self) -> int:
+        return int((time.monotonic() - self._started) * 1000)
+
+    def by_method(self) -> dict[str, MethodStatistics]:
+        summary = {}
+        for method, recent in self._recent.items():
+            times = sorted(recent)
+            p50, p99 = times[len(times) // 2], times[len(times) * 99 // 100]
+            summary[method] = MethodStatistics(self._calls[method], self._errors[method], p50, p99)
+        return summary
 
 
 @dataclass

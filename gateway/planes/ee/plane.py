@@ -17,8 +17,7 @@ from gateway.planes.channel import Channel, Inspector
 from gateway.planes.conversation import converse
 from gateway.planes.ee import wire
 from gateway.planes.ee.codec import EeCodec, encode_frame
-from gateway.planes.ee.methods import METHODS, SHUTDOWN, Context, require_workspace
-from gateway.planes.ee.statistics import Statistics
+from gateway.planes.ee.methods import METHODS, SHUTDOWN, Context, Statistics, require_workspace
 from gateway.planes.framing import salvage
 from gateway.services.memory.service import Memories
 from gateway.system.sockets import Connection

@@ -15,8 +15,8 @@ from gateway.planes.nebula.wire import (
     Text,
     WindowParams,
 )
+from gateway.services.agents.messages import DelegationView
 from gateway.services.agents.roster import ManagedAgent
-from gateway.services.agents.talking import DelegationView
 from gateway.services.repo.model import Worktree
 from gateway.services.terminal import views
 

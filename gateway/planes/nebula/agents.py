@@ -9,7 +9,7 @@ from gateway.planes.nebula import agent_wire as wire
 from gateway.planes.nebula.context import METHODS, Context
 from gateway.planes.nebula.wire import Acted, NewTabParams
 from gateway.services.agents.roster import Agent
-from gateway.services.agents.starting import StartRequest
+from gateway.services.agents.start import StartRequest
 from gateway.services.repo.model import ForkRequest
 from gateway.services.terminal.handles import PaneControl
 

@@ -10,7 +10,7 @@ import trio
 
 from gateway.core.errors import Denied, GatewayError, Invalid, Refused, Rule, Unavailable
 from gateway.core.hosts import Destination, is_same_host
-from gateway.planes.net.swapping import Mask, with_keys
+from gateway.planes.net.key_masking import Mask, with_keys
 from gateway.services.network.http_end import HttpEnd
 from gateway.services.network.keys import HiddenKeys
 from gateway.services.network.upstream import Headers, Route

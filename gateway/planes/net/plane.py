@@ -13,7 +13,7 @@ from gateway.core.errors import Ended, GatewayError, Invalid, Unavailable
 from gateway.core.hosts import Destination
 from gateway.core.methods import Effect, MethodTable, Who
 from gateway.planes.net import dns
-from gateway.planes.net.carrying import Carrier
+from gateway.planes.net.connection import Carrier
 from gateway.services.network.grant_network import GrantNetwork
 from gateway.system.peers import Peer
 from gateway.system.tcp import TcpStream

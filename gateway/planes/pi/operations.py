@@ -12,10 +12,10 @@ from gateway.core.config import Action
 from gateway.core.errors import Refused
 from gateway.core.methods import Effect, MethodTable
 from gateway.planes.pi import wire
-from gateway.services.files import reading
+from gateway.services.files import reads
 from gateway.services.files.paths import parse_path
 from gateway.services.files.search import Searcher
-from gateway.services.files.writing import Writer
+from gateway.services.files.writes import Writer
 
 SLOW = frozenset({"fs.search", "fs.write", "fs.edit"})  # Each always gets a task of its own.
 _YEAR_10000 = 253_402_300_800
@@ -37,7 +37,7 @@ OPERATIONS: MethodTable[Context] = MethodTable()
 @OPERATIONS.add("fs.list", Action.FILES_READ, Effect.READS)
 async def fs_list(context: Context, params: wire.ListRequest) -> wire.ListResult:
     path = parse_path(params.path)
-    listing = await reading.list_directory(
+    listing = await reads.list_directory(
         context.authority, path, params.max_entries, may_wait=context.may_wait
     )
     folders, entry = listing.folders, wire.Entry
@@ -47,7 +47,7 @@ async def fs_list(context: Context, params: wire.ListRequest) -> wire.ListResult
 
 @OPERATIONS.add("fs.stat", Action.FILES_READ, Effect.READS)
 async def fs_stat(context: Context, params: wire.StatRequest) -> wire.StatResult:
-    found = reading.stat_path(context.authority, parse_path(params.path))
+    found = reads.stat_path(context.authority, parse_path(params.path))
     size = min(found.st_size, _MAX_SAFE_INTEGER)
     result = wire.StatResult("directory" if stat.S_ISDIR(found.st_mode) else "file", size)
     seconds, millis = divmod(found.st_mtime_ns // 1_000_000, 1000)
@@ -59,7 +59,7 @@ async def fs_stat(context: Context, params: wire.StatRequest) -> wire.StatResult
 @OPERATIONS.add("fs.read", Action.FILES_READ, Effect.READS)
 async def fs_read(context: Context, params: wire.ReadRequest) -> wire.ReadResult:
     limit = min(params.max_bytes, context.max_response_bytes)
-    page = await reading.read_page(
+    page = await reads.read_page(
         context.authority, parse_path(params.path), params.offset, limit, may_wait=context.may_wait
     )
     return wire.ReadResult(*page)

@@ -22,7 +22,7 @@ from gateway.planes.pi.codec import PiCodec, decode_request
 from gateway.planes.pi.operations import OPERATIONS
 from gateway.planes.pi.session import Session
 from gateway.services.files.search import Searcher
-from gateway.services.files.writing import Writer
+from gateway.services.files.writes import Writer
 from gateway.system.sockets import Connection
 
 _MAX_HOST_UNITS = 128

@@ -17,9 +17,9 @@ from gateway.planes.pi import wire
 from gateway.planes.pi.codec import decode_request, has_lone_surrogate
 from gateway.planes.pi.operations import OPERATIONS, SLOW, Context, shorten
 from gateway.planes.pi.replay import Replays
-from gateway.services.files.reading import WouldBlock
+from gateway.services.files.reads import WouldBlock
 from gateway.services.files.search import Searcher
-from gateway.services.files.writing import Writer
+from gateway.services.files.writes import Writer
 from gateway.system.turns import promptly
 
 _MAX_MESSAGE = 512  # Characters, so at most the 1,024 UTF-16 units that Pi allows.

@@ -1,7 +1,8 @@
 """Following which agent is in which pane, and what it is doing."""
 
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,23 +10,24 @@ import trio
 
 from gateway.core.audit import AuditLog
 from gateway.core.config import AgentKind
-from gateway.core.errors import NotFound
+from gateway.core.errors import GatewayError, NotFound
+from gateway.core.grants import Grant
 from gateway.core.registry import Registry
 from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks
-from gateway.services.agents import screen_rules
-from gateway.services.agents.hooks import Report
+from gateway.hook import MAX_MISSED_BYTES, missed_name
+from gateway.services.agents.hooks import Report, read_report
 from gateway.services.agents.kinds import identify
-from gateway.services.agents.missed_hooks import take_missed
-from gateway.services.agents.presence import Presence, TurnEnd
 from gateway.services.agents.roster import MAX_REASON_CHARACTERS, Agent, Roster
-from gateway.services.agents.screen_rules import Sighting
+from gateway.services.agents.state import Presence, Sighting, TurnEnd, classify
+from gateway.services.sandbox import private
 from gateway.services.terminal import events
 from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.service import Observation
 from gateway.services.terminal.shells import is_bare_shell
-from gateway.system import process_trees
+from gateway.system import nofollow, process_trees
 from gateway.system.errors import HostError
+from gateway.system.paths import Paths
 
 
 @dataclass(frozen=True)
@@ -289,7 +291,7 @@ class Detection:
     async def look(self, shell: Shell, kind: AgentKind) -> Look:
         rows, title = await self._terminals.screen(shell)
         self._announce(ScreenRead(shell, rows))
-        return Look(rows, screen_rules.classify(self._settings.config.agents, kind, rows, title))
+        return Look(rows, classify(self._settings.config.agents, kind, rows, title))
 
     async def _read_screen(self, shell: Shell, presence: Presence, kind: AgentKind) -> None:
         before = shell.pane.seq, presence.hooks
@@ -313,3 +315,16 @@ class Detection:
         if shell in self.launching and (agent := self._active_in(shell)):
             return agent.kind  # Its configured command may have any name.
         return identify(self._settings.config, front.argv)
+
+
+# The last hook that an agent sent while no daemon was running. `gateway/hook.py` leaves it.
+
+
+def take_missed(paths: Paths, grant: Grant, pane_id: int) -> Report | None:
+    folder = grant.directory.path if grant.rules.trusted else private.tmp_of(paths, grant)
+    file = f"{os.path.realpath(folder)}/{missed_name(pane_id)}"
+    with suppress(OSError, GatewayError):
+        if payload := nofollow.read(file, MAX_MISSED_BYTES):
+            nofollow.remove(file)
+            return read_report(payload)
+    return None

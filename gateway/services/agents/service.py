@@ -21,12 +21,12 @@ from gateway.core.text import readable
 from gateway.services.agents.detection import AgentEvent, Detection, StateChanged
 from gateway.services.agents.hooks import Report, read_report, reply_with
 from gateway.services.agents.kinds import identify, kind_called, launch_command
-from gateway.services.agents.notifying import Notifier
-from gateway.services.agents.presence import Presence
-from gateway.services.agents.resuming import as_it_was, has_same_rights
+from gateway.services.agents.messages import DelegationView, Settled, Talking
+from gateway.services.agents.notifications import Notifier
+from gateway.services.agents.resume import as_it_was, has_same_rights
 from gateway.services.agents.roster import Agent, Roster
-from gateway.services.agents.starting import Starter, StartOptions, StartRequest, root_for
-from gateway.services.agents.talking import DelegationView, Settled, Talking
+from gateway.services.agents.start import Starter, StartOptions, StartRequest, root_for
+from gateway.services.agents.state import Presence
 from gateway.services.agents.turns import Turns
 from gateway.services.history.service import History
 from gateway.services.memory.briefing import Briefings

@@ -11,7 +11,7 @@ from gateway.core.grants import Grant
 from gateway.core.secret_formats import redact
 from gateway.services.agents.detection import AgentEvent, Heard, Left, ScreenRead, StateChanged
 from gateway.services.agents.hooks import Report
-from gateway.services.agents.presence import Presence
+from gateway.services.agents.state import Presence
 from gateway.services.history.recording import Recording
 from gateway.services.history.records import ToolCall
 from gateway.services.history.service import History

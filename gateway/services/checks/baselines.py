@@ -11,7 +11,7 @@ import trio
 from gateway.core.authority import Authority
 from gateway.core.errors import Refused
 from gateway.services.checks.asp import Baseline
-from gateway.services.checks.hashing import Hashed, hash_all
+from gateway.services.checks.blob_ids import Hashed, hash_all
 from gateway.services.checks.trees import MAX_FILES, DiskTree, GitTree, Snapshot, Tree, rows_of
 from gateway.services.files.paths import is_clean
 from gateway.services.repo.contents import Contents

@@ -19,8 +19,8 @@ from gateway.core.globs import Globs, compiled
 from gateway.core.grants import Grant
 from gateway.core.methods import Effect, MethodTable
 from gateway.services.checks import asp
-from gateway.services.checks.containment import Failure, contain, contain_diagnostic
-from gateway.services.checks.material import Material
+from gateway.services.checks.check_input import Material
+from gateway.services.checks.sanitize import Failure, contain, contain_diagnostic
 from gateway.services.checks.trees import MAX_BLOB_BYTES, GitTree, Tree
 from gateway.system.peers import Peer
 

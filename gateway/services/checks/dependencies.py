@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gateway.core.authority import Authority
 from gateway.core.config import Action, ProviderSettings
 from gateway.core.globs import Globs, compiled
-from gateway.services.checks.containment import Failure
+from gateway.services.checks.sanitize import Failure
 from gateway.services.sandbox.protection import walk
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Mount, guarded, hidden

@@ -9,11 +9,11 @@ import trio
 from gateway.core.config import ProviderSettings
 from gateway.core.errors import GatewayError
 from gateway.core.grants import Grant
-from gateway.services.checks import confinement, dependencies
+from gateway.services.checks import dependencies, sandbox
 from gateway.services.checks.callbacks import Job
-from gateway.services.checks.containment import Failure
-from gateway.services.checks.material import Material, View
+from gateway.services.checks.check_input import Material, View
 from gateway.services.checks.process import Running, Services, initialize, launch
+from gateway.services.checks.sanitize import Failure
 from gateway.system.sandbox import Mount
 
 QUARANTINE_AFTER = 3  # Failures in a row.
@@ -144,7 +144,7 @@ class Provider:
     def _watch(self, running: Running, *, until_quiet: bool) -> None:
         async def watch(scope: trio.CancelScope) -> None:
             with scope:
-                if failure := await confinement.watch_usage(
+                if failure := await sandbox.watch_usage(
                     running.pid, self.settings, until_quiet=until_quiet
                 ):
                     running.link.fail(failure)

@@ -1,9 +1,9 @@
 """What `host/status` and `host/capabilities` say of the providers."""
 
 from gateway.core.config import CheckBudgets
-from gateway.services.checks import confinement
+from gateway.services.checks import sandbox
 from gateway.services.checks.asp import Json
-from gateway.services.checks.material import Material
+from gateway.services.checks.check_input import Material
 from gateway.services.checks.provider import Provider
 from gateway.services.checks.verdicts import APPLYING, HOST, ISOLATED, Account
 
@@ -31,7 +31,7 @@ def _describe(provider: Provider, *, is_owner: bool) -> Json:
         "required": provider.settings.required,
         "capabilityFamilies": _families(provider),
         "grantedPermissions": running.granted if running else None,
-        "limits": confinement.enforced_limits(provider.settings),
+        "limits": sandbox.enforced_limits(provider.settings),
         "metrics": {
             "requests": provider.requests,
             "failures": provider.failures,

@@ -12,19 +12,19 @@ from gateway.core.config import Action
 from gateway.core.errors import Denied, Refused, Rule
 from gateway.core.grants import Grant
 from gateway.core.registry import Follower
-from gateway.services.checks import asp, confinement
+from gateway.services.checks import asp, sandbox
 from gateway.services.checks.baselines import Baselines
 from gateway.services.checks.callbacks import Job
-from gateway.services.checks.containment import Failure
-from gateway.services.checks.inspecting import inspect
-from gateway.services.checks.judging import judge
-from gateway.services.checks.material import Material
+from gateway.services.checks.check_input import Material
+from gateway.services.checks.edit_plans import Proposals
+from gateway.services.checks.evaluation import judge
+from gateway.services.checks.inspection import inspect
 from gateway.services.checks.process import PROFILE_NAME, Services
-from gateway.services.checks.proposals import Proposals
 from gateway.services.checks.provider import Provider
+from gateway.services.checks.sanitize import Failure
 from gateway.services.checks.trials import Trial, try_out
 from gateway.services.checks.verdicts import Account, CallSite, Report, policy_digest
-from gateway.services.files.writing import Writer
+from gateway.services.files.writes import Writer
 from gateway.services.repo.changed_paths import Changed
 from gateway.services.repo.contents import Contents
 from gateway.services.repo.service import Repositories
@@ -70,7 +70,7 @@ class Checks(Follower):
         """As the config has them now. One whose settings changed starts afresh."""
         known, enrolled = (
             self._desk(authority).providers,
-            confinement.enrolled(self._settings.config),
+            sandbox.enrolled(self._settings.config),
         )
         for name in [name for name in known if known[name].settings != enrolled.get(name)]:
             known.pop(name).retire()

@@ -14,7 +14,7 @@ import trio
 from gateway.core.errors import Refused
 from gateway.core.workspaces import Root
 from gateway.services.checks.asp import Baseline, blob_id
-from gateway.services.checks.hashing import Hashed, hash_all, unknown_blob
+from gateway.services.checks.blob_ids import Hashed, hash_all, unknown_blob
 from gateway.services.files.paths import is_clean
 from gateway.services.repo.contents import Contents, Receiver
 from gateway.system import directories

@@ -8,10 +8,10 @@ import trio
 from gateway.core.globs import compiled
 from gateway.core.settings import Settings
 from gateway.services.checks import asp
-from gateway.services.checks.containment import Failure
-from gateway.services.checks.judging import assess, deadline_for, looked_at, shortfall
-from gateway.services.checks.material import Material
+from gateway.services.checks.check_input import Material
+from gateway.services.checks.evaluation import assess, deadline_for, looked_at, shortfall
 from gateway.services.checks.provider import Provider
+from gateway.services.checks.sanitize import Failure
 
 _SAMPLE_FILES = 8
 

@@ -9,8 +9,8 @@ from msgspec import UNSET, UnsetType
 
 from gateway import __version__
 from gateway.services.checks.asp import Baseline, Closed, Degradation, Diagnostic, Json, digest
-from gateway.services.checks.containment import contain
 from gateway.services.checks.provider import Provider
+from gateway.services.checks.sanitize import contain
 from gateway.system.timestamps import timestamp
 
 CallSite = Literal["interactive", "gate", "sweep"]

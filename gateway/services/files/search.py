@@ -14,7 +14,7 @@ import trio
 from gateway.core.authority import Authority
 from gateway.core.errors import Refused
 from gateway.services.files.paths import is_clean
-from gateway.services.files.reading import stat_path
+from gateway.services.files.reads import stat_path
 from gateway.services.repo import layout
 from gateway.system import processes
 from gateway.system.command import Command

@@ -10,7 +10,7 @@ import msgspec
 from gateway.core.errors import NotFound
 from gateway.core.policy import PathPolicy
 from gateway.services.history import views
-from gateway.services.history.comparing import Comparer, diffstat, left_out_of, shown
+from gateway.services.history.diffs import Comparer, diffstat, left_out_of, shown
 from gateway.services.history.records import Checkpoint, Series, Snapshot
 from gateway.services.history.workspace import WorkspaceHistory
 from gateway.system.timestamps import timestamp_of

@@ -20,7 +20,7 @@ from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks, open_tasks, together
 from gateway.core.text import listed
 from gateway.services.history import trees, views
-from gateway.services.history.comparing import left_out_of
+from gateway.services.history.diffs import left_out_of
 from gateway.services.history.histories import Histories
 from gateway.services.history.recording import Recording
 from gateway.services.history.records import PendingUndo, Series, Snapshot

@@ -14,10 +14,10 @@ from gateway.core.settings import Settings
 from gateway.core.tasks import together
 from gateway.core.workspaces import Root
 from gateway.services.history.records import SavedGit, Snapshot
-from gateway.services.history.scanning import Choices, Scan
+from gateway.services.history.scan import Choices, Scan
 from gateway.services.history.store import Store
 from gateway.services.repo import index_rows
-from gateway.services.repo.ignoring import Ignoring
+from gateway.services.repo.ignored_files import Ignoring
 from gateway.services.repo.service import Repositories
 from gateway.services.repo.states import State, States, commit_of
 from gateway.system.errors import HostError

@@ -1,16 +1,15 @@
 """A workspace's history on disk: one SQLite file. Every method blocks."""
 
 import sqlite3
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from gateway.core.errors import StorageError
-from gateway.services.history import chunks
-from gateway.services.history.chunks import Chunk
 from gateway.services.history.records import (
     Checkpoint,
     PendingUndo,
@@ -58,6 +57,61 @@ _decode_scanned = msgspec.msgpack.Decoder(ScannedFolder).decode
 KnownFiles = dict[bytes, tuple[tuple[int, ...], bytes]]
 ScannedFolders = dict[bytes, tuple[ScannedFolder, KnownFiles] | None]
 LineCount = tuple[int, int] | None  # Lines added and removed. None for a binary file.
+CHUNK_BYTES = 128 << 10
+ROW_BYTES = 80  # What an object takes in the store beyond its content.
+
+
+# Compressing objects for the store. Small ones share a chunk.
+#
+# One at a time they would take twice as long and half as much room again, and each would hand
+# Python's lock from one thread to another.
+
+
+class Placed(NamedTuple):
+    """Where an object is in its chunk."""
+
+    id: bytes
+    start: int
+    size: int
+    stored_size: int  # Its share of the compressed chunk, and its row.
+
+
+class Chunk(NamedTuple):
+    compressed: bytes
+    objects: list[Placed]
+
+
+def pack(contents: Mapping[bytes, bytes]) -> list[Chunk]:
+    """`contents` are by id."""
+    groups: list[list[bytes]] = []
+    room = 0
+    for id, content in contents.items():
+        if len(content) >= room:
+            groups.append([])
+            room = CHUNK_BYTES
+        groups[-1].append(id)
+        room -= len(content)
+    return [_chunk(ids, contents) for ids in groups]
+
+
+def _chunk(ids: list[bytes], contents: Mapping[bytes, bytes]) -> Chunk:
+    whole = b"".join([contents[id] for id in ids])
+    compressed, placed, start = zlib.compress(whole, 1), [], 0
+    for id in ids:
+        size = len(contents[id])
+        placed.append(
+            Placed(id, start, size, size * len(compressed) // (len(whole) or 1) + ROW_BYTES)
+        )
+        start += size
+    return Chunk(compressed, placed)
+
+
+def unpack(compressed: bytes) -> bytes:
+    """Empty if it is damaged, which the objects' hashes then show."""
+    try:
+        return zlib.decompress(compressed)
+    except zlib.error:
+        return b""
 
 
 class Store:
@@ -98,8 +152,8 @@ class Store:
         last, content = self._last_chunk
         if last != id:
             rows = self._rows("SELECT content FROM chunks WHERE id = ?", id)
-            content = chunks.unpack(rows[0][0]) if rows else b""
-            if len(content) <= chunks.CHUNK_BYTES:
+            content = unpack(rows[0][0]) if rows else b""
+            if len(content) <= CHUNK_BYTES:
                 self._last_chunk = id, content
         return content
 
@@ -125,7 +179,7 @@ class Store:
     def add(self, content: bytes) -> bytes:
         """Returns its id."""
         id = object_id(content)
-        self.add_scanned(b"", chunks.pack(self.lacking({id: content})), {})
+        self.add_scanned(b"", pack(self.lacking({id: content})), {})
         return id
 
     # What scans know
@@ -294,10 +348,10 @@ def _pack_again(db: sqlite3.Connection, chunk: int, places: list[tuple[bytes, in
     rows = (
         db.execute("SELECT content FROM chunks WHERE id = ?", (chunk,)).fetchall() if places else []
     )
-    whole = chunks.unpack(rows[0][0]) if rows else b""
+    whole = unpack(rows[0][0]) if rows else b""
     db.execute("DELETE FROM chunks WHERE id = ?", (chunk,))
     db.executemany("DELETE FROM objects WHERE id = ?", [place[:1] for place in places]).close()
-    _put_chunks(db, chunks.pack({id: whole[start : start + size] for id, start, size in places}))
+    _put_chunks(db, pack({id: whole[start : start + size] for id, start, size in places}))
 
 
 def _put_checkpoint(db: sqlite3.Connection, checkpoint: Checkpoint) -> None:

@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
-from gateway.services.history.comparing import is_among, shown
+from gateway.services.history.diffs import is_among, shown
 from gateway.services.history.records import Checkpoint, Restore, SavedGit, Snapshot
 from gateway.services.history.store import Store
 from gateway.services.history.trees import (

@@ -15,7 +15,7 @@ from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks
 from gateway.services.memory.model import Embeddings
 from gateway.system.database import Database
-from gateway.system.exiting import NATIVE_THREAD
+from gateway.system.process_exit import NATIVE_THREAD
 
 if TYPE_CHECKING:
     from gateway.services.memory.encoder import Encoder

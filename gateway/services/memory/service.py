@@ -1,7 +1,8 @@
 """Writing and finding memories."""
 
+import re
 import sqlite3
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from itertools import chain, zip_longest
@@ -18,14 +19,14 @@ from gateway.core.config import Action
 from gateway.core.errors import Refused, invalid_params
 from gateway.core.grants import Grant
 from gateway.core.registry import Follower
+from gateway.core.secret_formats import name_of_secret_in
 from gateway.core.settings import Settings
 from gateway.core.tasks import open_tasks
-from gateway.services.memory import anchors, curation, packs, store
+from gateway.services.memory import anchors, maintenance, packs, store
 from gateway.services.memory.embedding import Embedder, Shelf
+from gateway.services.memory.maintenance import Line
 from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft, Hit, Memory, Mode, Pack, Stored
 from gateway.services.memory.ranking import Query, rank
-from gateway.services.memory.screening import refuse_credentials
-from gateway.services.memory.transfer import Line
 from gateway.system.database import Database
 from gateway.system.private_files import make_private_directory
 
@@ -34,6 +35,9 @@ MAX_PACK_CANDIDATES = 200
 WARM_UP_SECONDS = 5
 _RECENT_OF_EACH_KIND = 20
 _DELETED = "the memory store was deleted or replaced during this write; write it again"
+
+# A token looks like any short hash, so each candidate is looked up.
+_MAYBE_TOKEN = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
 
 
 class Memories(Follower):
@@ -77,7 +81,7 @@ class Memories(Follower):
         with closing(await trio.to_thread.run_sync(Database, source, store.MIGRATIONS)) as former:
             if target.exists():
                 shelf = await self._shelf_of(new)
-                await shelf.database.write(partial(curation.merge, other=former))
+                await shelf.database.write(partial(maintenance.merge, other=former))
                 shelf.behind = True
             else:
                 await trio.to_thread.run_sync(former.copy_to, target)
@@ -154,35 +158,35 @@ class Memories(Follower):
             authority.require_owner("listing forgotten memories")
 
         def work(db: Connection) -> list[Memory]:
-            found = curation.latest(db, kinds, limit, forgotten=forgotten)
+            found = maintenance.latest(db, kinds, limit, forgotten=forgotten)
             return [anchors.present(authority, store.fetch(db, seq)) for seq in found]
 
         return await self._read(authority, work)
 
     async def mark(self, authority: Authority, ids: Sequence[str], *, forget: bool) -> int:
         """Forget or restore memories. Returns how many changed."""
-        work = partial(curation.mark, grant=authority.grant, ids=ids, forget=forget)
+        work = partial(maintenance.mark, grant=authority.grant, ids=ids, forget=forget)
         return await self._change(authority, work)
 
     async def mark_author(self, authority: Authority, author: store.Author, *, forget: bool) -> int:
         """Forget or restore all that one generation wrote."""
         authority.require_owner("forgetting or restoring by author")
-        work = partial(curation.mark_authors, authors=[author], forget=forget)
+        work = partial(maintenance.mark_authors, authors=[author], forget=forget)
         return await self._change(authority, work)
 
     async def withdraw(self, authority: Authority, revoked: Sequence[Grant]) -> int:
         """Forget all that the caller's revoked descendants wrote."""
         authors = [store.Author.of(grant) for grant in revoked if authority.grant.governs(grant)]
-        work = partial(curation.mark_authors, authors=authors, forget=True)
+        work = partial(maintenance.mark_authors, authors=authors, forget=True)
         return await self._change(authority, work)
 
     async def export_page(self, authority: Authority, after: int) -> tuple[list[store.Record], int]:
-        work = partial(curation.export_page, authority=authority, after=after)
+        work = partial(maintenance.export_page, authority=authority, after=after)
         return await self._read(authority, work)
 
     async def import_lines(self, authority: Authority, lines: dict[int, Line]) -> int:
         work = partial(
-            curation.import_lines,
+            maintenance.import_lines,
             authority=authority,
             quota=self._quota(authority),
             lines=lines,
@@ -339,3 +343,15 @@ def _anchored(
                 if len(found) > MAX_PACK_CANDIDATES:
                     return list(found)
     return list(found)
+
+
+# Keeping real credentials out of memory. A note that only talks about them is fine.
+
+
+def refuse_credentials(texts: Iterable[str], is_token: Callable[[str], bool]) -> None:
+    text = "\n".join(texts)
+    found = name_of_secret_in(text)
+    if not found and any(map(is_token, _MAYBE_TOKEN.findall(text))):
+        found = "a gatewayd token"
+    if found:
+        raise Refused("secret_refused", f"the memory holds {found}; say where it is kept instead")

@@ -30,7 +30,7 @@ from gateway.services.network.grant_network import (
     Shared,
 )
 from gateway.services.network.keys import keys_of
-from gateway.services.network.publishing import PublishedPorts
+from gateway.services.network.published_ports import PublishedPorts
 from gateway.services.network.trust import Issuer
 from gateway.services.network.upstream import PROXY_VARIABLES, proxies_in, without_passwords
 from gateway.services.notices import Notices

@@ -15,7 +15,7 @@ from gateway.services.repo import layout
 from gateway.services.repo.for_sandboxes import shared_mounts
 from gateway.services.repo.forks import MARK
 from gateway.services.repo.git import AS_GATEWAYD, SCRATCH, Git, output
-from gateway.services.repo.merging import Tip
+from gateway.services.repo.merge import Tip
 from gateway.services.repo.model import Worktree
 from gateway.services.repo.private.service import PrivateDirectories
 from gateway.services.repo.states import OBJECTS_ASIDE, States

@@ -12,7 +12,7 @@ from gateway.core.authority import Authority
 from gateway.core.errors import Refused
 from gateway.core.text import listed
 from gateway.core.workspaces import Root
-from gateway.services.repo.ignoring import Ignoring
+from gateway.services.repo.ignored_files import Ignoring
 from gateway.system import nofollow
 
 INCLUDE_FILE = ".worktreeinclude"

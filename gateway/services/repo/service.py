@@ -18,7 +18,6 @@ from gateway.core.tasks import Tasks, open_tasks
 from gateway.core.workspaces import Root
 from gateway.services.notices import Notices, Place
 from gateway.services.repo import for_sandboxes, layout, patches
-from gateway.services.repo.cleaning import survey
 from gateway.services.repo.contents import Contents, PrivateView, parse_rows
 from gateway.services.repo.finished_forks import FinishedFork
 from gateway.services.repo.for_sandboxes import GitPart
@@ -26,9 +25,9 @@ from gateway.services.repo.fork_plans import plan_fork
 from gateway.services.repo.forks import Forks
 from gateway.services.repo.git import Git
 from gateway.services.repo.hazards import GitHazards, Start, note_start
-from gateway.services.repo.ignoring import Ignoring
+from gateway.services.repo.ignored_files import Ignoring
 from gateway.services.repo.included_files import copy_included
-from gateway.services.repo.merging import Merging
+from gateway.services.repo.merge import Merging
 from gateway.services.repo.model import ForkRequest, Survey, Worktree
 from gateway.services.repo.named_files import NamedFiles
 from gateway.services.repo.patches import Pair
@@ -37,6 +36,7 @@ from gateway.services.repo.private.service import PrivateDirectories
 from gateway.services.repo.private.settings import rights_of
 from gateway.services.repo.states import States
 from gateway.services.repo.user_config import UserConfig, UserConfigs
+from gateway.services.repo.worktree_cleanup import survey
 from gateway.services.repo.worktrees import Worktrees
 from gateway.system.errors import HostError
 from gateway.system.folder_events import FolderEvents

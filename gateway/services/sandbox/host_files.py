@@ -14,12 +14,12 @@ from gateway.core.config import Action, AgentKind
 from gateway.core.registry import Registry
 from gateway.core.rules import Rules
 from gateway.core.settings import Settings
-from gateway.services.sandbox import agent_state, host_secrets, interpreters, private, writable_path
+from gateway.services.sandbox import agent_files, host_secrets, interpreters, private
 from gateway.services.sandbox.followed_files import Followed
-from gateway.services.sandbox.host_view import HostView, is_usable
+from gateway.services.sandbox.host_view import MAX_LINKS_FOLLOWED, HostView, is_usable
 from gateway.services.sandbox.stores import Stores
 from gateway.services.sandbox.tool_settings import ToolSettings
-from gateway.system import installation, scrubbing, toolchains
+from gateway.system import credential_filter, installation, toolchains
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Mount
 from gateway.system.system_mounts import is_system
@@ -83,14 +83,14 @@ class HostFiles:
             view.put(mount)
         _show_profile_mounts(view, rules, reads_all=reads_all)
         folder = private.stores_of(self._paths, grant, rules)
-        hidden_key = env.get(agent_state.CLAUDES_KEY) if rules.is_filtered else None
-        state = agent_state.AgentState(view, kind or AgentKind(), folder, hidden_key)
+        hidden_key = env.get(agent_files.CLAUDES_KEY) if rules.is_filtered else None
+        state = agent_files.AgentState(view, kind or AgentKind(), folder, hidden_key)
         state.show(environ)
         settings = ToolSettings(view, environ, env)
         stores = Stores(view, folder, environ, chosen, settings.texts)
         self._show_toolchains(view, stores, env, path_entries)
         interpreters.show_for_root(view, path_entries)
-        writable_path.show(view, path_entries, main_checkout)
+        show(view, path_entries, main_checkout)
         interpreters.show_programs(view, programs, main_checkout)
         stores.show_caches(path_entries)
         stores.show_pnpm_store()
@@ -109,8 +109,8 @@ class HostFiles:
                 env[name] = value
             elif any(fnmatchcase(name, pattern) for pattern in usual):
                 if _NAMES_REGISTRY.search(name):
-                    if len(value) <= scrubbing.MAX_LINE:
-                        env[name] = scrubbing.scrub_urls(value)
+                    if len(value) <= credential_filter.MAX_LINE:
+                        env[name] = credential_filter.scrub_urls(value)
                 elif not _URL_WITH_PASSWORD.search(value) or (kind and _NAMES_PROXY.search(name)):
                     env[name] = value
         # uv warns at each install that it cannot link from its cache, which is another mount.
@@ -144,7 +144,7 @@ class HostFiles:
         for folder in folders:
             inside = view.landing(folder)
             if folder not in managed and (real := view.on_host(inside)) and not is_system(real):
-                view.show_linked_tools(inside, agent_state.links_in(real, 2))
+                view.show_linked_tools(inside, agent_files.links_in(real, 2))
 
 
 def _show_profile_mounts(view: HostView, rules: Rules, *, reads_all: bool) -> None:
@@ -164,3 +164,39 @@ def _show_profile_mounts(view: HostView, rules: Rules, *, reads_all: bool) -> No
             links[inside] = view.mask_secrets(inside)
     for inside, found in links.items():
         view.show_link_targets(inside, found)
+
+
+# The part of the PATH that leads through places where agents can write.
+
+
+def show(view: HostView, entries: list[str], main_checkout: str | None) -> None:
+    """Make the programs of those `entries` work, as far as no agent chose where they lead."""
+    # What this sandbox is about to be given counts too, so that its symlinks are recorded in time.
+    writable = [*view.checkouts, *view.settings.writable.given(), *view.shared]
+    links: list[str] = []
+    for entry in entries:
+        if not os.path.isdir(entry) or view.is_closed(os.path.realpath(entry)):
+            continue
+        if not any(map(view.is_in_checkout, toolchains.spellings(entry))):
+            if view.settings.writable.holding(entry) and view.follow(entry):
+                for part in toolchains.installation(entry, view.home):
+                    view.show_tool(part)
+            links += toolchains.passed_over(entry, writable) if view.has(entry) else []
+        elif not view.has(entry) and not (
+            main_checkout and interpreters.show_environment(view, f"{entry}/any", main_checkout)
+        ):
+            view.tell_missing(entry, "agents can write it, though it is on the PATH")
+    for link in links[:MAX_LINKS_FOLLOWED]:
+        if os.path.isfile(link) and os.access(link, os.X_OK):
+            _show_linked_program(view, link)
+
+
+def _show_linked_program(view: HostView, link: str) -> None:
+    real = view.follow(link, quietly=True)
+    if real and not host_secrets.is_secret(view.settings.policy, real):
+        if not view.is_in_checkout(real) and not is_system(real):
+            for part in toolchains.beside(real, view.home):
+                view.show_tool(part)
+        if not view.has(link) and not view.is_closed(real):
+            view.show(link, real)
+    interpreters.show_recognised(view, link)

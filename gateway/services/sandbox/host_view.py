@@ -12,7 +12,7 @@ from contextlib import suppress
 from gateway.core.settings import Settings
 from gateway.services.sandbox import host_secrets
 from gateway.system import installation, toolchains
-from gateway.system.layering import Entry
+from gateway.system.layered_folder import Entry
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Mount
 from gateway.system.system_mounts import system_mounts

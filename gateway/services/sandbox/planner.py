@@ -20,9 +20,9 @@ from gateway.services.repo import for_sandboxes
 from gateway.services.repo.for_sandboxes import GitPart
 from gateway.services.repo.service import Repositories
 from gateway.services.sandbox import private
-from gateway.services.sandbox.crowding import is_crowded
 from gateway.services.sandbox.followed_files import Followed
 from gateway.services.sandbox.host_files import HostFiles
+from gateway.services.sandbox.mount_limit import is_crowded
 from gateway.services.sandbox.project_settings import with_private_settings
 from gateway.services.sandbox.protection import (
     ProtectedPaths,

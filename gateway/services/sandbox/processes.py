@@ -15,13 +15,7 @@ from gateway.core.authority import Authority
 from gateway.core.grants import Grant, Tally
 from gateway.core.registry import Follower, Registry
 from gateway.system.errors import HostError
-from gateway.system.killing import (
-    Targets,
-    end_in_time,
-    end_processes,
-    find_sandboxes,
-    still_running,
-)
+from gateway.system.kill import Targets, end_in_time, end_processes, find_sandboxes, still_running
 from gateway.system.lock import daemon_lock
 from gateway.system.paths import GRANT_DIR_VARIABLE, Paths
 from gateway.system.process_identity import Identity, identify

@@ -6,17 +6,19 @@ mounted at that same path, so that the project works on both sides.
 
 import glob
 import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gateway.services.sandbox import pnpm
 from gateway.services.sandbox.host_view import HostView, is_usable
 from gateway.services.sandbox.tool_settings import PNPM_SETTINGS
-from gateway.system import layering, toolchains
+from gateway.system import layered_folder, toolchains
 from gateway.system.paths import is_within
 from gateway.system.private_files import make_private_directory
 from gateway.system.sandbox import Mount
+from gateway.system.toolchains import normalized, read_real_file
 
 CACHES = "/.gatewayd-caches"
 MAX_MOUNTS = 128  # For the versions that one manager has installed.
@@ -46,6 +48,10 @@ _MOUNTED = {
     "java": (".m2/repository", ".gradle/caches", ".gradle/wrapper"),
     "yarn": (".cache/yarn",),
 }
+
+_MAX_MODULES_FILE_BYTES = 4 << 20
+_RECORDED = re.compile(r"""storeDir"?: {0,4}["']?(/[^\0\r\n"']{0,1000})/v\d+\b""")
+_CONFIGURED = re.compile(r"""(?m)^store(?:-dir|Dir) *[=:] *["']?([^\n"']+)""")
 
 
 class Manager(NamedTuple):
@@ -140,7 +146,7 @@ class Stores:
 
         if real and view.is_closed(real):
             return
-        entries = layering.entries_of(real, depth_of) if real else {}
+        entries = layered_folder.entries_of(real, depth_of) if real else {}
         mounted = [path for path, entry in (entries or {}).items() if entry.kind == "mount"]
         if entries is None or len(mounted) > MAX_MOUNTS:
             view.show_tool(place)
@@ -148,7 +154,7 @@ class Stores:
         elif mount := self._mount(manager.name, place):
             if real and manager is _PNPM:
                 self._set_pnpm_programs_apart(real, entries)
-            layering.update(Path(mount.source), real or "", entries)
+            layered_folder.update(Path(mount.source), real or "", entries)
             if real:
                 view.put_layer(mount, real, entries)
                 for path in (path for path in mounted if entries[path].kind == "mount"):
@@ -159,14 +165,14 @@ class Stores:
                     links = [path for path, entry in entries.items() if entry.kind == "link"]
                     view.show_linked_tools(mount.path, links)
 
-    def _set_pnpm_programs_apart(self, real: str, entries: dict[str, layering.Entry]) -> None:
+    def _set_pnpm_programs_apart(self, real: str, entries: dict[str, layered_folder.Entry]) -> None:
         """From pnpm 11 on, global programs are relative symlinks into the user's store, which
         gatewayd's own covers. So both are shown under another root, where those still hold."""
-        view, store = self._view, pnpm.configured_store(self._view, self._environ, self._texts)
+        view, store = self._view, configured_store(self._view, self._environ, self._texts)
         versions = glob.glob(f"{glob.escape(store or f'{real}/store')}/v[0-9]*/links")
         links = [path for path in map(view.follow, versions) if path and not view.is_closed(path)]
-        if links and entries.get("global") == layering.Entry("mount", ""):
-            entries["global"] = layering.Entry("link", f"{_APART}{real}/global")
+        if links and entries.get("global") == layered_folder.Entry("mount", ""):
+            entries["global"] = layered_folder.Entry("link", f"{_APART}{real}/global")
             for path in (f"{real}/global", *links):
                 view.put(Mount("read", _APART + path, path, guarded=True), path)
 
@@ -174,9 +180,9 @@ class Stores:
         """Unless it is told where, pnpm puts a store in a project that is on another mount."""
         view, texts = self._view, self._texts
         store = (
-            pnpm.store_in_use(view.root)
-            or pnpm.configured_store(view, self._environ, texts)
-            or pnpm.store_on_another_disk(view.root, view.home)
+            store_in_use(view.root)
+            or configured_store(view, self._environ, texts)
+            or store_on_another_disk(view.root, view.home)
             or f"{self.places[_PNPM.name]}/store"
         )
         if not is_within(store, view.root):
@@ -187,3 +193,46 @@ class Stores:
         texts[settings] = texts.get(settings, "") + f"store-dir={store}\n"
         if cache := self.env.get("pnpm_config_cache_dir"):
             texts[settings] += f"cache-dir={cache}\n"
+
+
+# Where pnpm keeps its store outside. It refuses a `node_modules` that came from another.
+
+
+def _stores_above(root: str) -> list[str]:
+    return [str(folder / ".pnpm-store") for folder in reversed(Path(root).parents)]
+
+
+def store_in_use(root: str) -> str | None:
+    """A sandbox can write the file that says so. It therefore only picks among usual places."""
+    with suppress(OSError):
+        modules = read_real_file(f"{root}/node_modules/.modules.yaml", _MAX_MODULES_FILE_BYTES)
+        start = max(modules.find(b"storeDir"), 0)
+        if recorded := _RECORDED.match(os.fsdecode(modules[start : start + 4096])):
+            store = normalized(recorded[1])
+            if store in _stores_above(root) or is_within(store, root):
+                return store
+    return None
+
+
+def configured_store(
+    view: HostView, environ: Mapping[str, str], texts: Mapping[str, str]
+) -> str | None:
+    """By the user's variables and settings files. `texts` has those files by their path."""
+    variables = ("pnpm_config_store_dir", "npm_config_store_dir")
+    named = [value for name, value in environ.items() if name.lower() in variables]
+    for name in (".config/pnpm/config.yaml", ".npmrc", PNPM_SETTINGS):
+        file = f"{view.home}/{name}"
+        for store in _CONFIGURED.findall(texts.get(file, ""))[-1:]:
+            named += [] if view.settings.writable.holding(file) else [store.strip()]
+    return next(map(normalized, filter(is_usable, map(os.path.expanduser, named))), None)
+
+
+def store_on_another_disk(root: str, home: str) -> str | None:
+    """pnpm then uses the highest folder of the root's file system that it can write."""
+    with suppress(OSError):
+        disk = os.stat(root).st_dev
+        for store in _stores_above(root) if disk != os.stat(home).st_dev else ():
+            folder = os.path.dirname(store)
+            if os.stat(folder).st_dev == disk and os.access(folder, os.W_OK):
+                return store
+    return None

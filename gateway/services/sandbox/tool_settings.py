@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gateway.services.sandbox import host_secrets, interpreters
 from gateway.services.sandbox.host_view import HostView
-from gateway.system import mount_points, scrubbing, toolchains
+from gateway.system import credential_filter, mount_points, toolchains
 from gateway.system.sandbox import Mount
 
 MAX_BYTES = 64 << 10
@@ -109,12 +109,12 @@ class ToolSettings:
             is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             text = content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
             if path.endswith((".toml", ".lock", "cargo/config")) or "\n[toolchain]" in f"\n{text}":
-                return scrubbing.scrub_toml(text)
+                return credential_filter.scrub_toml(text)
             if os.path.basename(path) in _VERSION_FILES:
-                return scrubbing.scrub_versions(text)
+                return credential_filter.scrub_versions(text)
             if path.endswith(".xml"):
-                return scrubbing.scrub_xml(text)
-            return scrubbing.scrub_lines(text, self._env)
+                return credential_filter.scrub_xml(text)
+            return credential_filter.scrub_lines(text, self._env)
         except OSError as error:
             view.tell_missing(path, f"it could not be read ({error.strerror})")
         except ValueError:  # Its message could quote a token.

@@ -9,7 +9,7 @@ import msgspec
 from gateway.core.config import Action
 from gateway.core.errors import Denied, Rule
 from gateway.core.rules import Rules, Scope
-from gateway.services.sandbox.crowding import fit
+from gateway.services.sandbox.mount_limit import fit
 from gateway.services.sandbox.protection import Protection, is_too_deep
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Mount, guarded

@@ -13,7 +13,7 @@ from gateway.core.settings import Settings
 from gateway.core.tasks import open_tasks
 from gateway.services.history.service import History
 from gateway.services.notices import Notices, Place
-from gateway.services.repo import left_behind
+from gateway.services.repo import failed_writes
 from gateway.services.repo.for_sandboxes import TRACE_FILE
 from gateway.services.repo.service import Repositories
 from gateway.services.sandbox import private
@@ -97,12 +97,14 @@ class SandboxWatch(Follower):
             return
         pinned = [path.removeprefix(f"{root}/") for path in self._pins.paths(grant)]
         pinned = [path for path in pinned if not path.startswith(("/", ".git/"))]
-        failures, end = await trio.to_thread.run_sync(left_behind.read_trace, trace, start, pinned)
+        failures, end = await trio.to_thread.run_sync(
+            failed_writes.read_trace, trace, start, pinned
+        )
         if not grant.closed.is_set():
             self._traces_read[grant] = end
         for failure in failures:
             index = await self._repositories.index_entries(grant, failure.paths)
-            if text := await trio.to_thread.run_sync(left_behind.explain, root, failure, index):
+            if text := await trio.to_thread.run_sync(failed_writes.explain, root, failure, index):
                 place, headline = Place(grant.workspace.path, root), "Git was left half done"
                 self._notices.report(place, "git.left_behind", text, headline=headline)
 

@@ -14,10 +14,10 @@ from gateway.services.repo.service import Repositories
 from gateway.services.terminal import escapes
 from gateway.services.terminal.events import CommandEnded, Inspected
 from gateway.services.terminal.pane import Pane, PaneRecord, Shell
+from gateway.services.terminal.pane_table import World
 from gateway.services.terminal.server import ROOT_OPTION, Server
 from gateway.services.terminal.shell_state import SETTLE_SECONDS, Front, Next
 from gateway.services.terminal.shells import MARK_VARIABLE, is_bare_shell
-from gateway.services.terminal.world import World
 from gateway.system import process_trees
 from gateway.system.errors import HostError
 from gateway.system.tmux_protocol import Output

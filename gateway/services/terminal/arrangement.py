@@ -5,9 +5,9 @@ from gateway.core.errors import NotFound, Refused, invalid_params
 from gateway.core.text import CONTROL_CHARACTER
 from gateway.services.terminal import layout
 from gateway.services.terminal.lifecycle import fit_terminals
-from gateway.services.terminal.mirror import Mirror
 from gateway.services.terminal.pane import Pane, Shell, Tab
-from gateway.services.terminal.world import last_used, require_own
+from gateway.services.terminal.pane_table import last_used, require_own
+from gateway.services.terminal.tmux_sync import Mirror
 
 MAX_LABEL_BYTES = 256
 

@@ -11,9 +11,9 @@ from gateway.core.errors import Refused, invalid_params
 from gateway.core.text import CONTROL_CHARACTER
 from gateway.services.terminal.events import Submitted
 from gateway.services.terminal.keys import NAMES, encode_key
-from gateway.services.terminal.mirror import Mirror
 from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.shell_state import Run
+from gateway.services.terminal.tmux_sync import Mirror
 from gateway.services.terminal.views import Snapshot
 from gateway.system import ttys
 

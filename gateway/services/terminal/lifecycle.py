@@ -19,14 +19,14 @@ from gateway.services.sandbox.processes import GrantProcesses
 from gateway.services.sandbox.service import Sandboxes, start_directory
 from gateway.services.terminal import layout
 from gateway.services.terminal.activity import storing
-from gateway.services.terminal.listing import list_panes
-from gateway.services.terminal.mirror import Mirror
 from gateway.services.terminal.pane import NewShell, Pane, PaneRecord, Planned, Shell
 from gateway.services.terminal.server import SESSION
 from gateway.services.terminal.shells import SHELLS, ShellCommand, find_shell, integrate
+from gateway.services.terminal.tmux_panes import list_panes
+from gateway.services.terminal.tmux_sync import Mirror
 from gateway.system import process_trees, ttys
 from gateway.system.errors import HostError
-from gateway.system.killing import Targets, end_in_time
+from gateway.system.kill import Targets, end_in_time
 from gateway.system.launcher import Launcher
 from gateway.system.paths import PANE_VARIABLE
 from gateway.system.process_identity import identify

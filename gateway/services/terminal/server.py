@@ -16,7 +16,7 @@ from gateway.services.terminal.shells import find_shell, integrate
 from gateway.system import processes, tmux_server
 from gateway.system.command import Command
 from gateway.system.errors import HostError
-from gateway.system.killing import is_running, wait_gone
+from gateway.system.kill import is_running, wait_gone
 from gateway.system.private_files import make_private_directory
 from gateway.system.process_identity import Identity
 from gateway.system.sockets import is_served

@@ -24,13 +24,13 @@ from gateway.services.terminal.execution import Executor
 from gateway.services.terminal.handles import PaneControl, PanePrompter, PaneReader, Parts
 from gateway.services.terminal.keyboard import Keyboard
 from gateway.services.terminal.lifecycle import Lifecycle
-from gateway.services.terminal.mirror import Mirror
 from gateway.services.terminal.pane import Shell
+from gateway.services.terminal.pane_table import EndedPane, require_own
 from gateway.services.terminal.screen import on_view
 from gateway.services.terminal.server import SESSION
+from gateway.services.terminal.tmux_sync import Mirror
 from gateway.services.terminal.views import AgentView, Snapshot, TaskState
 from gateway.services.terminal.waits import Waits
-from gateway.services.terminal.world import EndedPane, require_own
 from gateway.system.launcher import Launcher
 from gateway.system.tmux import TmuxGone
 

@@ -11,10 +11,10 @@ import trio
 from gateway.core.authority import Authority
 from gateway.core.errors import Refused
 from gateway.services.terminal.keyboard import Keyboard, Typing, check_line
-from gateway.services.terminal.mirror import Mirror
 from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.screen import last_lines
 from gateway.services.terminal.shell_state import Run
+from gateway.services.terminal.tmux_sync import Mirror
 from gateway.services.terminal.views import Lifecycle, RunOutcome, Snapshot, WaitState
 from gateway.system import process_trees
 

@@ -17,8 +17,8 @@ from gateway.core.hosts import Destination
 from gateway.planes.net import dns
 from gateway.planes.net.client_hello import Opening, OpeningReader
 from gateway.planes.net.forwarding import Forwarder
-from gateway.planes.net.swapping import Mask
-from gateway.services.network import names
+from gateway.planes.net.key_masking import Mask
+from gateway.services.network import grant_network
 from gateway.services.network.certificates import CertificateAuthority
 from gateway.services.network.http_end import HttpEnd
 from gateway.services.network.upstream import Route
@@ -70,12 +70,12 @@ def test_any_query_gets_a_reply_or_none(name):
 
 
 def test_names_keep_their_addresses_up_to_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(names, "MAX_NAMES", 2)
+    monkeypatch.setattr("gateway.services.network.grant_network.MAX_NAMES", 2)
     file = tmp_path / "names"
-    first = names.Names(file).address_of("a.test")
+    first = grant_network.Names(file).address_of("a.test")
     file.write_text(file.read_text() + "half")
-    second = names.Names(file).address_of("b.test")
-    again = names.Names(file)
+    second = grant_network.Names(file).address_of("b.test")
+    again = grant_network.Names(file)
     assert [again.name_at(address) for address in (first, second)] == ["a.test", "b.test"]
     assert again.address_of("c.test") is None and again.name_at("127.0.0.1") is None
 

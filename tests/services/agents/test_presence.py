@@ -1,8 +1,7 @@
 """What the screen may change of a state that a hook has set."""
 
 from gateway.services.agents.hooks import read_report
-from gateway.services.agents.presence import Presence
-from gateway.services.agents.screen_rules import Sighting
+from gateway.services.agents.state import Presence, Sighting
 
 WORKING, IDLE = Sighting("running", "working"), Sighting("idle", "idle")
 

@@ -4,8 +4,8 @@ import pytest
 
 from gateway.core.config import AgentKind, Config
 from gateway.services.agents.kinds import identify
-from gateway.services.agents.menus import menu_on
-from gateway.services.agents.screen_rules import classify
+from gateway.services.agents.prompts import menu_on
+from gateway.services.agents.state import classify
 from gateway.services.repo.fork_plans import slug
 from tests.support.real_agents import KINDS
 

@@ -15,8 +15,7 @@ from gateway.core.errors import Denied, Refused
 from gateway.core.grants import Grant, GrantRecord
 from gateway.core.policy import PathPolicy
 from gateway.core.workspaces import Root
-from gateway.services.files.staging import Staged
-from gateway.services.files.writing import FileChange, Writer
+from gateway.services.files.writes import FileChange, Staged, Writer
 from gateway.system.clock import WallClock
 from gateway.system.paths import Paths
 

@@ -9,8 +9,8 @@ import pytest
 
 from gateway.client import ClientError
 from gateway.client.pi import FilesClient
-from gateway.services.files.reading import INLINE_LIST_ENTRIES, INLINE_READ_BYTES
-from gateway.services.files.staging import Leftovers
+from gateway.services.files.reads import INLINE_LIST_ENTRIES, INLINE_READ_BYTES
+from gateway.services.files.writes import Leftovers
 from tests.support.clients import Refusal
 
 

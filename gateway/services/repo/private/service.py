@@ -30,7 +30,7 @@ from gateway.system import nofollow
 from gateway.system.directories import DirectoryId
 from gateway.system.errors import HostError
 from gateway.system.folder_events import FolderEvents
-from gateway.system.killing import END_SECONDS
+from gateway.system.kill import END_SECONDS
 from gateway.system.paths import is_within, workspace_hash
 from gateway.system.private_files import make_private_directory
 from gateway.system.removal import remove_folder

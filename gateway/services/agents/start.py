@@ -1,5 +1,6 @@
 """Starting an agent: a child grant, a shell under that grant, and the command typed into it."""
 
+import codecs
 import os
 import shlex
 import shutil
@@ -11,9 +12,10 @@ from itertools import count
 from typing import NamedTuple
 
 import trio
+from trio.lowlevel import FdStream
 
 from gateway.core.authority import Authority
-from gateway.core.config import Action, Extras
+from gateway.core.config import Action, Extras, Project
 from gateway.core.errors import Denied, Refused, Rule, invalid_params
 from gateway.core.grants import Amendment, Grant, check_name
 from gateway.core.progress import Progress, untold
@@ -24,7 +26,6 @@ from gateway.core.text import readable
 from gateway.services.agents.detection import Detection
 from gateway.services.agents.kinds import launch_command
 from gateway.services.agents.roster import Agent, Roster
-from gateway.services.agents.setup import run_setup
 from gateway.services.agents.wiring import Wiring
 from gateway.services.history.service import History
 from gateway.services.network.service import vet_options
@@ -39,6 +40,9 @@ from gateway.system.launcher import Launcher
 _MAX_TYPED_CHARACTERS = 600
 _LAUNCH_SECONDS = 10
 _NOT_RUNNABLE = (126, 127)  # The shell's exit codes.
+
+_KEPT_CHARACTERS = 2000  # Of its output, for a caller who was not shown that.
+_PIPE_GRACE_SECONDS = 0.5
 
 
 class StartOptions(NamedTuple):
@@ -320,3 +324,45 @@ def _occupied(pane: PaneControl) -> Refused:
 def _not_installed(kind: str, cause: str) -> Refused:
     message = f"{kind} cannot be started: {cause}. Install it, or set kinds.{kind}.command"
     return Refused("agent_not_installed", message)
+
+
+# Running a project's `setup` command in a new worktree, in the sandbox of the agent to come.
+
+
+async def run_setup(
+    launcher: Launcher, sandboxes: Sandboxes, agent: Authority, project: Project, progress: Progress
+) -> None:
+    """Whatever it leaves running ends with it."""
+    surroundings = await sandboxes.surroundings(agent, sandboxes.environment_of(agent.grant))
+    last_words = ""
+
+    async def pass_on(stream: FdStream) -> None:
+        nonlocal last_words
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        while chunk := await stream.receive_some():
+            text = decoder.decode(chunk)
+            last_words = (last_words + text)[-_KEPT_CHARACTERS:]
+            async with one_at_a_time:
+                with trio.CancelScope(shield=child.has_exited()):  # Not half of a frame.
+                    await progress(text)
+
+    await progress(f"gatewayd: setting up {agent.root.path}: {project.setup}\n")
+    argv, one_at_a_time = ["/bin/sh", "-c", project.setup], trio.Lock()
+    async with (
+        launcher.spawn(surroundings, argv, agent.root.path) as child,
+        trio.open_nursery() as pipes,
+    ):
+        child.stdin.close()
+        pipes.start_soon(pass_on, child.stdout)
+        pipes.start_soon(pass_on, child.stderr)
+        with trio.move_on_after(project.setup_seconds) as timer:
+            await child.wait_exited()
+        child.kill_group()
+        async with one_at_a_time:
+            pipes.cancel_scope.relative_deadline = _PIPE_GRACE_SECONDS
+    if timer.cancelled_caught or child.status:
+        how = f"exited with {child.status}"
+        if timer.cancelled_caught:
+            how = f"took over {project.setup_seconds:g} s (`setup_seconds`)"
+        message = f"the workspace's `setup` command {how}, so the agent was not started"
+        raise Refused("setup_failed", message, {"output": last_words})

@@ -23,7 +23,7 @@ from gateway.services.history import risks
 from gateway.services.history.service import History
 from gateway.services.history.views import CommitInfo, Diffstat, FileChange, Noted, Summary
 from gateway.services.repo.finished_forks import FinishedFork
-from gateway.services.repo.merging import Merged, Merging, Tip
+from gateway.services.repo.merge import Merged, Merging, Tip
 from gateway.services.repo.service import Repositories
 from gateway.services.repo.states import ChangedPath
 from gateway.services.repo.worktrees import HOLDS_REPOSITORY

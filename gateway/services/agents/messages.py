@@ -23,10 +23,9 @@ from gateway.services.agents.detection import (
     StateChanged,
     TurnEnded,
 )
-from gateway.services.agents.menus import SHORT_ANSWER
-from gateway.services.agents.presence import Presence
-from gateway.services.agents.prompting import STARTUP_SECONDS, Prompter
+from gateway.services.agents.prompts import SHORT_ANSWER, STARTUP_SECONDS, Prompter
 from gateway.services.agents.roster import Agent, ManagedAgent, Outcome
+from gateway.services.agents.state import Presence
 from gateway.services.agents.turns import Turns
 from gateway.services.terminal.handles import PaneControl, PanePrompter, PaneReader
 from gateway.services.terminal.keyboard import Typing, check_line, check_paste, key_called

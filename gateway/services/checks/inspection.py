@@ -4,10 +4,10 @@ from gateway.core.errors import Denied, Rule
 from gateway.core.settings import Settings
 from gateway.services.checks import asp
 from gateway.services.checks.callbacks import Job
-from gateway.services.checks.containment import Failure, contain_all, read_reply
-from gateway.services.checks.judging import deadline_for
-from gateway.services.checks.material import Material
+from gateway.services.checks.check_input import Material
+from gateway.services.checks.evaluation import deadline_for
 from gateway.services.checks.provider import Provider
+from gateway.services.checks.sanitize import Failure, contain_all, read_reply
 from gateway.services.checks.verdicts import Account, CallSite
 
 

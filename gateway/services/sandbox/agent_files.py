@@ -14,13 +14,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
+import msgspec
+
+import gateway
 from gateway.core.config import AgentKind
-from gateway.services.sandbox import gemini_extension, host_secrets
+from gateway.services.sandbox import host_secrets
 from gateway.services.sandbox.followed_files import Followed
 from gateway.services.sandbox.host_view import HostView
-from gateway.system import layering, nofollow, settings_copy, shared_login
-from gateway.system.layering import Entry
-from gateway.system.paths import is_within, workspace_hash
+from gateway.system import layered_folder, nofollow, settings_copy, shared_login
+from gateway.system.agent_commands import HOOK_SECONDS, TOOL_SECONDS, hook_line, mcp_server
+from gateway.system.layered_folder import Entry
+from gateway.system.paths import Paths, is_within, workspace_hash
 from gateway.system.private_files import make_private_directory
 from gateway.system.sandbox import Mount
 from gateway.system.settings_copy import Copy
@@ -31,6 +35,9 @@ MAX_LEVELS = 4
 MAX_ENTRIES = 4000
 MAX_MOUNTS = 256  # For the entries of one folder of settings.
 CLAUDES_KEY = "ANTHROPIC_API_KEY"
+
+# Not SessionEnd, which also comes when it restarts itself, as after its trust screen.
+_EVENTS = "SessionStart", "BeforeAgent", "AfterAgent", "BeforeTool", "AfterTool", "Notification"
 
 
 class AgentState:
@@ -108,7 +115,7 @@ class AgentState:
         kind, view = self._kind, self._view
         own = self._own_folder(inside)
         entries = self._entries(real)
-        layering.update(Path(own), real, entries)
+        layered_folder.update(Path(own), real, entries)
         view.put_layer(Mount("write", inside, own), real, entries)
         for name in (name for name, entry in entries.items() if entry.kind == "mount"):
             view.put(_mount("read", f"{inside}/{name}", f"{real}/{name}"), f"{real}/{name}")
@@ -121,7 +128,7 @@ class AgentState:
         for name in kind.state_writable:
             self._share(f"{inside}/{name}", f"{real}/{name}")
         if kind.wiring == "gemini":
-            gemini_extension.install(view.settings.paths, own)
+            install(view.settings.paths, own)
         for name in kind.logins:
             self._share_login(inside, real, own, name)
         links = links_in(real, MAX_LEVELS, last=_plain((*kind.state_writable, *kind.state_private)))
@@ -141,7 +148,7 @@ class AgentState:
                 return 2
             return 0 if any(fnmatchcase(path, pattern) for pattern in left_out) else 1
 
-        entries = layering.entries_of(real, depth_of) or {}
+        entries = layered_folder.entries_of(real, depth_of) or {}
         for name, entry in entries.items():
             if entry.kind == "copy" and "/" not in name:  # It may be a login that we do not know.
                 entries[name] = Entry("mount", "")
@@ -231,3 +238,23 @@ def links_in(folder: str, levels: int, last: tuple[str, ...] = ()) -> list[str]:
                 elif entry.is_dir() and path.count("/") + 1 < levels and path not in last:
                     ahead.append(path + "/")
     return links
+
+
+# The extension that gives Gemini CLI gatewayd's hooks and tools.
+#
+# It has no option for either, and takes a system settings file only from root. So the extension
+# goes into its private folder in a sandbox. Without a sandbox there is no such place.
+
+
+def install(paths: Paths, private_folder: str) -> None:
+    hook = {"name": "gatewayd", "type": "command", "command": hook_line(paths, "gemini")}
+    run = [{"hooks": [hook | {"timeout": HOOK_SECONDS * 1000}]}]
+    manifest: dict[str, object] = {"name": "gatewayd", "version": gateway.__version__}
+    if server := mcp_server(paths):
+        manifest["mcpServers"] = {"gatewayd": server | {"timeout": TOOL_SECONDS * 1000}}
+    extension = f"{private_folder}/extensions/gatewayd"
+    for folder in (f"{private_folder}/extensions", extension, f"{extension}/hooks"):
+        nofollow.make_folder(folder)
+    nofollow.write(f"{extension}/gemini-extension.json", msgspec.json.encode(manifest))
+    hooks = {"hooks": dict.fromkeys(_EVENTS, run)}
+    nofollow.write(f"{extension}/hooks/hooks.json", msgspec.json.encode(hooks))

@@ -19,7 +19,7 @@ from gateway.core.settings import Settings
 from gateway.services.sandbox.processes import GrantProcesses
 from gateway.system import installation, toolchains
 from gateway.system.errors import HostError
-from gateway.system.killing import is_running
+from gateway.system.kill import is_running
 from gateway.system.paths import is_within
 from gateway.system.private_files import make_private_directory, write_private_file
 from gateway.system.process_identity import Identity

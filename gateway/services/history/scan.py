@@ -24,10 +24,9 @@ from gateway.core.errors import Refused
 from gateway.core.globs import quick_test
 from gateway.core.policy import PathPolicy
 from gateway.core.workspaces import Root
-from gateway.services.history import chunks, trees
-from gateway.services.history.chunks import ROW_BYTES, Chunk
+from gateway.services.history import trees
 from gateway.services.history.records import ScannedFolder
-from gateway.services.history.store import KnownFiles, ScannedFolders, Store
+from gateway.services.history.store import ROW_BYTES, Chunk, KnownFiles, ScannedFolders, Store, pack
 from gateway.services.history.trees import SURPRISING, Entry, Folder, Trees, object_id
 from gateway.system import directories
 
@@ -294,7 +293,7 @@ class Scan:
     def _flush(self) -> None:
         trio.from_thread.check_cancelled()
         self._wait_until_stored()
-        packing = self._packer.submit(chunks.pack, self._store.lacking(self._objects))
+        packing = self._packer.submit(pack, self._store.lacking(self._objects))
         self._storing = packing, self._folders
         self._objects, self._folders = {}, {}
         self._storing_bytes, self._waiting_bytes = self._waiting_bytes, 0

@@ -12,7 +12,7 @@ import trio
 from gateway.core.config import Config, ProviderSettings
 from gateway.core.settings import Settings
 from gateway.services.checks.asp import Limit
-from gateway.services.checks.containment import Failure
+from gateway.services.checks.sanitize import Failure
 from gateway.system import installation, process_trees, toolchains
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Limits, Mount, Sandbox

@@ -11,7 +11,7 @@ from gateway.core.config import Action
 from gateway.core.errors import Invalid, Refused
 from gateway.services.checks import renames
 from gateway.services.checks.asp import MAX_ITEMS, Change, ChangeSet, blob_id
-from gateway.services.checks.hashing import blobs_on_disk, is_content
+from gateway.services.checks.blob_ids import blobs_on_disk, is_content
 from gateway.services.checks.trees import DiskTree, GitTree, Tree
 from gateway.services.files.paths import is_clean
 from gateway.services.repo.changed_paths import Changed

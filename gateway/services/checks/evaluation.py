@@ -6,16 +6,16 @@ from gateway.core.audit import AuditLog
 from gateway.core.settings import Settings
 from gateway.services.checks import asp
 from gateway.services.checks.callbacks import Job
-from gateway.services.checks.containment import (
+from gateway.services.checks.check_input import Material
+from gateway.services.checks.process import Running
+from gateway.services.checks.provider import Provider
+from gateway.services.checks.sanitize import (
     Failure,
     contain,
     contain_diagnostic,
     malformed,
     read_reply,
 )
-from gateway.services.checks.material import Material
-from gateway.services.checks.process import Running
-from gateway.services.checks.provider import Provider
 from gateway.services.checks.verdicts import ISOLATED, Account, CallSite, Decision, Finding, Report
 
 NO_PROVIDER = (

@@ -20,11 +20,11 @@ from gateway.services.sandbox.processes import GrantProcesses
 from gateway.services.terminal import layout
 from gateway.services.terminal.activity import Activity, marking_root, storing
 from gateway.services.terminal.events import ShellEnded
-from gateway.services.terminal.listing import Row, list_panes
 from gateway.services.terminal.pane import NewShell, Pane, PaneRecord, Shell, Tab
+from gateway.services.terminal.pane_table import World, last_used
 from gateway.services.terminal.server import PERSON_MARK, Server
-from gateway.services.terminal.world import World, last_used
-from gateway.system.killing import Targets, end_processes
+from gateway.services.terminal.tmux_panes import Row, list_panes
+from gateway.system.kill import Targets, end_processes
 from gateway.system.process_identity import identify
 from gateway.system.tmux import TmuxGone, TmuxRefused
 from gateway.system.tmux_protocol import Notice, Output

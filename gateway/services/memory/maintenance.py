@@ -1,23 +1,63 @@
 """Listing, forgetting, exporting and importing. Every function runs in a transaction."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 from sqlite3 import Connection
+from typing import Annotated
 
 import msgspec
+from msgspec import Meta
 
 from gateway.core.authority import Authority
 from gateway.core.errors import Denied, GatewayError, NotFound, Rule, invalid_params
 from gateway.core.grants import Grant
 from gateway.services.files.paths import parse_path
 from gateway.services.memory import anchors, store
-from gateway.services.memory.model import Draft, Place
+from gateway.services.memory.model import Content, Draft, Forgotten, Kind, Label, Place, Tags
 from gateway.services.memory.store import Author, Quota, Record
-from gateway.services.memory.transfer import Line
 from gateway.system.database import Database
 from gateway.system.timestamps import timestamp
 
 MAX_PAGE_BYTES = 4 << 20
 MAX_PAGE_RECORDS = 1000
+MemoryId = Annotated[str, Meta(pattern=r"^[\w-]{1,64}$(?!\n)")]
+Timestamp = Annotated[datetime, Meta(tz=True)]
+
+
+# The JSON Lines form of memories. `import` needs only `content`.
+
+
+class LineAnchor(Place):
+    fingerprint: Annotated[str, Meta(max_length=128)] = ""
+
+
+class Line(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+    content: Content
+    id: MemoryId | None = None
+    kind: Kind = "fact"
+    tags: Tags = []
+    anchors: Annotated[list[LineAnchor], Meta(max_length=64)] = []
+    created_at: Timestamp | None = None
+    agent_id: Label = "import"
+    grant: Label | None = None
+    generation: Annotated[int, Meta(ge=0, le=2**53)] = 0
+    superseded_by: MemoryId | None = None
+    forgotten: Forgotten | None = None
+    parents: Annotated[tuple[Label, ...], Meta(max_length=16)] = ()
+
+
+def read_lines(text: Iterable[str]) -> dict[int, Line]:
+    """By line number. Blank lines are passed over."""
+    lines, decoder = {}, msgspec.json.Decoder(Line)
+    for number, line in enumerate(text, 1):
+        if line.strip():
+            try:
+                lines[number] = decoder.decode(line)
+            except (msgspec.DecodeError, RecursionError) as error:
+                raise invalid_params(
+                    f"line {number}: {error}; each line is one JSON object"
+                ) from None
+    return lines
 
 
 def latest(db: Connection, kinds: Sequence[str], limit: int, *, forgotten: bool) -> list[int]:

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 
 from gateway.cli import check
+from gateway.cli.agent_log import contacts_of, describe_contacts
 from gateway.cli.changes import confirm, describe_files, noted, section, show, summarize
-from gateway.cli.contacts import contacts_of, describe_contacts
 from gateway.cli.history import ask
 from gateway.cli.options import Json, Workspace, Yes
 from gateway.cli.output import complain, print_json, say

@@ -1,0 +1,289 @@
+"""Holding frames and configs to their schemas, and to the daemon's own decoders."""
+
+import difflib
+import json
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from jsonschema import ValidationError
+
+from gateway import schemas
+from gateway.core.config_file import load_config
+from gateway.core.errors import Invalid
+from gateway.core.text import encodable
+
+MAX_PROBLEMS = 100  # Reading stops at the frame that reaches this.
+_LIKE_A_SECRET = re.compile(r"[\w-]{32,}")  # For one that is a key, or in a decoder's message.
+_SPACE = re.compile(r"[ \t\r\n]*")
+_SEPARATOR = re.compile(r"[ \t\r\n]*[:,]?[ \t\r\n]*")
+_parser = json.JSONDecoder()  # Unlike msgspec, it tells where a value ends.
+
+
+# Finding JSON values in a text, and the lines on which they stand.
+
+Steps = Sequence[str | int]
+_TYPES = {"integer": "a whole number", "boolean": "true or false", "null": "null"}
+_TYPES |= {"string": "a string", "number": "a number", "array": "a list", "object": "an object"}
+_FOUND = {bool: "a boolean", int: "a number", float: "a decimal", type(None): "null"}
+_FOUND |= {str: "a string", list: "a list", dict: "an object"}
+_BOUNDS = {
+    "minimum": "must be at least {}",
+    "maximum": "must be at most {}",
+    "exclusiveMinimum": "must be more than {}",
+    "exclusiveMaximum": "must be less than {}",
+    "minLength": "is too short: its length must be at least {}",
+    "maxLength": "is too long: its length must be at most {}",
+    "minItems": "has too few items: it needs at least {}",
+    "maxItems": "has too many items: it takes at most {}",
+    "pattern": "must match the pattern {}",
+}
+
+
+class NotJson(NamedTuple):
+    line: int
+    why: str
+
+
+def split_values(text: str) -> Iterator[tuple[int, str, object]]:
+    """Each value with its first line and its text; `NotJson` stands for a broken one."""
+    line, counted_to, end = 1, 0, 0
+    while (start := _skip(_SPACE, text, end)) < len(text):
+        line, counted_to = line + text.count("\n", counted_to, start), start
+        try:
+            frame, end = _parser.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            end = text.find("\n{", start) + 1 or len(text)  # Where the next frame seems to begin.
+            if not isinstance(error, json.JSONDecodeError):
+                at, why = line, "it is nested too deeply, or a number is too long"
+            elif error.pos >= end:
+                at, why = line, "it is cut short"
+            else:
+                at, why = error.lineno, f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            frame = NotJson(at, why)
+        yield line, text[start:end], frame
+
+
+def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
+    match = pattern.match(text, position)
+    return match.end() if match else position
+
+
+def lines_before(source: str, steps: Steps) -> int:
+    """How far into a frame the value at `steps` begins, or else what should hold it."""
+    position = 0
+    for step in steps if "\n" in source else ():
+        is_object, index = source[position] == "{", 0
+        at = _skip(_SPACE, source, position + 1)
+        while source[at] not in "]}":
+            key: object = index
+            if is_object:
+                key, at = _parser.raw_decode(source, at)
+                at = _skip(_SEPARATOR, source, at)
+            if key == step:
+                position = at
+                break
+            at, index = _skip(_SEPARATOR, source, _parser.raw_decode(source, at)[1]), index + 1
+    return source.count("\n", 0, position)
+
+
+class Problem(msgspec.Struct):
+    line: int | None
+    schema: str | None
+    path: str
+    message: str
+
+    def __post_init__(self) -> None:
+        self.path = _LIKE_A_SECRET.sub("<hidden>", encodable(self.path))
+        self.message = _LIKE_A_SECRET.sub("<hidden>", encodable(self.message))
+
+
+class Verdict(msgspec.Struct):
+    ok: bool = True
+    checked: dict[str, int] = {}  # How many frames, by schema.
+    skipped: int = 0  # Log events that are not requests, which have no schema.
+    problems: list[Problem] = []
+    stopped_early: bool = False
+
+
+def check_config(path: Path, text: str) -> Verdict:
+    problems = []
+    try:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        problems.append(Problem(None, "config", "$", f"is not TOML: {error}"))
+    else:
+        for steps, message in explain_all(
+            schemas.validator("config").iter_errors(document), MAX_PROBLEMS
+        ):
+            problems.append(Problem(None, "config", _json_path(steps), message))
+    if not problems:
+        try:
+            load_config(path, required=True)
+        except Invalid as error:
+            problems.append(_refusal(None, "config", str(error).removeprefix(f"{path}: ")))
+    return Verdict(checked={"config": 1}, problems=problems)
+
+
+def check_frames(text: str, chosen: str | None) -> Verdict:
+    verdict = Verdict()
+    methods: dict[tuple[str, str], str] = {}  # Of the requests so far, by plane and id.
+    for line, source, frame in split_values(text):
+        if len(verdict.problems) >= MAX_PROBLEMS:
+            verdict.stopped_early = True
+            break
+        fields = frame if isinstance(frame, dict) else {}
+        if isinstance(frame, NotJson):
+            verdict.problems.append(Problem(frame.line, None, "$", f"is not JSON: {frame.why}"))
+        elif not chosen and "timestamp" in fields and fields.get("event", "request") != "request":
+            verdict.skipped += 1
+        elif name := chosen or _schema_of(fields):
+            plane, _, kind = name.partition("-")
+            key = plane, str(fields.get("id", fields.get("request_id")))
+            if kind == "request" and isinstance(fields.get("method"), str):
+                methods[key] = fields["method"]
+            method = methods.pop(key, None) if kind == "response" else None
+            verdict.checked[name] = verdict.checked.get(name, 0) + 1
+            verdict.problems += _check_frame(name, method, line, source, frame)
+        else:
+            message = "is not like any known frame; name its schema with `--schema`"
+            verdict.problems.append(Problem(line, None, "$", message))
+    if not (verdict.checked or verdict.skipped or verdict.problems):
+        verdict.problems.append(Problem(1, None, "$", "is missing: the input is empty"))
+    return verdict
+
+
+def _schema_of(frame: dict[str, Any]) -> str | None:
+    """By several fields each, so that the one that is wrong or missing does not hide the frame."""
+
+    def has(*keys: str) -> bool:
+        return any(key in frame for key in keys)
+
+    kind = "response" if has("result", "error", "ok") and not has("method") else "request"
+    if has("timestamp", "plane"):
+        return "log-request"
+    if has("binding", "endpoint"):
+        return "pi-descriptor"
+    if has("protocolVersion", "adapterId", "kind"):
+        replies = "bound", "result", "aborted", "revoked"
+        return "pi-response" if frame.get("kind") in replies or has("ok") else "pi-request"
+    if has("jsonrpc"):
+        return f"admin-{kind}"
+    if has("schema", "request_id", "agent_id"):
+        return f"ee-{kind}"
+    if has("protocol", "token"):
+        return "nebula-event" if has("event", "revision") else f"nebula-{kind}"
+    return None
+
+
+def _check_frame(
+    name: str, method: str | None, line: int, source: str, frame: object
+) -> list[Problem]:
+    try:
+        found = explain_all(schemas.validator(name, method).iter_errors(frame), MAX_PROBLEMS)
+    except RecursionError:
+        found = [((), "is nested too deeply")]
+    if found:
+        return [
+            Problem(line + lines_before(source, steps), name, _json_path(steps), message)
+            for steps, message in found
+        ]
+    try:
+        schemas.decode_as_daemon(name, re.sub(r"\n\s*", "", source).encode())
+    except Invalid as error:
+        return [_refusal(line, name, str(error), _body_of(name, error))]
+    return []
+
+
+def _body_of(name: str, error: Invalid) -> str:
+    """Parameters are decoded apart from their envelope, and their paths start anew."""
+    if error.reason != "invalid_params":
+        return ""
+    return ".payload" if name == "pi-request" else ".params"
+
+
+def _refusal(line: int | None, name: str, said: str, under: str = "") -> Problem:
+    why, _, at = said.partition(" - at `$")
+    message = f"fits the schema, but the daemon would refuse it: {why}"
+    return Problem(line, name, f"${under}{at.rstrip('`')}", message)
+
+
+def _json_path(steps: Steps) -> str:
+    return "$" + "".join(f"[{s}]" if isinstance(s, int) else f".{s[:64]}" for s in steps)
+
+
+# jsonschema's errors in plain words.
+
+
+def explain_all(errors: Iterable[ValidationError], limit: int) -> list[tuple[Steps, str]]:
+    """One finding for each place: the first says enough."""
+    found: dict[Steps, str] = {}
+    for steps, message in islice((f for e in errors for f in _explain(e)), limit):
+        found.setdefault(tuple(steps), message)
+    return list(found.items())
+
+
+def _explain(error: Any) -> Iterator[tuple[Steps, str]]:
+    steps, rule, value = tuple(error.absolute_path), error.validator_value, error.instance
+    match error.validator:
+        case "anyOf":
+            yield from _explain_union(error)
+        case "required":
+            yield from (((*steps, key), "is missing") for key in rule if key not in value)
+        case "additionalProperties":
+            known = list(error.schema.get("properties", ()))
+            for key in (key for key in value if key not in known):
+                advice = _nearest(key, known) or f"; the fields are: {', '.join(known) or 'none'}"
+                yield (*steps, key), f"is not a known field{advice}"
+        case "not" if isinstance(value, dict):
+            yield (*steps, *rule["required"]), "contradicts the outcome of this reply"
+        case "type" | "not":
+            yield steps, _wrong_type([rule if error.validator == "type" else "object"], value)
+        case "enum" | "const":
+            yield steps, _not_among(rule if error.validator == "enum" else [rule], value)
+        case keyword:
+            message = _BOUNDS.get(keyword, f"breaks the rule `{keyword}`")
+            subject = "has a key that " * ("propertyNames" in error.schema_path)
+            yield steps, subject + message.format(str(rule).removesuffix(r"(?!\n)"))
+
+
+def _explain_union(error: Any) -> Iterator[tuple[Steps, str]]:
+    """Only the alternative that was meant is explained: by its tag, or else by its type."""
+    steps, value = tuple(error.absolute_path), error.instance
+    mistyped = [e for e in error.context if e.validator == "type" and not e.relative_path]
+    meant = set(range(len(error.validator_value))) - {e.schema_path[0] for e in mistyped}
+    if not meant:
+        yield steps, _wrong_type([e.validator_value for e in mistyped], value)
+        return
+    if union := error.schema.get("discriminator"):
+        key, tags = union["propertyName"], list(union["mapping"])
+        if value.get(key) not in tags:
+            yield (*steps, key), _not_among(tags, value.get(key))
+            return
+        meant = {error.validator_value.index({"$ref": union["mapping"][value[key]]})}
+    for inner in error.context:
+        if inner.schema_path[0] == min(meant):
+            yield from _explain(inner)
+
+
+def _wrong_type(wanted: list[str], value: object) -> str:
+    names = " or ".join(_TYPES[name] for name in dict.fromkeys(wanted))
+    return f"must be {names}, not {_FOUND.get(type(value), 'a date')}"
+
+
+def _not_among(allowed: list[object], value: object) -> str:
+    names = [json.dumps(choice) for choice in allowed]
+    if len(names) == 1:
+        return f"must be {names[0]}"
+    if advice := _nearest(value, [choice for choice in allowed if isinstance(choice, str)]):
+        return f"is not a known value{advice}"
+    return f"must be one of {', '.join(names)}"
+
+
+def _nearest(word: object, known: list[str]) -> str:
+    close = difflib.get_close_matches(word[:64], known, 1, 0.75) if isinstance(word, str) else []
+    return f"; did you mean `{close[0]}`?" if close else ""
