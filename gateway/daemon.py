@@ -37,7 +37,7 @@ from gateway.planes.nebula.plane import NebulaPlane
 from gateway.planes.nebula.tcp import TcpEndpoint, stock_port_file
 from gateway.planes.net.plane import NetPlane
 from gateway.planes.pi.plane import PiPlane
-from gateway.services.agents.merge_and_discard import Finishing
+from gateway.services.agents.merge_and_discard import MergeAndDiscard
 from gateway.services.agents.service import Agents, open_agents
 from gateway.services.checks.process import Services as ProviderServices
 from gateway.services.checks.service import Checks, open_checks
@@ -49,7 +49,7 @@ from gateway.services.memory.service import Memories, open_memories
 from gateway.services.network.service import Networks, open_networks
 from gateway.services.notices import open_notices
 from gateway.services.repo.service import open_repositories
-from gateway.services.sandbox.daemon_access import Lifelines
+from gateway.services.sandbox.daemon_access import DaemonAccess
 from gateway.services.sandbox.processes import open_grant_processes
 from gateway.services.sandbox.service import open_sandboxes
 from gateway.services.sandbox.watch import SandboxWatch, open_sandbox_watch
@@ -100,7 +100,7 @@ class _Core(NamedTuple):
 
 class _Services(NamedTuple):
     workspaces: Workspaces
-    lifelines: Lifelines
+    daemon_access: DaemonAccess
     sandbox_watch: SandboxWatch
     terminals: Terminals
     grants: Grants
@@ -109,7 +109,7 @@ class _Services(NamedTuple):
     checks: Checks
     writer: Writer
     history: History
-    finishing: Finishing
+    finishing: MergeAndDiscard
     networks: Networks
 
 
@@ -255,16 +255,16 @@ async def _open_services(
         open_tasks(log) as merges,
     ):
         writer = Writer(settings.paths.state / "staged", checks.gate_write, history.before_write)
-        finishing = Finishing(
+        finishing = MergeAndDiscard(
             settings, log, registry, repositories, agents, checks, history, merges
         )
         with registry.followed_by(memories):
             workspaces = Workspaces(*common, repositories, sandboxes, memories, history, hosts)
             await workspaces.restore()
-            lifelines = Lifelines(settings, log, registry, processes)
+            daemon_access = DaemonAccess(settings, log, registry, processes)
             yield _Services(
                 workspaces,
-                lifelines,
+                daemon_access,
                 watch,
                 terminals,
                 grants,
@@ -334,7 +334,7 @@ class _Sockets(Follower):
             self._log,
             self._registry,
             endpoints,
-            services.lifelines,
+            services.daemon_access,
             services.terminals,
             self._open_missing,
             watch,
@@ -367,7 +367,12 @@ class _Sockets(Follower):
             stop=serving.cancel,
             reload=partial(_reload, options, core, services.history),
             examine=partial(
-                health.examine, settings, self.upkeep, services.lifelines, services.terminals, code
+                health.examine,
+                settings,
+                self.upkeep,
+                services.daemon_access,
+                services.terminals,
+                code,
             ),
         )
         self._admin = AdminPlane(dispatcher, self.host, inspector("admin"))
@@ -398,7 +403,7 @@ class _Sockets(Follower):
         endpoints.open_shared(paths.nebula_socket, self._nebula.serve)
         if self._tcp:
             endpoints.open_shared(Path("tcp"), self._nebula.serve, self._tcp.listener)
-        self._services.lifelines.install_commands()
+        self._services.daemon_access.install_commands()
         unopened = {}
         for grant in self._registry.grants():
             try:

@@ -6,7 +6,7 @@ import sys
 from gateway.core.errors import GatewayError, explain
 from gateway.core.settings import Settings
 from gateway.planes.admin.wire import Health, Problem
-from gateway.services.sandbox.daemon_access import Lifelines
+from gateway.services.sandbox.daemon_access import DaemonAccess
 from gateway.services.terminal.service import Terminals
 from gateway.system.errors import HostError
 from gateway.upkeep import Upkeep
@@ -15,13 +15,13 @@ _PROGRAMS = ("tmux", "bwrap", "rg", "git")
 
 
 async def examine(
-    settings: Settings, upkeep: Upkeep, lifelines: Lifelines, terminals: Terminals, code: str
+    settings: Settings, upkeep: Upkeep, daemon_access: DaemonAccess, terminals: Terminals, code: str
 ) -> Health:
     """What can be put back is put back first."""
     await upkeep.restore()
     problems = [
         _problem_of_start(settings),
-        await _problem_of_sockets(settings, upkeep, lifelines),
+        await _problem_of_sockets(settings, upkeep, daemon_access),
         await _problem_of_panes(terminals),
     ]
     return Health(code, [problem for problem in problems if problem])
@@ -40,7 +40,7 @@ def _problem_of_start(settings: Settings) -> Problem | None:
 
 
 async def _problem_of_sockets(
-    settings: Settings, upkeep: Upkeep, lifelines: Lifelines
+    settings: Settings, upkeep: Upkeep, daemon_access: DaemonAccess
 ) -> Problem | None:
     if upkeep.failure:
         detail = f"the daemon cannot make its sockets in {settings.paths.runtime}: {upkeep.failure}"
@@ -49,7 +49,7 @@ async def _problem_of_sockets(
     for workspace, cause in upkeep.unopened.items():
         detail = f"a socket of {workspace} is not served: {cause}"
         return Problem("sockets", detail, "end or remove what is in its way")
-    if names := sorted({grant.name for grant in await lifelines.stranded()}):
+    if names := sorted({grant.name for grant in await daemon_access.stranded()}):
         detail = f"running sandboxes can no longer reach gatewayd: {', '.join(names)}"
         return Problem("sockets", detail, "end what runs in them, and start it again")
     return None

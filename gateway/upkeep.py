@@ -11,7 +11,7 @@ from gateway.core.audit import AuditLog
 from gateway.core.grants import Grant
 from gateway.core.registry import Follower, Registry
 from gateway.planes.endpoints import Endpoints
-from gateway.services.sandbox.daemon_access import Lifelines
+from gateway.services.sandbox.daemon_access import DaemonAccess
 from gateway.services.terminal.service import Terminals
 from gateway.system import inotify
 from gateway.system.errors import HostError
@@ -33,13 +33,13 @@ class Upkeep(Follower):
         log: AuditLog,
         registry: Registry,
         endpoints: Endpoints,
-        lifelines: Lifelines,
+        daemon_access: DaemonAccess,
         terminals: Terminals,
         open_missing: Callable[[], dict[str, str]],
         watch: inotify.Watch,
     ) -> None:
         self._paths, self._log, self._registry = paths, log, registry
-        self._endpoints, self._lifelines, self._terminals = endpoints, lifelines, terminals
+        self._endpoints, self._daemon_access, self._terminals = endpoints, daemon_access, terminals
         self._open_missing, self._watch = open_missing, watch
         self._folders = paths.runtime, paths.api, paths.command.parent
         self._turn = trio.Lock()
@@ -87,9 +87,9 @@ class Upkeep(Follower):
                 self.reopen()
             elif self.unopened:
                 self.open_missing()
-            if (installed := _inodes(self._lifelines.installed)) != self._mounted:
+            if (installed := _inodes(self._daemon_access.installed)) != self._mounted:
                 self._mounted = installed
-                await self._lifelines.renew_mounts()
+                await self._daemon_access.renew_mounts()
             await self._terminals.restore_socket()
         except (OSError, HostError) as error:
             return error
@@ -100,7 +100,12 @@ class Upkeep(Follower):
         paths, grants = self._paths, self._registry.grants()
         listeners = self._endpoints.listeners()
         listeners.pop(paths.spare_admin_socket, None)
-        shared = paths.admin_socket, paths.pi_socket, paths.nebula_socket, *self._lifelines.files
+        shared = (
+            paths.admin_socket,
+            paths.pi_socket,
+            paths.nebula_socket,
+            *self._daemon_access.files,
+        )
 
         def look() -> tuple[set[Path], list[Grant]]:
             lost = {path for path, listener in listeners.items() if not listener.is_reachable()}
@@ -120,7 +125,7 @@ class Upkeep(Follower):
 
     def _watch_for_missing(self) -> bool:
         """Watch where the installation is, and what could not be made. True if a watch is new."""
-        wanted = [Path(path).parent for path in self._lifelines.installed]
+        wanted = [Path(path).parent for path in self._daemon_access.installed]
         if self.failure:
             place = getattr(self.failure, "filename", None) or self._paths.runtime
             wanted += Path(os.fsdecode(place)).parent, self._paths.runtime.parent

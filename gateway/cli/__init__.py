@@ -22,7 +22,7 @@ from gateway.cli.output import complain, until_the_reader_leaves
 from gateway.cli.serve import serve
 from gateway.client import ClientError
 from gateway.core.errors import InternalError, explain
-from gateway.system.process_exit import leave
+from gateway.system.process_exit import exit_process
 
 # The summaries are here so that `--help` need not load every command.
 _COMMANDS = {
@@ -142,4 +142,4 @@ def main() -> NoReturn:
         else:
             complain(f"a bug: {error!r}; GATEWAYD_DEBUG=1 shows where")
         status = 1
-    leave(status or 0)
+    exit_process(status or 0)

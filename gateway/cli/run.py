@@ -38,7 +38,7 @@ from gateway.planes.admin.wire import RunPlan
 from gateway.system.errors import HostError
 from gateway.system.launch_command import start_in_this_terminal
 from gateway.system.paths import is_within
-from gateway.system.sandbox import Sandbox, Surroundings
+from gateway.system.sandbox import LaunchPlan, Sandbox
 
 _SEARCH_SECONDS = 20
 _UNCHECKED = (
@@ -91,7 +91,7 @@ def run(
     }
     began = time.time()
     plan = on_first_use(workspace, lambda: admin.call_here("run.begin", params, RunPlan))
-    surroundings: Surroundings = msgspec.convert(loads(plan.surroundings), Surroundings)
+    surroundings: LaunchPlan = msgspec.convert(loads(plan.surroundings), LaunchPlan)
     status, failure = 0, None
     said = plan.warnings + (surroundings.notices if isinstance(surroundings, Sandbox) else [])
     try:
@@ -119,7 +119,7 @@ def run(
     return status
 
 
-def _launch(plan: RunPlan, surroundings: Surroundings, argv: Sequence[str]) -> int:
+def _launch(plan: RunPlan, surroundings: LaunchPlan, argv: Sequence[str]) -> int:
     cwd = os.getcwd() if is_within(os.getcwd(), plan.root) else plan.root
     for keyboard_signal in (signal.SIGINT, signal.SIGQUIT):
         signal.signal(keyboard_signal, signal.SIG_IGN)
@@ -150,7 +150,7 @@ def _terminal_restored() -> Iterator[None]:
             termios.tcsetattr(0, termios.TCSADRAIN, settings)
 
 
-def _describe(surroundings: Surroundings, hosts: list[str] | None, *, json: bool) -> None:
+def _describe(surroundings: LaunchPlan, hosts: list[str] | None, *, json: bool) -> None:
     box = surroundings if isinstance(surroundings, Sandbox) else None
     mounts = {mount.path: mount for mount in box.mounts if mount.kind in _MEANINGS} if box else {}
     rows = [

@@ -88,20 +88,20 @@ class Authority:
             )
 
     def can_read(self, path: str, *, directory: bool = False) -> bool:
-        return Action.FILES_READ in self.grant.rules.actions and not self.policy.against_reading(
+        return Action.FILES_READ in self.grant.rules.actions and not self.policy.read_denial(
             self.grant.rules, self.root, path, directory=directory
         )
 
     def require_read(self, path: str, *, directory: bool = False) -> None:
         self.require(Action.FILES_READ)
-        if against := self.policy.against_reading(
+        if against := self.policy.read_denial(
             self.grant.rules, self.root, path, directory=directory
         ):
             raise against()
 
     def require_write(self, path: str) -> None:
         self.require(Action.FILES_WRITE)
-        if against := self.policy.against_writing(self.grant.rules, self.root, path):
+        if against := self.policy.write_denial(self.grant.rules, self.root, path):
             raise against()
 
     @contextmanager

@@ -10,7 +10,7 @@ class FrameTooLarge(Invalid):
         super().__init__("frame_too_large", f"the frame is larger than the limit of {limit} bytes")
 
 
-class Unframed:
+class FrameBuffer:
     """Input that has not been taken as a frame yet."""
 
     def __init__(self, limit: int) -> None:
@@ -25,7 +25,7 @@ class Unframed:
         self._buffer += data
 
 
-class Lines(Unframed):
+class Lines(FrameBuffer):
     """Lines of at most `limit` bytes, line feed included. Blank ones are skipped."""
 
     _searched = 0  # So that a long line is not searched again for every chunk.

@@ -37,7 +37,7 @@ class PathPolicy:
         self.read_only = compiled(protected.read_only, ignore_case=True)
         self.own_places, self._installation = own_places, installation
 
-    def against_reading(
+    def read_denial(
         self, rules: Rules, root: Root, path: str, *, directory: bool = False
     ) -> Objection | None:
         if self._is_own(root, path):
@@ -49,15 +49,15 @@ class PathPolicy:
             return lambda: self._secret("read", path + "/" if directory else path)
         return None
 
-    def in_doubt(self, rules: Rules, root: Root, folder: str, names: list[str]) -> list[str]:
-        """The entries of a readable folder that `against_reading` might object to."""
+    def needing_check(self, rules: Rules, root: Root, folder: str, names: list[str]) -> list[str]:
+        """The entries of a readable folder that `read_denial` might object to."""
         if rules.read or _beneath(root.path, self.own_places):
             return names
         if rules.trusted:
             return []
         return self.secrets.candidates(folder, names) + self.key_files.candidates(folder, names)
 
-    def against_writing(self, rules: Rules, root: Root, path: str) -> Objection | None:
+    def write_denial(self, rules: Rules, root: Root, path: str) -> Objection | None:
         if self._is_own(root, path):
             return lambda: _own("write", path)
         for holder, globs in rules.write:

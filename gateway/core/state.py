@@ -23,7 +23,7 @@ _FILE_BYTES = 8192 * _SLOT_BYTES  # More slots than there can be live grants.
 # Room set aside for the ends of grants, so that a revoke can be stored on a full disk.
 
 
-class SpareEndings:
+class RevocationJournal:
     """Overwritten in place. Space that was merely freed, the log or anyone else could take."""
 
     def __init__(self, path: Path) -> None:
@@ -142,7 +142,7 @@ class State:
     def __init__(self, path: Path) -> None:
         examine_state(path)
         self._db = Database(path, _MIGRATIONS)
-        self._spare = SpareEndings(path.with_suffix(".endings"))
+        self._spare = RevocationJournal(path.with_suffix(".endings"))
         self._spare_turn = trio.Lock()
         live = "SELECT 1 FROM grants WHERE key = ? AND ended IS NULL"
         with self._db.transaction(write=False) as db:

@@ -15,7 +15,7 @@ from gateway.system import bubblewrap
 from gateway.system.command import Command
 from gateway.system.errors import HostError
 from gateway.system.process_records import enlist
-from gateway.system.sandbox import Limits, Mount, Sandbox, SharedNetwork, Surroundings
+from gateway.system.sandbox import LaunchPlan, Limits, Mount, Sandbox, SharedNetwork
 from gateway.system.system_mounts import is_system
 
 # Gives the path of a program that is safe to run outside a sandbox.
@@ -25,7 +25,7 @@ RESTORE_SIGNALS = ("--default-signal=INT,QUIT", "--")
 
 
 def command_for(
-    find: Find, surroundings: Surroundings, argv: Sequence[str], cwd: str, resources: ExitStack
+    find: Find, surroundings: LaunchPlan, argv: Sequence[str], cwd: str, resources: ExitStack
 ) -> Command:
     """`resources` must stay open until the command has started."""
     if not isinstance(surroundings, Sandbox):
@@ -48,7 +48,7 @@ def entering(find: Find, network: SharedNetwork) -> list[str]:
 
 
 def start_in_this_terminal(
-    find: Find, surroundings: Surroundings, argv: Sequence[str], cwd: str, records: Path
+    find: Find, surroundings: LaunchPlan, argv: Sequence[str], cwd: str, records: Path
 ) -> subprocess.Popen[bytes]:
     """Start a child with our own streams. The caller has one thread, and ignores Ctrl-C."""
     if re.match(r"[^=]*/.*=", argv[0]):  # A path, which `env` would take for an assignment.

@@ -17,7 +17,7 @@ from gateway.system.command import Command
 from gateway.system.errors import HostError
 from gateway.system.launch_command import RESTORE_SIGNALS, Find, command_for, entering
 from gateway.system.process_records import ENLIST_IN_BASH
-from gateway.system.sandbox import Mount, Sandbox, SharedNetwork, Surroundings
+from gateway.system.sandbox import LaunchPlan, Mount, Sandbox, SharedNetwork
 from gateway.system.sandbox_remedies import remedy_for
 from gateway.system.system_mounts import system_mounts
 
@@ -38,7 +38,7 @@ class Launcher:
         self._find = find
         self._sandbox_works = False  # A failure is not remembered: the user may mend it.
 
-    def programs_for(self, surroundings: Surroundings) -> dict[str, str]:
+    def programs_for(self, surroundings: LaunchPlan) -> dict[str, str]:
         """What `find` must know of, in `gatewayd run`."""
         names = ["env"]
         if isinstance(surroundings, Sandbox):
@@ -47,7 +47,7 @@ class Launcher:
 
     @asynccontextmanager
     async def spawn(
-        self, surroundings: Surroundings, argv: Sequence[str], cwd: str
+        self, surroundings: LaunchPlan, argv: Sequence[str], cwd: str
     ) -> AsyncIterator[processes.Child]:
         """Start a child of this process, which ends with the block."""
         with ExitStack() as resources:
@@ -59,7 +59,7 @@ class Launcher:
 
     async def run(
         self,
-        surroundings: Surroundings,
+        surroundings: LaunchPlan,
         argv: Sequence[str],
         cwd: str,
         *,
@@ -93,7 +93,7 @@ class Launcher:
 
     def for_tmux(
         self,
-        surroundings: Surroundings,
+        surroundings: LaunchPlan,
         argv: Sequence[str],
         cwd: str,
         records: Path,

@@ -10,7 +10,7 @@ from typing import NoReturn
 NATIVE_THREAD = "native code"  # The name to give such a thread.
 
 
-def leave(status: int) -> NoReturn:
+def exit_process(status: int) -> NoReturn:
     """Python's teardown would unwind that thread and destroy its library, and either crashes."""
     if all(thread.name != NATIVE_THREAD for thread in threading.enumerate()):
         gc.freeze()  # Or the teardown searches every object for cycles, several times.

@@ -51,7 +51,7 @@ class Unconfined(msgspec.Struct, frozen=True, tag=True):
     env: dict[str, str]
 
 
-Surroundings = Sandbox | Unconfined
+LaunchPlan = Sandbox | Unconfined
 
 
 def guarded(path: str, *, write: bool = False) -> list[Mount]:

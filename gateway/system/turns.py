@@ -16,7 +16,7 @@ class Lock(Protocol):
     def release(self) -> None: ...
 
 
-class promptly:
+class acquired_without_checkpoint:
     """As `async with lock`, but a lock that is free is taken at once."""
 
     def __init__(self, lock: Lock) -> None:

@@ -74,26 +74,26 @@ class CheckParams(wire.InWorkspace):
 @METHODS.add("host/status", Action.CHECKS, Effect.READS, waits_if=always)
 async def status(context: Context, params: wire.InWorkspace) -> Json:
     checks, budgets = context.host.checks, context.host.settings.config.checks
-    material = await checks.material(context.authority)
-    return reports.status(await checks.warm(material), material, budgets)
+    check_input = await checks.check_input(context.authority)
+    return reports.status(await checks.warm(check_input), check_input, budgets)
 
 
 @METHODS.add("host/capabilities", Action.CHECKS, Effect.READS, waits_if=always)
 async def capabilities(context: Context, params: wire.InWorkspace) -> Json:
-    material = await context.host.checks.material(context.authority)
-    return reports.capabilities(await context.host.checks.warm(material), material)
+    check_input = await context.host.checks.check_input(context.authority)
+    return reports.capabilities(await context.host.checks.warm(check_input), check_input)
 
 
 @METHODS.add("host/evaluateChangeset", Action.CHECKS, Effect.READS, waits_if=always)
 async def evaluate(context: Context, params: EvaluateParams) -> Verdict:
     checks = context.host.checks
     checks.require_policy(context.authority, params.base_policy_digest)
-    material = await checks.material(context.authority, params.changeset.baseline)
+    check_input = await checks.check_input(context.authority, params.changeset.baseline)
     for upload in params.blobs:
-        material.supply(upload.content())
-    await material.lay_over(params.changeset.changes)
+        check_input.supply(upload.content())
+    await check_input.lay_over(params.changeset.changes)
     seconds = params.timeout_ms and params.timeout_ms / 1000
-    verdict = await checks.judge(material, params.call_site, params.comparison, seconds)
+    verdict = await checks.judge(check_input, params.call_site, params.comparison, seconds)
     context.call.target = f"{params.call_site}: {verdict.decision}"
     return verdict.for_asp()
 
@@ -102,21 +102,23 @@ async def evaluate(context: Context, params: EvaluateParams) -> Verdict:
 async def inspect(context: Context, params: InspectParams) -> Json:
     checks, request = context.host.checks, params.request
     context.authority.require(Action.FILES_READ)
-    material = await checks.material(context.authority, params.baseline)
+    check_input = await checks.check_input(context.authority, params.baseline)
     seconds = params.timeout_ms and params.timeout_ms / 1000
-    return await checks.inspect(material, params.call_site, request.method, request.params, seconds)
+    return await checks.inspect(
+        check_input, params.call_site, request.method, request.params, seconds
+    )
 
 
 @METHODS.add("host/requestEditPlan", Action.CHECKS, Effect.READS, waits_if=always)
 async def request_edit(context: Context, params: EditParams) -> Json:
     checks, authority = context.host.checks, context.authority
-    material = await checks.material(authority, params.baseline)
+    check_input = await checks.check_input(authority, params.baseline)
     asked: Json = {
         "operation": params.operation,
         "scope": {"paths": [parse_path(p) for p in params.scope.paths]},
     }
     asked |= {k: v for k, v in (("args", params.args), ("proposalId", params.proposal_id)) if v}
-    return await checks.plan_edit(material, params.call_site, asked)
+    return await checks.plan_edit(check_input, params.call_site, asked)
 
 
 @METHODS.add("host/applyProposal", Action.CHECKS, Effect.CHANGES, waits_if=always)

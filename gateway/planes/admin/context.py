@@ -12,7 +12,7 @@ from gateway.core.progress import Progress
 from gateway.core.registry import Registry
 from gateway.core.settings import Settings
 from gateway.planes.admin.wire import Health, Launched
-from gateway.services.agents.merge_and_discard import Finishing
+from gateway.services.agents.merge_and_discard import MergeAndDiscard
 from gateway.services.agents.service import Agents
 from gateway.services.checks.service import Checks
 from gateway.services.files.writes import Writer
@@ -41,7 +41,7 @@ class Host:
     checks: Checks
     writer: Writer
     history: History
-    finishing: Finishing
+    finishing: MergeAndDiscard
     networks: Networks
     describe_pi: Callable[[Authority, str], Awaitable[object]]
     is_pi_bound: Callable[[Grant], bool]

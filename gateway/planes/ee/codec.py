@@ -1,13 +1,13 @@
 """ee's frames: a 4-byte big-endian length, then that many bytes of JSON."""
 
-from gateway.core.lines import FrameTooLarge, Unframed
+from gateway.core.lines import FrameBuffer, FrameTooLarge
 from gateway.planes.framing import encode_json
 
 MAX_FRAME_BYTES = 4 << 20
 _HEADER = 4
 
 
-class EeCodec(Unframed):
+class EeCodec(FrameBuffer):
     def __init__(self, limit: int = MAX_FRAME_BYTES) -> None:
         super().__init__(limit)
 

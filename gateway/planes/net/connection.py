@@ -30,7 +30,7 @@ _UNREMARKABLE = ("unreachable", "unknown_host", "bad_response", "invalid_request
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
 
-class Way(Enum):
+class ConnectionMode(Enum):
     """How a program said where it wants to go."""
 
     CONNECT = auto()
@@ -39,13 +39,13 @@ class Way(Enum):
     ADDRESS = auto()  # To another one, most likely in search of a server inside.
 
 
-class Carrier:
+class ProxiedConnection:
     """One client of a grant's network. The client of a proxy may name one host after another."""
 
     def __init__(self, network: GrantNetwork, client: TcpStream) -> None:
         self._network, self._client = network, client
         self._arrived_at: tuple[str, int] = client.socket.getsockname()
-        self.way = Way.ADDRESS
+        self.way = ConnectionMode.ADDRESS
         self.route: Route | None = None
         self.request: h11.Request | None = None  # One that is still to be served.
         self._http: HttpEnd | None = None  # While a refusal can go to the client as a response.
@@ -60,13 +60,13 @@ class Carrier:
         address, port = self._arrived_at
         if port != PROXY_PORT:
             name = self._network.names.name_at(address)
-            self.way = Way.NAME if name else Way.ADDRESS
+            self.way = ConnectionMode.NAME if name else ConnectionMode.ADDRESS
             return Destination(name or (LOCALHOST if address == LOOPBACK else address), port)
         self._http = self._http or HttpEnd(self._client, h11.SERVER)
         if not (request := self.request or await self._first_request(self._http)):
             return None
         self.request, self.route = request, None
-        self.way = Way.CONNECT if request.method == b"CONNECT" else Way.URL
+        self.way = ConnectionMode.CONNECT if request.method == b"CONNECT" else ConnectionMode.URL
         return forwarding.destination_of(request)
 
     async def _first_request(self, http: HttpEnd) -> h11.Request | None:
@@ -80,7 +80,7 @@ class Carrier:
             permit = await self._permit(authority, destination)
             with network.carrying(authority, destination) as connection:
                 is_http = destination.port == _HTTP_PORT
-                if self.way is Way.URL and self.request:
+                if self.way is ConnectionMode.URL and self.request:
                     is_http = not forwarding.asks_for_tls(self.request)
                 route = await network.upstream.open(permit, for_http=is_http)
                 self.route = connection.route = route
@@ -102,12 +102,12 @@ class Carrier:
                 "it is not in the provider's `network` list; add it there",
                 Rule("providers.network", authority.grant.name, "connect", str(destination)),
             )
-        may_ask = self.way is not Way.ADDRESS
+        may_ask = self.way is not ConnectionMode.ADDRESS
         return await self._network.questions.permit(authority, destination, may_ask=may_ask)
 
     async def _carry(self, destination: Destination, route: Route, is_http: bool) -> None:
         request, self.request = self.request, None
-        if self.way is Way.URL:
+        if self.way is ConnectionMode.URL:
             assert self._http and request
             keys = None if is_http else self._network.keys
             route = route if is_http else await self._secured(destination, route)

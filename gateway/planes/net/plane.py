@@ -13,7 +13,7 @@ from gateway.core.errors import Ended, GatewayError, Invalid, Unavailable
 from gateway.core.hosts import Destination
 from gateway.core.methods import Effect, MethodTable, Who
 from gateway.planes.net import dns
-from gateway.planes.net.connection import Carrier
+from gateway.planes.net.connection import ProxiedConnection
 from gateway.services.network.grant_network import GrantNetwork
 from gateway.system.peers import Peer
 from gateway.system.tcp import TcpStream
@@ -23,7 +23,7 @@ _CONNECT = "network/connect"
 
 class _Context(NamedTuple):
     authority: Authority
-    carrier: Carrier
+    carrier: ProxiedConnection
 
 
 METHODS: MethodTable[_Context] = MethodTable()
@@ -51,7 +51,7 @@ class NetPlane:
                     datagrams.sendto(_answer(network, query), client)
 
     async def serve(self, network: GrantNetwork, client: TcpStream) -> None:
-        carrier = Carrier(network, client)
+        carrier = ProxiedConnection(network, client)
         try:
             with network.share.counted():
                 try:
@@ -69,7 +69,7 @@ class NetPlane:
         finally:
             client.cut()
 
-    async def _serve_next(self, network: GrantNetwork, carrier: Carrier) -> bool:
+    async def _serve_next(self, network: GrantNetwork, carrier: ProxiedConnection) -> bool:
         """Returns whether the client has gone on to another destination."""
         try:
             with network.grant.hold("a connection"):
@@ -82,7 +82,7 @@ class NetPlane:
         return carrier.request is not None
 
     async def _connect(
-        self, network: GrantNetwork, carrier: Carrier, destination: Destination
+        self, network: GrantNetwork, carrier: ProxiedConnection, destination: Destination
     ) -> None:
         with self._call(network) as call:
             call.target = str(destination)

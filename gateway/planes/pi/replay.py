@@ -8,7 +8,7 @@ import msgspec
 import trio
 
 from gateway.core.errors import GatewayError, Invalid, NotFound, Refused
-from gateway.system.turns import promptly
+from gateway.system.turns import acquired_without_checkpoint
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Replays:
 
     async def once(self, key: str, params: object, work: Callable[[], Awaitable[object]]) -> object:
         outcome = self._find(key, _fingerprint(params))
-        async with promptly(outcome.turn):
+        async with acquired_without_checkpoint(outcome.turn):
             if outcome.error:
                 kind, reason, message = outcome.error
                 raise kind(reason, message)

@@ -20,7 +20,7 @@ from gateway.planes.pi.replay import Replays
 from gateway.services.files.reads import WouldBlock
 from gateway.services.files.search import Searcher
 from gateway.services.files.writes import Writer
-from gateway.system.turns import promptly
+from gateway.system.turns import acquired_without_checkpoint
 
 _MAX_MESSAGE = 512  # Characters, so at most the 1,024 UTF-16 units that Pi allows.
 _MAX_ABORTS_PER_CALL = 16
@@ -190,7 +190,7 @@ class Session:
             await self._channel.send(self._acknowledge(abort, stopped=False))
 
     async def _run(self, admitted: Admitted[Context], context: Context) -> object:
-        async with promptly(self._slots):
+        async with acquired_without_checkpoint(self._slots):
             return await admitted.run(context)
 
     def _admit(

@@ -19,7 +19,7 @@ from gateway.hook import MAX_MISSED_BYTES, missed_name
 from gateway.services.agents.hooks import Report, read_report
 from gateway.services.agents.kinds import identify
 from gateway.services.agents.roster import MAX_REASON_CHARACTERS, Agent, Roster
-from gateway.services.agents.state import Presence, Sighting, TurnEnd, classify
+from gateway.services.agents.state import AgentState, ScreenMatch, TurnEnd, classify
 from gateway.services.sandbox import private
 from gateway.services.terminal import events
 from gateway.services.terminal.pane import Shell
@@ -33,7 +33,7 @@ from gateway.system.paths import Paths
 @dataclass(frozen=True)
 class StateChanged:
     shell: Shell
-    presence: Presence
+    agent_state: AgentState
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class AgentClosed:
 
 
 @dataclass(frozen=True)
-class Heard:
+class HookReceived:
     """A hook of the shell's agent, after the change of state that it brought."""
 
     shell: Shell
@@ -62,20 +62,20 @@ class ScreenRead:
 
 
 @dataclass(frozen=True)
-class Left:
+class AgentLeft:
     """The shell's agent has exited, whoever started it."""
 
     shell: Shell
 
 
-AgentEvent = StateChanged | TurnEnded | AgentClosed | Heard | ScreenRead | Left
+AgentEvent = StateChanged | TurnEnded | AgentClosed | HookReceived | ScreenRead | AgentLeft
 
 
-class Look(NamedTuple):
+class ScreenLook(NamedTuple):
     """An agent's screen, and what the rules make of it."""
 
     rows: list[str]
-    sighting: Sighting | None
+    sighting: ScreenMatch | None
 
     @property
     def state(self) -> str | None:
@@ -104,7 +104,7 @@ class Detection:
     ) -> None:
         self._settings, self._log, self._registry = settings, log, registry
         self._terminals, self._roster, self._tasks = terminals, roster, tasks
-        self.present: dict[Shell, Presence] = {}
+        self.present: dict[Shell, AgentState] = {}
         self.launching: set[Shell] = set()  # The agent's command was typed, and has not ended.
         self._leaving: set[Shell] = set()  # Its agent has said goodbye, and not exited yet.
         self._subscribers: list[Callable[[AgentEvent], None]] = []
@@ -135,25 +135,25 @@ class Detection:
             elif not shell.state.busy and agent.observed:
                 self.close(agent, "agent_exited")
             elif shell.state.busy and not agent.closed_reason:
-                presence = self._arrive(shell, agent.kind)
-                presence.state, presence.session_id = agent.state, agent.session_id
-                presence.starting, presence.had_turn = False, agent.state != "idle"
-                presence.in_turn = agent.state in ("running", "attention") and bool(
+                agent_state = self._arrive(shell, agent.kind)
+                agent_state.state, agent_state.session_id = agent.state, agent.session_id
+                agent_state.starting, agent_state.had_turn = False, agent.state != "idle"
+                agent_state.in_turn = agent.state in ("running", "attention") and bool(
                     agent.session_id
                 )
-                presence.was_restored = True
+                agent_state.was_restored = True
                 if agent.outcome:
-                    presence.last_turn = TurnEnd(agent.outcome, agent.failure or "")
-                self._terminals.show_agent(shell, presence.view(), presence.state)
-                self._hear_missed(shell, presence)
+                    agent_state.last_turn = TurnEnd(agent.outcome, agent.failure or "")
+                self._terminals.show_agent(shell, agent_state.view(), agent_state.state)
+                self._hear_missed(shell, agent_state)
 
-    def _hear_missed(self, shell: Shell, presence: Presence) -> None:
+    def _hear_missed(self, shell: Shell, agent_state: AgentState) -> None:
         """The last hook that found no daemon. One that was heard since has outdated it."""
-        if presence.was_restored:
+        if agent_state.was_restored:
             report = take_missed(self._settings.paths, shell.grant, shell.pane.id)
-            if report and not presence.hooks:
-                presence.session_id = report.session_id or presence.session_id
-                self.heard(shell, presence.kind, report)
+            if report and not agent_state.hooks:
+                agent_state.session_id = report.session_id or agent_state.session_id
+                self.on_hook(shell, agent_state.kind, report)
 
     def is_still_launching(self, shell: Shell) -> bool:
         """Whether an agent's command was typed there, and has been neither seen nor ended."""
@@ -177,7 +177,7 @@ class Detection:
                 "agent.ended", workspace=agent.workspace, grant=agent.name, reason=reason
             )
 
-    def _arrive(self, shell: Shell, kind: str) -> Presence:
+    def _arrive(self, shell: Shell, kind: str) -> AgentState:
         agent = self._active_in(shell)
         if agent and agent.kind != kind:
             self.close(agent, "agent_replaced")
@@ -188,33 +188,39 @@ class Detection:
         known = self._settings.config.kinds.get(kind)
         is_bare_gemini = known and known.wiring == "gemini" and shell.grant.rules.trusted
         is_wired = bool(agent and known and known.wiring and not is_bare_gemini)
-        self.present[shell] = Presence(kind, known.display_name if known else kind, agent, is_wired)
+        self.present[shell] = AgentState(
+            kind, known.display_name if known else kind, agent, is_wired
+        )
         return self.present[shell]
 
     def _leave(self, shell: Shell) -> None:
-        if presence := self.present.pop(shell, None):
-            self.close(presence.agent, "agent_exited")
+        if agent_state := self.present.pop(shell, None):
+            self.close(agent_state.agent, "agent_exited")
             self._terminals.show_agent(shell, None)
-            self._announce(Left(shell))
-            presence.wake()
+            self._announce(AgentLeft(shell))
+            agent_state.wake()
 
     def show(self, shell: Shell) -> None:
         """Pass on what has changed in the shell's presence."""
-        presence = self.present[shell]
-        if not presence.starting and presence.first_sign_at is None and not presence.was_restored:
-            presence.first_sign_at = trio.current_time()
-        if agent := presence.agent:
-            self._record(agent, presence, shell.pane.tab.window)
-        changed = shell.agent_state != presence.state
-        self._terminals.show_agent(shell, presence.view(), presence.state)
+        agent_state = self.present[shell]
+        if (
+            not agent_state.starting
+            and agent_state.first_sign_at is None
+            and not agent_state.was_restored
+        ):
+            agent_state.first_sign_at = trio.current_time()
+        if agent := agent_state.agent:
+            self._record(agent, agent_state, shell.pane.tab.window)
+        changed = shell.agent_state != agent_state.state
+        self._terminals.show_agent(shell, agent_state.view(), agent_state.state)
         if changed:
-            presence.wake()
-            self._announce(StateChanged(shell, presence))
+            agent_state.wake()
+            self._announce(StateChanged(shell, agent_state))
 
-    def _record(self, agent: Agent, presence: Presence, window_id: int) -> None:
-        outcome, message = presence.last_turn or (None, "")
+    def _record(self, agent: Agent, agent_state: AgentState, window_id: int) -> None:
+        outcome, message = agent_state.last_turn or (None, "")
         failure = " ".join(message.split())[:MAX_REASON_CHARACTERS] if outcome == "failed" else None
-        now = presence.state, presence.session_id or agent.session_id, window_id, outcome
+        now = agent_state.state, agent_state.session_id or agent.session_id, window_id, outcome
         if now != (agent.state, agent.session_id, agent.window_id, agent.outcome):
             agent.state, agent.session_id, agent.window_id, agent.outcome = now
             agent.failure = failure
@@ -222,39 +228,43 @@ class Detection:
 
     def _show_and_tell(self, shell: Shell, earlier_turn: TurnEnd | None) -> None:
         self.show(shell)
-        presence = self.present[shell]
-        if presence.agent and presence.last_turn and presence.last_turn is not earlier_turn:
-            self._announce(TurnEnded(presence.agent, presence.last_turn))
+        agent_state = self.present[shell]
+        if (
+            agent_state.agent
+            and agent_state.last_turn
+            and agent_state.last_turn is not earlier_turn
+        ):
+            self._announce(TurnEnded(agent_state.agent, agent_state.last_turn))
 
-    def heard(self, shell: Shell, kind: str, report: Report) -> None:
+    def on_hook(self, shell: Shell, kind: str, report: Report) -> None:
         """Take in a hook. One from another program than the shell's agent is ignored."""
-        presence = self.present.get(shell)
-        if presence is None:
+        agent_state = self.present.get(shell)
+        if agent_state is None:
             if not shell.state.busy or report.effect in ("end", "none"):
                 return
             self._leaving.discard(shell)
-            presence = self._arrive(shell, kind)
-        if presence.kind != kind or presence.is_another_programs(report):
+            agent_state = self._arrive(shell, kind)
+        if agent_state.kind != kind or agent_state.is_another_programs(report):
             return
-        if presence.fully_hooked and kind == "codex" and not report.native:
+        if agent_state.fully_hooked and kind == "codex" and not report.native:
             return  # Its `notify` repeats the hook, and may come after the next prompt.
         if report.effect == "end":
             self._leaving.add(shell)
             self._leave(shell)
             return
-        earlier_turn = presence.last_turn
-        presence.heard(report)
+        earlier_turn = agent_state.last_turn
+        agent_state.on_hook(report)
         self._show_and_tell(shell, earlier_turn)
-        self._announce(Heard(shell, report))
-        presence.wake()
-        if presence.has_box:  # The screen may have shown already what will last.
+        self._announce(HookReceived(shell, report))
+        agent_state.wake()
+        if agent_state.has_box:  # The screen may have shown already what will last.
             self._terminals.inspect_soon(shell)
 
     def on_terminal_event(self, event: events.TerminalEvent) -> None:
         shell = event.shell
         match event:
-            case events.Submitted() if presence := self.present.get(shell):
-                presence.submitted()
+            case events.Submitted() if agent_state := self.present.get(shell):
+                agent_state.submitted()
                 self.show(shell)
             case events.CommandEnded():
                 self._command_ended(shell)
@@ -282,29 +292,29 @@ class Detection:
                 return
             self._arrive(shell, kind)
             self.show(shell)
-        presence = self.present[shell]
-        presence.wake()
-        self._hear_missed(shell, presence)
-        if rules := self._settings.config.kinds.get(presence.kind):
-            self._tasks.spawn("reading a screen", self._read_screen, shell, presence, rules)
+        agent_state = self.present[shell]
+        agent_state.wake()
+        self._hear_missed(shell, agent_state)
+        if rules := self._settings.config.kinds.get(agent_state.kind):
+            self._tasks.spawn("reading a screen", self._read_screen, shell, agent_state, rules)
 
-    async def look(self, shell: Shell, kind: AgentKind) -> Look:
+    async def look(self, shell: Shell, kind: AgentKind) -> ScreenLook:
         rows, title = await self._terminals.screen(shell)
         self._announce(ScreenRead(shell, rows))
-        return Look(rows, classify(self._settings.config.agents, kind, rows, title))
+        return ScreenLook(rows, classify(self._settings.config.agents, kind, rows, title))
 
-    async def _read_screen(self, shell: Shell, presence: Presence, kind: AgentKind) -> None:
-        before = shell.pane.seq, presence.hooks
+    async def _read_screen(self, shell: Shell, agent_state: AgentState, kind: AgentKind) -> None:
+        before = shell.pane.seq, agent_state.hooks
         try:
             sighting = (await self.look(shell, kind)).sighting
         except (NotFound, HostError):  # The pane or tmux has gone.
             return
-        if self.present.get(shell) is presence:
+        if self.present.get(shell) is agent_state:
             earlier_turn, is_outdated = (
-                presence.last_turn,
-                before != (shell.pane.seq, presence.hooks),
+                agent_state.last_turn,
+                before != (shell.pane.seq, agent_state.hooks),
             )
-            if is_outdated or presence.saw(sighting, trio.current_time()):
+            if is_outdated or agent_state.saw(sighting, trio.current_time()):
                 self._terminals.inspect_soon(shell)
             self._show_and_tell(shell, earlier_turn)
 

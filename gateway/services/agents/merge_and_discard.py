@@ -23,7 +23,7 @@ from gateway.services.history import risks
 from gateway.services.history.service import History
 from gateway.services.history.views import CommitInfo, Diffstat, FileChange, Noted, Summary
 from gateway.services.repo.finished_forks import FinishedFork
-from gateway.services.repo.merge import Merged, Merging, Tip
+from gateway.services.repo.merge import Merged, Merger, Tip
 from gateway.services.repo.service import Repositories
 from gateway.services.repo.states import ChangedPath
 from gateway.services.repo.worktrees import HOLDS_REPOSITORY
@@ -79,7 +79,7 @@ class MergeOptions(msgspec.Struct, frozen=True):
     confirmed: tuple[str, str] | None = None  # The `onto` and `tip` that the user was shown.
 
 
-class Finishing:
+class MergeAndDiscard:
     """Once either has begun to change something, it goes on even if the caller leaves."""
 
     def __init__(
@@ -248,7 +248,7 @@ class Finishing:
         return plan
 
     async def _require_committed(
-        self, agent: Agent, fork: FinishedFork, merging: Merging, source: Tip, gitlinks: list[str]
+        self, agent: Agent, fork: FinishedFork, merging: Merger, source: Tip, gitlinks: list[str]
     ) -> None:
         """Its gitlinks never come out into the user's index, so they count as changes there."""
         assert source.commit
@@ -276,7 +276,7 @@ class Finishing:
         owner: Authority,
         agent: Agent,
         fork: FinishedFork,
-        merging: Merging,
+        merging: Merger,
         target: Tip,
         merged: Merged,
         plan: Merge,

@@ -25,7 +25,7 @@ from gateway.services.agents.detection import (
 )
 from gateway.services.agents.prompts import SHORT_ANSWER, STARTUP_SECONDS, Prompter
 from gateway.services.agents.roster import Agent, ManagedAgent, Outcome
-from gateway.services.agents.state import Presence
+from gateway.services.agents.state import AgentState
 from gateway.services.agents.turns import Turns
 from gateway.services.terminal.handles import PaneControl, PanePrompter, PaneReader
 from gateway.services.terminal.keyboard import Typing, check_line, check_paste, key_called
@@ -38,7 +38,7 @@ MAX_RESULT_CHARACTERS = 4000
 _OUTCOMES = {"completed": "completed", "interrupted": "needs attention", "failed": "failed"}
 
 
-class Party(View, frozen=True):
+class Participant(View, frozen=True):
     window_id: int
     pane_id: int
     kind: str
@@ -49,8 +49,8 @@ class Party(View, frozen=True):
 
 class DelegationView(View, frozen=True):
     task_id: str
-    origin: Party
-    target: Party
+    origin: Participant
+    target: Participant
     status: str = "submitted"
 
 
@@ -68,19 +68,21 @@ class _Delegation:
     task_id: str
     origin: PaneControl  # As its own grant, under which the result is typed.
     target: PaneReader
-    presence: Presence  # The origin's. Another program in that pane is another Presence.
+    agent_state: AgentState  # The origin's. Another program in that pane is another Presence.
     session_id: str | None
     submitted: bool = False
 
 
-def _party(pane: PaneReader) -> Party:
+def _party(pane: PaneReader) -> Participant:
     agent = pane.shell.agent
     assert agent
     session_id = agent.session_id or UNSET
-    return Party(pane.window_id, pane.id, agent.kind, agent.agent_id, agent.generation, session_id)
+    return Participant(
+        pane.window_id, pane.id, agent.kind, agent.agent_id, agent.generation, session_id
+    )
 
 
-class Talking:
+class AgentMessages:
     """Each method finds the agent's pane anew, through the caller's authority."""
 
     def __init__(
@@ -102,7 +104,7 @@ class Talking:
         agent.require_active()
         return self._terminals.reader(viewer, agent.pane_id)
 
-    async def _presence_of(self, agent: Agent, shell: Shell) -> Presence:
+    async def _presence_of(self, agent: Agent, shell: Shell) -> AgentState:
         """Once its program runs, so that no text reaches the shell."""
         detection = self._detection
 
@@ -112,18 +114,18 @@ class Talking:
 
         with trio.move_on_after(STARTUP_SECONDS):
             await self._terminals.until(has_come_or_gone)
-        if presence := detection.present.get(shell):
-            return presence
+        if agent_state := detection.present.get(shell):
+            return agent_state
         raise Refused("invalid_target", f"{agent.name!r} is not running; read its pane")
 
     async def _prompt(
         self,
         pane: PanePrompter,
-        presence: Presence,
+        agent_state: AgentState,
         text: str,
         on_submit: Callable[[], None] = lambda: None,
     ) -> Snapshot:
-        prompter = Prompter(self._settings, self._detection, self._turns, pane, presence)
+        prompter = Prompter(self._settings, self._detection, self._turns, pane, agent_state)
         return await prompter.prompt(text, submit=True, paste=False, on_submit=on_submit)
 
     async def type(
@@ -132,9 +134,9 @@ class Talking:
         agent.require_active()
         pane = self._terminals.control(typist, agent.pane_id)
         check_paste(text) if paste else check_line(text)
-        presence = await self._presence_of(agent, pane.shell)
-        async with presence.prompting:
-            prompter = Prompter(self._settings, self._detection, self._turns, pane, presence)
+        agent_state = await self._presence_of(agent, pane.shell)
+        async with agent_state.prompting:
+            prompter = Prompter(self._settings, self._detection, self._turns, pane, agent_state)
             if SHORT_ANSWER.fullmatch(text) and not paste and await prompter.is_asking():
                 if submit:
                     return await prompter.answer(text)
@@ -145,9 +147,9 @@ class Talking:
         """Press keys in its dialog. When this returns, the state is that after the answer."""
         agent.require_active()
         pane, keys = self._terminals.control(typist, agent.pane_id), list(map(key_called, words))
-        presence = await self._presence_of(agent, pane.shell)
-        async with presence.prompting:
-            prompter = Prompter(self._settings, self._detection, self._turns, pane, presence)
+        agent_state = await self._presence_of(agent, pane.shell)
+        async with agent_state.prompting:
+            prompter = Prompter(self._settings, self._detection, self._turns, pane, agent_state)
             await prompter.press(keys)
 
     async def wait(
@@ -247,10 +249,10 @@ class Talking:
             )
         if origin.id == target.pane_id:
             raise invalid_params("an agent cannot delegate to itself")
-        presence = self._detection.present.get(origin.shell)
-        if presence is None:
+        agent_state = self._detection.present.get(origin.shell)
+        if agent_state is None:
             raise Refused("origin_not_agent", f"pane {origin.id} holds no agent to report back to")
-        if not presence.agent and not presence.session_id:
+        if not agent_state.agent and not agent_state.session_id:
             raise Refused("origin_identity_unavailable", "the origin agent has no id or session")
         if target in self._delegations:
             raise Refused("delegation_in_progress", f"{target.name!r} has a delegation already")
@@ -261,7 +263,7 @@ class Talking:
         pane = self._terminals.prompter(caller, target.pane_id)
         task_id, source = f"delegation-{os.getpid()}-{next(self._numbers)}", _party(origin)
         delegation = _Delegation(
-            task_id, origin.as_its_own_grant(), pane, presence, presence.session_id
+            task_id, origin.as_its_own_grant(), pane, agent_state, agent_state.session_id
         )
         self._delegations[target] = delegation
         try:
@@ -284,7 +286,7 @@ class Talking:
                 output = end.message or f"(no final message; read pane {agent.pane_id})"
                 self._complete(agent, _OUTCOMES[end.outcome], output)
             case StateChanged(
-                _, Presence(state="idle", source="screen", last_turn=None) as at_rest
+                _, AgentState(state="idle", source="screen", last_turn=None) as at_rest
             ):
                 if at_rest.agent:
                     self._complete(at_rest.agent, "failed", "(the task began no turn)")
@@ -300,11 +302,13 @@ class Talking:
             self._tasks.spawn("delivering a result", self._deliver, delegation, text)
 
     async def _deliver(self, delegation: _Delegation, text: str) -> None:
-        origin, presence, reason = delegation.origin, delegation.presence, None
+        origin, agent_state, reason = delegation.origin, delegation.agent_state, None
 
         def is_gone() -> bool:
-            is_another_session = delegation.session_id not in (None, presence.session_id)
-            return self._detection.present.get(origin.shell) is not presence or is_another_session
+            is_another_session = delegation.session_id not in (None, agent_state.session_id)
+            return (
+                self._detection.present.get(origin.shell) is not agent_state or is_another_session
+            )
 
         def is_free() -> bool | None:
             return True if is_gone() or origin.task_state in ("idle", "finished") else None
@@ -315,15 +319,17 @@ class Talking:
                     await self._terminals.until(is_free)
                 while True:
                     await self._terminals.until(is_free)
-                    async with presence.prompting:  # Another result may have begun a turn by then.
+                    async with (
+                        agent_state.prompting
+                    ):  # Another result may have begun a turn by then.
                         if is_gone():
                             raise Refused("origin_changed", "the agent that delegated has gone")
-                        news = presence.news
+                        news = agent_state.news
                         prompter = Prompter(
-                            self._settings, self._detection, self._turns, origin, presence
+                            self._settings, self._detection, self._turns, origin, agent_state
                         )
                         if is_free() and await prompter.is_ready():
-                            await self._prompt(origin, presence, text)
+                            await self._prompt(origin, agent_state, text)
                             break
                     await news.wait()  # A person may have a menu or the transcript open.
         except Exception as error:

@@ -19,14 +19,17 @@ class Notifier:
     def on_agent_event(self, event: AgentEvent) -> None:
         if not isinstance(event, StateChanged):
             return
-        grant, pane_id, presence = event.shell.grant, event.shell.pane.id, event.presence
-        name, state = presence.agent.name if presence.agent else presence.kind, presence.state
+        grant, pane_id, agent_state = event.shell.grant, event.shell.pane.id, event.agent_state
+        name, state = (
+            agent_state.agent.name if agent_state.agent else agent_state.kind,
+            agent_state.state,
+        )
         workspace, notify = grant.workspace.path, self._settings.config.notify
         self._log.info(
             "agent.state", workspace=workspace, grant=grant.name, target=name, state=state
         )
         facts = {"AGENT": name, "STATE": state, "PANE": str(pane_id), "WORKSPACE": workspace}
-        hint, end = f"gatewayd attach {pane_id}", presence.last_turn
+        hint, end = f"gatewayd attach {pane_id}", agent_state.last_turn
         if state == "idle" and end and end.outcome == "failed":
             reason = CONTROL_CHARACTER.sub(" ", end.message[:MAX_REASON_CHARACTERS])
             self._log.warning(

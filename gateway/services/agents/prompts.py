@@ -13,8 +13,8 @@ import trio
 from gateway.core.config import AgentKind
 from gateway.core.errors import Refused
 from gateway.core.settings import Settings
-from gateway.services.agents.detection import Detection, Look
-from gateway.services.agents.state import AGAINST_A_HOOK_SECONDS, Presence
+from gateway.services.agents.detection import Detection, ScreenLook
+from gateway.services.agents.state import AGAINST_A_HOOK_SECONDS, AgentState
 from gateway.services.agents.turns import Turns
 from gateway.services.terminal.handles import PanePrompter
 from gateway.services.terminal.keyboard import Key, Typing
@@ -95,13 +95,13 @@ class Prompter:
         detection: Detection,
         turns: Turns,
         pane: PanePrompter,
-        presence: Presence,
+        agent_state: AgentState,
     ) -> None:
         self._turns = turns
-        self._detection, self._pane, self._presence = detection, pane, presence
-        self._kind = settings.config.kinds.get(presence.kind) or AgentKind()
-        self._name = presence.agent.name if presence.agent else presence.kind
-        self._last = Look([], None)
+        self._detection, self._pane, self._presence = detection, pane, agent_state
+        self._kind = settings.config.kinds.get(agent_state.kind) or AgentKind()
+        self._name = agent_state.agent.name if agent_state.agent else agent_state.kind
+        self._last = ScreenLook([], None)
 
     def _require_present(self) -> None:
         if self._presence.agent:
@@ -109,12 +109,12 @@ class Prompter:
         if self._detection.present.get(self._pane.shell) is not self._presence:
             raise Refused("invalid_target", f"{self._name!r} is not running; read its pane")
 
-    async def _look(self) -> Look:
+    async def _look(self) -> ScreenLook:
         self._require_present()
         self._last = await self._detection.look(self._pane.shell, self._kind)
         return self._last
 
-    async def _until(self, seconds: float, holds: Callable[[Look], bool]) -> bool:
+    async def _until(self, seconds: float, holds: Callable[[ScreenLook], bool]) -> bool:
         """It looks now, after each hook or output, and when the time is up."""
         deadline = trio.current_time() + seconds
         while True:
@@ -139,14 +139,14 @@ class Prompter:
             f"`gatewayd agent answer {name} KEY...`",
         )
 
-    def _asks(self, look: Look) -> bool:
+    def _asks(self, look: ScreenLook) -> bool:
         is_known = self._presence.has_box or not self._presence.hooks
         return self._presence.state == "attention" or (look.state == "attention" and is_known)
 
     async def is_asking(self) -> bool:
         """Its state lags behind its screen, so the two are given time to agree."""
 
-        def is_settled(look: Look) -> bool:
+        def is_settled(look: ScreenLook) -> bool:
             agrees = look.typed is None and self._presence.state == "attention"
             return agrees or not self._asks(look)
 
@@ -154,40 +154,40 @@ class Prompter:
         return self._asks(self._last)
 
     async def _wait_for_box(self) -> None:
-        pane, presence, kind = self._pane, self._presence, self._kind
+        pane, agent_state, kind = self._pane, self._presence, self._kind
 
-        def has_given_sign(look: Look) -> bool:
+        def has_given_sign(look: ScreenLook) -> bool:
             if self._asks(look) or not (kind.wiring or kind.idle):
                 return True
             is_blank = not any(map(str.strip, look.rows)) and not pane.reads_by_line()
-            return not presence.starting and not (is_blank and kind.input_box)
+            return not agent_state.starting and not (is_blank and kind.input_box)
 
-        def shows_box(look: Look) -> bool:
+        def shows_box(look: ScreenLook) -> bool:
             if look.typed is not None or look.is_panel or self._asks(look):
                 return True
             takes_lines = pane.reads_by_line() and pane.shell.state.bracketed_paste
-            return not presence.has_box and (takes_lines or not kind.input_box)
+            return not agent_state.has_box and (takes_lines or not kind.input_box)
 
         def left_of(seconds: float) -> float:
-            return (presence.first_sign_at or -math.inf) + seconds - trio.current_time()
+            return (agent_state.first_sign_at or -math.inf) + seconds - trio.current_time()
 
         deadline = trio.current_time() + STARTUP_SECONDS
         while True:
             if not await self._until(deadline - trio.current_time(), has_given_sign):
                 self._refuse("agent_not_ready", f"showed no input box in {STARTUP_SECONDS} s")
-            if presence.has_box:
+            if agent_state.has_box:
                 await self._until(REACTION_SECONDS, shows_box)
             elif not await self._until(left_of(UNKNOWN_BOX_BY_LINE_SECONDS), shows_box):
                 await self._until(
                     0 if pane.reads_by_line() else left_of(UNKNOWN_BOX_SECONDS), shows_box
                 )
-            is_new = not presence.had_turn and left_of(REACTION_SECONDS) > 0
+            is_new = not agent_state.had_turn and left_of(REACTION_SECONDS) > 0
             if has_given_sign(self._last) and not (is_new and await self._box_goes_again()):
                 break
         if await self.is_asking():
             self._refuse_to_answer()
         await self._clear_the_way()
-        if presence.has_box and self._last.typed is None:
+        if agent_state.has_box and self._last.typed is None:
             self._refuse("agent_not_ready", "does not show its input box")
         if self._last.sighting and self._last.sighting.is_shell:
             self._refuse(
@@ -243,19 +243,23 @@ class Prompter:
         on_submit: Callable[[], None],
         may_repeat: bool,
     ) -> Snapshot:
-        pane, presence = self._pane, self._presence
+        pane, agent_state = self._pane, self._presence
         await self._wait_for_box()
         if submit:
             await self._turns.before_prompt(pane.grant)
         before, shown = self._last.typed, ""
-        hooks, prompts, was_at_rest = presence.hooks, presence.prompts, presence.state != "running"
+        hooks, prompts, was_at_rest = (
+            agent_state.hooks,
+            agent_state.prompts,
+            agent_state.state != "running",
+        )
 
         def guard() -> None:
             self._require_present()
-            if presence.state == "attention":
+            if agent_state.state == "attention":
                 self._refuse_to_answer()
 
-        def has_arrived(look: Look) -> bool:
+        def has_arrived(look: ScreenLook) -> bool:
             return before is None or self._asks(look) or look.typed not in (None, before)
 
         async def before_enter() -> None:
@@ -267,7 +271,7 @@ class Prompter:
                 raise _Dropped
             if not is_there:
                 self._refuse("prompt_not_delivered", "did not take the text into its input box")
-            shown, hooks, prompts = self._last.typed or "", presence.hooks, presence.prompts
+            shown, hooks, prompts = self._last.typed or "", agent_state.hooks, agent_state.prompts
 
         is_full_screen = not pane.reads_by_line()
         paste |= is_full_screen and pane.shell.state.bracketed_paste and bool(text.strip())
@@ -281,16 +285,16 @@ class Prompter:
         if before is not None:
             await self._confirm_by_box(before, shown, prompts)
         if is_full_screen and was_at_rest and not text.lstrip().startswith(_NO_PROMPTS):
-            if presence.hooks:
+            if agent_state.hooks:
                 await self._confirm_by_hook(hooks)
-            elif presence.has_box:  # Its hooks may be turned off, or come only with a prompt.
-                presence.in_turn = presence.state == "running"
+            elif agent_state.has_box:  # Its hooks may be turned off, or come only with a prompt.
+                agent_state.in_turn = agent_state.state == "running"
         return snapshot
 
     async def _confirm_by_box(self, before: str, shown: str, prompts: int) -> None:
         ends = shown[:_COMPARED_CHARACTERS], shown[-_COMPARED_CHARACTERS:]
 
-        def is_taken(look: Look) -> bool:
+        def is_taken(look: ScreenLook) -> bool:
             if self._presence.prompts > prompts or look.is_panel or self._asks(look):
                 return True
             typed = look.typed
@@ -309,16 +313,18 @@ class Prompter:
         self._refuse("prompt_not_delivered", "has left the text in its input box")
 
     async def _confirm_by_hook(self, hooks: int) -> None:
-        presence = self._presence
+        agent_state = self._presence
 
-        def has_begun(look: Look) -> bool:
-            return presence.hooks > hooks or self._asks(look)
+        def has_begun(look: ScreenLook) -> bool:
+            return agent_state.hooks > hooks or self._asks(look)
 
-        would_report = presence.fully_hooked or presence.hooks_begin_turns or presence.has_box
+        would_report = (
+            agent_state.fully_hooked or agent_state.hooks_begin_turns or agent_state.has_box
+        )
         if not would_report or await self._until(STARTUP_SECONDS, has_begun):
             return
         if self._last.state != "running":
-            presence.not_taken()
+            agent_state.not_taken()
             self._detection.show(self._pane.shell)
             self._refuse("prompt_not_delivered", "has not reported that it took the prompt")
 

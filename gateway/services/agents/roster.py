@@ -50,7 +50,7 @@ class Agent(msgspec.Struct, kw_only=True, eq=False):
     cwd: str
     profile: str
     lineage: list[str]  # The keys of its grant and of that grant's ancestors.
-    kin: str  # Its grant's sibling group.
+    sibling_group: str = msgspec.field(name="kin")  # Of its grant. `kin` is the stored name.
     worktree: Worktree | None = None
     window_id: int = 0
     pane_id: int = 0
@@ -154,7 +154,7 @@ class Roster:
             return agent.workspace == grant.workspace.path
         if holder := self._registry.by_key(agent.grant_key):
             return grant.governs(holder) or grant.is_sibling_of(holder)
-        return grant.knew(agent.lineage, agent.kin)
+        return grant.knew(agent.lineage, agent.sibling_group)
 
     def select(
         self, viewer: Authority, selector: str, generation: int | None, *, closed_too: bool = False

@@ -21,12 +21,12 @@ from gateway.core.text import readable
 from gateway.services.agents.detection import AgentEvent, Detection, StateChanged
 from gateway.services.agents.hooks import Report, read_report, reply_with
 from gateway.services.agents.kinds import identify, kind_called, launch_command
-from gateway.services.agents.messages import DelegationView, Settled, Talking
+from gateway.services.agents.messages import AgentMessages, DelegationView, Settled
 from gateway.services.agents.notifications import Notifier
 from gateway.services.agents.resume import as_it_was, has_same_rights
 from gateway.services.agents.roster import Agent, Roster
 from gateway.services.agents.start import Starter, StartOptions, StartRequest, root_for
-from gateway.services.agents.state import Presence
+from gateway.services.agents.state import AgentState
 from gateway.services.agents.turns import Turns
 from gateway.services.history.service import History
 from gateway.services.memory.briefing import Briefings
@@ -81,7 +81,9 @@ class Agents:
             self._detection,
         )
         self._turns = Turns(history)
-        self._talking = Talking(settings, log, terminals, self._detection, self._turns, tasks)
+        self._messages = AgentMessages(
+            settings, log, terminals, self._detection, self._turns, tasks
+        )
         self._notifier = Notifier(settings, log, notices)
         self._watch, self._tasks = watch, tasks
 
@@ -91,7 +93,7 @@ class Agents:
         with (
             self._observation.subscribed(self._detection.on_terminal_event),
             self._detection.subscribed(self._turns.on_agent_event),
-            self._detection.subscribed(self._talking.on_agent_event),
+            self._detection.subscribed(self._messages.on_agent_event),
             self._detection.subscribed(self._notifier.on_agent_event),
             self._detection.subscribed(self._after_each_turn),
         ):
@@ -102,15 +104,18 @@ class Agents:
 
     def _restore(self) -> None:
         self._detection.restore()
-        for shell, presence in self._detection.present.items():  # A crash may have hidden an end.
-            if presence.state != "running":
-                self._turns.follow(shell.grant, presence)
+        for (
+            shell,
+            agent_state,
+        ) in self._detection.present.items():  # A crash may have hidden an end.
+            if agent_state.state != "running":
+                self._turns.follow(shell.grant, agent_state)
         for agent in self._roster:
             if agent.closed_reason and (grant := self._registry.by_key(agent.grant_key)):
                 self._turns.agent_left(grant)
 
     def _after_each_turn(self, event: AgentEvent) -> None:
-        if isinstance(event, StateChanged) and event.presence.state in ("idle", "finished"):
+        if isinstance(event, StateChanged) and event.agent_state.state in ("idle", "finished"):
             self._tasks.spawn("looking at a turn", self._watch.after_command, event.shell.grant)
 
     def check_kind(self, kind: str, session_id: str | None) -> None:
@@ -206,7 +211,7 @@ class Agents:
         return list({(agent.workspace, agent.name): agent for agent in served}.values())
 
     async def read(self, viewer: Authority, agent: Agent, lines: int) -> PaneRead:
-        return await self._talking.reader(viewer, agent).read(lines)
+        return await self._messages.reader(viewer, agent).read(lines)
 
     async def type(
         self,
@@ -217,15 +222,15 @@ class Agents:
         submit: bool = True,
         paste: bool = False,
     ) -> Snapshot:
-        return await self._talking.type(typist, agent, text, submit=submit, paste=paste)
+        return await self._messages.type(typist, agent, text, submit=submit, paste=paste)
 
     async def answer(self, typist: Authority, agent: Agent, keys: Sequence[str]) -> None:
-        await self._talking.answer(typist, agent, keys)
+        await self._messages.answer(typist, agent, keys)
 
     async def delegate(
         self, caller: Authority, origin: PaneControl, target: Agent, text: str
     ) -> tuple[DelegationView, Snapshot]:
-        return await self._talking.delegate(caller, origin, target, text)
+        return await self._messages.delegate(caller, origin, target, text)
 
     async def wait(
         self,
@@ -235,7 +240,7 @@ class Agents:
         after_seq: int | None,
         seconds: float,
     ) -> Snapshot:
-        return await self._talking.wait(viewer, agent, state, after_seq, seconds)
+        return await self._messages.wait(viewer, agent, state, after_seq, seconds)
 
     async def wait_for_several(
         self,
@@ -247,12 +252,12 @@ class Agents:
         *,
         any_one: bool,
     ) -> list[Settled]:
-        return await self._talking.wait_for_several(
+        return await self._messages.wait_for_several(
             viewer, agents, state, after_seq, seconds, any_one=any_one
         )
 
     async def wait_ready(self, viewer: Authority, agent: Agent, deadline: float) -> None:
-        await self._talking.wait_ready(viewer, agent, deadline)
+        await self._messages.wait_ready(viewer, agent, deadline)
 
     async def hook(
         self, reporter: Authority, pane_id: int, kind_name: str, payload: bytes
@@ -267,12 +272,12 @@ class Agents:
             raise invalid_params("the hook names no known kind of agent")
         report = read_report(payload)
         if pane and not report.only_asks:
-            self._detection.heard(pane.shell, kind, report)
+            self._detection.on_hook(pane.shell, kind, report)
         elif not pane:
             self._turns.heard_in_run(reporter.grant, report)
-        presence, context = self._detection.present.get(pane.shell) if pane else None, ""
+        agent_state, context = self._detection.present.get(pane.shell) if pane else None, ""
         session = pane_id, kind
-        if _is_time_to_brief(self._settings.config.kinds[kind], report, presence):
+        if _is_time_to_brief(self._settings.config.kinds[kind], report, agent_state):
             parts = read_briefing(reporter.grant), await self._briefings.first(reporter, session)
             context = "\n\n".join(filter(None, parts))
         elif report.only_asks or (report.native and report.effect == "prompt"):
@@ -312,14 +317,16 @@ class Agents:
         return next((a for a in seen if a.pane_id and a.worktree and a.worktree.path == path), None)
 
 
-def _is_time_to_brief(kind: AgentKind, report: Report, presence: Presence | None) -> bool:
+def _is_time_to_brief(kind: AgentKind, report: Report, agent_state: AgentState | None) -> bool:
     """Once in each session. Of a resumed one, Codex and Gemini CLI have kept the last briefing.
     Gemini CLI drops what it is given at a start after `/clear`, so it gets it with a prompt."""
     is_kept = report.is_resumed and kind.wiring in ("codex", "gemini")
     is_start = report.effect == "start" and not is_kept
-    if presence and kind.wiring == "gemini" and presence.session_id == report.session_id:
-        is_due = presence.owes_briefing and report.effect == "prompt"
-        presence.owes_briefing = is_start or (presence.owes_briefing and not is_due and not is_kept)
+    if agent_state and kind.wiring == "gemini" and agent_state.session_id == report.session_id:
+        is_due = agent_state.owes_briefing and report.effect == "prompt"
+        agent_state.owes_briefing = is_start or (
+            agent_state.owes_briefing and not is_due and not is_kept
+        )
         return is_due
     return is_start
 

@@ -294,7 +294,7 @@ class Starter:
             cwd=readable(cwd),
             profile=grant.record.profile_name,
             lineage=[holder.record.key for holder in grant.lineage],
-            kin=grant.sibling_group,
+            sibling_group=grant.sibling_group,
             worktree=worktree,
             session_id=request.session_id,
         )

@@ -48,7 +48,7 @@ _FLAGS = re.IGNORECASE | re.MULTILINE
 # Reading an agent's state from its screen. The patterns are config.
 
 
-class Sighting(NamedTuple):
+class ScreenMatch(NamedTuple):
     """What one look at the screen has shown."""
 
     state: Literal["attention", "running", "idle"]
@@ -71,15 +71,15 @@ def _anywhere(patterns: Sequence[str], text: str) -> re.Match[str] | None:
 
 def classify(
     common: Agents, kind: AgentKind, screen: Sequence[str], title: str = ""
-) -> Sighting | None:
+) -> ScreenMatch | None:
     rows = [row for row in screen if row.strip()]
     whole, working = "\n".join(rows), (*kind.working, *common.working)
     if _anywhere(kind.loading, whole):
         return None
     if found := _anywhere(kind.panels, whole):
-        return Sighting("idle", f"panels: {found.re.pattern}", is_panel=True)
+        return ScreenMatch("idle", f"panels: {found.re.pattern}", is_panel=True)
     if found := _anywhere(kind.overlays, whole):
-        return Sighting("attention", f"overlays: {found.re.pattern}")
+        return ScreenMatch("attention", f"overlays: {found.re.pattern}")
     if kind.input_box and (box := re.search(kind.input_box, whole, _FLAGS)):
         return _beside_box(common, kind, box, title)
     prompts = [at for at, row in enumerate(rows) if _EMPTY_PROMPT.fullmatch(row)]
@@ -87,17 +87,17 @@ def classify(
     live = rows[prompts[-1] + 1 :] if prompts else rows
     asks = _on_a_row(common.key_hints, live[-_HINT_ROWS:]) or _on_a_row(common.questions, live[-1:])
     if asks and (rule := _on_a_row((*kind.blocked, *common.blocked), live[-ROWS:])):
-        return Sighting("attention", f"blocked: {rule}")
+        return ScreenMatch("attention", f"blocked: {rule}")
     if kind.input_box and (rule := _on_a_row(common.dialogs, live[-_MENU_ROWS:])):
-        return Sighting("attention", f"dialogs: {rule}")
+        return ScreenMatch("attention", f"dialogs: {rule}")
     if rule := _on_a_row(working, rows[-_WORKING_ROWS:]):
-        return Sighting("running", f"working: {rule}")
+        return ScreenMatch("running", f"working: {rule}")
     if rule := _on_a_row(kind.idle, rows[-_IDLE_ROWS:]):
-        return Sighting("idle", f"idle: {rule}")
+        return ScreenMatch("idle", f"idle: {rule}")
     return None
 
 
-def _beside_box(common: Agents, kind: AgentKind, box: re.Match[str], title: str) -> Sighting:
+def _beside_box(common: Agents, kind: AgentKind, box: re.Match[str], title: str) -> ScreenMatch:
     rule_below = _RULE.search(box.string, box.end("text"))  # Beyond its end is a sidebar.
     width = len(rule_below[0]) if rule_below else None
     inside = " ".join(row[:width] for row in box["text"].split("\n"))
@@ -107,11 +107,13 @@ def _beside_box(common: Agents, kind: AgentKind, box: re.Match[str], title: str)
     frame = box.string[box.start() : box.start("text")] + "\n" + box.string[box.end("text") :]
     near = [*above.split("\n")[-_WORKING_ROWS:], *frame.split("\n"), f"title: {title}"]
     if rule := _on_a_row((*kind.working, *common.working), near):
-        return Sighting("running", f"working: {rule}", typed, is_shell=is_shell)
+        return ScreenMatch("running", f"working: {rule}", typed, is_shell=is_shell)
     failed = _anywhere(kind.failed, above)
     failure = " ".join(failed[1 if failed.re.groups else 0].split()) if failed else None
     was_interrupted = bool(_on_a_row(common.interrupted, above.split("\n")[-_IDLE_ROWS:]))
-    return Sighting("idle", "input_box", typed, above, failure, was_interrupted, is_shell=is_shell)
+    return ScreenMatch(
+        "idle", "input_box", typed, above, failure, was_interrupted, is_shell=is_shell
+    )
 
 
 class TurnEnd(NamedTuple):
@@ -120,7 +122,7 @@ class TurnEnd(NamedTuple):
 
 
 @dataclass(eq=False)
-class Presence:
+class AgentState:
     kind: str
     display_name: str
     agent: Agent | None  # None for one that was started by hand.
@@ -148,7 +150,7 @@ class Presence:
     unjudged: Report | None = None
 
     has_box: bool = False  # Its input box has been seen.
-    last_sighting: Sighting | None = None
+    last_sighting: ScreenMatch | None = None
     sighted_since: float | None = None
     doubted: bool = False  # The last sighting contradicted a hook, and may be an old frame.
     dialog_seen: bool = False
@@ -190,7 +192,7 @@ class Presence:
             self.in_turn or report.effect not in ("start", "prompt")
         )
 
-    def heard(self, report: Report) -> None:
+    def on_hook(self, report: Report) -> None:
         effect = report.effect
         self.hooks, self.starting = self.hooks + 1, False
         if effect == "prompt":
@@ -229,7 +231,7 @@ class Presence:
         self.last_turn, self.unjudged = TurnEnd(outcome, message), None
         self.in_turn = self.awaiting_work = self.dialog_seen = self.has_queued = False
 
-    def saw(self, sighting: Sighting | None, now: float) -> bool:
+    def saw(self, sighting: ScreenMatch | None, now: float) -> bool:
         """Returns whether another look is needed."""
         before, self.last_sighting = self.last_sighting, sighting
         again = sighting == before
@@ -247,7 +249,7 @@ class Presence:
             return self._saw_beside_box(sighting, now - self.sighted_since)
         return self._saw_rows(sighting, again=again)
 
-    def _saw_beside_box(self, sighting: Sighting, lasted: float) -> bool:
+    def _saw_beside_box(self, sighting: ScreenMatch, lasted: float) -> bool:
         """For a program whose screens are known."""
         if sighting.state != "attention" and sighting.typed is None and not sighting.is_panel:
             return False
@@ -269,7 +271,7 @@ class Presence:
             self.last_turn = None
         return False
 
-    def _seconds_to_believe(self, sighting: Sighting) -> float | None:
+    def _seconds_to_believe(self, sighting: ScreenMatch) -> float | None:
         """None if it is no news, or is never believed."""
         is_at_rest = self.state in ("idle", "finished")
         if sighting.state == "attention":
@@ -296,12 +298,12 @@ class Presence:
             return AGAINST_A_HOOK_SECONDS
         return WITHOUT_A_TRACE_SECONDS
 
-    def shows_last_prompt(self, sighting: Sighting) -> bool:
+    def shows_last_prompt(self, sighting: ScreenMatch) -> bool:
         """In its input box, and not a hint or what a person has typed since."""
         typed, last = ("".join(text.split()) for text in (sighting.typed or "", self.last_prompt))
         return bool(typed) and (typed in last or typed.startswith("[Pasted"))
 
-    def _came_to_rest(self, sighting: Sighting) -> None:
+    def _came_to_rest(self, sighting: ScreenMatch) -> None:
         self.starting = False
         if not self.in_turn and not self.unjudged:  # After a start, a slash command or a menu.
             was_finished = self.last_turn and self.last_turn.outcome == "completed"
@@ -316,7 +318,7 @@ class Presence:
         else:
             self._end_turn("completed", "", "screen", sighting.rule)
 
-    def _saw_rows(self, sighting: Sighting, *, again: bool) -> bool:
+    def _saw_rows(self, sighting: ScreenMatch, *, again: bool) -> bool:
         """For a program of which only single rows are known, so that hooks always outrank them."""
         confirmed, self.doubted = self.doubted and again, False
         if self.fully_hooked:

@@ -9,9 +9,15 @@ import trio
 from gateway import hook
 from gateway.core.grants import Grant
 from gateway.core.secret_formats import redact
-from gateway.services.agents.detection import AgentEvent, Heard, Left, ScreenRead, StateChanged
+from gateway.services.agents.detection import (
+    AgentEvent,
+    AgentLeft,
+    HookReceived,
+    ScreenRead,
+    StateChanged,
+)
 from gateway.services.agents.hooks import Report
-from gateway.services.agents.state import Presence
+from gateway.services.agents.state import AgentState
 from gateway.services.history.recording import Recording
 from gateway.services.history.records import ToolCall
 from gateway.services.history.service import History
@@ -31,31 +37,37 @@ class Turns:
 
     def on_agent_event(self, event: AgentEvent) -> None:
         match event:
-            case StateChanged(shell, presence):
-                self.follow(shell.grant, presence)
-            case Heard(shell, report) if recording := self._history.recording_of(shell.grant):
+            case StateChanged(shell, agent_state):
+                self.follow(shell.grant, agent_state)
+            case HookReceived(shell, report) if recording := self._history.recording_of(
+                shell.grant
+            ):
                 _note(recording, report, may_begin_turn=False)
             case ScreenRead(shell, rows) if recording := self._history.recording_if_any(
                 shell.grant
             ):
                 recording.saw(rows)
-            case Left(shell):
+            case AgentLeft(shell):
                 self.agent_left(shell.grant)
 
     def agent_left(self, grant: Grant) -> None:
         if recording := self._history.recording_if_any(grant):
             recording.end_turn("interrupted" if recording.was_prompted else None)
 
-    def follow(self, grant: Grant, presence: Presence) -> None:
-        if presence.state in ("idle", "finished"):
+    def follow(self, grant: Grant, agent_state: AgentState) -> None:
+        if agent_state.state in ("idle", "finished"):
             if recording := self._history.recording_if_any(grant):
                 by_screen = (
-                    "completed" if presence.state == "finished" and not presence.hooks else None
+                    "completed"
+                    if agent_state.state == "finished" and not agent_state.hooks
+                    else None
                 )
-                recording.end_turn(presence.last_turn.outcome if presence.last_turn else by_screen)
+                recording.end_turn(
+                    agent_state.last_turn.outcome if agent_state.last_turn else by_screen
+                )
         elif (
-            presence.state == "running"
-            and (presence.in_turn or (presence.had_turn and not presence.starting))
+            agent_state.state == "running"
+            and (agent_state.in_turn or (agent_state.had_turn and not agent_state.starting))
             and (recording := self._history.recording_of(grant))
         ):
             recording.begin_turn()
@@ -67,13 +79,13 @@ class Turns:
             await recording.ready.wait()
 
     @contextmanager
-    def prompting(self, grant: Grant, presence: Presence) -> Iterator[None]:
+    def prompting(self, grant: Grant, agent_state: AgentState) -> Iterator[None]:
         """A prompt that was not delivered has begun no turn."""
         try:
             yield
         except BaseException:
             recording = self._history.recording_if_any(grant)
-            if recording and presence.state != "running" and not presence.in_turn:
+            if recording and agent_state.state != "running" and not agent_state.in_turn:
                 recording.end_turn(None)
             raise
 

@@ -30,7 +30,7 @@ _PI_COMMANDS = ("install", "remove", "uninstall", "update", "list", "config", "a
 _MCP_VARIABLES = (GRANT_DIR_VARIABLE, PANE_VARIABLE)
 
 
-class Wired(NamedTuple):
+class AgentLaunch(NamedTuple):
     """What is added to an agent's command, and to its environment."""
 
     arguments: list[str] = []
@@ -45,7 +45,7 @@ class Wiring:
         self._hook = [str(paths.hook), name]
         self._hook_line, self._mcp = hook_line(paths, name), mcp_server(paths)
 
-    def of(self, kind: AgentKind, arguments: Sequence[str] = ()) -> Wired:
+    def of(self, kind: AgentKind, arguments: Sequence[str] = ()) -> AgentLaunch:
         """`arguments` are the user's own, which will follow."""
         match kind.wiring:
             case "claude":
@@ -58,7 +58,7 @@ class Wiring:
                 return self._gemini()
             case "pi" if not arguments or arguments[0] not in _PI_COMMANDS:  # They must come first.
                 return self._pi()
-        return Wired()
+        return AgentLaunch()
 
     def _write(self, name: str, content: object) -> str:
         return str(self._grant.files.write(name, msgspec.json.encode(content)))
@@ -67,7 +67,7 @@ class Wiring:
         run = {"type": "command", "command": self._hook_line, "timeout": timeout}
         return {event: [{"hooks": [run]}] for event in events}
 
-    def _claude(self, *, is_last: bool) -> Wired:
+    def _claude(self, *, is_last: bool) -> AgentLaunch:
         hooks = self._hooks(_CLAUDE_EVENTS, HOOK_SECONDS)
         # Set with the hooks, so that the server gives the memories if the user's replace these.
         settings: dict[str, object] = {"hooks": hooks, "env": BRIEFED}
@@ -75,16 +75,16 @@ class Wiring:
             settings["sandbox"] = {"enabled": False}
         words = ["--settings", self._write("claude-settings.json", settings)]
         if not self._mcp:
-            return Wired(words)
+            return AgentLaunch(words)
         server = {key: self._mcp[key] for key in ("command", "args")}
         tools = [
             "--mcp-config",
             self._write("claude-mcp.json", {"mcpServers": {"gatewayd": server}}),
         ]
         # `--mcp-config` takes all the plain words that follow it.
-        return Wired(words + tools if is_last else tools + words)
+        return AgentLaunch(words + tools if is_last else tools + words)
 
-    def _codex(self) -> Wired:
+    def _codex(self) -> AgentLaunch:
         settings: dict[str, object] = {"notify": self._hook}  # For a Codex that runs no hooks.
         trusted = {}
         for event, timeout in _CODEX_EVENTS.items():
@@ -104,11 +104,11 @@ class Wiring:
             everything = {"filesystem": {":root": "write"}, "network": {"enabled": True}}
             settings["allow_login_shell"] = False  # /etc/profile would replace the sandbox's PATH.
             settings |= {"default_permissions": "gatewayd", "permissions.gatewayd": everything}
-        return Wired(
+        return AgentLaunch(
             [w for key, value in settings.items() for w in ("-c", f"{key}={_toml(value)}")]
         )
 
-    def _opencode(self) -> Wired:
+    def _opencode(self) -> AgentLaunch:
         config: dict[str, object] = {"plugin": [(_HERE / "opencode-plugin.js").as_uri()]}
         if mcp := self._mcp:
             server = {"type": "local", "command": [mcp["command"], *mcp["args"]]}
@@ -121,28 +121,28 @@ class Wiring:
         else:
             env["OPENCODE_CONFIG_CONTENT"] = json.dumps(config)
         for_its_commands = {name: self._environ.get(name, "") for name in env}
-        return Wired([], env | {"GATEWAYD_OPENCODE_VARIABLES": json.dumps(for_its_commands)})
+        return AgentLaunch([], env | {"GATEWAYD_OPENCODE_VARIABLES": json.dumps(for_its_commands)})
 
     def _fork_of(self) -> str | None:
         """Only in a sandbox does the trust in a project extend to an agent's fork of it."""
         workspace = self._grant.workspace.path
         return workspace if self._is_sandboxed and self._grant.root.path != workspace else None
 
-    def _pi(self) -> Wired:
+    def _pi(self) -> AgentLaunch:
         where = {"root": self._grant.root.path, "fork_of": self._fork_of()}
         self._write("pi.json", {"mcp": self._mcp or None, **where})
-        return Wired(["-e", str(_HERE / "pi-extension.ts")])
+        return AgentLaunch(["-e", str(_HERE / "pi-extension.ts")])
 
-    def _gemini(self) -> Wired:
+    def _gemini(self) -> AgentLaunch:
         """Its hooks and tools come with the sandbox: see `gemini_extension`."""
         if not self._is_sandboxed:
-            return Wired()
+            return AgentLaunch()
         # Its shell tool turns Git's system config off, which is where a sandbox has the user's.
         git_config = str(self._grant.directory.path / CONFIG_FILE)
         env = {"GEMINI_SANDBOX": "false", "GIT_CONFIG_GLOBAL": git_config}
         if (project := self._fork_of()) and _gemini_trusts(project):
             env["GEMINI_CLI_TRUST_WORKSPACE"] = "true"
-        return Wired([], env)
+        return AgentLaunch([], env)
 
 
 def _codex_hook_digest(event: str, line: str, timeout: int) -> str:

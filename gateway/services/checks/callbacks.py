@@ -19,7 +19,7 @@ from gateway.core.globs import Globs, compiled
 from gateway.core.grants import Grant
 from gateway.core.methods import Effect, MethodTable
 from gateway.services.checks import asp
-from gateway.services.checks.check_input import Material
+from gateway.services.checks.check_input import CheckInput
 from gateway.services.checks.sanitize import Failure, contain, contain_diagnostic
 from gateway.services.checks.trees import MAX_BLOB_BYTES, GitTree, Tree
 from gateway.system.peers import Peer
@@ -41,7 +41,7 @@ def provider_globs(patterns: list[str]) -> Globs:
 class Job:
     """The one request that a provider is working on."""
 
-    material: Material
+    check_input: CheckInput
     may_upload: bool = False
     served: set[str] = field(default_factory=set)
     uploads: dict[str, bytes] = field(default_factory=dict)
@@ -81,7 +81,7 @@ class Callbacks:
         if method is None:
             raise Invalid("method_not_found", "a provider has no such method")
         params = msgspec.Raw(msgspec.json.encode({} if frame.params is UNSET else frame.params))
-        root = job.material.caller.root if job else None
+        root = job.check_input.caller.root if job else None
         try:
             admitted = call.admit(method, self._grant, params, root=root)
         except Invalid as error:  # It may quote the provider.
@@ -90,13 +90,13 @@ class Callbacks:
 
     def authority_for(self, job: Job) -> Authority:
         """The provider's own, in the root of the caller whose job it is."""
-        return self._dispatcher.authorize(self._grant, job.material.caller.root)
+        return self._dispatcher.authorize(self._grant, job.check_input.caller.root)
 
     def may_read(self, authority: Authority, job: Job, path: str) -> bool:
         return (
             self.asked.covers(path)
             and authority.can_read(path)
-            and job.material.caller.can_read(path)
+            and job.check_input.caller.can_read(path)
         )
 
     async def _readable(
@@ -109,7 +109,7 @@ class Callbacks:
         return await trio.to_thread.run_sync(lambda: sorted(filter(is_listed, paths)))
 
     async def list_tree(self, authority: Authority, job: Job, params: asp.ListTree) -> object:
-        tree = job.material.tree
+        tree = job.check_input.tree
         if params.baseline and params.baseline != tree.baseline:
             raise Unavailable("stale_baseline", "that is not the baseline of this request")
         globs = None if params.globs is UNSET else provider_globs(params.globs)
@@ -129,7 +129,7 @@ class Callbacks:
 
     async def find_paths(self, authority: Authority, job: Job, params: asp.FindPaths) -> object:
         """What exists. Unlike `list_tree` it reads no file."""
-        tree, caller = job.material.tree, job.material.caller
+        tree, caller = job.check_input.tree, job.check_input.caller
         files, folders = await tree.find(params.paths)
         if params.under:
             files.update(await tree.files_under(params.under))
@@ -150,7 +150,7 @@ class Callbacks:
     ) -> dict[str, bytes]:
         """As many as can be read and fit in one reply."""
         for blob in dict.fromkeys(blobs):  # One bad id fails the batch, before any read.
-            places = job.material.paths_of(blob)
+            places = job.check_input.paths_of(blob)
             call.target = places[0] if places else blob
             if not any(self.may_read(authority, job, path) for path in places):
                 raise Denied(
@@ -160,7 +160,7 @@ class Callbacks:
                     Rule("providers.read", self._name, "read", call.target),
                 )
             await trio.lowlevel.checkpoint()
-        return await job.material.read(dict.fromkeys(blobs), MAX_BYTES_PER_CALLBACK)
+        return await job.check_input.read(dict.fromkeys(blobs), MAX_BYTES_PER_CALLBACK)
 
     async def read_blobs(
         self, call: Call, authority: Authority, job: Job, params: asp.ReadBlob
@@ -171,7 +171,7 @@ class Callbacks:
         if size + (MAX_BLOB_BYTES if lacking else 0) > MAX_BYTES_PER_CALLBACK:
             raise Unavailable("blob_unavailable", "the batch is too large; ask for fewer")
         if lacking:
-            places = job.material.paths_of(lacking)
+            places = job.check_input.paths_of(lacking)
             path = next(path for path in places if self.may_read(authority, job, path))
             raise Unavailable(
                 "blob_unavailable",

@@ -29,7 +29,7 @@ def _invalid(message: str) -> Invalid:
     return Invalid("invalid_changeset", message)
 
 
-class Material:
+class CheckInput:
     """`caller` is whose request it is. A provider sees nothing that the caller may not."""
 
     def __init__(self, caller: Authority, tree: Tree) -> None:

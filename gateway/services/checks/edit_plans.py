@@ -18,12 +18,12 @@ from gateway.core.settings import Settings
 from gateway.services.checks import asp
 from gateway.services.checks.baselines import Baselines
 from gateway.services.checks.callbacks import Job
-from gateway.services.checks.check_input import Material
+from gateway.services.checks.check_input import CheckInput
 from gateway.services.checks.evaluation import deadline_for, judge, require_fresh
 from gateway.services.checks.provider import Provider
 from gateway.services.checks.sanitize import Failure, contain_all, malformed, read_reply
 from gateway.services.checks.trees import MAX_BLOB_BYTES, Tree
-from gateway.services.checks.verdicts import APPLYING, Account, CallSite
+from gateway.services.checks.verdicts import APPLYING, CallSite, ReceiptBuilder
 from gateway.services.files.paths import is_clean
 from gateway.services.files.writes import FileChange, Writer
 
@@ -41,7 +41,7 @@ MAX_BYTES = 256 << 20
 # Turning an edit plan into the changes that it means. Nothing here writes.
 
 
-class Unfit(Exception):
+class PlanRejected(Exception):
     """The plan cannot be applied. `reason` is ASP's word."""
 
     def __init__(self, reason: str, detail: str) -> None:
@@ -79,18 +79,18 @@ def apply_text_edits(content: bytes, edits: list[asp.TextEdit]) -> bytes:
             at = end
         return "".join([*pieces, whole[at:].decode("utf-16-le")]).encode()
     except (IndexError, UnicodeError):
-        raise Unfit(
+        raise PlanRejected(
             "malformed", "a range overlaps another, splits a character or leaves the file"
         ) from None
 
 
 async def resolve(
-    edit: asp.WorkspaceEdit, scope: list[str], uploads: dict[str, bytes], material: Material
+    edit: asp.WorkspaceEdit, scope: list[str], uploads: dict[str, bytes], check_input: CheckInput
 ) -> tuple[list[asp.Change], list[FileChange]]:
-    """The plan as a changeset over `material`, and as the writes that make it so."""
+    """The plan as a changeset over `check_input`, and as the writes that make it so."""
     if len(edit.document_changes) > MAX_FILES:
-        raise Unfit("unsupported", f"a plan changes at most {MAX_FILES} files")
-    changes, writes, tree = [], [], material.tree
+        raise PlanRejected("unsupported", f"a plan changes at most {MAX_FILES} files")
+    changes, writes, tree = [], [], check_input.tree
     asked, size = set(scope), 0
     named = {path for step in edit.document_changes for path in (step.path, step.to or step.path)}
     await tree.identify(list(filter(is_clean, named)))
@@ -99,9 +99,9 @@ async def resolve(
         target = step.to or step.path
         for path in (step.path, target):
             if not is_clean(path) or asked.isdisjoint(_with_folders(path)):
-                raise Unfit("malformed", "a path lies outside the scope that was asked for")
-            material.caller.require_write(path)
-            material.caller.require_read(path)  # A refusal tells of what the file holds.
+                raise PlanRejected("malformed", "a path lies outside the scope that was asked for")
+            check_input.caller.require_write(path)
+            check_input.caller.require_read(path)  # A refusal tells of what the file holds.
         contents = bool(step.after) + bool(step.edits)
         allowed = {"create": (1,), "modify": (1,), "delete": (0,)}.get(step.kind, (0, 1))
         if (
@@ -109,7 +109,7 @@ async def resolve(
             or moves != bool(step.to)
             or (step.kind == "create" and step.edits)
         ):
-            raise Unfit("malformed", f"the {step.kind} of {step.path} has the wrong fields")
+            raise PlanRejected("malformed", f"the {step.kind} of {step.path} has the wrong fields")
         before = tree.blobs.get(step.path)
         expected = (
             asp.Precondition(True)
@@ -119,13 +119,13 @@ async def resolve(
         if step.precondition != expected or (
             target in tree.blobs and (moves or step.kind == "create")
         ):
-            raise Unfit("precondition-failed", f"{target} is not as the plan expects")
-        content = await _new_content(step, before, uploads, material)
+            raise PlanRejected("precondition-failed", f"{target} is not as the plan expects")
+        content = await _new_content(step, before, uploads, check_input)
         if (size := size + len(content or b"")) > MAX_BYTES:
-            raise Unfit("unsupported", f"a plan writes at most {MAX_BYTES} bytes")
+            raise PlanRejected("unsupported", f"a plan writes at most {MAX_BYTES} bytes")
         await trio.lowlevel.checkpoint()
         digest = before and before.rpartition(":")[2]
-        after = UNSET if content is None else material.supply(content)
+        after = UNSET if content is None else check_input.supply(content)
         if step.kind == "rename" or step.kind == "move":
             assert before
             changes.append(asp.Change(target, "rename", before, after, step.path))
@@ -146,16 +146,18 @@ def _with_folders(path: str) -> list[str]:
 
 
 async def _new_content(
-    step: asp.DocumentChange, before: str | None, uploads: dict[str, bytes], material: Material
+    step: asp.DocumentChange, before: str | None, uploads: dict[str, bytes], check_input: CheckInput
 ) -> bytes | None:
     if step.kind == "delete":
         return None
-    source = uploads if step.after else await material.read([before or ""], MAX_BLOB_BYTES)
+    source = uploads if step.after else await check_input.read([before or ""], MAX_BLOB_BYTES)
     content = source.get(step.after or before or "")
     if content is None:
-        raise Unfit("missing-blob", f"the content for {step.path} is not there")
+        raise PlanRejected("missing-blob", f"the content for {step.path} is not there")
     if any(edit.range_basis != before for edit in step.edits or ()):
-        raise Unfit("precondition-failed", f"an edit of {step.path} is based on other content")
+        raise PlanRejected(
+            "precondition-failed", f"an edit of {step.path} is based on other content"
+        )
     if step.edits:
         return await trio.to_thread.run_sync(apply_text_edits, content, step.edits)
     return content
@@ -170,7 +172,7 @@ class _Proposal:
     applied: asp.Json | None = None
 
 
-class Proposals:
+class EditPlans:
     """The edit plans that are waiting to be applied in one workspace."""
 
     def __init__(self, settings: Settings, log: AuditLog, baselines: Baselines) -> None:
@@ -179,32 +181,36 @@ class Proposals:
         self._applying = trio.StrictFIFOLock()
 
     async def request(
-        self, providers: list[Provider], material: Material, call_site: CallSite, params: asp.Json
+        self,
+        providers: list[Provider],
+        check_input: CheckInput,
+        call_site: CallSite,
+        params: asp.Json,
     ) -> asp.Json:
         """From the first provider that may edit and knows the operation."""
-        params = params | {"baseline": material.tree.baseline}
+        params = params | {"baseline": check_input.tree.baseline}
         params.setdefault("proposalId", f"proposal-{secrets.token_hex(8)}")
-        account = Account(params, providers, call_site)
-        key = material.caller.grant, params["proposalId"]
+        builder = ReceiptBuilder(params, providers, call_site)
+        key = check_input.caller.grant, params["proposalId"]
         if key in self._held:
             raise Invalid("proposal_exists", "that proposal id is in use")
         deadline = deadline_for(self._settings, call_site)
         for provider in (provider for provider in providers if provider.settings.edit):
-            job = Job(material)
+            job = Job(check_input)
             try:
                 plan = await self._propose(provider, job, params, deadline)
             except Failure as failure:
-                account.degrade(provider.name, failure.reason, str(failure), provider.state)
+                builder.degrade(provider.name, failure.reason, str(failure), provider.state)
                 continue
             if plan:
-                root, scope = material.caller.root.path, params["scope"]["paths"]
+                root, scope = check_input.caller.root.path, params["scope"]["paths"]
                 self._hold(key, _Proposal(plan, root, scope, job.uploads))
-                account.coverage.ran.append(provider.name)
-                receipt = account.receipt(
+                builder.coverage.ran.append(provider.name)
+                receipt = builder.receipt(
                     "edit-request", "edit", plan.baseline, proposalId=plan.proposal_id
                 )
                 return {"proposal": _shown(plan), "receipt": receipt}
-        why = "; ".join(f"{gap.source}: {gap.reason}" for gap in account.coverage.degraded)
+        why = "; ".join(f"{gap.source}: {gap.reason}" for gap in builder.coverage.degraded)
         raise Refused(
             "no_edit_provider",
             f"no provider offers that edit ({why or 'none has `edit = true` and the operation'})",
@@ -266,25 +272,27 @@ class Proposals:
         async with self._applying:
             if proposal.applied:
                 return proposal.applied
-            account = Account([call_site, proposal_id], providers, call_site)
+            builder = ReceiptBuilder([call_site, proposal_id], providers, call_site)
             tree = await working_tree()
-            material = Material(caller, tree)
+            check_input = CheckInput(caller, tree)
             outcome: asp.Json = {"applied": False, "proposalId": proposal_id, "assurance": APPLYING}
             outcome |= {"baselineBefore": tree.baseline, "baselineAfter": None}
             try:
-                writes = await self._judged(proposal, edit, providers, material, call_site, outcome)
+                writes = await self._judged(
+                    proposal, edit, providers, check_input, call_site, outcome
+                )
                 await writer.apply(caller, writes)
                 outcome |= {"applied": True, "baselineAfter": (await working_tree()).baseline}
                 proposal.applied, proposal.uploads = outcome, {}
-            except Unfit as unfit:
+            except PlanRejected as unfit:
                 outcome["refusal"] = {"reason": unfit.reason, "detail": str(unfit)}
             except GatewayError as error:
                 if error.reason not in _REFUSALS:
                     raise
                 outcome["refusal"] = {"reason": _REFUSALS[error.reason], "detail": str(error)}
             if verdict := outcome.get("decision"):
-                account.coverage = verdict.coverage
-            outcome["receipt"] = account.receipt(
+                builder.coverage = verdict.coverage
+            outcome["receipt"] = builder.receipt(
                 "apply-attempt", "edit", tree.baseline, proposalId=proposal_id
             )
             return outcome
@@ -294,29 +302,29 @@ class Proposals:
         proposal: _Proposal,
         edit: asp.WorkspaceEdit | None,
         providers: list[Provider],
-        material: Material,
+        check_input: CheckInput,
         call_site: CallSite,
         outcome: asp.Json,
     ) -> list[FileChange]:
         """The writes that the plan means, if the checks allow them."""
         plan = proposal.plan
         if plan.status != "complete" or not plan.workspace_edit:
-            raise Unfit("unsupported", f"the plan is `{plan.status}`")
+            raise PlanRejected("unsupported", f"the plan is `{plan.status}`")
         if edit not in (None, plan.workspace_edit):
-            raise Unfit("malformed", "`edit` is not the plan's")
+            raise PlanRejected("malformed", "`edit` is not the plan's")
         changes, writes = await resolve(
-            plan.workspace_edit, proposal.scope, proposal.uploads, material
+            plan.workspace_edit, proposal.scope, proposal.uploads, check_input
         )
-        await material.lay_over(changes)
+        await check_input.lay_over(changes)
         # A grant whose writes are gated cannot fail open by calling itself interactive.
-        site = "gate" if material.caller.rules.gate_writes else call_site
-        verdict = await judge(self._settings, self._log, providers, material, site)
+        site = "gate" if check_input.caller.rules.gate_writes else call_site
+        verdict = await judge(self._settings, self._log, providers, check_input, site)
         outcome["decision"] = verdict.for_asp()
         if not verdict.passed:
             reason = (
                 "validation-denied" if verdict.decision == "deny" else "validation-indeterminate"
             )
-            raise Unfit(reason, "the checks did not allow the change")
+            raise PlanRejected(reason, "the checks did not allow the change")
         return writes
 
 

@@ -6,7 +6,7 @@ from gateway.core.audit import AuditLog
 from gateway.core.settings import Settings
 from gateway.services.checks import asp
 from gateway.services.checks.callbacks import Job
-from gateway.services.checks.check_input import Material
+from gateway.services.checks.check_input import CheckInput
 from gateway.services.checks.process import Running
 from gateway.services.checks.provider import Provider
 from gateway.services.checks.sanitize import (
@@ -16,7 +16,14 @@ from gateway.services.checks.sanitize import (
     malformed,
     read_reply,
 )
-from gateway.services.checks.verdicts import ISOLATED, Account, CallSite, Decision, Finding, Report
+from gateway.services.checks.verdicts import (
+    ISOLATED,
+    CallSite,
+    Decision,
+    Finding,
+    ReceiptBuilder,
+    Report,
+)
 
 NO_PROVIDER = (
     "no check provider is enrolled: install ruff, or add one under [providers] in the config"
@@ -33,15 +40,15 @@ def require_fresh(
     running: Running, job: Job, valid: asp.ValidAsOf, changeset_digest: str | None
 ) -> None:
     """A warm provider may name blobs that it cached, but only ones that it could read now."""
-    material, authority = job.material, running.callbacks.authority_for(job)
+    check_input, authority = job.check_input, running.callbacks.authority_for(job)
     if (
-        valid.baseline != material.tree.baseline
+        valid.baseline != check_input.tree.baseline
         or (valid.changeset_digest or None) != changeset_digest
     ):
         raise Failure("stale", "contract", "its answer is about another baseline or changeset")
     cached = set(valid.blobs) - job.served - job.uploads.keys()
     readable = all(
-        any(running.callbacks.may_read(authority, job, p) for p in material.paths_of(b))
+        any(running.callbacks.may_read(authority, job, p) for p in check_input.paths_of(b))
         for b in cached
     )
     if not (job.served <= set(valid.blobs) and readable):
@@ -50,21 +57,21 @@ def require_fresh(
 
 def _visible(running: Running, job: Job) -> asp.ChangeSet:
     """A provider is not told of paths that it may not read."""
-    authority, material = running.callbacks.authority_for(job), job.material
+    authority, check_input = running.callbacks.authority_for(job), job.check_input
     changes = []
-    for change in material.changes:
+    for change in check_input.changes:
         if running.callbacks.may_read(authority, job, change.path):
             if change.source and not running.callbacks.may_read(authority, job, change.source):
                 change = asp.Change(change.path, "create", after=change.after or change.before)  # noqa: PLW2901
             changes.append(change)
-    return asp.ChangeSet(material.tree.baseline, changes)
+    return asp.ChangeSet(check_input.tree.baseline, changes)
 
 
 async def assess(
-    provider: Provider, material: Material, comparison: asp.Comparison, deadline: float
+    provider: Provider, check_input: CheckInput, comparison: asp.Comparison, deadline: float
 ) -> asp.Assessment | None:
     """None from a provider that does not check."""
-    job, settings = Job(material), provider.settings
+    job, settings = Job(check_input), provider.settings
     async with provider.working(job, deadline) as running:
         assert running.hello
         capability = running.hello.capabilities.check
@@ -134,18 +141,18 @@ async def judge(
     settings: Settings,
     log: AuditLog,
     providers: list[Provider],
-    material: Material,
+    check_input: CheckInput,
     call_site: CallSite,
     comparison: asp.Comparison = "introduced",
     seconds: float | None = None,
 ) -> Report:
     deadline = deadline_for(settings, call_site, seconds)
-    account = Account([call_site, comparison, material.changeset], providers, call_site)
+    builder = ReceiptBuilder([call_site, comparison, check_input.changeset], providers, call_site)
     outcomes: dict[str, asp.Assessment | Failure | None] = {}
 
     async def ask(provider: Provider) -> None:
         try:
-            outcomes[provider.name] = await assess(provider, material, comparison, deadline)
+            outcomes[provider.name] = await assess(provider, check_input, comparison, deadline)
         except Failure as failure:
             outcomes[provider.name] = failure
 
@@ -158,34 +165,34 @@ async def judge(
     checked: dict[str, list[str]] = {}
     for provider in providers:
         if isinstance(outcome := outcomes[provider.name], asp.Assessment):
-            evidence = account.evidence(provider)
+            evidence = builder.evidence(provider)
             findings += [_finding(provider, evidence, d) for d in outcome.diagnostics]
             blobs.update(outcome.valid_as_of.blobs)
             if outcome.status == "complete":
-                checked[provider.name] = looked_at(outcome, material.changes)
-    gaps = _cover(account, outcomes)
-    present = {change.path for change in material.changes if change.kind != "delete"}
-    unchecked = sorted(present.difference(*checked.values()).union(material.not_files))
-    account.coverage.exhaustive &= not (unchecked or material.withheld)
-    decision = _decide(log, account, findings, gaps)
-    changeset_digest, baseline = asp.digest(material.changeset), material.tree.baseline
-    receipt = account.receipt("evaluate", "check", baseline, changesetDigest=changeset_digest)
+                checked[provider.name] = looked_at(outcome, check_input.changes)
+    gaps = _cover(builder, outcomes)
+    present = {change.path for change in check_input.changes if change.kind != "delete"}
+    unchecked = sorted(present.difference(*checked.values()).union(check_input.not_files))
+    builder.coverage.exhaustive &= not (unchecked or check_input.withheld)
+    decision = _decide(log, builder, findings, gaps)
+    changeset_digest, baseline = asp.digest(check_input.changeset), check_input.tree.baseline
+    receipt = builder.receipt("evaluate", "check", baseline, changesetDigest=changeset_digest)
     return Report(
         passed=decision == "allow",
         decision=decision,
         call_site=call_site,
-        request_digest=account.request_digest,
+        request_digest=builder.request_digest,
         changeset_digest=changeset_digest,
         findings=findings,
-        coverage=account.coverage,
-        policy_digest=account.policy_digest,
+        coverage=builder.coverage,
+        policy_digest=builder.policy_digest,
         authority_evidence=receipt["authorityEvidence"],
         valid_as_of={"rev": baseline.rev, "blobs": sorted(blobs)},
         assurance=ISOLATED,
         receipt=receipt,
         checked=checked,
         unchecked=unchecked,
-        withheld=material.withheld,
+        withheld=check_input.withheld,
     )
 
 
@@ -202,11 +209,11 @@ def looked_at(assessment: asp.Assessment, changes: list[asp.Change]) -> list[str
 
 
 def _cover(
-    account: Account, outcomes: dict[str, asp.Assessment | Failure | None]
+    builder: ReceiptBuilder, outcomes: dict[str, asp.Assessment | Failure | None]
 ) -> list[tuple[str, Failure]]:
     """Fill in the coverage. Returns the gaps in what is required."""
-    coverage, gaps = account.coverage, []
-    for provider in account.providers:
+    coverage, gaps = builder.coverage, []
+    for provider in builder.providers:
         name, required = provider.name, provider.settings.required
         if (outcome := outcomes[name]) is None:
             continue
@@ -216,13 +223,13 @@ def _cover(
         if gap is None:
             coverage.ran.append(name)
         elif required:
-            account.degrade(name, gap.reason, str(gap), provider.state)
+            builder.degrade(name, gap.reason, str(gap), provider.state)
             gaps.append((name, gap))
         else:
             detail = contain(f"{gap.reason}: {gap}")
-            account.degrade(name, "optional-degraded", detail, provider.state)
+            builder.degrade(name, "optional-degraded", detail, provider.state)
     if not coverage.required:
-        account.degrade("host", "missing-required-provider", NO_PROVIDER)
+        builder.degrade("host", "missing-required-provider", NO_PROVIDER)
         gaps.append(("host", Failure("missing", "health", NO_PROVIDER)))
     coverage.enrolled = coverage.required
     return gaps
@@ -237,19 +244,19 @@ def shortfall(assessment: asp.Assessment) -> Failure | None:
 
 
 def _decide(
-    log: AuditLog, account: Account, findings: list[Finding], gaps: list[tuple[str, Failure]]
+    log: AuditLog, builder: ReceiptBuilder, findings: list[Finding], gaps: list[tuple[str, Failure]]
 ) -> Decision:
     blockers = dict.fromkeys(f.diagnostic.source for f in findings if f.disposition == "gating")
     for source in blockers:
-        account.degrade(source, "blocking-diagnostic", "it reports a finding that blocks")
+        builder.degrade(source, "blocking-diagnostic", "it reports a finding that blocks")
     if blockers:
         return "deny"
     if gaps and (
-        account.call_site != "interactive" or any(f.fail_class != "health" for _, f in gaps)
+        builder.call_site != "interactive" or any(f.fail_class != "health" for _, f in gaps)
     ):
         return "indeterminate"
     for name, failure in gaps:
-        account.degrade(
+        builder.degrade(
             name, "fail-open", "allowed without this check, because the call is interactive"
         )
         log.warning(

@@ -11,7 +11,7 @@ from gateway.core.errors import GatewayError
 from gateway.core.grants import Grant
 from gateway.services.checks import dependencies, sandbox
 from gateway.services.checks.callbacks import Job
-from gateway.services.checks.check_input import Material, View
+from gateway.services.checks.check_input import CheckInput, View
 from gateway.services.checks.process import Running, Services, initialize, launch
 from gateway.services.checks.sanitize import Failure
 from gateway.system.sandbox import Mount
@@ -58,13 +58,13 @@ class Provider:
     ) -> AsyncIterator[Running]:
         """Its turn at `job`, within `deadline` and its limits. What goes wrong is a `Failure`."""
         async with self._taking_turn(deadline):
-            await self._wait_out_back_off(deadline, job.material.view)
+            await self._wait_out_back_off(deadline, job.check_input.view)
             self.requests += counts
             own_deadline = trio.current_time() + self.settings.wallclock_seconds
             failure = None
             try:
                 with trio.move_on_at(min(deadline, own_deadline)) as timer:
-                    running = await self._ready(job.material)
+                    running = await self._ready(job.check_input)
                     running.callbacks.job, self.state = job, "active"
                     self._watch(running, until_quiet=False)
                     yield running
@@ -117,7 +117,7 @@ class Provider:
         self.failures += 1
         self.state = _STATE_AFTER.get(failure.reason, "degraded")
         if blame:
-            self._last_failure = failure, job.material.view
+            self._last_failure = failure, job.check_input.view
             self._in_a_row += 1
             if self._in_a_row >= QUARANTINE_AFTER:
                 self.state, pause = "quarantined", float(QUARANTINE_SECONDS)
@@ -155,19 +155,19 @@ class Provider:
         if not running.link.failure:
             running.tasks.start_soon(watch, running.usage_watch)
 
-    async def _ready(self, material: Material) -> Running:
-        running, baseline = self.running, material.tree.baseline
+    async def _ready(self, check_input: CheckInput) -> Running:
+        running, baseline = self.running, check_input.tree.baseline
         if self._retired:
             raise Failure("unavailable", "health", "its settings have just changed")
         project: list[Mount] = []
         mounted = None
         if self.settings.dependencies:
-            caller, size = material.caller, self.settings.memory_mb << 20
+            caller, size = check_input.caller, self.settings.memory_mb << 20
             found = await trio.to_thread.run_sync(dependencies.find, caller, self.settings)
             project = await trio.to_thread.run_sync(dependencies.mounts, caller, found, size)
             # An agent can put code among them, which must meet neither another caller's files
             # nor a secret that has appeared since the start.
-            mounted = (found, project, material.view) if project else None
+            mounted = (found, project, check_input.view) if project else None
         if running is None or not running.is_usable or mounted != self._mounted:
             self._stop()
             self.state, self._mounted = "initializing", mounted
@@ -175,8 +175,8 @@ class Provider:
                 self.name, self.settings, project, self._owner, self._services
             )
             await initialize(running, self.settings, baseline)
-        elif running.shown != (baseline, material.view):
+        elif running.shown != (baseline, check_input.view):
             # To a provider, the same baseline through another caller's eyes is another tree.
             await running.link.notify("workspace/baselineChanged", {"baseline": baseline})
-        running.shown = baseline, material.view
+        running.shown = baseline, check_input.view
         return running

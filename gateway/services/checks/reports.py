@@ -3,9 +3,9 @@
 from gateway.core.config import CheckBudgets
 from gateway.services.checks import sandbox
 from gateway.services.checks.asp import Json
-from gateway.services.checks.check_input import Material
+from gateway.services.checks.check_input import CheckInput
 from gateway.services.checks.provider import Provider
-from gateway.services.checks.verdicts import APPLYING, HOST, ISOLATED, Account
+from gateway.services.checks.verdicts import APPLYING, HOST, ISOLATED, ReceiptBuilder
 
 _FAMILIES = ("inspect", "check", "edit")
 
@@ -16,8 +16,8 @@ def _families(provider: Provider) -> list[str]:
     return [family for family in offered if family != "edit" or provider.settings.edit]
 
 
-def _offers(account: Account) -> Json:
-    having = {f: [p.name for p in account.providers if f in _families(p)] for f in _FAMILIES}
+def _offers(builder: ReceiptBuilder) -> Json:
+    having = {f: [p.name for p in builder.providers if f in _families(p)] for f in _FAMILIES}
     return {
         family: {"available": bool(names), "providers": names} for family, names in having.items()
     }
@@ -46,14 +46,14 @@ def _describe(provider: Provider, *, is_owner: bool) -> Json:
     return described
 
 
-def status(account: Account, material: Material, budgets: CheckBudgets) -> Json:
-    caller, baseline, coverage = material.caller, material.tree.baseline, account.coverage
+def status(builder: ReceiptBuilder, check_input: CheckInput, budgets: CheckBudgets) -> Json:
+    caller, baseline, coverage = check_input.caller, check_input.tree.baseline, builder.coverage
     state = "unavailable" if not coverage.ran else "degraded" if coverage.degraded else "ready"
     return {
         "host": HOST | {"state": state},
         "workspace": {"root": caller.root.path, "baseline": baseline},
-        "policy": {"digest": account.policy_digest},
-        "servers": [_describe(p, is_owner=caller.grant.is_owner) for p in account.providers],
+        "policy": {"digest": builder.policy_digest},
+        "servers": [_describe(p, is_owner=caller.grant.is_owner) for p in builder.providers],
         "gates": {
             site: {
                 "required": coverage.required,
@@ -61,16 +61,16 @@ def status(account: Account, material: Material, budgets: CheckBudgets) -> Json:
             }
             for site in ("interactive", "gate", "sweep")
         },
-        "capabilities": _offers(account),
+        "capabilities": _offers(builder),
         "assuranceCapabilities": {"evaluate": ISOLATED, "apply": APPLYING},
-        "receipt": account.receipt("status", "check", baseline),
+        "receipt": builder.receipt("status", "check", baseline),
     }
 
 
-def capabilities(account: Account, material: Material) -> Json:
+def capabilities(builder: ReceiptBuilder, check_input: CheckInput) -> Json:
     return {
-        "capabilities": _offers(account),
-        "sources": account.coverage.ran,
-        "coverage": account.coverage,
-        "receipt": account.receipt("capabilities", "check", material.tree.baseline),
+        "capabilities": _offers(builder),
+        "sources": builder.coverage.ran,
+        "coverage": builder.coverage,
+        "receipt": builder.receipt("capabilities", "check", check_input.tree.baseline),
     }

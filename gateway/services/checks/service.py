@@ -15,15 +15,15 @@ from gateway.core.registry import Follower
 from gateway.services.checks import asp, sandbox
 from gateway.services.checks.baselines import Baselines
 from gateway.services.checks.callbacks import Job
-from gateway.services.checks.check_input import Material
-from gateway.services.checks.edit_plans import Proposals
+from gateway.services.checks.check_input import CheckInput
+from gateway.services.checks.edit_plans import EditPlans
 from gateway.services.checks.evaluation import judge
 from gateway.services.checks.inspection import inspect
 from gateway.services.checks.process import PROFILE_NAME, Services
 from gateway.services.checks.provider import Provider
 from gateway.services.checks.sanitize import Failure
 from gateway.services.checks.trials import Trial, try_out
-from gateway.services.checks.verdicts import Account, CallSite, Report, policy_digest
+from gateway.services.checks.verdicts import CallSite, ReceiptBuilder, Report, policy_digest
 from gateway.services.files.writes import Writer
 from gateway.services.repo.changed_paths import Changed
 from gateway.services.repo.contents import Contents
@@ -33,9 +33,9 @@ Uncommitted = Callable[[Contents], Awaitable[Changed]]
 
 
 @dataclass
-class _Desk:
+class _WorkspaceChecks:
     baselines: Baselines
-    proposals: Proposals
+    proposals: EditPlans
     providers: dict[str, Provider]
 
 
@@ -53,23 +53,25 @@ class Checks(Follower):
     def __init__(self, services: Services, repositories: Repositories) -> None:
         self._services, self._repositories = services, repositories
         self._settings, self._log = services.settings, services.log
-        self._desks: dict[Grant, _Desk] = {}
+        self._by_workspace: dict[Grant, _WorkspaceChecks] = {}
 
     async def release(self, grant: Grant) -> None:
-        self._desks.pop(grant, None)
+        self._by_workspace.pop(grant, None)
 
-    def _desk(self, authority: Authority) -> _Desk:
+    def _checks_for(self, authority: Authority) -> _WorkspaceChecks:
         owner = authority.grant.owner
-        if owner not in self._desks:
+        if owner not in self._by_workspace:
             settings, launcher = self._settings, self._services.launcher
             baselines = Baselines(self._repositories, launcher, settings.programs)
-            self._desks[owner] = _Desk(baselines, Proposals(settings, self._log, baselines), {})
-        return self._desks[owner]
+            self._by_workspace[owner] = _WorkspaceChecks(
+                baselines, EditPlans(settings, self._log, baselines), {}
+            )
+        return self._by_workspace[owner]
 
     def providers(self, authority: Authority) -> list[Provider]:
         """As the config has them now. One whose settings changed starts afresh."""
         known, enrolled = (
-            self._desk(authority).providers,
+            self._checks_for(authority).providers,
             sandbox.enrolled(self._settings.config),
         )
         for name in [name for name in known if known[name].settings != enrolled.get(name)]:
@@ -82,38 +84,38 @@ class Checks(Follower):
         if expected not in (None, policy_digest(self.providers(authority))):
             raise Refused("stale_baseline", "the policy has changed since `basePolicyDigest`")
 
-    async def material(
+    async def check_input(
         self, authority: Authority, baseline: asp.Baseline | None = None
-    ) -> Material:
+    ) -> CheckInput:
         """Over a baseline that was issued, or else over the working tree as it is now."""
-        baselines = self._desk(authority).baselines
+        baselines = self._checks_for(authority).baselines
         if baseline:
-            return Material(authority, baselines.issued(authority, baseline))
-        return Material(authority, await baselines.snapshot(authority))
+            return CheckInput(authority, baselines.issued(authority, baseline))
+        return CheckInput(authority, await baselines.snapshot(authority))
 
-    def _on_disk(self, authority: Authority) -> Material:
-        return Material(authority, self._desk(authority).baselines.on_disk(authority))
+    def _on_disk(self, authority: Authority) -> CheckInput:
+        return CheckInput(authority, self._checks_for(authority).baselines.on_disk(authority))
 
     async def _changed(
         self, authority: Authority, base: str, tip: str, uncommitted: Uncommitted | None = None
-    ) -> Material:
+    ) -> CheckInput:
         """What the commit `tip`, with anything uncommitted on top of it, changes in `base`."""
-        baselines = self._desk(authority).baselines
+        baselines = self._checks_for(authority).baselines
         contents = baselines.repository(authority)
         tree, changed = await baselines.committed(authority, contents, base), Changed()
         if tip != base:
             changed = await contents.changed_between(tree.tree_id, await contents.tree_id(tip))
         if uncommitted:
             changed |= await uncommitted(contents)
-        material = Material(authority, tree)
-        await material.take_from_git(
+        check_input = CheckInput(authority, tree)
+        await check_input.take_from_git(
             changed, baselines.on_disk(authority), baselines.stored(authority, contents)
         )
-        return material
+        return check_input
 
     async def judge(
         self,
-        material: Material,
+        check_input: CheckInput,
         call_site: CallSite,
         comparison: asp.Comparison = "introduced",
         seconds: float | None = None,
@@ -121,8 +123,8 @@ class Checks(Follower):
         return await judge(
             self._settings,
             self._log,
-            self.providers(material.caller),
-            material,
+            self.providers(check_input.caller),
+            check_input,
             call_site,
             comparison,
             seconds,
@@ -130,20 +132,24 @@ class Checks(Follower):
 
     async def inspect(
         self,
-        material: Material,
+        check_input: CheckInput,
         call_site: CallSite,
         method: str,
         params: asp.Json,
         seconds: float | None,
     ) -> asp.Json:
-        providers = self.providers(material.caller)
+        providers = self.providers(check_input.caller)
         return await inspect(
-            self._settings, providers, material, call_site, method, params, seconds
+            self._settings, providers, check_input, call_site, method, params, seconds
         )
 
-    async def plan_edit(self, material: Material, call_site: CallSite, asked: asp.Json) -> asp.Json:
-        proposals = self._desk(material.caller).proposals
-        return await proposals.request(self.providers(material.caller), material, call_site, asked)
+    async def plan_edit(
+        self, check_input: CheckInput, call_site: CallSite, asked: asp.Json
+    ) -> asp.Json:
+        proposals = self._checks_for(check_input.caller).proposals
+        return await proposals.request(
+            self.providers(check_input.caller), check_input, call_site, asked
+        )
 
     async def apply(
         self,
@@ -153,7 +159,7 @@ class Checks(Follower):
         edit: asp.WorkspaceEdit | None,
         writer: Writer,
     ) -> asp.Json:
-        proposals, providers = self._desk(authority).proposals, self.providers(authority)
+        proposals, providers = self._checks_for(authority).proposals, self.providers(authority)
         return await proposals.apply(
             providers, authority, call_site, proposal_id, edit, writer, names_baselines=True
         )
@@ -171,14 +177,16 @@ class Checks(Follower):
         authority.require(Action.FILES_READ)
         start = "HEAD"
         if base:
-            start = await self._desk(authority).baselines.repository(authority).merge_base(base)
+            start = (
+                await self._checks_for(authority).baselines.repository(authority).merge_base(base)
+            )
 
         def uncommitted(contents: Contents) -> Awaitable[Changed]:
             return contents.changed_in_index(index_file) if staged else contents.changed_on_disk()
 
         async def judge_changes() -> Report:
-            material = await self._changed(authority, start, "HEAD", uncommitted)
-            return await self.judge(material, "gate")
+            check_input = await self._changed(authority, start, "HEAD", uncommitted)
+            return await self.judge(check_input, "gate")
 
         verdict = await judge_changes()
         if not (fix_with and verdict.findings):
@@ -209,7 +217,7 @@ class Checks(Follower):
             plan = (await self.plan_edit(self._on_disk(authority), "gate", asked))["proposal"]
         except Refused as error:
             return [], str(error)
-        proposals, providers = self._desk(authority).proposals, self.providers(authority)
+        proposals, providers = self._checks_for(authority).proposals, self.providers(authority)
         outcome = await proposals.apply(
             providers, authority, "gate", plan["proposalId"], None, writer, names_baselines=False
         )
@@ -220,13 +228,13 @@ class Checks(Follower):
     async def gate_write(self, authority: Authority, path: str, content: bytes) -> None:
         """Refuses unless the checks allow `path` to hold `content`."""
         authority.require_read(path)  # Or the providers would not be shown it.
-        material = self._on_disk(authority)
-        await material.tree.identify([path])
-        before, after = material.tree.blobs.get(path), material.supply(content)
-        material.adopt(
+        check_input = self._on_disk(authority)
+        await check_input.tree.identify([path])
+        before, after = check_input.tree.blobs.get(path), check_input.supply(content)
+        check_input.adopt(
             [asp.Change(path, "modify" if before else "create", before or msgspec.UNSET, after)]
         )
-        verdict = await self.judge(material, "gate")
+        verdict = await self.judge(check_input, "gate")
         if verdict.decision == "deny":
             found = [f.diagnostic for f in verdict.findings if f.disposition == "gating"]
             places = [
@@ -248,27 +256,27 @@ class Checks(Follower):
                 Rule("gate_writes", None, "write", path),
             )
 
-    async def warm(self, material: Material) -> Account:
+    async def warm(self, check_input: CheckInput) -> ReceiptBuilder:
         """Start every provider, so that what is said of them is known and not assumed."""
-        account = Account("status", self.providers(material.caller))
+        builder = ReceiptBuilder("status", self.providers(check_input.caller))
         deadline = trio.current_time() + self._settings.config.checks.interactive_seconds
 
         async def start(provider: Provider) -> None:
             try:
                 is_up = provider.running and provider.running.is_usable
                 if not (is_up and provider.state in ("initialized", "active")):
-                    async with provider.working(Job(material), deadline, counts=False):
+                    async with provider.working(Job(check_input), deadline, counts=False):
                         pass
-                account.coverage.ran.append(provider.name)
+                builder.coverage.ran.append(provider.name)
             except Failure as failure:
-                account.degrade(provider.name, failure.reason, str(failure), provider.state)
+                builder.degrade(provider.name, failure.reason, str(failure), provider.state)
 
         async with trio.open_nursery() as nursery:
-            for provider in account.providers:
+            for provider in builder.providers:
                 nursery.start_soon(start, provider)
-        account.coverage.required = [p.name for p in account.providers if p.settings.required]
-        account.coverage.enrolled = account.coverage.required
-        return account
+        builder.coverage.required = [p.name for p in builder.providers if p.settings.required]
+        builder.coverage.enrolled = builder.coverage.required
+        return builder
 
 
 @asynccontextmanager

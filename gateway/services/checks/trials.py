@@ -8,7 +8,7 @@ import trio
 from gateway.core.globs import compiled
 from gateway.core.settings import Settings
 from gateway.services.checks import asp
-from gateway.services.checks.check_input import Material
+from gateway.services.checks.check_input import CheckInput
 from gateway.services.checks.evaluation import assess, deadline_for, looked_at, shortfall
 from gateway.services.checks.provider import Provider
 from gateway.services.checks.sanitize import Failure
@@ -25,8 +25,8 @@ class Trial(msgspec.Struct):
     failure: str | None = None
 
 
-async def try_out(settings: Settings, provider: Provider, material: Material) -> Trial:
-    tree, caller = material.tree, material.caller
+async def try_out(settings: Settings, provider: Provider, check_input: CheckInput) -> Trial:
+    tree, caller = check_input.tree, check_input.caller
     lints = compiled(provider.settings.files or ("**/*.py" if provider.settings.ruff else "**",))
     every = await tree.files_under([""])
 
@@ -37,15 +37,17 @@ async def try_out(settings: Settings, provider: Provider, material: Material) ->
         return list(islice(filter(caller.can_read, spread), _SAMPLE_FILES))
 
     await tree.identify(await trio.to_thread.run_sync(choose))
-    material.adopt([asp.Change(path, "modify", blob, blob) for path, blob in tree.blobs.items()])
-    trial = Trial(provider.name, given=len(material.changes))
+    check_input.adopt([asp.Change(path, "modify", blob, blob) for path, blob in tree.blobs.items()])
+    trial = Trial(provider.name, given=len(check_input.changes))
     # Every provider that serves a gate can compare in this way.
     try:
-        assessment = await assess(provider, material, "introduced", deadline_for(settings, "gate"))
+        assessment = await assess(
+            provider, check_input, "introduced", deadline_for(settings, "gate")
+        )
     except Failure as failure:
         return msgspec.structs.replace(trial, failure=str(failure))
     if assessment and (gap := shortfall(assessment)):
         trial.failure = str(gap)
     elif assessment:
-        trial.checked = len(looked_at(assessment, material.changes))
+        trial.checked = len(looked_at(assessment, check_input.changes))
     return trial

@@ -67,7 +67,7 @@ def policy_digest(providers: list[Provider]) -> str:
     return digest({provider.name: provider.settings for provider in providers})
 
 
-class Account:
+class ReceiptBuilder:
     """Collects what happens during one request, for its receipt."""
 
     def __init__(
@@ -88,14 +88,18 @@ class Account:
     def evidence(self, provider: Provider) -> Json:
         """Authority comes from the user's config. The fingerprint is only the provider's word."""
         hello = provider.running.hello if provider.running else None
-        about = hello.server_info if hello else None
+        translate_os_errors = hello.server_info if hello else None
         authority = {"granted": provider.settings.required, "requirement": provider.name}
         authority |= {"policyDigest": self.policy_digest} | (
             {"callSite": self.call_site} if self.call_site else {}
         )
         return {
-            "identity": contain(f"{provider.name}@{about.version}") if about else provider.name,
-            "integrity": contain(f"self-reported {about.fingerprint}") if about else "unknown",
+            "identity": contain(f"{provider.name}@{translate_os_errors.version}")
+            if translate_os_errors
+            else provider.name,
+            "integrity": contain(f"self-reported {translate_os_errors.fingerprint}")
+            if translate_os_errors
+            else "unknown",
             "conformance": "not assessed",
             "isolation": "isolated",
             "authority": authority,

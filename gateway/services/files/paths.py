@@ -59,7 +59,7 @@ def parse_path(text: str, *, file: bool = False) -> str:
     return path
 
 
-class about:
+class translate_os_errors:
     """Within this block, the system's errors become errors about `path`."""
 
     __slots__ = ("_path",)

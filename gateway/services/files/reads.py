@@ -12,7 +12,7 @@ import trio
 
 from gateway.core.authority import Authority
 from gateway.core.errors import Refused
-from gateway.services.files.paths import about, unlistable
+from gateway.services.files.paths import translate_os_errors, unlistable
 from gateway.system import directories
 
 INLINE_READ_BYTES = 256 * 1024
@@ -42,7 +42,7 @@ def stat_path(authority: Authority, path: str) -> os.stat_result:
     as_file = authority.can_read(path)
     if not as_file and not authority.can_read(path, directory=True):
         authority.require_read(path)
-    with about(path):
+    with translate_os_errors(path):
         try:
             found = directories.stat_beneath(authority.root.fd, path)
             if not stat.S_ISDIR(found.st_mode):
@@ -62,7 +62,7 @@ async def read_page(
 ) -> Page:
     """Up to `limit` bytes of text from `offset`, ending before a character that does not fit."""
     authority.require_read(path)
-    with about(path):
+    with translate_os_errors(path):
         fd, found = directories.open_file(authority.root.fd, path)
     try:
         wanted = min(limit, found.st_size - offset)
@@ -93,7 +93,7 @@ async def read_page(
 async def list_directory(authority: Authority, path: str, limit: int, *, may_wait: bool) -> Listing:
     """The files and directories that the grant may know of, by name."""
     authority.require_read(path, directory=True)
-    with about(path):
+    with translate_os_errors(path):
         try:
             fd = directories.open_directory(authority.root.fd, path)
         except OSError:
@@ -134,10 +134,10 @@ def _select(
         folders = {entry.name for entry in found if entry.is_dir(follow_symlinks=False)}
         names += folders
     prefix, hidden = path + "/" if path else "", set(unlistable(names))
-    in_doubt = authority.policy.in_doubt(authority.rules, authority.root, path, names)
-    if len(in_doubt) > most_questions:
+    needing_check = authority.policy.needing_check(authority.rules, authority.root, path, names)
+    if len(needing_check) > most_questions:
         raise WouldBlock
-    for name in in_doubt:
+    for name in needing_check:
         if not authority.can_read(prefix + name, directory=name in folders):
             hidden.add(name)
     if hidden:

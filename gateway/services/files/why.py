@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from gateway.core.authority import Authority
 from gateway.core.errors import Denied, NotFound, Refused, Rule
-from gateway.services.files.paths import about, parse_path
+from gateway.services.files.paths import parse_path, translate_os_errors
 from gateway.system import directories
 from gateway.system.paths import is_within
 
@@ -33,7 +33,10 @@ def explain_access(authority: Authority, operation: str, given: str) -> str:
         authority.require_read(path, directory=is_directory)
     else:
         authority.require_write(path)
-    with suppress(NotFound, Refused), about(path):  # Only a symlink on the way is a denial.
+    with (
+        suppress(NotFound, Refused),
+        translate_os_errors(path),
+    ):  # Only a symlink on the way is a denial.
         os.close(directories.open_file(authority.root.fd, path)[0])
     limits = grant.rules.read if operation == "read" else grant.rules.write
     rules = [

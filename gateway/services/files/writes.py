@@ -17,9 +17,9 @@ import trio
 from gateway.core.authority import Authority
 from gateway.core.errors import NotFound, Refused
 from gateway.core.grants import Grant
-from gateway.services.files.paths import STAGING_PREFIX, about
+from gateway.services.files.paths import STAGING_PREFIX, translate_os_errors
 from gateway.system import directories
-from gateway.system.turns import promptly
+from gateway.system.turns import acquired_without_checkpoint
 
 MAX_EDITED_BYTES = 16 << 20
 _SLOT_BYTES = 12288  # A root, and a path under it.
@@ -234,9 +234,9 @@ class Writer:
 
     async def _change(self, authority: Authority, path: str, plan: Callable[[], _Plan]) -> Written:
         authority.require_write(path)
-        async with promptly(self._lock(authority, path)):
+        async with acquired_without_checkpoint(self._lock(authority, path)):
             await self._before_write(authority.grant)
-            with about(path):
+            with translate_os_errors(path):
                 if authority.rules.gate_writes:
                     judged = (await trio.to_thread.run_sync(plan))._replace(guarded=True)
                     await self._judge(authority, path, judged.content)
@@ -269,7 +269,7 @@ class Writer:
     ) -> tuple[Staged, Callable[[], None], Callable[[], None]]:
         """The old content is staged too, so that undoing needs no room on the disk."""
         path, old, new = change.path, None, None
-        with about(path):
+        with translate_os_errors(path):
             before = current_status(authority, path)
             content = (
                 directories.read_file(authority.root.fd, path, MAX_EDITED_BYTES) if before else None

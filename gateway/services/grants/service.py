@@ -23,7 +23,7 @@ from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import Tasks, open_tasks
 from gateway.services.agents.kinds import kind_called
-from gateway.services.agents.wiring import Wired, Wiring
+from gateway.services.agents.wiring import AgentLaunch, Wiring
 from gateway.services.files.why import beneath, explain_access
 from gateway.services.history.service import History
 from gateway.services.network.service import vet_options
@@ -35,7 +35,7 @@ from gateway.system.kill import Targets, end_in_time, wait_gone
 from gateway.system.launcher import Launcher
 from gateway.system.paths import PANE_VARIABLE, is_within
 from gateway.system.process_identity import Identity, boot_id, identify
-from gateway.system.sandbox import Surroundings
+from gateway.system.sandbox import LaunchPlan
 
 _RECORD_KIND = "tether"
 
@@ -128,7 +128,7 @@ class Run(NamedTuple):
     """All that `gatewayd run` needs in order to start its command."""
 
     grant: Grant
-    surroundings: Surroundings
+    surroundings: LaunchPlan
     records: Path
     programs: dict[str, str]
     arguments: list[str]  # Those that wire an agent, to go before the user's own.
@@ -213,7 +213,7 @@ class Grants:
         try:
             with made.grant.hold("run.begin"):
                 await self._runs.attach(made.grant, client_pid)
-                grant, wired = made.grant, Wired()
+                grant, wired = made.grant, AgentLaunch()
                 self._sandboxes.remember_environment(grant, environ)
                 found = await self._sandboxes.surroundings(made, environ, agent_kind=kind)
                 if kind:

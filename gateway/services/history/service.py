@@ -25,7 +25,7 @@ from gateway.services.history.histories import Histories
 from gateway.services.history.recording import Recording
 from gateway.services.history.records import PendingUndo, Series, Snapshot
 from gateway.services.history.review import Review
-from gateway.services.history.undo import Undoing
+from gateway.services.history.undo import Undoer
 from gateway.services.history.undo_plans import Wanted
 from gateway.services.history.workspace import WorkspaceHistory, new_checkpoint
 from gateway.services.notices import Notices, Place
@@ -214,7 +214,7 @@ class History(Follower):
             async with self._asking(owner, name) as (history, found):
                 series = found[-1]
                 paths = _relative(wanted.paths, series.root, owner.root.path)
-                done = await Undoing(history, series).run(
+                done = await Undoer(history, series).run(
                     found,
                     to,
                     wanted._replace(paths=paths),
@@ -312,7 +312,7 @@ class History(Follower):
         self, series: Series, undo: PendingUndo, started: Callable[[None], None]
     ) -> None:
         async with self._using(series.workspace) as history:
-            undoing = Undoing(history, series)
+            undoing = Undoer(history, series)
             async with undoing.snapshots.lock:
                 started(None)
                 failed = [f"{item.name} ({item.detail})" for item in await undoing.carry_out(undo)]

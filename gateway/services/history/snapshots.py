@@ -17,7 +17,7 @@ from gateway.services.history.records import SavedGit, Snapshot
 from gateway.services.history.scan import Choices, Scan
 from gateway.services.history.store import Store
 from gateway.services.repo import index_rows
-from gateway.services.repo.ignored_files import Ignoring
+from gateway.services.repo.ignored_files import IgnoredFiles
 from gateway.services.repo.service import Repositories
 from gateway.services.repo.states import State, States, commit_of
 from gateway.system.errors import HostError
@@ -143,13 +143,13 @@ class Snapshots:
         left_out = sorted(scan.left_out)
         return Snapshot(tree, git.id, left_out[:MAX_NAMED], len(left_out))
 
-    async def _git_times(self, states: States | None, ignoring: Ignoring) -> object:
+    async def _git_times(self, states: States | None, ignoring: IgnoredFiles) -> object:
         times = await self.in_thread(states.file_times) if states else []
         rules = await self._or_else(ignoring.users_rules, b"", "")
         return None if times is None else (times, rules)
 
     async def _ask_git(
-        self, states: States | None, ignoring: Ignoring, nested: list[str], times: object
+        self, states: States | None, ignoring: IgnoredFiles, nested: list[str], times: object
     ) -> tuple[_FromGit, State | None]:
         before, ignored, state = self._git, set[str](), None
         version = states.index_version() if states else ""
@@ -167,7 +167,7 @@ class Snapshots:
         await together(list_ignored, read_state)
         return _FromGit(times, version, ignored, before.saved if state else None), state
 
-    async def _ignored(self, ignoring: Ignoring, repositories: list[str]) -> set[str]:
+    async def _ignored(self, ignoring: IgnoredFiles, repositories: list[str]) -> set[str]:
         ask = partial(ignoring.ignored, repositories)
         return await self._or_else(ask, set[str](), "ignored files are in it too")
 

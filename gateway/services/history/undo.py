@@ -35,7 +35,7 @@ _MEANWHILE = "it changed while the undo ran"
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
-class Undoing:
+class Undoer:
     """An undo in the root of `series`, which is the newest of its name there."""
 
     def __init__(self, history: WorkspaceHistory, series: Series) -> None:

@@ -35,7 +35,7 @@ _ALWAYS_KEPT = 2  # The newest of a live series, and of the workspace: enough fo
 # Choosing the checkpoints that go, by age, count and size. It runs in a worker thread.
 
 
-class Pruning:
+class Pruner:
     """One pass over a store in which nothing else is going on."""
 
     def __init__(self, store: Store) -> None:
@@ -214,7 +214,7 @@ class WorkspaceHistory:
         oldest, limit = time.time() - limits.keep_days * 86400, limits.max_store_mb << 20
         try:
             is_full = await self.in_thread(self.store.size) > PRUNE_AT * limit
-            pruning = await self.in_thread(Pruning, self.store)
+            pruning = await self.in_thread(Pruner, self.store)
             most_bytes = int(PRUNE_TO * limit) if is_full else None
             going = await self.in_thread(pruning.choose, oldest, most_bytes)
             for checkpoint in (checkpoint for checkpoint in going if checkpoint.kept_refs):

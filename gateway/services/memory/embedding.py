@@ -26,7 +26,7 @@ _EMBEDDED_AT_ONCE = 32
 _LOADED_AT_ONCE = 2048
 
 
-class Shelf:
+class OpenStore:
     """One workspace's open store."""
 
     def __init__(self, database: Database) -> None:
@@ -65,18 +65,24 @@ class Embedder:
             return "off"
         return "ready" if self._encoder else "cold" if self._loading is None else "warming"
 
-    def vectors_of(self, shelf: Shelf) -> "Vectors | None":
+    def vectors_of(self, open_store: OpenStore) -> "Vectors | None":
         """What there is now. It sets going whatever is missing."""
         if self.state == "off":
             return None
-        current = shelf.vectors is not None and shelf.vectors.encoder is self._encoder
-        if (shelf.behind or not current) and shelf.catching_up is None and not shelf.closed:
+        current = open_store.vectors is not None and open_store.vectors.encoder is self._encoder
+        if (
+            (open_store.behind or not current)
+            and open_store.catching_up is None
+            and not open_store.closed
+        ):
             if not self._encoder and self._loading is None:
                 self._loading = trio.Event()
                 self._tasks.spawn("loading the model", self._load, self._in_use, self._loading)
-            shelf.catching_up = trio.Event()
-            self._tasks.spawn("embedding memories", self._catch_up, shelf, shelf.catching_up)
-        return shelf.vectors if current else None
+            open_store.catching_up = trio.Event()
+            self._tasks.spawn(
+                "embedding memories", self._catch_up, open_store, open_store.catching_up
+            )
+        return open_store.vectors if current else None
 
     async def _load(self, settings: MemorySettings, loaded: trio.Event) -> None:
         def announce() -> None:
@@ -106,29 +112,29 @@ class Embedder:
             self._loading = None
             loaded.set()
 
-    async def _catch_up(self, shelf: Shelf, done: trio.Event) -> None:
+    async def _catch_up(self, open_store: OpenStore, done: trio.Event) -> None:
         try:
             if self._loading is not None:
                 await self._loading.wait()
             if encoder := self._encoder:
-                await self._embed_all(shelf, encoder)
+                await self._embed_all(open_store, encoder)
         except Exception as error:
-            shelf.behind = True
-            if not shelf.closed:
+            open_store.behind = True
+            if not open_store.closed:
                 self._log.report_fault("embedding memories", error)
         finally:
-            shelf.catching_up = None
+            open_store.catching_up = None
             done.set()
 
-    async def _embed_all(self, shelf: Shelf, encoder: "Encoder") -> None:
+    async def _embed_all(self, open_store: OpenStore, encoder: "Encoder") -> None:
         from gateway.services.memory.vectors import Vectors
 
-        current = shelf.vectors is not None and shelf.vectors.encoder is encoder
-        vectors = shelf.vectors if shelf.vectors and current else Vectors(encoder)
-        database = shelf.database
+        current = open_store.vectors is not None and open_store.vectors.encoder is encoder
+        vectors = open_store.vectors if open_store.vectors and current else Vectors(encoder)
+        database = open_store.database
         while not current:
             current = await database.read(lambda db: vectors.load(db, _LOADED_AT_ONCE) == 0)
-        shelf.vectors, shelf.behind = vectors, True
+        open_store.vectors, open_store.behind = vectors, True
 
         def next_texts(db: Connection) -> list[tuple[int, str]]:
             query = "SELECT seq, content FROM memories WHERE seq > ? ORDER BY seq LIMIT ?"
@@ -143,9 +149,9 @@ class Embedder:
             for seq, _, vector in rows:
                 vectors.append(seq, vector)
 
-        while shelf.behind and encoder is self._encoder:
-            shelf.behind = False  # A write from now on sets it again.
+        while open_store.behind and encoder is self._encoder:
+            open_store.behind = False  # A write from now on sets it again.
             if texts := await database.read(next_texts):
-                shelf.behind = True
+                open_store.behind = True
                 rows = await trio.to_thread.run_sync(embed, texts, limiter=self._working)
                 await database.write(keep)

@@ -23,7 +23,7 @@ from gateway.core.secret_formats import name_of_secret_in
 from gateway.core.settings import Settings
 from gateway.core.tasks import open_tasks
 from gateway.services.memory import anchors, maintenance, packs, store
-from gateway.services.memory.embedding import Embedder, Shelf
+from gateway.services.memory.embedding import Embedder, OpenStore
 from gateway.services.memory.maintenance import Line
 from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft, Hit, Memory, Mode, Pack, Stored
 from gateway.services.memory.ranking import Query, rank
@@ -48,29 +48,31 @@ class Memories(Follower):
     ) -> None:
         self._settings, self._paths = settings, settings.paths
         self.embedder, self._is_token = embedder, is_token
-        self._shelves: dict[str, Shelf] = {}
+        self._shelves: dict[str, OpenStore] = {}
         self._opening = trio.Lock()
 
     def store_path(self, workspace: str) -> Path:
         return self._paths.memory_store(workspace)
 
-    async def _shelf(self, authority: Authority) -> Shelf:
+    async def _shelf(self, authority: Authority) -> OpenStore:
         return await self._shelf_of(authority.grant.workspace.path)
 
-    async def _shelf_of(self, workspace: str) -> Shelf:
+    async def _shelf_of(self, workspace: str) -> OpenStore:
         """A store that has been deleted or replaced gives way to what is at its path now."""
-        if (shelf := self._shelves.get(workspace)) and shelf.database.is_in_place():
-            return shelf
+        if (open_store := self._shelves.get(workspace)) and open_store.database.is_in_place():
+            return open_store
         async with self._opening:
-            if (shelf := self._shelves.get(workspace)) and not shelf.database.is_in_place():
+            if (
+                open_store := self._shelves.get(workspace)
+            ) and not open_store.database.is_in_place():
                 with suppress(sqlite3.Error):  # Or its journal would be laid over another file.
-                    await trio.to_thread.run_sync(shelf.database.shrink)
+                    await trio.to_thread.run_sync(open_store.database.shrink)
                 await self._close(workspace)
             if workspace not in self._shelves:
                 make_private_directory(self._paths.memory_stores)
                 path = self.store_path(workspace)
                 opening = partial(Database, path, store.MIGRATIONS, reads_apart=True)
-                self._shelves[workspace] = Shelf(await trio.to_thread.run_sync(opening))
+                self._shelves[workspace] = OpenStore(await trio.to_thread.run_sync(opening))
         return self._shelves[workspace]
 
     async def carry_over(self, old: str, new: str, *, keep_old: bool) -> None:
@@ -80,9 +82,9 @@ class Memories(Follower):
             return
         with closing(await trio.to_thread.run_sync(Database, source, store.MIGRATIONS)) as former:
             if target.exists():
-                shelf = await self._shelf_of(new)
-                await shelf.database.write(partial(maintenance.merge, other=former))
-                shelf.behind = True
+                open_store = await self._shelf_of(new)
+                await open_store.database.write(partial(maintenance.merge, other=former))
+                open_store.behind = True
             else:
                 await trio.to_thread.run_sync(former.copy_to, target)
         if not keep_old:
@@ -93,39 +95,41 @@ class Memories(Follower):
             await self._close(grant.workspace.path)
 
     async def _close(self, workspace: str) -> None:
-        if shelf := self._shelves.pop(workspace, None):
-            shelf.closed = True
-            await trio.to_thread.run_sync(shelf.database.close, limiter=trio.CapacityLimiter(1))
+        if open_store := self._shelves.pop(workspace, None):
+            open_store.closed = True
+            await trio.to_thread.run_sync(
+                open_store.database.close, limiter=trio.CapacityLimiter(1)
+            )
 
     def close(self) -> None:
-        for shelf in self._shelves.values():
-            shelf.database.close()
+        for open_store in self._shelves.values():
+            open_store.database.close()
 
     async def _read(self, authority: Authority, work: Callable[[Connection], T]) -> T:
         authority.require(Action.MEMORY_READ)
-        shelf = await self._shelf(authority)
-        async with shelf.turn_of(authority.grant, write=False):
-            return await shelf.database.read(work)
+        open_store = await self._shelf(authority)
+        async with open_store.turn_of(authority.grant, write=False):
+            return await open_store.database.read(work)
 
     async def _change(self, authority: Authority, work: Callable[[Connection], T]) -> T:
         """Returns once the change is durable."""
         authority.require(Action.MEMORY_WRITE)
-        shelf = await self._shelf(authority)
+        open_store = await self._shelf(authority)
 
         def commit(db: Connection) -> T:
             result = work(db)
             with authority.committing():
                 db.commit()
-            if not shelf.database.is_in_place():
+            if not open_store.database.is_in_place():
                 raise Refused("store_deleted", _DELETED)
             return result
 
-        async with shelf.turn_of(authority.grant, write=True):
-            if shelf.closed:
+        async with open_store.turn_of(authority.grant, write=True):
+            if open_store.closed:
                 raise Refused("store_deleted", _DELETED)
-            result = await shelf.database.write(commit)
-        shelf.behind = True
-        self.embedder.vectors_of(shelf)
+            result = await open_store.database.write(commit)
+        open_store.behind = True
+        self.embedder.vectors_of(open_store)
         return result
 
     def _quota(self, authority: Authority) -> store.Quota:
@@ -198,8 +202,8 @@ class Memories(Follower):
         self, authority: Authority, wanted: Mode
     ) -> tuple[Mode, Callable[[Connection, Query], list[tuple[int, float]]]]:
         """The mode that can be had now, and the ranking in it."""
-        shelf = await self._shelf(authority)
-        vectors = None if wanted == "lexical" else self.embedder.vectors_of(shelf)
+        open_store = await self._shelf(authority)
+        vectors = None if wanted == "lexical" else self.embedder.vectors_of(open_store)
         mode = wanted if vectors else "lexical"
         return mode, partial(rank, vectors=vectors, lexical=mode != "semantic")
 
@@ -296,12 +300,12 @@ class Memories(Follower):
     async def warm_up(self, authority: Authority) -> bool:
         """Wait a little for the model to load. Returns whether search by meaning now works."""
         authority.require(Action.MEMORY_READ)
-        shelf = await self._shelf(authority)
-        self.embedder.vectors_of(shelf)
+        open_store = await self._shelf(authority)
+        self.embedder.vectors_of(open_store)
         with trio.move_on_after(WARM_UP_SECONDS):
-            if shelf.catching_up is not None:
-                await shelf.catching_up.wait()
-        return self.embedder.vectors_of(shelf) is not None
+            if open_store.catching_up is not None:
+                await open_store.catching_up.wait()
+        return self.embedder.vectors_of(open_store) is not None
 
 
 @asynccontextmanager

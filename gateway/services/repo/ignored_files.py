@@ -29,7 +29,7 @@ done"""
 _PATTERNS = "/.gatewayd-git/patterns"
 
 
-class Ignoring:
+class IgnoredFiles:
     """The ignore rules of one root. Paths are relative to it, and its own is empty."""
 
     def __init__(

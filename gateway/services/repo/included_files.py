@@ -12,7 +12,7 @@ from gateway.core.authority import Authority
 from gateway.core.errors import Refused
 from gateway.core.text import listed
 from gateway.core.workspaces import Root
-from gateway.services.repo.ignored_files import Ignoring
+from gateway.services.repo.ignored_files import IgnoredFiles
 from gateway.system import nofollow
 
 INCLUDE_FILE = ".worktreeinclude"
@@ -21,7 +21,7 @@ MAX_FILES, MAX_BYTES = 200_000, 4 << 30
 
 
 async def copy_included(
-    caller: Authority, ignoring: Ignoring, source: Root, target: str, configured: Sequence[str]
+    caller: Authority, ignoring: IgnoredFiles, source: Root, target: str, configured: Sequence[str]
 ) -> list[str]:
     """Returns what the user should know. An agent can write the project's list, so that one
     gets no secret."""
@@ -47,7 +47,7 @@ async def copy_included(
                 "List them under `copy` and `allow_secrets` for this workspace in your config"
             )
         paths = sorted(wanted | included.difference(secrets))
-        readable = [p for p in paths if not policy.against_reading(caller.rules, source, p)]
+        readable = [p for p in paths if not policy.read_denial(caller.rules, source, p)]
         if refused := sorted(set(paths).difference(readable)):
             notices.append(
                 f"not copied, since {caller.grant.name!r} may not read: {listed(refused)}"

@@ -79,7 +79,7 @@ class Merged(NamedTuple):
     is_unsigned: bool  # Although the user's settings ask for a signature.
 
 
-class Merging:
+class Merger:
     """The steps of a merge into one checkout of a workspace."""
 
     def __init__(

@@ -25,9 +25,9 @@ from gateway.services.repo.fork_plans import plan_fork
 from gateway.services.repo.forks import Forks
 from gateway.services.repo.git import Git
 from gateway.services.repo.hazards import GitHazards, Start, note_start
-from gateway.services.repo.ignored_files import Ignoring
+from gateway.services.repo.ignored_files import IgnoredFiles
 from gateway.services.repo.included_files import copy_included
-from gateway.services.repo.merge import Merging
+from gateway.services.repo.merge import Merger
 from gateway.services.repo.model import ForkRequest, Survey, Worktree
 from gateway.services.repo.named_files import NamedFiles
 from gateway.services.repo.patches import Pair
@@ -247,14 +247,16 @@ class Repositories:
         checkout = self._pointers.checkout(workspace, workspace)
         return States(self._git, checkout) if checkout else None
 
-    async def for_checkpoints(self, workspace: str, root: str) -> tuple[States | None, Ignoring]:
+    async def for_checkpoints(
+        self, workspace: str, root: str
+    ) -> tuple[States | None, IgnoredFiles]:
         """A root that merely lies in a checkout, or whose `.git` leads astray, has no Git."""
         checkout = None
         with suppress(Refused):
             found = self._pointers.checkout(workspace, root)
             if found and (found.top == root or await self._is_part_of(workspace, root)):
                 checkout = found
-        ignoring = Ignoring(self._git, self._configs, checkout, root)
+        ignoring = IgnoredFiles(self._git, self._configs, checkout, root)
         return States(self._git, checkout) if checkout else None, ignoring
 
     async def branches_elsewhere(self, workspace: str, root: str) -> set[bytes]:
@@ -270,9 +272,9 @@ class Repositories:
     async def patch(self, pairs: Sequence[Pair], *, binary: bool) -> bytes:
         return await patches.patch(self._git, pairs, binary=binary)
 
-    def merging_into(self, owner: Authority, root: str) -> Merging:
+    def merging_into(self, owner: Authority, root: str) -> Merger:
         owner.require_owner("merging")
-        return Merging(self._git, self._configs, self._worktrees, owner.grant.workspace.path, root)
+        return Merger(self._git, self._configs, self._worktrees, owner.grant.workspace.path, root)
 
     def fork(self, owner: Authority, worktree: Worktree) -> FinishedFork:
         owner.require_owner("merging or discarding a fork")

@@ -40,7 +40,7 @@ CLAUDES_KEY = "ANTHROPIC_API_KEY"
 _EVENTS = "SessionStart", "BeforeAgent", "AfterAgent", "BeforeTool", "AfterTool", "Notification"
 
 
-class AgentState:
+class AgentFiles:
     """It adds one kind's files to a view. `stores` is shared by grants of equal rights."""
 
     def __init__(

@@ -35,7 +35,7 @@ exit 0
 """
 
 
-class Lifelines:
+class DaemonAccess:
     """It writes the commands, and renews the mounts of running sandboxes."""
 
     def __init__(

@@ -84,7 +84,7 @@ class HostFiles:
         _show_profile_mounts(view, rules, reads_all=reads_all)
         folder = private.stores_of(self._paths, grant, rules)
         hidden_key = env.get(agent_files.CLAUDES_KEY) if rules.is_filtered else None
-        state = agent_files.AgentState(view, kind or AgentKind(), folder, hidden_key)
+        state = agent_files.AgentFiles(view, kind or AgentKind(), folder, hidden_key)
         state.show(environ)
         settings = ToolSettings(view, environ, env)
         stores = Stores(view, folder, environ, chosen, settings.texts)

@@ -31,7 +31,7 @@ from gateway.system.launcher import Launcher
 from gateway.system.paths import GRANT_DIR_VARIABLE, GRANT_KEY_VARIABLE, is_within
 from gateway.system.private_files import make_private_directory
 from gateway.system.removal import remove_folder
-from gateway.system.sandbox import Sandbox, Surroundings, Unconfined
+from gateway.system.sandbox import LaunchPlan, Sandbox, Unconfined
 
 TERMINAL_TYPE = "tmux-256color"
 _OF_ANOTHER_TERMINAL = ("TMUX", "TERM_", "PEBREL_", "NEBULA_", "GATEWAYD_GRANT", "GATEWAYD_NEBULA")
@@ -108,7 +108,7 @@ class Sandboxes(Follower):
         *,
         pane_id: int | None = None,
         agent_kind: str | None = None,
-    ) -> Surroundings:
+    ) -> LaunchPlan:
         """The grant's sandbox, or for a trusted grant just its environment.
 
         A pane may begin to work at once, so for one this waits for the grant's first checkpoint.

@@ -14,7 +14,7 @@ from gateway.services.repo.service import Repositories
 from gateway.services.terminal import escapes
 from gateway.services.terminal.events import CommandEnded, Inspected
 from gateway.services.terminal.pane import Pane, PaneRecord, Shell
-from gateway.services.terminal.pane_table import World
+from gateway.services.terminal.pane_table import PaneTable
 from gateway.services.terminal.server import ROOT_OPTION, Server
 from gateway.services.terminal.shell_state import SETTLE_SECONDS, Front, Next
 from gateway.services.terminal.shells import MARK_VARIABLE, is_bare_shell
@@ -28,13 +28,13 @@ class Activity:
 
     def __init__(
         self,
-        world: World,
+        table: PaneTable,
         server: Server,
         repositories: Repositories,
         tasks: Tasks,
         resync: Callable[[], None],
     ) -> None:
-        self._world, self._server, self._repositories = world, server, repositories
+        self._table, self._server, self._repositories = table, server, repositories
         self._tasks, self._resync = tasks, resync
         self._due: set[Shell] = set()
         self._retitled: set[Shell] = set()
@@ -56,7 +56,7 @@ class Activity:
             case escapes.CommandStarted(shell.stored.mark):
                 shell.state.command_started()
                 self._just_started.add(shell)
-                self._world.update(shell.pane)
+                self._table.update(shell.pane)
             case escapes.LineRejected(shell.stored.mark) if shell.state.awaits_start:
                 self._tasks.spawn("cancelling a line", self.cancel_line, shell)
             case escapes.PromptShown(shell.stored.mark, status):
@@ -65,7 +65,7 @@ class Activity:
                 if front := process_trees.foreground(shell.pane.pid):
                     self.move_to(shell, front.cwd)
                 self._follow(shell, next_step)
-                self._world.update(shell.pane)
+                self._table.update(shell.pane)
                 self._has_started(shell, is_news=not was_ready)
 
     async def cancel_line(self, shell: Shell) -> None:
@@ -77,11 +77,11 @@ class Activity:
     def _has_started(self, shell: Shell, *, is_news: bool) -> None:
         shell.launch_resources.close()
         if is_news:
-            self._world.notify()
+            self._table.notify()
 
     def _follow(self, shell: Shell, next_step: Next) -> None:
         if next_step is Next.ANNOUNCE_END:
-            self._world.announce(CommandEnded(shell))
+            self._table.announce(CommandEnded(shell))
         elif next_step is Next.LOOK_AGAIN:
             self.inspect_soon(shell)
 
@@ -120,8 +120,8 @@ class Activity:
             await self._look_closely(shell, found, now)
         self._follow(shell, next_step)
         if not shell.has_ended:
-            self._world.announce(Inspected(shell))
-            self._world.update(shell.pane)
+            self._table.announce(Inspected(shell))
+            self._table.update(shell.pane)
             await self._store_if_changed(shell)
 
     async def _look_closely(self, shell: Shell, found: process_trees.Foreground, at: float) -> None:

@@ -7,7 +7,7 @@ from gateway.services.terminal import layout
 from gateway.services.terminal.lifecycle import fit_terminals
 from gateway.services.terminal.pane import Pane, Shell, Tab
 from gateway.services.terminal.pane_table import last_used, require_own
-from gateway.services.terminal.tmux_sync import Mirror
+from gateway.services.terminal.tmux_sync import TmuxSync
 
 MAX_LABEL_BYTES = 256
 
@@ -15,13 +15,13 @@ MAX_LABEL_BYTES = 256
 class Arrangement:
     """Finding tabs by their place, and moving, naming, zooming and resizing."""
 
-    def __init__(self, mirror: Mirror) -> None:
-        self._mirror, self._world, self._server = mirror, mirror.world, mirror.server
+    def __init__(self, tmux_sync: TmuxSync) -> None:
+        self._tmux_sync, self._table, self._server = tmux_sync, tmux_sync.table, tmux_sync.server
 
     def window_for(self, authority: Authority, window_id: int | None) -> int | None:
         """Where a new tab goes: the given window, else the one last used, else a new one."""
         try:
-            return self._world.tabs_of(authority, window_id)[0].window
+            return self._table.tabs_of(authority, window_id)[0].window
         except NotFound:
             if window_id is not None:
                 raise
@@ -29,18 +29,18 @@ class Arrangement:
 
     def focused_pane(self, authority: Authority, window_id: int | None) -> Pane:
         """That of the window's active tab."""
-        tab = last_used(self._world.tabs_of(authority, window_id))
-        return self._world.focused_pane(authority, tab)
+        tab = last_used(self._table.tabs_of(authority, window_id))
+        return self._table.focused_pane(authority, tab)
 
     def tab_at(self, authority: Authority, window_id: int | None, index: int) -> Tab:
-        tabs = self._world.tabs_of(authority, window_id)
+        tabs = self._table.tabs_of(authority, window_id)
         if index >= len(tabs):
             raise NotFound("target_not_found", f"window {tabs[0].window} has no tab {index}")
         return tabs[index]
 
     def own_shells(self, authority: Authority, tabs: list[Tab]) -> list[Shell]:
         """Those that the grant sees in the tabs. Refused if it cannot drive one of them."""
-        visible = (pane for tab in tabs for pane in self._world.visible_panes(authority, tab))
+        visible = (pane for tab in tabs for pane in self._table.visible_panes(authority, tab))
         return [require_own(authority, pane).shell for pane in visible]
 
     async def rename(self, authority: Authority, tab: Tab, name: str) -> str | None:
@@ -50,29 +50,29 @@ class Arrangement:
 
         async def set_name() -> None:
             # A new tmux server may have given its id to another.
-            if tab not in self._world.tabs or not self.own_shells(authority, [tab]):
+            if tab not in self._table.tabs or not self.own_shells(authority, [tab]):
                 raise NotFound("target_not_found", "the tab has closed")
             await self._server.run(
                 ["set-option", "-w", "-t", tab.tmux_id, "@gatewayd_name", name.strip()],
                 ["set-option", "-wu", "-t", tab.tmux_id, "automatic-rename"],
             )
 
-        await self._mirror.change(set_name)
+        await self._tmux_sync.change(set_name)
         return name.strip() or None
 
     async def move(self, authority: Authority, tab: Tab, onto: Tab) -> None:
         self.own_shells(authority, [tab])
 
         async def move_window() -> None:
-            order = self._world.tabs
+            order = self._table.tabs
             if tab is not onto and tab in order and onto in order:
                 side = "-a" if order.index(tab) < order.index(onto) else "-b"
                 await self._server.run(
                     ["move-window", "-d", side, "-s", tab.tmux_id, "-t", onto.tmux_id]
                 )
-                self._mirror.ignore_next_selection()
+                self._tmux_sync.ignore_next_selection()
 
-        await self._mirror.change(move_window)
+        await self._tmux_sync.change(move_window)
 
     async def focus(self, shell: Shell, *, keep_zoom: bool) -> None:
         """The one call that moves the view of a person who is attached."""
@@ -90,7 +90,7 @@ class Arrangement:
         pane = shell.pane
 
         async def select() -> None:
-            await self._mirror.sync()
+            await self._tmux_sync.sync()
             shell.require_open()
             toggle = ["resize-pane", "-Z", "-t", pane.tmux_id]
             commands = [toggle] if pane.tab.zoomed else []
@@ -99,16 +99,16 @@ class Arrangement:
                 commands.append(toggle)
             await self._server.run(*commands, *also)
 
-        await self._mirror.change(select)
+        await self._tmux_sync.change(select)
         if not pane.end:
             fit_terminals(pane)
-            self._world.activate(pane.tab)
+            self._table.activate(pane.tab)
 
     async def resize(self, shell: Shell, share: float) -> None:
         pane = shell.pane
 
         async def lay_out() -> None:
-            await self._mirror.sync()
+            await self._tmux_sync.sync()
             shell.require_open()
             if not pane.tab.layout.is_exact:
                 raise Refused("invalid_state", "no pane can be resized while one in its tab floats")
@@ -117,6 +117,6 @@ class Arrangement:
             tree = layout.with_share(pane.tab.layout.tree, pane.tmux_id, share)
             await self._server.run(["select-layout", "-t", pane.tmux_id, layout.render(tree)])
 
-        await self._mirror.change(lay_out)
+        await self._tmux_sync.change(lay_out)
         if not pane.end:
             fit_terminals(pane)

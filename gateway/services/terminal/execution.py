@@ -14,7 +14,7 @@ from gateway.services.sandbox.service import Sandboxes
 from gateway.services.terminal.pane import Planned, Shell
 from gateway.system.launcher import Launcher, start_failure
 from gateway.system.processes import Finished
-from gateway.system.sandbox import Sandbox, Surroundings
+from gateway.system.sandbox import LaunchPlan, Sandbox
 
 MAX_ARGV_BYTES = 32768
 
@@ -61,7 +61,7 @@ class Executor:
             )
         return Executed(done, time.monotonic() - started, execution)
 
-    async def _surroundings(self, holder: Authority, shell: Shell) -> Surroundings:
+    async def _surroundings(self, holder: Authority, shell: Shell) -> LaunchPlan:
         """The shell's own plan while that holds: the same files, and no new search for secrets."""
         planned, rules = shell.planned, holder.rules
         if planned and planned.rules is rules and self._sandboxes.make_ready_again(planned.sandbox):

@@ -19,7 +19,7 @@ from gateway.services.terminal import screen
 from gateway.services.terminal.arrangement import Arrangement
 from gateway.services.terminal.execution import Executed, Executor
 from gateway.services.terminal.keyboard import Key, Keyboard, Typing
-from gateway.services.terminal.lifecycle import Lifecycle, busy_with, inherited_directory
+from gateway.services.terminal.lifecycle import PaneLifecycle, busy_with, inherited_directory
 from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.server import Server
 from gateway.services.terminal.shell_state import Run
@@ -35,7 +35,7 @@ class Parts:
     """What does the work that handles ask for."""
 
     server: Server
-    lifecycle: Lifecycle
+    lifecycle: PaneLifecycle
     arrangement: Arrangement
     keyboard: Keyboard
     waits: Waits

@@ -13,7 +13,7 @@ from gateway.services.terminal.events import Submitted
 from gateway.services.terminal.keys import NAMES, encode_key
 from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.shell_state import Run
-from gateway.services.terminal.tmux_sync import Mirror
+from gateway.services.terminal.tmux_sync import TmuxSync
 from gateway.services.terminal.views import Snapshot
 from gateway.system import ttys
 
@@ -81,8 +81,12 @@ class Keyboard:
     """A submit returns the snapshot in which the pane began running. Any later one might already
     show the end, and a wait after its `state_change_seq` would hang."""
 
-    def __init__(self, mirror: Mirror) -> None:
-        self._world, self._server, self._activity = mirror.world, mirror.server, mirror.activity
+    def __init__(self, tmux_sync: TmuxSync) -> None:
+        self._table, self._server, self._activity = (
+            tmux_sync.table,
+            tmux_sync.server,
+            tmux_sync.activity,
+        )
 
     async def prompt(self, typist: Authority, shell: Shell, text: str, how: Typing) -> Snapshot:
         check_line(text)
@@ -119,7 +123,7 @@ class Keyboard:
     async def _first_prompt(self, shell: Shell) -> None:
         """Start-up files can swallow what is typed ahead, so input waits for the shell."""
         with trio.move_on_after(FIRST_PROMPT_SECONDS):
-            await self._world.until(lambda: True if shell.state.ready or shell.has_ended else None)
+            await self._table.until(lambda: True if shell.state.ready or shell.has_ended else None)
         shell.require_open()
         shell.state.gave_up_on_first_prompt()
 
@@ -129,7 +133,7 @@ class Keyboard:
         how.guard()
         if not how.submit:
             await self._server.write(tmux_id, data)
-            return self._world.snapshot(typist)
+            return self._table.snapshot(typist)
         if shell.state.busy or shell.agent:
             shell.printed = trio.Event()
             await self._server.write(tmux_id, data)
@@ -150,9 +154,9 @@ class Keyboard:
 
     async def _submit(self, typist: Authority, shell: Shell, data: bytes, how: Typing) -> Snapshot:
         shell.state.submitted(trio.current_time(), how.on_submit())
-        self._world.announce(Submitted(shell))
-        self._world.update(shell.pane)
-        snapshot = self._world.snapshot(typist)
+        self._table.announce(Submitted(shell))
+        self._table.update(shell.pane)
+        snapshot = self._table.snapshot(typist)
         try:
             await self._server.write(shell.pane.tmux_id, data)
         finally:  # It is sent even if we are cancelled.

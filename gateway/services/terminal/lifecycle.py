@@ -23,14 +23,14 @@ from gateway.services.terminal.pane import NewShell, Pane, PaneRecord, Planned, 
 from gateway.services.terminal.server import SESSION
 from gateway.services.terminal.shells import SHELLS, ShellCommand, find_shell, integrate
 from gateway.services.terminal.tmux_panes import list_panes
-from gateway.services.terminal.tmux_sync import Mirror
+from gateway.services.terminal.tmux_sync import TmuxSync
 from gateway.system import process_trees, ttys
 from gateway.system.errors import HostError
 from gateway.system.kill import Targets, end_in_time
 from gateway.system.launcher import Launcher
 from gateway.system.paths import PANE_VARIABLE
 from gateway.system.process_identity import identify
-from gateway.system.sandbox import Sandbox, Surroundings
+from gateway.system.sandbox import LaunchPlan, Sandbox
 from gateway.system.tmux import TmuxGone, TmuxRefused
 
 MAX_PANES = 512
@@ -47,26 +47,26 @@ class _Prepared(NamedTuple):
     record: PaneRecord
     command: ShellCommand
     cwd: str
-    surroundings: Surroundings
+    surroundings: LaunchPlan
     planned: Planned | None
 
 
-class Lifecycle:
+class PaneLifecycle:
     """The slow part of a launch, planning its sandbox, comes before tmux's turn is taken."""
 
     def __init__(
         self,
         settings: Settings,
         state: State,
-        mirror: Mirror,
+        tmux_sync: TmuxSync,
         launcher: Launcher,
         sandboxes: Sandboxes,
         processes: GrantProcesses,
         tasks: Tasks,
     ) -> None:
-        self._settings, self._state, self._mirror = settings, state, mirror
+        self._settings, self._state, self._tmux_sync = settings, state, tmux_sync
         self._launcher, self._sandboxes, self._processes = launcher, sandboxes, processes
-        self._world, self._server, self._tasks = mirror.world, mirror.server, tasks
+        self._table, self._server, self._tasks = tmux_sync.table, tmux_sync.server, tasks
 
     async def _prepare(
         self, authority: Authority, cwd: str | None, shell: str | None, pane_id: int | None = None
@@ -80,9 +80,7 @@ class Lifecycle:
         record = PaneRecord(pane_id, key, mark, command.integrated, readable(cwd))
         return _Prepared(authority, record, command, cwd, *await self._plan(authority, pane_id))
 
-    async def _plan(
-        self, authority: Authority, pane_id: int
-    ) -> tuple[Surroundings, Planned | None]:
+    async def _plan(self, authority: Authority, pane_id: int) -> tuple[LaunchPlan, Planned | None]:
         rules = authority.rules
         environ = self._sandboxes.environment_of(authority.grant)
         found = await self._sandboxes.surroundings(authority, environ, pane_id=pane_id)
@@ -109,19 +107,19 @@ class Lifecycle:
                 *before[:-1], [*before[-1], *options, "--", *command.argv], *after
             )
             new = NewShell(record, authority.grant, planned, resources.pop_all())
-        self._mirror.expect(tmux_id.decode(), new)
+        self._tmux_sync.expect(tmux_id.decode(), new)
         return tmux_id.decode()
 
     def _require_room(self, grant: Grant) -> None:
         """Asked while changing tmux, or calls made at once would all find room."""
-        panes = self._world.panes.values()
+        panes = self._table.panes.values()
         its_own = sum(pane.shell.grant.head is grant.head for pane in panes)
         if len(panes) >= MAX_PANES or its_own >= MAX_PANES_PER_GRANT:
             message = f"at most {MAX_PANES} panes, and {MAX_PANES_PER_GRANT} for one grant"
             raise Refused("too_many_panes", message)
 
     def _started(self, record: PaneRecord) -> Shell:
-        pane = self._world.panes.get(record.id)
+        pane = self._table.panes.get(record.id)
         if pane is None or pane.shell.stored.mark != record.mark:
             raise Refused("action_failed", "the shell exited as soon as it started")
         return pane.shell
@@ -135,7 +133,7 @@ class Lifecycle:
 
         async def create() -> None:
             self._require_room(authority.grant)
-            server, is_first = self._server, not self._world.panes
+            server, is_first = self._server, not self._table.panes
             await server.connect(create=True)
             words = [
                 "new-window",
@@ -160,7 +158,7 @@ class Lifecycle:
 
         for attempts_left in reversed(range(_START_ATTEMPTS)):
             try:
-                await self._mirror.change(create)
+                await self._tmux_sync.change(create)
                 break
             except TmuxGone:  # The server was leaving with its last pane.
                 if not attempts_left:
@@ -172,7 +170,7 @@ class Lifecycle:
         beside = source.pane
 
         async def create() -> None:
-            await self._mirror.sync()
+            await self._tmux_sync.sync()
             source.require_open()
             self._require_room(authority.grant)
             if len(beside.tab.panes) >= MAX_PANES_PER_TAB:
@@ -185,10 +183,10 @@ class Lifecycle:
                 with suppress(TmuxRefused):  # A pane has exited meanwhile.
                     await self._server.run(["select-layout", "-t", tmux_id, layout.render(tree)])
 
-        await self._mirror.change(create)
+        await self._tmux_sync.change(create)
         shell = self._started(prepared.record)
         fit_terminals(shell.pane)
-        self._world.activate(shell.pane.tab)
+        self._table.activate(shell.pane.tab)
         return shell
 
     async def hand_over(self, old: Shell, receiver: Authority, cwd: str | None) -> Shell:
@@ -200,7 +198,7 @@ class Lifecycle:
             async with self._replacing(old):
                 await self._start(prepared, _respawning(pane), *_wiping(pane, prepared.record))
 
-        await self._mirror.change(respawn)
+        await self._tmux_sync.change(respawn)
         return self._started(prepared.record)
 
     async def park(self, old: Shell, holder: Authority) -> Shell:
@@ -212,16 +210,16 @@ class Lifecycle:
             async with self._replacing(old):
                 commands = _respawning(pane, "--", *self._server.placeholder())
                 await self._server.run(*commands, *_wiping(pane, record))
-                self._mirror.expect(pane.tmux_id, NewShell(record, holder.grant))
+                self._tmux_sync.expect(pane.tmux_id, NewShell(record, holder.grant))
 
-        await self._mirror.change(respawn)
+        await self._tmux_sync.change(respawn)
         return self._started(record)
 
     @asynccontextmanager
     async def _replacing(self, old: Shell) -> AsyncIterator[None]:
         """The shell ends before tmux is told, so all of its input is ahead in the queue."""
         old.require_open()
-        self._mirror.end_shell(old)
+        self._tmux_sync.end_shell(old)
         try:
             yield
         except Exception:  # A pane is never left with a shell that has ended.
@@ -252,7 +250,7 @@ class Lifecycle:
                 with suppress(TmuxRefused, TmuxGone):  # It went with its shell.
                     await self._server.run(["kill-pane", "-t", pane.tmux_id])
 
-        await self._mirror.change(kill)
+        await self._tmux_sync.change(kill)
 
 
 def inherited_directory(authority: Authority, source: Shell) -> str | None:

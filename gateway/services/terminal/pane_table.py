@@ -33,7 +33,7 @@ class EndedPane(NamedTuple):
     sibling_group: str
 
 
-class World:
+class PaneTable:
     """What tmux holds, as last seen. Only the terminal service touches it."""
 
     def __init__(self) -> None:

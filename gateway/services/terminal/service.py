@@ -23,12 +23,12 @@ from gateway.services.terminal.events import TerminalEvent
 from gateway.services.terminal.execution import Executor
 from gateway.services.terminal.handles import PaneControl, PanePrompter, PaneReader, Parts
 from gateway.services.terminal.keyboard import Keyboard
-from gateway.services.terminal.lifecycle import Lifecycle
+from gateway.services.terminal.lifecycle import PaneLifecycle
 from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.pane_table import EndedPane, require_own
 from gateway.services.terminal.screen import on_view
 from gateway.services.terminal.server import SESSION
-from gateway.services.terminal.tmux_sync import Mirror
+from gateway.services.terminal.tmux_sync import TmuxSync
 from gateway.services.terminal.views import AgentView, Snapshot, TaskState
 from gateway.services.terminal.waits import Waits
 from gateway.system.launcher import Launcher
@@ -47,50 +47,50 @@ class Window(NamedTuple):
 class Observation:
     """What a subscriber may do with any grant's shells: look at them, and label them."""
 
-    def __init__(self, mirror: Mirror) -> None:
-        self._mirror, self._world = mirror, mirror.world
+    def __init__(self, tmux_sync: TmuxSync) -> None:
+        self._tmux_sync, self._table = tmux_sync, tmux_sync.table
 
     def subscribed(
         self, subscriber: Callable[[TerminalEvent], None]
     ) -> AbstractContextManager[None]:
-        return self._world.subscribed(subscriber)
+        return self._table.subscribed(subscriber)
 
     def when_adopted(self, then: Callable[[], None]) -> None:
         """Call `then` once the panes that outlived the last daemon are known, which may be now."""
-        self._mirror.when_adopted(then)
+        self._tmux_sync.when_adopted(then)
 
     def shells(self) -> dict[int, Shell]:
         """By the id of their pane."""
-        self._world.require_known()
-        return {pane_id: pane.shell for pane_id, pane in self._world.panes.items()}
+        self._table.require_known()
+        return {pane_id: pane.shell for pane_id, pane in self._table.panes.items()}
 
     async def screen(self, shell: Shell) -> tuple[list[str], str]:
         """The rows that are on view, without scrollback, and the title that goes with them."""
-        return await on_view(self._mirror.server, shell)
+        return await on_view(self._tmux_sync.server, shell)
 
     def inspect_soon(self, shell: Shell) -> None:
-        self._mirror.activity.inspect_soon(shell)
+        self._tmux_sync.activity.inspect_soon(shell)
 
     def show_agent(self, shell: Shell, agent: AgentView | None, state: TaskState = "idle") -> None:
         """While a shell has an agent, the agent's state is the pane's."""
         shell.agent, shell.agent_state = agent, state
         if not shell.has_ended:
-            self._world.update(shell.pane)
+            self._table.update(shell.pane)
 
 
 class Terminals:
     """Each method that takes an authority sees only what that grant may."""
 
-    def __init__(self, mirror: Mirror, parts: Parts) -> None:
-        self._mirror, self._world, self._parts = mirror, mirror.world, parts
+    def __init__(self, tmux_sync: TmuxSync, parts: Parts) -> None:
+        self._tmux_sync, self._table, self._parts = tmux_sync, tmux_sync.table, parts
         self._arrangement = parts.arrangement
 
     def reader(self, viewer: Authority, pane_id: int, window_id: int | None = None) -> PaneReader:
-        return PaneReader(viewer, self._world.find(viewer, pane_id, window_id).shell, self._parts)
+        return PaneReader(viewer, self._table.find(viewer, pane_id, window_id).shell, self._parts)
 
     def prompter(self, delegator: Authority, pane_id: int) -> PanePrompter:
         """Only for a delegation, which is the one thing that a sibling may type."""
-        return PanePrompter(delegator, self._world.find(delegator, pane_id).shell, self._parts)
+        return PanePrompter(delegator, self._table.find(delegator, pane_id).shell, self._parts)
 
     def control(
         self, driver: Authority, pane_id: int | None, window_id: int | None = None
@@ -99,15 +99,15 @@ class Terminals:
         if pane_id is None:
             pane = self._arrangement.focused_pane(driver, window_id)
         else:
-            pane = self._world.find(driver, pane_id, window_id)
+            pane = self._table.find(driver, pane_id, window_id)
         return PaneControl(driver, require_own(driver, pane).shell, self._parts)
 
     def ended(self, viewer: Authority, pane_id: int) -> EndedPane | None:
-        return next((p for p in self._world.ended_panes(viewer) if p.end.pane_id == pane_id), None)
+        return next((p for p in self._table.ended_panes(viewer) if p.end.pane_id == pane_id), None)
 
     def workspace_owner_of(self, pane_id: int) -> Grant:
         """For the admin socket, where a pane's id is all that names the workspace."""
-        if pane := self._world.panes.get(pane_id):
+        if pane := self._table.panes.get(pane_id):
             return pane.shell.grant.owner
         raise NotFound("target_not_found", f"there is no pane {pane_id}")
 
@@ -121,8 +121,8 @@ class Terminals:
 
     def has_panes(self, grant: Grant) -> bool:
         """Or may have, while tmux has not said."""
-        holders = (pane.shell.grant for pane in self._world.panes.values())
-        return bool(self._world.unknown_because) or any(map(grant.governs, holders))
+        holders = (pane.shell.grant for pane in self._table.panes.values())
+        return bool(self._table.unknown_because) or any(map(grant.governs, holders))
 
     async def new_window(
         self, opener: Authority, cwd: str | None, shell: str | None
@@ -144,16 +144,16 @@ class Terminals:
     ) -> PaneControl:
         """The window may have been found for an ancestor, and may have closed since."""
         started = await self._parts.lifecycle.open_tab(holder, window.id, cwd, shell)
-        self._world.activate(started.pane.tab)
+        self._table.activate(started.pane.tab)
         return PaneControl(holder, started, self._parts)
 
     def find_window(self, viewer: Authority, window_id: int | None) -> int:
         """The id of the given window, or of the one last used."""
-        return self._world.tabs_of(viewer, window_id)[0].window
+        return self._table.tabs_of(viewer, window_id)[0].window
 
     async def close_window(self, driver: Authority, window_id: int) -> int:
         """Returns how many tabs it had. Panes that the grant cannot see stay."""
-        tabs = self._world.tabs_of(driver, window_id)
+        tabs = self._table.tabs_of(driver, window_id)
         details = {"target": "window", "window_id": window_id}
         await self._parts.lifecycle.close(self._arrangement.own_shells(driver, tabs), details)
         return len(tabs)
@@ -181,14 +181,14 @@ class Terminals:
 
     @property
     def revision(self) -> int:
-        return self._world.revision
+        return self._table.revision
 
     def snapshot(self, viewer: Authority) -> Snapshot:
-        return self._world.snapshot(viewer)
+        return self._table.snapshot(viewer)
 
     async def fresh_snapshot(self, viewer: Authority) -> Snapshot:
-        await self._mirror.refresh()
-        return self._world.snapshot(viewer)
+        await self._tmux_sync.refresh()
+        return self._table.snapshot(viewer)
 
     def snapshots(
         self, viewer: Authority, since_revision: int | None
@@ -197,18 +197,18 @@ class Terminals:
 
     async def until(self, check: Callable[[], T | None]) -> T:
         """The first value that `check` gives, now or when any pane changes."""
-        return await self._world.until(check)
+        return await self._table.until(check)
 
     def observation(self) -> Observation:
-        return Observation(self._mirror)
+        return Observation(self._tmux_sync)
 
     async def restore_socket(self) -> None:
-        await self._mirror.restore_socket()
+        await self._tmux_sync.restore_socket()
 
     async def require_working(self) -> None:
         """Fail, with the remedy, unless tmux answers soon."""
         with trio.move_on_after(_ANSWER_SECONDS):
-            await self._mirror.refresh()
+            await self._tmux_sync.refresh()
             return
         raise TmuxGone(self._parts.server.describe_silence())
 
@@ -227,17 +227,19 @@ async def open_terminals(
 ) -> AsyncIterator[Terminals]:
     """It adopts the panes that outlived the last daemon, and at the end leaves them running."""
     async with open_tasks(log) as tasks:
-        mirror = Mirror(settings, registry, state, repositories, processes, tasks)
-        keyboard = Keyboard(mirror)
+        tmux_sync = TmuxSync(settings, registry, state, repositories, processes, tasks)
+        keyboard = Keyboard(tmux_sync)
         parts = Parts(
-            server=mirror.server,
-            lifecycle=Lifecycle(settings, state, mirror, launcher, sandboxes, processes, tasks),
-            arrangement=Arrangement(mirror),
+            server=tmux_sync.server,
+            lifecycle=PaneLifecycle(
+                settings, state, tmux_sync, launcher, sandboxes, processes, tasks
+            ),
+            arrangement=Arrangement(tmux_sync),
             keyboard=keyboard,
-            waits=Waits(mirror, keyboard),
+            waits=Waits(tmux_sync, keyboard),
             executor=Executor(launcher, sandboxes),
             watch=watch,
         )
-        with registry.followed_by(mirror):
-            await mirror.adopt()
-            yield Terminals(mirror, parts)
+        with registry.followed_by(tmux_sync):
+            await tmux_sync.adopt()
+            yield Terminals(tmux_sync, parts)

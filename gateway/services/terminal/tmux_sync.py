@@ -21,7 +21,7 @@ from gateway.services.terminal import layout
 from gateway.services.terminal.activity import Activity, marking_root, storing
 from gateway.services.terminal.events import ShellEnded
 from gateway.services.terminal.pane import NewShell, Pane, PaneRecord, Shell, Tab
-from gateway.services.terminal.pane_table import World, last_used
+from gateway.services.terminal.pane_table import PaneTable, last_used
 from gateway.services.terminal.server import PERSON_MARK, Server
 from gateway.services.terminal.tmux_panes import Row, list_panes
 from gateway.system.kill import Targets, end_processes
@@ -36,7 +36,7 @@ _STRAY_SECONDS = 1
 _IRRELEVANT = ("%begin", "%end", "%paste-buffer", "%pane-mode", "%client")
 
 
-class Mirror(Follower):
+class TmuxSync(Follower):
     """It makes one change to tmux at a time, and takes in whatever tmux then shows."""
 
     def __init__(
@@ -50,9 +50,9 @@ class Mirror(Follower):
     ) -> None:
         self._registry, self._state, self._processes = registry, state, processes
         self._tasks = tasks
-        self.world = World()
+        self.table = PaneTable()
         self.server = Server(settings, tasks, self._on_event)
-        self.activity = Activity(self.world, self.server, repositories, tasks, self._sync_soon)
+        self.activity = Activity(self.table, self.server, repositories, tasks, self._sync_soon)
         self._by_tmux_id: dict[str, Pane] = {}
         self._expected: dict[str, NewShell] = {}
         # What a shell printed before we knew of it.
@@ -90,7 +90,7 @@ class Mirror(Follower):
         If tmux fails or is slow, the daemon starts without them. Calls about panes are then
         refused with the cause, until tmux answers.
         """
-        self.world.unknown_because, tried = self.server.describe_silence, trio.Event()
+        self.table.unknown_because, tried = self.server.describe_silence, trio.Event()
 
         async def first_sync() -> None:
             try:
@@ -104,11 +104,11 @@ class Mirror(Follower):
 
     async def restore_socket(self) -> None:
         await self.server.restore_socket()
-        if self.world.unknown_because and not self.server.connected:
+        if self.table.unknown_because and not self.server.connected:
             self._sync_soon()
 
     def when_adopted(self, then: Callable[[], None]) -> None:
-        if self.world.unknown_because:
+        if self.table.unknown_because:
             self._after_adoption.append(then)
         else:
             then()
@@ -124,7 +124,7 @@ class Mirror(Follower):
         """
 
         async def change_and_sync() -> T:
-            if not self.server.connected or self.world.unknown_because:
+            if not self.server.connected or self.table.unknown_because:
                 await self.sync()
             try:
                 return await work()
@@ -141,7 +141,7 @@ class Mirror(Follower):
                 self._turn.release()
 
         if not self._turn.value:  # The adoption may be what holds it.
-            self.world.require_known()
+            self.table.require_known()
         await self._turn.acquire()
         return await self._tasks.see_through("changing tmux", run)
 
@@ -152,16 +152,16 @@ class Mirror(Follower):
     def end_shell(self, shell: Shell) -> None:
         """From now on no handle of it works. Its pane is about to get another."""
         shell.end()
-        self.world.announce(ShellEnded(shell))
-        self.world.notify()
+        self.table.announce(ShellEnded(shell))
+        self.table.notify()
 
     def cut_off(self, grant: Grant) -> Tally:
         """Its panes are gone from now on. tmux will find that they are, once they are killed."""
-        panes = [pane for pane in self.world.panes.values() if pane.shell.grant is grant]
+        panes = [pane for pane in self.table.panes.values() if pane.shell.grant is grant]
         for pane in panes:
-            self.world.remove(pane)
+            self.table.remove(pane)
         if panes:
-            self.world.publish()
+            self.table.publish()
             self._sync_soon()
         return Tally(panes=len(panes))
 
@@ -174,17 +174,17 @@ class Mirror(Follower):
         try:
             await self._take_in_all()
         except Exception as error:
-            if self.world.unknown_because:
-                self.world.unknown_because = partial(str, explain(error))
+            if self.table.unknown_because:
+                self.table.unknown_because = partial(str, explain(error))
             raise
-        self.world.unknown_because = None
+        self.table.unknown_because = None
         while self._after_adoption:
             self._after_adoption.pop(0)()
 
     async def _take_in_all(self) -> None:
         rows = await self._rows()
-        known = {pane.tmux_id: pane for pane in self.world.panes.values()}
-        tabs = {tab.tmux_id: tab for tab in self.world.tabs}
+        known = {pane.tmux_id: pane for pane in self.table.panes.values()}
+        tabs = {tab.tmux_id: tab for tab in self.table.tabs}
         fresh: dict[str, Pane] = {}
         for row in rows:
             # A pane that is parked has a record, and a session's first window has none.
@@ -205,7 +205,7 @@ class Mirror(Follower):
 
     async def _take_in(self, row: Row, tabs: dict[str, Tab]) -> Pane | None:
         neighbours = tabs[row.tab].panes if row.tab in tabs else []
-        last = last_used(self.world.tabs) if self.world.tabs else None
+        last = last_used(self.table.tabs) if self.table.tabs else None
         new = self._expected.get(row.pane)
         if new is None and row.record:
             try:
@@ -225,7 +225,7 @@ class Mirror(Follower):
         if (
             not new
             or new.grant.ended
-            or any(p.end.pane_id == new.record.id for p in self.world.ended)
+            or any(p.end.pane_id == new.record.id for p in self.table.ended)
         ):
             with trio.move_on_after(_STRAY_SECONDS):  # Everyone's turn at tmux is waiting.
                 await end_processes(Targets(identify([row.pid])))
@@ -257,7 +257,7 @@ class Mirror(Follower):
 
     def _apply(self, rows: list[Row], panes: dict[str, Pane], tabs: dict[str, Tab]) -> None:
         """Not async, so that nobody sees the world half changed."""
-        world = self.world
+        table = self.table
         for tmux_id in self._expected.keys() & panes.keys():
             pane, new = panes[tmux_id], self._expected[tmux_id]
             if pane.shell.has_ended and not pane.end:
@@ -274,24 +274,24 @@ class Mirror(Follower):
         self._by_tmux_id = {row.pane: panes[row.pane] for row in rows}
         for row in rows:
             pane = panes[row.pane]
-            if (expected := self._expected.pop(row.pane, None)) or pane.id not in world.panes:
-                world.panes[pane.id] = pane
+            if (expected := self._expected.pop(row.pane, None)) or pane.id not in table.panes:
+                table.panes[pane.id] = pane
                 self._processes.add(pane.shell.grant, row.pid)
                 self.activity.move_to(pane.shell, pane.shell.cwd)
             if expected or not pane.view or pane.title != row.title:
                 pane.title = row.title
                 changed |= pane.refresh_view()
             pane.pid, pane.tty, pane.width, pane.height = row.pid, row.tty, row.width, row.height
-        for pane in [p for p in world.panes.values() if p.tmux_id not in self._by_tmux_id]:
-            world.remove(pane)
+        for pane in [p for p in table.panes.values() if p.tmux_id not in self._by_tmux_id]:
+            table.remove(pane)
             self._processes.forget_exited(pane.shell.grant)
         if changed:
-            world.publish()
+            table.publish()
         current = next((row.tab for row in rows if row.current), "")
         if current != self._current_tab:
             # tmux also moves on when its tab closes, and that is nobody's choice.
             if current and (not self._current_tab or any(r.tab == self._current_tab for r in rows)):
-                world.activate(tabs[current])
+                table.activate(tabs[current])
             self._current_tab = current
         while self._expected:  # It ended before we knew it.
             if resources := self._expected.popitem()[1].launch_resources:
@@ -304,14 +304,14 @@ class Mirror(Follower):
             del self._early[tmux_id]  # It ended before we knew it.
 
     def _arrange(self, rows: list[Row], panes: dict[str, Pane], tabs: dict[str, Tab]) -> None:
-        self.world.tabs = []
+        self.table.tabs = []
         by_tab = defaultdict(list)
         for row in rows:
             by_tab[row.tab].append(row)
         for row in rows:
             tab, pane = tabs[row.tab], panes[row.pane]
-            if not self.world.tabs or self.world.tabs[-1] is not tab:
-                self.world.tabs.append(tab)
+            if not self.table.tabs or self.table.tabs[-1] is not tab:
+                self.table.tabs.append(tab)
                 tab.panes, tab.layout = [], _layout_of(by_tab[row.tab])
                 tab.name, tab.bell, tab.zoomed = row.name, row.bell, row.zoomed
             tab.panes.append(pane)

@@ -14,7 +14,7 @@ from gateway.services.terminal.keyboard import Keyboard, Typing, check_line
 from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.screen import last_lines
 from gateway.services.terminal.shell_state import Run
-from gateway.services.terminal.tmux_sync import Mirror
+from gateway.services.terminal.tmux_sync import TmuxSync
 from gateway.services.terminal.views import Lifecycle, RunOutcome, Snapshot, WaitState
 from gateway.system import process_trees
 
@@ -35,9 +35,9 @@ def has_ended(end: Lifecycle) -> Refused:
 class Waits:
     """Everything that waits on the world."""
 
-    def __init__(self, mirror: Mirror, keyboard: Keyboard) -> None:
-        self._world, self._server, self._keyboard = mirror.world, mirror.server, keyboard
-        self._activity, self._run_ids = mirror.activity, count(1)
+    def __init__(self, tmux_sync: TmuxSync, keyboard: Keyboard) -> None:
+        self._table, self._server, self._keyboard = tmux_sync.table, tmux_sync.server, keyboard
+        self._activity, self._run_ids = tmux_sync.activity, count(1)
 
     async def for_state(
         self,
@@ -53,11 +53,11 @@ class Waits:
         def check() -> Snapshot | None:
             if pane.end:
                 raise has_ended(pane.end)
-            self._world.find(viewer, pane.id)
-            return self._world.snapshot(viewer) if pane.is_in(state, after_seq) else None
+            self._table.find(viewer, pane.id)
+            return self._table.snapshot(viewer) if pane.is_in(state, after_seq) else None
 
         with trio.move_on_after(seconds):
-            return await self._world.until(check)
+            return await self._table.until(check)
         details = {**pane.place, "after_seq": after_seq, "observed_state_change_seq": pane.seq}
         raise Refused("timeout", f"pane {pane.id} is {pane.task_state}, not {state}", details)
 
@@ -89,10 +89,10 @@ class Waits:
         pane = shell.pane
         with trio.move_on_at(deadline):
             with trio.move_on_after(START_SECONDS):
-                await self._world.until(lambda: True if run.started or run.outcome else None)
+                await self._table.until(lambda: True if run.started or run.outcome else None)
             if not (run.started or run.outcome):
                 await self._require_movement(shell, run, deadline)
-            await self._world.until(lambda: run.outcome)
+            await self._table.until(lambda: run.outcome)
         if run.outcome is None:
             reason, phase = (
                 ("timeout", "started") if run.started else ("run_start_timeout", "submitted")
@@ -123,7 +123,7 @@ class Waits:
         if front and front.argv and os.path.basename(front.argv[0]) == "fish":
             await self._activity.cancel_line(shell)
             with trio.move_on_after(START_SECONDS):
-                await self._world.until(lambda: run.outcome)
+                await self._table.until(lambda: run.outcome)
             message = "fish took the line for unfinished, so it was cancelled; use fish's syntax"
         raise Refused("run_not_started", message, details)
 
@@ -133,13 +133,13 @@ class Waits:
     ) -> Iterator[trio.MemoryReceiveChannel[Snapshot]]:
         """Each snapshot in which the grant's view differs. A full queue ends the stream."""
         send, receive = trio.open_memory_channel[Snapshot](SUBSCRIBER_QUEUE)
-        last = self._world.snapshot(viewer)
+        last = self._table.snapshot(viewer)
         if since_revision is None or since_revision < last.revision:
             send.send_nowait(last)
 
         def watcher() -> None:
             nonlocal last
-            now = self._world.snapshot(viewer)
+            now = self._table.snapshot(viewer)
             if (now.windows, now.pane_lifecycles) != (last.windows, last.pane_lifecycles):
                 last = now
                 with suppress(trio.ClosedResourceError):
@@ -148,5 +148,5 @@ class Waits:
                     except trio.WouldBlock:
                         send.close()
 
-        with send, receive, self._world.watching(watcher):
+        with send, receive, self._table.watching(watcher):
             yield receive

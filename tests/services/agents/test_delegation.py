@@ -44,11 +44,11 @@ def test_the_result_comes_back_once_as_data(daemon, owner):
     turn(owner, "lead", "finish")
     eventually(lambda: "heard: [nebula" in owner.screen(lead["pane_id"]))
     wait(owner, "lead", "finished")
-    (heard,) = [
+    (on_hook,) = [
         row for row in owner.screen(lead["pane_id"]).splitlines() if "heard: [nebula" in row
     ]
-    assert heard.startswith(f"heard: [nebula {delegation['task_id']}] worker completed.")
-    assert json.loads(heard.partition("worker_output=")[2]) == 'did finish\n"quoted"'
+    assert on_hook.startswith(f"heard: [nebula {delegation['task_id']}] worker completed.")
+    assert json.loads(on_hook.partition("worker_output=")[2]) == 'did finish\n"quoted"'
 
 
 def test_a_result_is_never_given_to_another_identity(daemon, owner):

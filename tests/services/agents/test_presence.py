@@ -1,16 +1,16 @@
 """What the screen may change of a state that a hook has set."""
 
 from gateway.services.agents.hooks import read_report
-from gateway.services.agents.state import Presence, Sighting
+from gateway.services.agents.state import AgentState, ScreenMatch
 
-WORKING, IDLE = Sighting("running", "working"), Sighting("idle", "idle")
+WORKING, IDLE = ScreenMatch("running", "working"), ScreenMatch("idle", "idle")
 
 
 def after(*payloads):
-    presence = Presence("kind", "Kind", None)
+    presence = AgentState("kind", "Kind", None)
     presence.submitted()
     for payload in payloads:
-        presence.heard(read_report(payload))
+        presence.on_hook(read_report(payload))
     return presence
 
 
@@ -31,8 +31,8 @@ def test_without_a_hook_for_it_a_turn_begins_at_the_second_look():
     assert presence.state == "running"
 
 
-BOX, DIALOG = Sighting("idle", "input_box", ""), Sighting("attention", "dialogs")
-BUSY = Sighting("running", "working", "")
+BOX, DIALOG = ScreenMatch("idle", "input_box", ""), ScreenMatch("attention", "dialogs")
+BUSY = ScreenMatch("running", "working", "")
 PROMPT = b'{"hook_event_name": "UserPromptSubmit", "session_id": "one"}'
 
 
@@ -67,8 +67,8 @@ def test_a_copy_that_the_agent_runs_does_not_take_its_session():
 
 
 def test_a_late_start_does_not_end_a_trust_screen():
-    presence = Presence("kind", "Kind", None)
+    presence = AgentState("kind", "Kind", None)
     assert watch(presence, (0, DIALOG), (0.2, DIALOG)) == ["running", "attention"]
-    presence.heard(read_report(b'{"hook_event_name": "SessionStart"}'))
+    presence.on_hook(read_report(b'{"hook_event_name": "SessionStart"}'))
     assert presence.state == "attention"
     assert watch(presence, (1, BOX), (1.2, BOX)) == ["attention", "idle"]
