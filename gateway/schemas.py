@@ -26,6 +26,7 @@ from gateway.planes.nebula import wire as nebula_wire
 from gateway.planes.pi import codec as pi_codec
 from gateway.planes.pi import operations as pi
 from gateway.planes.pi import wire as pi_wire
+from gateway.system.reasons import Reason
 
 Schema = dict[str, Any]
 Methods = Mapping[str, Method[Any]]
@@ -157,7 +158,7 @@ def decode_as_daemon(name: str, frame: bytes) -> None:
         case _:
             return
     if len(frame) > limit:
-        raise Invalid("frame_too_large", f"it is {len(frame)} bytes, and the limit is {limit}")
+        raise Invalid(Reason.FRAME_TOO_LARGE, f"it is {len(frame)} bytes, and the limit is {limit}")
 
 
 def inspector(plane: str) -> Inspector:
@@ -168,7 +169,7 @@ def inspector(plane: str) -> Inspector:
         kind = "event" if isinstance(frame, nebula_wire.Event) else "response"
         for error in validator(f"{plane}-{kind}", method).iter_errors(document):
             raise InternalError(
-                "strict_violation", f"a reply breaks `{error.validator}` at {error.json_path}"
+                Reason.STRICT_VIOLATION, f"a reply breaks `{error.validator}` at {error.json_path}"
             )
 
     return inspect

@@ -11,6 +11,7 @@ from gateway.core.policy import PathPolicy
 from gateway.core.rules import Rules
 from gateway.core.workspaces import Root
 from gateway.system.clock import Clock
+from gateway.system.reasons import Reason
 
 
 class Authority:
@@ -42,7 +43,7 @@ class Authority:
         """The authority of a grant that this one governs, which is never more than its own."""
         if not self.grant.governs(grant):
             raise Denied(
-                "not_a_descendant",
+                Reason.NOT_A_DESCENDANT,
                 f"{self.grant.name!r} cannot act for {grant.name!r} (rule: no way up)",
                 Rule("no_way_up", subject=grant.name),
             )
@@ -61,7 +62,7 @@ class Authority:
         if action not in self.grant.rules.actions:
             holder = self.grant.holder_of(lambda profile: action not in profile.actions)
             raise Denied(
-                "action_not_allowed",
+                Reason.ACTION_NOT_ALLOWED,
                 f"{holder.name!r} may not use {action} (rule profiles."
                 f"{holder.record.profile_name}.actions); to allow it, grant again with a profile "
                 "that has it" + ", such as `read-only`" * (action is Action.TERMINAL),
@@ -81,7 +82,7 @@ class Authority:
         if lacks_it(self.rules):
             holder = self.grant.holder_of(lacks_it)
             raise Denied(
-                "action_not_allowed",
+                Reason.ACTION_NOT_ALLOWED,
                 f"{holder.name!r} may not start {kind} (rule profiles."
                 f"{holder.record.profile_name}.agent_kinds); add it there and grant again",
                 Rule("agent_kinds", holder.name, "start", kind),
@@ -117,7 +118,7 @@ class Authority:
 
 def owner_only(what: str) -> Denied:
     return Denied(
-        "owner_only",
+        Reason.OWNER_ONLY,
         f"{what} is for the owner (rule: no way up); run it outside this grant",
         Rule("no_way_up", operation=what),
     )

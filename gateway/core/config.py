@@ -15,6 +15,7 @@ from gateway.core import hosts as host_rules
 from gateway.core.errors import Invalid
 from gateway.core.globs import compiled
 from gateway.system.paths import split_mounts
+from gateway.system.reasons import Reason
 
 _MIB = 1 << 20
 Extensible = TypeVar("Extensible", "Profile", "Extras")
@@ -499,7 +500,9 @@ class Config(Section, frozen=True):
     def profile(self, name: str) -> Profile:
         if name not in self.profiles:
             known = ", ".join(sorted(self.profiles))
-            raise Invalid("unknown_profile", f"no profile is called {name!r}; there are: {known}")
+            raise Invalid(
+                Reason.UNKNOWN_PROFILE, f"no profile is called {name!r}; there are: {known}"
+            )
         return self.profiles[name]
 
     def project(self, workspace: str) -> Project:

@@ -20,6 +20,7 @@ from gateway.core.config import (
 )
 from gateway.core.errors import Invalid, Refused
 from gateway.system.paths import Paths, is_within
+from gateway.system.reasons import Reason
 
 T = TypeVar("T")
 MAX_CONFIG_BYTES = 1 << 20
@@ -48,14 +49,14 @@ def load_config(path: Path, *, required: bool = False) -> Config:
         problem = f"byte {error.start} is not UTF-8; save the file as UTF-8"
     except (ValueError, RecursionError) as error:
         problem = str(error)
-    raise Invalid("invalid_config", f"{path}: {problem}")
+    raise Invalid(Reason.INVALID_CONFIG, f"{path}: {problem}")
 
 
 def refuse_config_inside(file: Path, workspace: str, paths: Paths) -> None:
     real = str(file.resolve())
     if is_within(real, workspace) and not any(is_within(real, own) for own in paths.own):
         raise Refused(
-            "config_in_workspace",
+            Reason.CONFIG_IN_WORKSPACE,
             f"{real} is inside the workspace {workspace}, where an agent could rewrite it; "
             f"move it out, for example to {paths.config_file}",
         )

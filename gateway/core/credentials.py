@@ -8,6 +8,7 @@ from gateway.core.grants import Grant, ending_denial
 from gateway.core.state import Credential, State, fingerprint
 from gateway.system.clock import Clock
 from gateway.system.private_files import write_private_file
+from gateway.system.reasons import Reason
 
 HANDLE_PREFIX = "gwh_"  # Lets a handle be recognized without looking it up.
 TOKEN_LENGTH = 32  # Nebula's clients accept nothing but 32 hex digits.
@@ -85,7 +86,7 @@ class Credentials:
     async def spend_handle(self, handle: str) -> None:
         if not await self._state.spend(handle):
             raise Denied(
-                "handle_spent",
+                Reason.HANDLE_SPENT,
                 "this handle has been bound before (rule: one bind each); "
                 "get a new one with `gatewayd grant`",
                 Rule("credential"),
@@ -99,7 +100,7 @@ class Credentials:
     def _holder(self, call: Call, found: Credential | None) -> Grant:
         if found is None:
             raise Denied(
-                "unknown_credential",
+                Reason.UNKNOWN_CREDENTIAL,
                 "no grant has this credential; get one with `gatewayd grant`",
                 Rule("credential"),
             )

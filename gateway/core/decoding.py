@@ -5,12 +5,15 @@ from typing import TypeVar
 import msgspec
 
 from gateway.core.errors import Invalid
+from gateway.system.reasons import Reason
 
 T = TypeVar("T")
 
 
 def decode_json(
-    decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw, reason: str = "invalid_request"
+    decoder: msgspec.json.Decoder[T],
+    data: bytes | msgspec.Raw,
+    reason: Reason = Reason.INVALID_REQUEST,
 ) -> T:
     try:
         return decoder.decode(data)

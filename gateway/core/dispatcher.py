@@ -34,6 +34,7 @@ from gateway.core.settings import Settings
 from gateway.core.workspaces import Root
 from gateway.system.clock import Clock
 from gateway.system.peers import Peer
+from gateway.system.reasons import Reason
 
 T = TypeVar("T")
 Context = TypeVar("Context")
@@ -82,7 +83,7 @@ class Dispatcher:
     ) -> T:
         """Give long work up when its client leaves, or the daemon stops."""
         async with trio.open_nursery() as nursery:
-            left = Cancelled("connection_closed", "the client has gone")
+            left = Cancelled(Reason.CONNECTION_CLOSED, "the client has gone")
             nursery.start_soon(_fail_after, client_left, left)
             nursery.start_soon(_fail_after, self.stopping.wait, _shutting_down())
             result = await work()
@@ -122,7 +123,7 @@ class Call:
         """The first step of the check. A plane may take it early, before it reads anything."""
         if self._peer.uid != self._dispatcher.uid:
             raise Denied(
-                "peer_uid",
+                Reason.PEER_UID,
                 f"uid {self._peer.uid} does not own this daemon (rule: same user only); "
                 "start a gatewayd of your own",
                 Rule("peer_uid"),
@@ -303,7 +304,7 @@ class Admitted(Generic[Context]):
 
 
 def _shutting_down() -> Unavailable:
-    return Unavailable("shutting_down", "the daemon is stopping")
+    return Unavailable(Reason.SHUTTING_DOWN, "the daemon is stopping")
 
 
 async def _fail_after(event: Callable[[], Awaitable[object]], error: GatewayError) -> NoReturn:

@@ -7,12 +7,13 @@ from typing import Any
 import msgspec
 
 from gateway.system.errors import HostError
+from gateway.system.reasons import Reason
 
 
 class GatewayError(Exception):
     """`reason` is the log's word for the cause. The message never holds a secret or content."""
 
-    def __init__(self, reason: str, message: str, details: Any = None) -> None:
+    def __init__(self, reason: Reason, message: str, details: Any = None) -> None:
         super().__init__(message)
         self.reason = reason
         self.details = details
@@ -31,7 +32,7 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
 class Denied(GatewayError):
     """The caller lacks the authority."""
 
-    def __init__(self, reason: str, message: str, rule: Rule) -> None:
+    def __init__(self, reason: Reason, message: str, rule: Rule) -> None:
         super().__init__(reason, message)
         self.rule = rule
 
@@ -74,7 +75,7 @@ class InternalError(GatewayError):
 
 
 def invalid_params(message: str) -> Invalid:
-    return Invalid("invalid_params", message)
+    return Invalid(Reason.INVALID_PARAMS, message)
 
 
 def explain(error: BaseException) -> GatewayError:
@@ -84,16 +85,16 @@ def explain(error: BaseException) -> GatewayError:
             return error
         case BaseExceptionGroup():
             return explain(error.exceptions[0])
-        case HostError(reason="store_too_new"):
+        case HostError(reason=Reason.STORE_TOO_NEW):
             return StorageError(error.reason, str(error))
         case HostError():
             return Refused(error.reason, str(error))
         case sqlite3.DatabaseError() if not isinstance(error, sqlite3.ProgrammingError):
-            return StorageError("storage_error", f"the store cannot be used: {error}")
+            return StorageError(Reason.STORAGE_ERROR, f"the store cannot be used: {error}")
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
-            return StorageError("disk_full", "the disk is full")
+            return StorageError(Reason.DISK_FULL, "the disk is full")
         case OSError(errno=errno.EMFILE | errno.ENFILE | errno.ENOMEM | errno.EAGAIN):
-            return Unavailable("out_of_resources", f"the daemon is short: {error.strerror}")
+            return Unavailable(Reason.OUT_OF_RESOURCES, f"the daemon is short: {error.strerror}")
         case OSError():
-            return Refused("system_error", str(error))
-    return InternalError("internal_error", f"unexpected {type(error).__name__}; see the log")
+            return Refused(Reason.SYSTEM_ERROR, str(error))
+    return InternalError(Reason.INTERNAL_ERROR, f"unexpected {type(error).__name__}; see the log")

@@ -23,6 +23,7 @@ from gateway.core.text import CONTROL_CHARACTER
 from gateway.core.workspaces import Root
 from gateway.system.paths import Paths
 from gateway.system.private_files import make_private_directory, write_private_file
+from gateway.system.reasons import Reason
 
 OWNER = "owner"
 UNNAMED_RUN = re.compile(r"run(-\d+)?")  # What a `gatewayd run` is called, unless it is told.
@@ -139,7 +140,7 @@ def check_name(name: str) -> None:
 
 def ending_denial(record: GrantRecord, why: str, kind: type[Denied] = Denied) -> Denied:
     return kind(
-        f"grant_{why}",
+        Reason(f"grant_{why}"),
         f"generation {record.generation} of {record.name!r} {_ENDINGS[why]}; "
         "make a new one with `gatewayd grant`",
         Rule("expiry" if why == "expired" else "generation", record.name),

@@ -21,6 +21,7 @@ from gateway.core.hosts import (
 from gateway.core.rules import HostScope
 from gateway.core.settings import Settings
 from gateway.core.state import State
+from gateway.system.reasons import Reason
 
 _RECORD_KIND = "hosts"
 
@@ -29,7 +30,7 @@ class HostDenied(Denied):
     """A connection that the rules do not allow. `command` would allow it."""
 
     def __init__(
-        self, reason: str, why: str, destination: Destination, holder: str, rule: HostRule | None
+        self, reason: Reason, why: str, destination: Destination, holder: str, rule: HostRule | None
     ) -> None:
         self.holder, self.command = holder, allow_command(holder, destination)
         super().__init__(
@@ -64,10 +65,10 @@ class Permit(NamedTuple):
             why = (
                 f"{destination.host} leads there, and only a rule that names the address allows it"
             )
-            return HostDenied("local_address", why, named, self.holder, self.rule)
+            return HostDenied(Reason.LOCAL_ADDRESS, why, named, self.holder, self.rule)
         if kind == "private" and self.rule.is_wildcard:
             why = f"its address is private, and {self.rule} reaches only public ones"
-            return HostDenied("private_address", why, destination, self.holder, self.rule)
+            return HostDenied(Reason.PRIVATE_ADDRESS, why, destination, self.holder, self.rule)
         return None
 
 
@@ -97,7 +98,7 @@ class HostPolicy:
         if not grant.rules.network:
             holder = grant.holder_of(lambda profile: not profile.network)
             raise Denied(
-                "no_network",
+                Reason.NO_NETWORK,
                 f"{holder.name!r} has no network (rule profiles.{holder.record.profile_name}"
                 ".network); to allow it, grant again with another profile",
                 Rule("network", holder.name, "connect", str(destination)),
@@ -106,12 +107,12 @@ class HostPolicy:
             rule = _deciding(self._rules_in(grant, scope), destination)
             if rule and rule.refuses:
                 why = f"it is denied (rule {rule})"
-                raise HostDenied("host_denied", why, destination, scope.holder, rule)
+                raise HostDenied(Reason.HOST_DENIED, why, destination, scope.holder, rule)
             if rule:
                 permits.append(Permit(destination, scope.holder, rule))
             elif not unlisted:
                 why = "it is not among its hosts"
-                unlisted = Unlisted("out_of_scope", why, destination, scope.holder, None)
+                unlisted = Unlisted(Reason.OUT_OF_SCOPE, why, destination, scope.holder, None)
         if unlisted:
             raise unlisted
         return max(permits, key=lambda permit: permit.rule.is_wildcard)
@@ -149,7 +150,7 @@ class HostPolicy:
             workspace = owner.grant.workspace.path
             if str(rule) not in (hosts := self.remembered(workspace)):
                 message = f"{rule} is not remembered here; `gatewayd hosts` lists those that are"
-                raise NotFound("unknown_host", message)
+                raise NotFound(Reason.UNKNOWN_HOST, message)
             await self._store(workspace, tuple(host for host in hosts if host != str(rule)))
 
     async def carry_over(self, old: str, new: str, *, keep_old: bool) -> None:

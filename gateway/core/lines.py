@@ -1,13 +1,16 @@
 """Splitting a stream into lines, for the planes and for the pipes of providers."""
 
 from gateway.core.errors import Invalid
+from gateway.system.reasons import Reason
 
 
 class FrameTooLarge(Invalid):
     """The stream cannot be read past this."""
 
     def __init__(self, limit: int) -> None:
-        super().__init__("frame_too_large", f"the frame is larger than the limit of {limit} bytes")
+        super().__init__(
+            Reason.FRAME_TOO_LARGE, f"the frame is larger than the limit of {limit} bytes"
+        )
 
 
 class FrameBuffer:

@@ -21,6 +21,7 @@ from gateway.core.config import Log
 from gateway.core.errors import StorageError
 from gateway.system.errors import HostError
 from gateway.system.private_files import make_private_directory
+from gateway.system.reasons import Reason
 
 DENIALS_PREFIX = "denials-"
 DENIALS_BYTES = 1 << 20  # Of one file. Each grant has the current one and the one before.
@@ -104,7 +105,7 @@ class LogFile:
 
     def _unavailable(self, what: str) -> StorageError:
         return StorageError(
-            "log_unavailable",
+            Reason.LOG_UNAVAILABLE,
             f"{what} are refused while {self.path} cannot be written; free some space there",
         )
 

@@ -10,6 +10,7 @@ import msgspec
 from gateway.core.config import Action
 from gateway.core.decoding import decode_json
 from gateway.core.errors import Invalid
+from gateway.system.reasons import Reason
 
 Context = TypeVar("Context")
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
@@ -48,7 +49,7 @@ class Method(Generic[Context]):
     decoder: msgspec.json.Decoder[Any]
 
     def decode(self, params: msgspec.Raw) -> Any:
-        return decode_json(self.decoder, params, "invalid_params")
+        return decode_json(self.decoder, params, Reason.INVALID_PARAMS)
 
 
 def always(_params: object) -> bool:
@@ -87,5 +88,5 @@ class MethodTable(dict[str, Method[Context]]):
 
     def find(self, name: str) -> Method[Context]:
         if name not in self:
-            raise Invalid("method_not_found", f"there is no method {name[:128]!r}")
+            raise Invalid(Reason.METHOD_NOT_FOUND, f"there is no method {name[:128]!r}")
         return self[name]

@@ -12,6 +12,7 @@ from gateway.core.rules import Rules
 from gateway.core.workspaces import Root
 from gateway.system.directories import read_file
 from gateway.system.paths import is_within
+from gateway.system.reasons import Reason
 
 _MAX_KEY_FILE_BYTES = 1 << 20
 _CHANGE_LIST = "change that list in the config or grant with `--profile trusted`"
@@ -101,7 +102,7 @@ class PathPolicy:
 
 def _own(operation: str, path: str) -> Denied:
     return Denied(
-        "gatewayd_directory",
+        Reason.GATEWAYD_DIRECTORY,
         f"{path} belongs to gatewayd (rule: its own directories are closed); no grant opens it",
         Rule("gatewayd_directory", None, operation, path),
     )
@@ -109,7 +110,7 @@ def _own(operation: str, path: str) -> Denied:
 
 def _installed(path: str) -> Denied:
     return Denied(
-        "protected_path",
+        Reason.PROTECTED_PATH,
         f"{path} is part of gatewayd's installation (rule: what runs outside the sandbox is "
         "read-only); to allow it, install gatewayd outside the workspace",
         Rule("installation", None, "write", path),
@@ -118,7 +119,7 @@ def _installed(path: str) -> Denied:
 
 def _protected(finding: str, rule: Rule, remedy: str) -> Denied:
     return Denied(
-        "protected_path",
+        Reason.PROTECTED_PATH,
         f"{rule.subject} {finding} (rule {rule.name}: {rule.pattern}); to allow it, {remedy}",
         rule,
     )
@@ -127,7 +128,7 @@ def _protected(finding: str, rule: Rule, remedy: str) -> Denied:
 def _out_of_scope(operation: str, path: str, holder: str, globs: Globs) -> Denied:
     patterns = " ".join(globs.patterns) or "nothing"
     return Denied(
-        "out_of_scope",
+        Reason.OUT_OF_SCOPE,
         f"{path or '.'} is outside what {holder!r} may {operation} (rule --{operation}: "
         f"{patterns}); to allow it, give {holder!r} a wider `--{operation}` with `gatewayd amend`",
         Rule(operation, holder, operation, path or "."),

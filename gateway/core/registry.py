@@ -40,6 +40,7 @@ from gateway.system.errors import HostError
 from gateway.system.kill import END_SECONDS
 from gateway.system.paths import is_within
 from gateway.system.private_files import make_private_directory
+from gateway.system.reasons import Reason
 from gateway.system.sockets import require_unserved
 
 MAX_GRANTS = 4096
@@ -139,9 +140,9 @@ class Registry:
         grant = self.by_name(caller.grant.owner, name)
         message = f"no live grant here is called {name!r}"
         if grant is None:
-            raise NotFound("unknown_grant", message)
+            raise NotFound(Reason.UNKNOWN_GRANT, message)
         if not caller.grant.governs(grant):
-            raise Hidden("unknown_grant", message, Rule("no_way_up", subject=name))
+            raise Hidden(Reason.UNKNOWN_GRANT, message, Rule("no_way_up", subject=name))
         return grant
 
     def first_unused(self, owner: Grant, names: Iterable[str]) -> str:
@@ -201,11 +202,11 @@ class Registry:
 
     def vet_workspace(self, path: str) -> None:
         if not os.path.isdir(path):
-            raise NotFound("not_a_directory", f"{path} is not a directory")
+            raise NotFound(Reason.NOT_A_DIRECTORY, f"{path} is not a directory")
         if readable(path) != path:
             raise invalid_params("the path of a workspace must be UTF-8")
         if any(is_within(path, own) for own in self._settings.policy.own_places):
-            raise Refused("gatewayd_directory", f"{path} belongs to gatewayd itself")
+            raise Refused(Reason.GATEWAYD_DIRECTORY, f"{path} belongs to gatewayd itself")
 
     async def add_workspace(self, path: str) -> Grant:
         """`path` is canonical, and not a linked worktree."""
@@ -219,7 +220,7 @@ class Registry:
                     return known
                 await self.end(known, "replaced")
             if len(self.owners) >= MAX_WORKSPACES:
-                raise Refused("too_many_workspaces", f"at most {MAX_WORKSPACES} workspaces")
+                raise Refused(Reason.TOO_MANY_WORKSPACES, f"at most {MAX_WORKSPACES} workspaces")
             owner = NewGrant(OWNER, "trusted", BUILT_IN_PROFILES["trusted"], path)
             return await self._create(None, owner)
 
@@ -234,17 +235,17 @@ class Registry:
         check_name(new.name)
         new.amendment.check()
         if len(parent.lineage) >= MAX_DEPTH:
-            raise Refused("too_deep", f"grants nest at most {MAX_DEPTH} deep")
+            raise Refused(Reason.TOO_DEEP, f"grants nest at most {MAX_DEPTH} deep")
         full_name = parent.workspace.path, new.name
         async with self._naming.setdefault(full_name, trio.Lock()):
             if earlier := self.by_name(parent.owner, new.name):
                 vet(earlier)
                 if earlier is parent or not parent.governs(earlier):
                     message = f"the name {new.name!r} is taken; choose another"
-                    raise Denied("name_taken", message, Rule("no_way_up", subject=new.name))
+                    raise Denied(Reason.NAME_TAKEN, message, Rule("no_way_up", subject=new.name))
             only_coming = sum(other not in self._by_name for other in self._coming)
             if not earlier and len(self._by_name) + only_coming >= MAX_GRANTS:
-                raise Refused("too_many_grants", f"at most {MAX_GRANTS} grants; revoke some")
+                raise Refused(Reason.TOO_MANY_GRANTS, f"at most {MAX_GRANTS} grants; revoke some")
             self._coming.add(full_name)
             try:
                 if earlier:
@@ -322,7 +323,7 @@ class Registry:
         async with self._amending:
             grant = self.governed_by(owner, name)
             if grant.is_owner:
-                raise Refused("owner_grant", "the owner's grant cannot be amended")
+                raise Refused(Reason.OWNER_GRANT, "the owner's grant cannot be amended")
             grant.require_live(self._clock.now())
             changes.check()
             if changes.read and changes.write is None:  # As it would in a new grant.
@@ -358,7 +359,7 @@ class Registry:
             left += member.holds
         listed = ", ".join(dict.fromkeys(left)) or "a write to disk"
         return Refused(
-            "still_running",
+            Reason.STILL_RUNNING,
             f"{grant.name!r} can make no more calls, but its end is not confirmed after "
             f"{END_SECONDS} s. Still running: {listed}. gatewayd keeps trying; revoke it again",
         )
@@ -399,7 +400,7 @@ class Registry:
             await self._state.end_grants([grant.record.key for grant in grants], why)
         except Exception as error:
             ending.failure = StorageError(
-                "not_persisted",
+                Reason.NOT_PERSISTED,
                 f"the grant has ended, but would return after a restart: {explain(error)}",
             )
 

@@ -15,6 +15,7 @@ import trio
 from gateway.core.errors import Refused, StorageError
 from gateway.core.grants import GrantRecord
 from gateway.system.database import Database, Migration, examine, is_damage
+from gateway.system.reasons import Reason
 
 _SLOT_BYTES = 32  # Divides a sector, so a crash tears no entry.
 _FILE_BYTES = 8192 * _SLOT_BYTES  # More slots than there can be live grants.
@@ -133,7 +134,9 @@ def examine_state(path: Path) -> None:
                 "Run `gatewayd revoke --all` to end every sandbox. Then put back a copy of it, or "
                 f"run `rm {shlex.quote(str(path))}*`, which loses the grants and keeps the memories"
             )
-        raise StorageError("storage_error", f"{path} cannot be used ({cause}). {remedy}") from None
+        raise StorageError(
+            Reason.STORAGE_ERROR, f"{path} cannot be used ({cause}). {remedy}"
+        ) from None
 
 
 class State:
@@ -250,7 +253,7 @@ class State:
                 and not db.execute(f"DELETE {handles} AND spent", (key,)).rowcount
             ):
                 message = f"a grant has at most {MAX_HANDLES} descriptors that were never bound"
-                raise Refused("too_many_handles", message)
+                raise Refused(Reason.TOO_MANY_HANDLES, message)
             _add_credential(db, key, "handle", handle, terms)
 
         await self._db.write(write)

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from gateway.core.errors import Denied, Rule
 from gateway.system.directories import DIRECTORY_FLAGS, DirectoryId
+from gateway.system.reasons import Reason
 
 
 class Root:
@@ -51,7 +52,7 @@ class Root:
     def require_in_place(self) -> None:
         if not self.is_in_place():
             raise Denied(
-                "workspace_replaced",
+                Reason.WORKSPACE_REPLACED,
                 f"{self.path} is no longer the directory that was granted; "
                 "run `gatewayd workspace add` there and grant again",
                 Rule("root", subject=self.path),

@@ -8,6 +8,7 @@ import trio
 
 from gateway.core.errors import Invalid
 from gateway.planes.framing import Codec
+from gateway.system.reasons import Reason
 from gateway.system.sockets import Connection
 
 STALL_SECONDS = 30
@@ -75,8 +76,8 @@ class Channel:
                 if frame is not None or not self._codec.in_frame:
                     return frame
                 if not data:
-                    raise Invalid("frame_incomplete", "the input ended inside a frame")
-        raise Invalid("frame_stalled", f"a frame took over {self._stall_seconds} s to arrive")
+                    raise Invalid(Reason.FRAME_INCOMPLETE, "the input ended inside a frame")
+        raise Invalid(Reason.FRAME_STALLED, f"a frame took over {self._stall_seconds} s to arrive")
 
     def encode(self, frame: object, method: str | None = None) -> bytes:
         if self._inspector:

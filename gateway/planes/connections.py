@@ -13,6 +13,7 @@ from gateway.core.audit import AuditLog
 from gateway.core.errors import Unavailable
 from gateway.core.grants import Grant
 from gateway.system.process_trees import namespace_of
+from gateway.system.reasons import Reason
 from gateway.system.sockets import Connection
 
 MAX_CONNECTIONS = 512  # Of one grant on one socket; and of those that have named no grant yet.
@@ -79,7 +80,7 @@ class Connections:
         for key, most in limits.items():
             if self._counts[key] >= most:
                 message = f"a grant has at most {most} connections at once"
-                raise Unavailable("too_many_connections", message)
+                raise Unavailable(Reason.TOO_MANY_CONNECTIONS, message)
         self._strangers.pop(connection, None)
         for key in limits:
             self._counts[key] += 1

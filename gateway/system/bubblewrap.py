@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gateway.system import libc
 from gateway.system.errors import HostError
 from gateway.system.paths import SANDBOX_MARK
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import Mount, Sandbox
 
 _PINS = "/.pinned"
@@ -59,7 +60,7 @@ def _when(value: int, steps: list[bytes]) -> list[bytes]:
 def program() -> bytes:
     machine = os.uname().machine
     if machine not in _ABIS:
-        raise HostError("sandbox_unavailable", f"there is no sandbox for {machine} processors")
+        raise HostError(Reason.SANDBOX_UNAVAILABLE, f"there is no sandbox for {machine} processors")
     allow, refuse = [_step(_RETURN, _ALLOW)], [_step(_RETURN, _REFUSE)]
     ioctl = [_step(_LOAD, _REQUEST), *_when(_TIOCSTI, refuse), *_when(_TIOCLINUX, refuse), *allow]
     steps = [_step(_LOAD, _ARCHITECTURE)]
@@ -176,4 +177,4 @@ def _open_without_symlinks(path: str) -> int:
         pass
     finally:
         os.close(fd)
-    raise HostError("sandbox_changed", f"{path} is missing, or goes through a symlink")
+    raise HostError(Reason.SANDBOX_CHANGED, f"{path} is missing, or goes through a symlink")

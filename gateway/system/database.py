@@ -11,6 +11,7 @@ from typing import TypeVar
 import trio
 
 from gateway.system.errors import HostError
+from gateway.system.reasons import Reason
 
 T = TypeVar("T")
 Migration = str | Callable[[sqlite3.Connection], None]  # SQL statements, or a function.
@@ -149,7 +150,7 @@ def examine(path: Path, known_version: int, *, every_page: bool = False) -> None
             version = _version(db)
             if version > known_version:
                 raise HostError(
-                    "store_too_new",
+                    Reason.STORE_TOO_NEW,
                     f"{path} has format {version} and this gatewayd knows up to {known_version}; "
                     "upgrade gatewayd",
                 )

@@ -1,6 +1,11 @@
+"""The failures of the machine, which `core.errors.explain` turns into refusals."""
+
+from gateway.system.reasons import Reason
+
+
 class HostError(Exception):
     """The machine cannot do what was asked. The message says what the user can do about it."""
 
-    def __init__(self, reason: str, message: str) -> None:
+    def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
         self.reason = reason

@@ -16,6 +16,7 @@ from gateway.system.errors import HostError
 from gateway.system.paths import GRANT_KEY_VARIABLE
 from gateway.system.process_identity import START_TIME, Identity, opened
 from gateway.system.process_trees import WRAPPER
+from gateway.system.reasons import Reason
 
 END_SECONDS = 10  # How long a caller waits for killed processes, before it is told of them.
 _FREEZING_ROUNDS = 3
@@ -76,7 +77,7 @@ async def end_in_time(targets: Targets) -> int:
 
 def still_running(what: Iterable[str]) -> HostError:
     message = f"still running {END_SECONDS} s after being killed: {', '.join(what)}"
-    return HostError("process_stuck", message)
+    return HostError(Reason.PROCESS_STUCK, message)
 
 
 def find_sandboxes(variable: str) -> dict[str, set[Identity]]:

@@ -15,6 +15,7 @@ from gateway.system import bubblewrap
 from gateway.system.command import Command
 from gateway.system.errors import HostError
 from gateway.system.process_records import enlist
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import LaunchPlan, Limits, Mount, Sandbox, SharedNetwork
 from gateway.system.system_mounts import is_system
 
@@ -67,7 +68,7 @@ def start_in_this_terminal(
             )
         except subprocess.SubprocessError:
             message = f"the command was not started, since it cannot be recorded in {records}"
-            raise HostError("not_started", message) from None
+            raise HostError(Reason.NOT_STARTED, message) from None
 
 
 def _limit_options(limits: Limits) -> list[str]:

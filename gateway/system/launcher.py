@@ -17,6 +17,7 @@ from gateway.system.command import Command
 from gateway.system.errors import HostError
 from gateway.system.launch_command import RESTORE_SIGNALS, Find, command_for, entering
 from gateway.system.process_records import ENLIST_IN_BASH
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import LaunchPlan, Mount, Sandbox, SharedNetwork
 from gateway.system.sandbox_remedies import remedy_for
 from gateway.system.system_mounts import system_mounts
@@ -86,7 +87,7 @@ class Launcher:
         if done.status != 0:
             said = done.stderr.text.strip() or f"no answer in {_HELPER_SECONDS} s"
             raise HostError(
-                "network_unavailable",
+                Reason.NETWORK_UNAVAILABLE,
                 f"a network namespace cannot be {'entered' if network else 'made'} ({said}). "
                 f"{remedy_for(said, self._find('bwrap'))}",
             )
@@ -136,12 +137,12 @@ class Launcher:
             argv = [env, *RESTORE_SIGNALS, env]
             done = await self.run(Sandbox(mounts, {}), argv, "/", seconds=10, limit=1024)
         except HostError as error:
-            raise HostError("sandbox_unavailable", f"{error}. {_OTHERWISE}") from None
+            raise HostError(Reason.SANDBOX_UNAVAILABLE, f"{error}. {_OTHERWISE}") from None
         if done.status != 0:
             said = done.stderr.text.strip()
             remedy = remedy_for(said, self._find("bwrap"))
             message = f"the sandbox does not work ({said}). {remedy}\n{_OTHERWISE}"
-            raise HostError("sandbox_unavailable", message)
+            raise HostError(Reason.SANDBOX_UNAVAILABLE, message)
         self._sandbox_works = True
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from gateway.system import libc
 from gateway.system.errors import HostError
 from gateway.system.process_identity import Identity, identify
+from gateway.system.reasons import Reason
 
 
 @contextmanager
@@ -22,7 +23,7 @@ def daemon_lock(state: Path) -> Iterator[None]:
         except BlockingIOError:
             pid = os.pread(fd, 32, 0).decode().strip() or "unknown"
             raise HostError(
-                "already_running",
+                Reason.ALREADY_RUNNING,
                 f"gatewayd is already running (pid {pid}); see `gatewayd status`, "
                 "or serve this directory too with `gatewayd workspace add`",
             ) from None

@@ -21,6 +21,7 @@ import trio
 from gateway.system.errors import HostError
 from gateway.system.launcher import Launcher
 from gateway.system.process_identity import Identity
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import SharedNetwork
 
 _HELPER = """\
@@ -117,7 +118,7 @@ async def _fetch(
     if len(fds) != count + 2:
         for fd in fds:
             os.close(fd)
-        raise HostError("out_of_resources", "the daemon has too many open files")
+        raise HostError(Reason.OUT_OF_RESOURCES, "the daemon has too many open files")
     datagrams, *streams = (socket.socket(fileno=fd) for fd in fds[1:])
     return fds[0], datagrams, streams
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gateway.system.errors import HostError
+from gateway.system.reasons import Reason
 
 
 def make_private_directory(path: Path) -> None:
@@ -17,7 +18,7 @@ def make_private_directory(path: Path) -> None:
     found = path.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
         raise HostError(
-            "insecure_directory",
+            Reason.INSECURE_DIRECTORY,
             f"{path} is not a directory that you own (its owner is uid {found.st_uid}); "
             "remove it, or set GATEWAYD_HOME to another place",
         )

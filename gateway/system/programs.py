@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Mapping
 
 from gateway.system.errors import HostError
+from gateway.system.reasons import Reason
 from gateway.system.writable_places import WritablePlaces
 
 _PACKAGES = {"rg": "ripgrep", "bwrap": "bubblewrap"}
@@ -57,7 +58,7 @@ class Programs:
         package = (_PACKAGES | _BASIC).get(name, name)
         installer = next((v for k, v in _INSTALLERS.items() if shutil.which(k)), "apt-get install")
         raise HostError(
-            "program_missing", f"{package} is not installed; run: sudo {installer} {package}"
+            Reason.PROGRAM_MISSING, f"{package} is not installed; run: sudo {installer} {package}"
         )
 
     def refuse_planted(self, name: str) -> None:
@@ -65,7 +66,7 @@ class Programs:
         found = shutil.which(name)
         if found and (place := self._writable.holding(os.path.abspath(found))):
             raise HostError(
-                "program_missing",
+                Reason.PROGRAM_MISSING,
                 f"{found} is not run outside a sandbox, because agents can write in {place}; "
                 f"install {name} somewhere else",
             )

@@ -7,6 +7,7 @@ from gateway.system import processes
 from gateway.system.command import Command
 from gateway.system.errors import HostError
 from gateway.system.programs import Programs
+from gateway.system.reasons import Reason
 
 
 async def remove_folder(programs: Programs, folder: str) -> None:
@@ -19,4 +20,6 @@ async def remove_folder(programs: Programs, folder: str) -> None:
     if (await run("rm", "-rf")).status != 0 and not os.path.islink(folder):
         await run("chmod", "-R", "u+rwX")  # Package caches leave folders that cannot be written.
         if (done := await run("rm", "-rf")).status != 0:
-            raise HostError("not_removed", f"{folder} could not be removed: {done.stderr.text}")
+            raise HostError(
+                Reason.NOT_REMOVED, f"{folder} could not be removed: {done.stderr.text}"
+            )

@@ -16,6 +16,7 @@ from gateway.system.heap import read_some
 from gateway.system.paths import MAX_SOCKET_PATH
 from gateway.system.peers import peer_of
 from gateway.system.private_files import make_private_directory
+from gateway.system.reasons import Reason
 
 LOOPBACK = "127.0.0.1"
 _BACKLOG = 512
@@ -172,7 +173,7 @@ def allow_descriptors(wanted: int) -> int:
 def check_socket_path(path: Path) -> None:
     if (size := len(os.fsencode(path))) > MAX_SOCKET_PATH:
         raise HostError(
-            "socket_path_too_long",
+            Reason.SOCKET_PATH_TOO_LONG,
             f"the socket path {path} is too long ({size} bytes, at most {MAX_SOCKET_PATH}); "
             "set GATEWAYD_HOME to a shorter directory",
         )
@@ -180,7 +181,7 @@ def check_socket_path(path: Path) -> None:
 
 def require_unserved(path: Path) -> None:
     if is_served(path):
-        raise HostError("socket_in_use", f"another process is serving {path}")
+        raise HostError(Reason.SOCKET_IN_USE, f"another process is serving {path}")
 
 
 def is_served(path: Path) -> bool:

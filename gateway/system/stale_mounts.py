@@ -12,6 +12,7 @@ from gateway.system import processes
 from gateway.system.command import Command
 from gateway.system.errors import HostError
 from gateway.system.process_identity import Identity
+from gateway.system.reasons import Reason
 
 # Both are taken now, since a reinstall may remove them.
 _SCRIPT = Path(__file__).with_name("remount.py").read_text()
@@ -86,4 +87,4 @@ async def remount(changes: Changes) -> None:
         os.close(namespace)
     if done.status != 0:
         said = done.stderr.text.strip()
-        raise HostError("remount_failed", f"a sandbox's mounts could not be renewed: {said}")
+        raise HostError(Reason.REMOUNT_FAILED, f"a sandbox's mounts could not be renewed: {said}")

@@ -11,6 +11,7 @@ import trio
 from gateway.system.errors import HostError
 from gateway.system.heap import read_some
 from gateway.system.processes import Child
+from gateway.system.reasons import Reason
 from gateway.system.tmux_protocol import ControlCodec, Notice, Output, Reply, Word
 
 REPLY_SECONDS = 30
@@ -20,17 +21,17 @@ _MAX_UNSENT_BYTES = 16 << 20
 
 class TmuxGone(HostError):
     def __init__(self, message: str = "the tmux server has gone") -> None:
-        super().__init__("runtime_unavailable", message)
+        super().__init__(Reason.RUNTIME_UNAVAILABLE, message)
 
 
 class TmuxRefused(HostError):
     def __init__(self, message: str) -> None:
-        super().__init__("action_failed", f"tmux: {message}")
+        super().__init__(Reason.ACTION_FAILED, f"tmux: {message}")
 
 
 class TmuxSilent(HostError):
     def __init__(self, message: str = f"tmux did not answer within {REPLY_SECONDS} s") -> None:
-        super().__init__("runtime_timeout", message)
+        super().__init__(Reason.RUNTIME_TIMEOUT, message)
 
 
 @dataclass

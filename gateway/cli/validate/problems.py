@@ -16,6 +16,7 @@ from gateway import schemas
 from gateway.core.config_file import load_config
 from gateway.core.errors import Invalid
 from gateway.core.text import encodable
+from gateway.system.reasons import Reason
 
 MAX_PROBLEMS = 100  # Reading stops at the frame that reaches this.
 _LIKE_A_SECRET = re.compile(r"[\w-]{32,}")  # For one that is a key, or in a decoder's message.
@@ -201,7 +202,7 @@ def _check_frame(
 
 def _body_of(name: str, error: Invalid) -> str:
     """Parameters are decoded apart from their envelope, and their paths start anew."""
-    if error.reason != "invalid_params":
+    if error.reason != Reason.INVALID_PARAMS:
         return ""
     return ".payload" if name == "pi-request" else ".params"
 

@@ -15,6 +15,7 @@ from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, Context, Host
 from gateway.planes.admin.daemon import describe_grant, hosts_of
 from gateway.services.grants.service import GrantRequest
+from gateway.system.reasons import Reason
 
 
 def extras_of(params: wire.WithExtras) -> Extras:
@@ -125,7 +126,7 @@ async def revoke(context: Context, params: wire.RevokeParams) -> wire.Revoked:
 async def begin_run(context: Context, params: wire.RunParams) -> wire.RunPlan:
     """The command then starts the program itself, in its own terminal."""
     if context.peer.pid is None:
-        raise Refused("unknown_peer", "run it in the same PID namespace as the daemon")
+        raise Refused(Reason.UNKNOWN_PEER, "run it in the same PID namespace as the daemon")
     name = context.call.target = params.name or context.host.grants.name_for_run(context.authority)
     run = await context.host.grants.begin_run(
         context.authority,

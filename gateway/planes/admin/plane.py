@@ -25,16 +25,17 @@ from gateway.planes.admin.context import METHODS, Context, Host
 from gateway.planes.channel import Channel, Inspector
 from gateway.planes.conversation import converse
 from gateway.planes.framing import encode_line
+from gateway.system.reasons import Reason
 from gateway.system.sockets import Connection
 
 __all__ = ["METHODS", "AdminPlane"]
 
 _requests = msgspec.json.Decoder(wire.Request)
 _CODES = {
-    "invalid_request": -32600,
-    "method_not_found": -32601,
-    "stale_baseline": -32011,
-    "invalid_changeset": -32013,
+    Reason.INVALID_REQUEST: -32600,
+    Reason.METHOD_NOT_FOUND: -32601,
+    Reason.STALE_BASELINE: -32011,
+    Reason.INVALID_CHANGESET: -32013,
 }
 
 

@@ -22,6 +22,7 @@ from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft, Pack
 from gateway.services.memory.ranking import Query
 from gateway.services.memory.service import Memories
 from gateway.system.paths import is_within
+from gateway.system.reasons import Reason
 
 SHUTDOWN = PREFIX + "shutdown"
 _ENVELOPE_BYTES = 32 * 1024  # Room for the longest ids, fully escaped.
@@ -77,7 +78,7 @@ def require_workspace(authority: Authority, claimed: str, field: str) -> None:
         return
     if not claimed.startswith("/") or "\0" in claimed or os.path.realpath(claimed) not in roots:
         raise Denied(
-            "workspace_mismatch",
+            Reason.WORKSPACE_MISMATCH,
             f"`{field}` does not name this endpoint's workspace (rule: one endpoint each); "
             "use the socket and id that `gatewayd grant` printed for that workspace",
             Rule("root"),
@@ -199,7 +200,7 @@ def _refuse_other_store(context: Context, path: str | None, field: str) -> None:
     workspace, path = context.authority.grant.workspace.path, os.path.realpath(path)
     if not is_within(path, workspace):
         raise Denied(
-            "path_escapes",
+            Reason.PATH_ESCAPES,
             f"`{field}` leads outside the workspace; leave it out to use the store",
             Rule("root"),
         )

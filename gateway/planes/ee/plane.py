@@ -20,20 +20,21 @@ from gateway.planes.ee.codec import EeCodec, encode_frame
 from gateway.planes.ee.methods import METHODS, SHUTDOWN, Context, Statistics, require_workspace
 from gateway.planes.framing import salvage
 from gateway.services.memory.service import Memories
+from gateway.system.reasons import Reason
 from gateway.system.sockets import Connection
 
 _FAREWELL_SECONDS = 1
 _requests = msgspec.json.Decoder(wire.Request)
 _CODES = {
-    "invalid_request": "daemon_invalid_request",
-    "frame_incomplete": "daemon_invalid_request",
-    "frame_stalled": "daemon_invalid_request",
-    "frame_too_large": "daemon_frame_too_large",
-    "method_not_found": "daemon_unknown_method",
-    "too_many_memories": "daemon_storage_error",
-    "memory_quota": "daemon_storage_error",
-    "store_deleted": "daemon_storage_error",
-    "secret_refused": "daemon_secret_refused",
+    Reason.INVALID_REQUEST: "daemon_invalid_request",
+    Reason.FRAME_INCOMPLETE: "daemon_invalid_request",
+    Reason.FRAME_STALLED: "daemon_invalid_request",
+    Reason.FRAME_TOO_LARGE: "daemon_frame_too_large",
+    Reason.METHOD_NOT_FOUND: "daemon_unknown_method",
+    Reason.TOO_MANY_MEMORIES: "daemon_storage_error",
+    Reason.MEMORY_QUOTA: "daemon_storage_error",
+    Reason.STORE_DELETED: "daemon_storage_error",
+    Reason.SECRET_REFUSED: "daemon_secret_refused",
 }
 
 

@@ -8,6 +8,7 @@ from gateway.core.decoding import decode_json
 from gateway.core.errors import Invalid
 from gateway.core.lines import Lines
 from gateway.planes.nebula import wire
+from gateway.system.reasons import Reason
 
 MAX_REQUEST_BYTES = 131072
 
@@ -43,7 +44,7 @@ def read_claim(line: bytes) -> Claim | Legacy:
     try:
         text = line.decode().strip()
     except UnicodeDecodeError:
-        raise Invalid("not_utf8", "the request is not UTF-8") from None
+        raise Invalid(Reason.NOT_UTF8, "the request is not UTF-8") from None
     if text.startswith("{"):
         return decode_json(_claims, line)
     verb, _, token = text.partition(" ")
@@ -54,7 +55,7 @@ def decode_request(line: bytes) -> wire.Envelope:
     request = decode_json(_requests, line)
     if (request.protocol, request.version) != (wire.PROTOCOL, wire.VERSION):
         raise Invalid(
-            "protocol_version_mismatch",
+            Reason.PROTOCOL_VERSION_MISMATCH,
             f"this is {wire.PROTOCOL} version {wire.VERSION}",
             {"supported_versions": [wire.VERSION]},
         )

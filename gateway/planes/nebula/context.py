@@ -16,14 +16,15 @@ from gateway.services.agents.service import Agents
 from gateway.services.terminal.handles import PaneControl, PaneReader
 from gateway.services.terminal.service import Terminals
 from gateway.services.terminal.views import Snapshot
+from gateway.system.reasons import Reason
 
 A = TypeVar("A")
 _CODES = {
-    "frame_too_large": "request_too_large",
-    "frame_stalled": "invalid_request",
-    "shutting_down": "runtime_unavailable",
-    "program_missing": "runtime_unavailable",
-    "too_many_panes": "action_failed",
+    Reason.FRAME_TOO_LARGE: "request_too_large",
+    Reason.FRAME_STALLED: "invalid_request",
+    Reason.SHUTTING_DOWN: "runtime_unavailable",
+    Reason.PROGRAM_MISSING: "runtime_unavailable",
+    Reason.TOO_MANY_PANES: "action_failed",
 }
 
 

@@ -23,6 +23,7 @@ from gateway.services.agents.roster import Agent
 from gateway.services.terminal.keyboard import check_line
 from gateway.services.terminal.views import Snapshot
 from gateway.system.errors import HostError
+from gateway.system.reasons import Reason
 
 MAX_PARAMS_BYTES = 65536
 MAX_TAIL_BYTES = 4096
@@ -69,7 +70,9 @@ def _check(context: Context, params: steps.OrchestrateParams) -> None:
 
 def _bad_reference(step: str, referenced: str, problem: str) -> Invalid:
     details = {"step": step, "referenced_step": referenced}
-    return Invalid("invalid_reference", f"{referenced}, which {step} refers to, {problem}", details)
+    return Invalid(
+        Reason.INVALID_REFERENCE, f"{referenced}, which {step} refers to, {problem}", details
+    )
 
 
 def _pane_state(snapshot: Snapshot, pane_id: int) -> Json:

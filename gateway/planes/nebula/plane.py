@@ -26,6 +26,7 @@ from gateway.planes.nebula.codec import Legacy, NebulaCodec, decode_request, rea
 from gateway.planes.nebula.context import METHODS, Context, wire_error
 from gateway.services.agents.service import Agents
 from gateway.services.terminal.service import Terminals
+from gateway.system.reasons import Reason
 from gateway.system.sockets import Connection
 
 __all__ = ["METHODS", "NebulaPlane"]
@@ -33,7 +34,7 @@ __all__ = ["METHODS", "NebulaPlane"]
 IO_SECONDS = 5
 MAX_CONNECTIONS_PER_GRANT = 64
 # Errors that are answered before the token has been checked. Any other closes in silence.
-_ANSWERED_TO_ANYONE = ("frame_too_large", "invalid_request", "workspace_replaced")
+_ANSWERED_TO_ANYONE = (Reason.FRAME_TOO_LARGE, Reason.INVALID_REQUEST, Reason.WORKSPACE_REPLACED)
 
 LEGACY_VERBS: MethodTable[Context] = MethodTable()
 
@@ -95,7 +96,9 @@ class NebulaPlane:
                 claim = read_claim(line)
                 if isinstance(claim, Legacy):
                     if claim.verb not in LEGACY_VERBS:
-                        raise Invalid("unknown_verb", "the line is neither JSON nor a legacy verb")
+                        raise Invalid(
+                            Reason.UNKNOWN_VERB, "the line is neither JSON nor a legacy verb"
+                        )
                     call.method = claim.verb
                     grant = await self._identify(call, claim.token, connection, stack)
                     method, params = LEGACY_VERBS[claim.verb], None

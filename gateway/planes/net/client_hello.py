@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gateway.core.errors import Invalid
+from gateway.system.reasons import Reason
 
 MAX_HELLO_BYTES = 32 << 10  # With its records' headers.
 ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"  # A fatal alert.
@@ -20,7 +21,7 @@ class Opening(NamedTuple):
 
 
 def _malformed(what: str) -> Invalid:
-    return Invalid("bad_tls", f"the connection does not begin as TLS must: {what}")
+    return Invalid(Reason.BAD_TLS, f"the connection does not begin as TLS must: {what}")
 
 
 class OpeningReader:

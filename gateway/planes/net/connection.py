@@ -19,6 +19,7 @@ from gateway.services.network.grant_network import PROXY_PORT, GrantNetwork
 from gateway.services.network.http_end import HttpEnd
 from gateway.services.network.upstream import CONNECT_SECONDS, Route, verified
 from gateway.system import tcp
+from gateway.system.reasons import Reason
 from gateway.system.sockets import LOOPBACK
 from gateway.system.tcp import TcpStream
 
@@ -26,7 +27,13 @@ OPENING_SECONDS = 30  # For a request's head, or a TLS handshake.
 _PARTING_SECONDS = 1
 _HTTP_PORT, _TLS_PORT = 80, 443
 # The user need not be told of these: the program says enough, or goes on in another way.
-_UNREMARKABLE = ("unreachable", "unknown_host", "bad_response", "invalid_request", "websocket")
+_UNREMARKABLE = (
+    Reason.UNREACHABLE,
+    Reason.UNKNOWN_HOST,
+    Reason.BAD_RESPONSE,
+    Reason.INVALID_REQUEST,
+    Reason.WEBSOCKET,
+)
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
 
@@ -98,7 +105,7 @@ class ProxiedConnection:
         wants = self._network.provider_wants
         if wants and not wants(destination):
             raise Denied(
-                "out_of_scope",
+                Reason.OUT_OF_SCOPE,
                 "it is not in the provider's `network` list; add it there",
                 Rule("providers.network", authority.grant.name, "connect", str(destination)),
             )
@@ -163,7 +170,7 @@ class ProxiedConnection:
         context = await self._network.trust.verifying()
         with trio.move_on_after(CONNECT_SECONDS):
             return Route(await verified(route.stream, destination.host, context), route.wire)
-        raise Unavailable("unreachable", f"{destination} does not finish its handshake")
+        raise Unavailable(Reason.UNREACHABLE, f"{destination} does not finish its handshake")
 
     async def _answer_as(self, host: str) -> trio.abc.Stream:
         context = await self._network.trust.issuer.context_for(host)
@@ -172,7 +179,7 @@ class ProxiedConnection:
             await secured.do_handshake()
             return secured
         raise Invalid(
-            "proxy_not_trusted",
+            Reason.PROXY_NOT_TRUSTED,
             f"the program broke off TLS with the proxy, which answers for {host} to put in a "
             "hidden key. Have it trust the file that SSL_CERT_FILE names in the sandbox",
         )
@@ -219,7 +226,7 @@ class ProxiedConnection:
         with suppress(trio.BrokenResourceError):
             with trio.move_on_after(_PARTING_SECONDS):
                 first = await self._client.receive_some()
-            if first.startswith(b"\x16") or error.reason == "bad_tls":
+            if first.startswith(b"\x16") or error.reason == Reason.BAD_TLS:
                 await self._client.send_all(ACCESS_DENIED)
             elif b" HTTP/1." in first.partition(b"\n")[0]:
                 await forwarding.refuse(HttpEnd(self._client, h11.SERVER), error)
@@ -239,7 +246,7 @@ def _require_agreement(server_name: str | None, destination: Destination) -> Non
                 return
     named = f"the server name {server_name[:253]!a}" if server_name else "no server name"
     raise Denied(
-        "wrong_server_name",
+        Reason.WRONG_SERVER_NAME,
         f"a connection to {destination} has {named} in its TLS hello",
         Rule("server_name", subject=str(destination)),
     )

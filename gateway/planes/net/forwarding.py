@@ -15,13 +15,14 @@ from gateway.services.network.http_end import HttpEnd
 from gateway.services.network.keys import HiddenKeys
 from gateway.services.network.upstream import Headers, Route
 from gateway.system import tcp
+from gateway.system.reasons import Reason
 
 IDLE_SECONDS = 300  # Between two requests.
 SILENT_SECONDS = 3600  # Within one. A model can think for long before it answers.
 _LAST_WORDS_SECONDS = 1
 _URL = re.compile(rb"(?i)https?://(?:[^/?#@]*@)?([^/?#]*)(.*)")
 _FOR_THE_PROXY = (b"proxy-authorization", b"proxy-connection")
-_STATUSES = {"websocket": 426, "too_many_connections": 503, "request_too_large": 431}
+_STATUSES = {Reason.WEBSOCKET: 426, Reason.TOO_MANY_CONNECTIONS: 503, Reason.REQUEST_TOO_LARGE: 431}
 
 
 async def next_request(client: HttpEnd) -> h11.Request | None:
@@ -30,8 +31,8 @@ async def next_request(client: HttpEnd) -> h11.Request | None:
         event = await client.receive()
     except h11.RemoteProtocolError as error:  # Its text can quote a header.
         if error.error_status_hint == HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE:
-            raise Invalid("request_too_large", "the request's headers are too long") from None
-        raise Invalid("invalid_request", "that is not an HTTP/1 request") from None
+            raise Invalid(Reason.REQUEST_TOO_LARGE, "the request's headers are too long") from None
+        raise Invalid(Reason.INVALID_REQUEST, "that is not an HTTP/1 request") from None
     except trio.BrokenResourceError:
         return None
     return event if isinstance(event, h11.Request) else None
@@ -48,7 +49,7 @@ def destination_of(request: h11.Request) -> Destination:
         return Destination.parse(request.target.decode())
     if url := _URL.fullmatch(request.target):
         return Destination.parse(url[1].decode(), 443 if asks_for_tls(request) else 80)
-    raise Invalid("invalid_request", "a proxy takes CONNECT, or a whole URL")
+    raise Invalid(Reason.INVALID_REQUEST, "a proxy takes CONNECT, or a whole URL")
 
 
 async def refuse(client: HttpEnd, error: GatewayError) -> None:
@@ -147,7 +148,7 @@ class Forwarder:
             headers, secrets = await with_keys(headers, swaps, self._keys)
             self._secrets = secrets
             if secrets and is_websocket:
-                raise Refused("websocket", "a hidden key cannot go with a WebSocket; use HTTP")
+                raise Refused(Reason.WEBSOCKET, "a hidden key cannot go with a WebSocket; use HTTP")
             if secrets:  # A key could not be found in a compressed response.
                 headers = _without(headers, [b"accept-encoding"])
                 headers.append((b"Accept-Encoding", b"identity"))
@@ -158,22 +159,22 @@ class Forwarder:
                 method=request.method, target=target, headers=[(b"Host", host), *headers]
             )
         except h11.LocalProtocolError:
-            raise Invalid("invalid_request", "a key cannot go in that header") from None
+            raise Invalid(Reason.INVALID_REQUEST, "a key cannot go in that header") from None
 
     def _require_own(self, request: h11.Request, host: bytes, target: bytes) -> None:
         destination = self._destination
         named = Destination.parse(host.decode("ascii", "replace"))
         if not is_same_host(named.host, destination.host):
             raise Denied(
-                "wrong_host",
+                Reason.WRONG_HOST,
                 f"a request for {named.host} cannot go over a connection to {destination}",
                 Rule("server_name", subject=named.host),
             )
         if not target.startswith(b"/") or request.method == b"CONNECT":
-            raise Invalid("invalid_request", "a request to a host needs a path")
+            raise Invalid(Reason.INVALID_REQUEST, "a request to a host needs a path")
         if self._keys and request.method.upper() in (b"TRACE", b"TRACK"):
             message = "TRACE would show the key that is hidden"
-            raise Denied("trace", message, Rule("keys", subject=str(destination)))
+            raise Denied(Reason.TRACE, message, Rule("keys", subject=str(destination)))
 
     async def _exchange(self, request: h11.Request) -> bool:
         """Returns whether both connections can take another request."""
@@ -189,7 +190,9 @@ class Forwarder:
                         event = await client.receive()
                     except (h11.RemoteProtocolError, trio.BrokenResourceError):
                         if client.state.our_state is h11.SEND_RESPONSE:  # Else it has its answer.
-                            failures.append(Invalid("invalid_request", "the request broke off"))
+                            failures.append(
+                                Invalid(Reason.INVALID_REQUEST, "the request broke off")
+                            )
                         exchange.cancel_scope.cancel()
                         return
                     assert isinstance(event, h11.Data | h11.EndOfMessage)
@@ -208,14 +211,14 @@ class Forwarder:
                     # A host may close an idle connection just as a request sets out. The client
                     # knows to try that again, if it finds its own closed too.
                     has_answered = client.state.our_state is not h11.SEND_RESPONSE
-                    if has_answered or not self._is_reused or error.reason != "bad_response":
+                    if has_answered or not self._is_reused or error.reason != Reason.BAD_RESPONSE:
                         failures.append(error)
                 watching_client.cancel()
                 # A host that answers early may never read the rest.
                 exchange.cancel_scope.relative_deadline = _LAST_WORDS_SECONDS
         if silence.cancelled_caught:
             raise Unavailable(
-                "unreachable", f"{self._destination} is silent for {SILENT_SECONDS} s"
+                Reason.UNREACHABLE, f"{self._destination} is silent for {SILENT_SECONDS} s"
             )
         if failures:
             raise failures[0]
@@ -252,7 +255,7 @@ class Forwarder:
         encodings = {v.lower() for name, v in response.headers if name == b"content-encoding"}
         if self._secrets and encodings - {b"identity", b""}:
             raise Unavailable(
-                "compressed_response",
+                Reason.COMPRESSED_RESPONSE,
                 f"{self._destination} compressed its response although it was asked not to, so "
                 "a hidden key in it could not be found",
             )
@@ -262,7 +265,7 @@ class Forwarder:
             return await self._server.receive()
         except (h11.RemoteProtocolError, trio.BrokenResourceError):
             message = f"{self._destination} broke off, or does not speak HTTP/1"
-            raise Unavailable("bad_response", message) from None
+            raise Unavailable(Reason.BAD_RESPONSE, message) from None
 
     async def _pass_through(self) -> None:
         """After the upgrade to a WebSocket."""

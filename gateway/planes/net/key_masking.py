@@ -8,6 +8,7 @@ from collections.abc import Collection
 from gateway.core.errors import Invalid
 from gateway.services.network.keys import SHORTEST_SEARCHED, HiddenKeys, Swap
 from gateway.services.network.upstream import Headers
+from gateway.system.reasons import Reason
 
 MAX_SECRETS = 16  # In one request. Each is looked for in all of the response.
 _BASIC = re.compile(rb"(?i)(basic +)(\S+)")
@@ -35,7 +36,9 @@ async def with_keys(
                 value = basic[1] + encoded
         swapped.append((name, value))
     if len(secrets) > MAX_SECRETS:
-        raise Invalid("invalid_request", f"a request carries at most {MAX_SECRETS} keys and logins")
+        raise Invalid(
+            Reason.INVALID_REQUEST, f"a request carries at most {MAX_SECRETS} keys and logins"
+        )
     return swapped, secrets
 
 

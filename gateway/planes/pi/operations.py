@@ -16,6 +16,7 @@ from gateway.services.files import reads
 from gateway.services.files.paths import parse_path
 from gateway.services.files.search import Searcher
 from gateway.services.files.writes import Writer
+from gateway.system.reasons import Reason
 
 SLOW = frozenset({"fs.search", "fs.write", "fs.edit"})  # Each always gets a task of its own.
 _YEAR_10000 = 253_402_300_800
@@ -109,4 +110,4 @@ def shorten(data: object, share: float) -> object:
             return wire.ListResult(data.entries[: int(len(data.entries) * share)], True)
         case wire.SearchResult() if data.matches:
             return wire.SearchResult(data.matches[: int(len(data.matches) * share)], True)
-    raise Refused("response_too_large", "no result fits within maxResponseBytes")
+    raise Refused(Reason.RESPONSE_TOO_LARGE, "no result fits within maxResponseBytes")

@@ -23,6 +23,7 @@ from gateway.planes.pi.operations import OPERATIONS
 from gateway.planes.pi.session import Session
 from gateway.services.files.search import Searcher
 from gateway.services.files.writes import Writer
+from gateway.system.reasons import Reason
 from gateway.system.sockets import Connection
 
 _MAX_HOST_UNITS = 128
@@ -62,7 +63,7 @@ async def bind(context: _Binder, params: wire.Bind) -> None:
     }
     if wrong := [name for name, agreed in agrees.items() if not agreed]:
         raise Denied(
-            "binding_mismatch",
+            Reason.BINDING_MISMATCH,
             f"{', '.join(wrong)} of the bind differs from the descriptor of its handle; "
             "bind with the descriptor as `gatewayd grant --json` printed it",
             Rule("credential"),
@@ -137,7 +138,7 @@ class PiPlane:
     ) -> tuple[Grant, wire.Bind]:
         frame = decode_request(line)
         if not isinstance(frame, wire.Bind):
-            raise Invalid("not_bound", "the first frame must be a bind")
+            raise Invalid(Reason.NOT_BOUND, "the first frame must be a bind")
         grant, stored = await self._credentials.grant_for_handle(call, frame.capability_handle)
         until_closed.enter_context(self._connections.counted(connection, grant, "pi"))
         admitted = call.admit(BINDING["bind"], grant, frame)

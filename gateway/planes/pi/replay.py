@@ -8,6 +8,7 @@ import msgspec
 import trio
 
 from gateway.core.errors import GatewayError, Invalid, NotFound, Refused
+from gateway.system.reasons import Reason
 from gateway.system.turns import acquired_without_checkpoint
 
 
@@ -17,7 +18,9 @@ class _Outcome:
     expires: float
     turn: trio.Lock = field(default_factory=trio.Lock)
     result: object = None
-    error: tuple[type[GatewayError], str, str] | None = None  # No traceback, which holds content.
+    error: tuple[type[GatewayError], Reason, str] | None = (
+        None  # No traceback, which holds content.
+    )
 
 
 def _fingerprint(value: object) -> int:
@@ -62,5 +65,5 @@ class Replays:
                 outcomes.popitem(last=False)
             outcomes[key] = _Outcome(request, now + self._ttl)
         if outcomes[key].request != request:
-            raise Invalid("idempotency_conflict", "this key was used with another payload")
+            raise Invalid(Reason.IDEMPOTENCY_CONFLICT, "this key was used with another payload")
         return outcomes[key]

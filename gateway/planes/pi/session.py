@@ -20,6 +20,7 @@ from gateway.planes.pi.replay import Replays
 from gateway.services.files.reads import WouldBlock
 from gateway.services.files.search import Searcher
 from gateway.services.files.writes import Writer
+from gateway.system.reasons import Reason
 from gateway.system.turns import acquired_without_checkpoint
 
 _MAX_MESSAGE = 512  # Characters, so at most the 1,024 UTF-16 units that Pi allows.
@@ -110,16 +111,16 @@ class Session:
             frame = decode_request(line)
             if frame.identity() != self._identity or isinstance(frame, wire.Bind):
                 raise Denied(
-                    "binding_mismatch",
+                    Reason.BINDING_MISMATCH,
                     "the frame does not belong to this binding",
                     Rule("credential"),
                 )
             if isinstance(frame, wire.Invoke) and frame.request_id in self._running:
-                raise Invalid("duplicate_request_id", "a call with this id is still running")
+                raise Invalid(Reason.DUPLICATE_REQUEST_ID, "a call with this id is still running")
             if isinstance(frame, wire.Abort):
                 target = self._running.get(frame.target_request_id)
                 if target and len(target.aborts) >= _MAX_ABORTS_PER_CALL:
-                    raise Invalid("too_many_aborts", "one call was aborted again and again")
+                    raise Invalid(Reason.TOO_MANY_ABORTS, "one call was aborted again and again")
             return frame
         except GatewayError as error:
             self._call("unknown").reject(error)
@@ -148,7 +149,7 @@ class Session:
             with self._call(invoke.operation, invoke.request_id) as call:
                 admitted, context = self._admit(call, invoke, may_wait=False)
                 if full:
-                    raise Unavailable("overloaded", "too many calls are running and queued")
+                    raise Unavailable(Reason.OVERLOADED, "too many calls are running and queued")
                 try:
                     return self._success(invoke, await admitted.run_at_once(context))
                 except WouldBlock:
@@ -172,8 +173,8 @@ class Session:
                 if running.scope.cancelled_caught:
                     stopped = bool(running.aborts)
                     if stopped:
-                        raise Cancelled("aborted", "the client aborted the call")
-                    raise Unavailable("timeout", "the call ran past requestTimeoutMs")
+                        raise Cancelled(Reason.ABORTED, "the client aborted the call")
+                    raise Unavailable(Reason.TIMEOUT, "the call ran past requestTimeoutMs")
                 reply = self._success(invoke, data)
                 del data  # The send may wait long on a client that does not read.
         except GatewayError as error:
@@ -202,7 +203,7 @@ class Session:
             admitted = call.admit(OPERATIONS[operation], self._grant, invoke.payload, also=also)
         except Invalid:
             if has_lone_surrogate(invoke.payload):
-                raise Invalid("lone_surrogate", "a string holds half of a character") from None
+                raise Invalid(Reason.LONE_SURROGATE, "a string holds half of a character") from None
             raise
         call.target = admitted.params.path
         size = self._limits.max_response_bytes
@@ -236,7 +237,7 @@ class Session:
         while len(line := self._channel.encode(result, invoke.operation)) > limit:
             result.data = shorten(result.data, 0.98 * limit / len(line))
         if self._handle in line:
-            raise Refused("holds_handle", "the result holds this session's capability handle")
+            raise Refused(Reason.HOLDS_HANDLE, "the result holds this session's capability handle")
         return line
 
     def _failure(self, invoke: wire.Invoke, error: GatewayError) -> bytes:
@@ -254,4 +255,4 @@ def _refuse_unbound(operation: str, authority: Authority) -> None:
     if action := OPERATIONS[operation].action:  # That refusal comes first, and says more.
         authority.require(action)
     rule = Rule("credential", operation=operation)
-    raise Denied("action_not_allowed", f"{operation} was not bound", rule)
+    raise Denied(Reason.ACTION_NOT_ALLOWED, f"{operation} was not bound", rule)

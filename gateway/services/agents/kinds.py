@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from gateway.core.config import AgentKind, Config
 from gateway.core.errors import Refused, invalid_params
+from gateway.system.reasons import Reason
 
 # No leading dash, which would make it an option.
 SESSION_ID = re.compile(r"[A-Za-z0-9._][A-Za-z0-9._-]{0,63}")
@@ -38,9 +39,13 @@ def launch_command(config: Config, name: str, session_id: str | None) -> tuple[s
         raise invalid_params(f"the agent kinds are: {known}")
     kind: AgentKind = config.kinds[found]
     if not kind.command:
-        raise Refused("agent_launch_unsupported", f"set kinds.{found}.command to start {found}")
+        raise Refused(
+            Reason.AGENT_LAUNCH_UNSUPPORTED, f"set kinds.{found}.command to start {found}"
+        )
     if session_id is None:
         return found, list(kind.command)
     if not kind.resume or not SESSION_ID.fullmatch(session_id):
-        raise Refused("agent_resume_unsupported", f"{found} cannot resume a session with that id")
+        raise Refused(
+            Reason.AGENT_RESUME_UNSUPPORTED, f"{found} cannot resume a session with that id"
+        )
     return found, [*kind.command, *(word.replace("{id}", session_id) for word in kind.resume)]

@@ -28,6 +28,7 @@ from gateway.services.repo.service import Repositories
 from gateway.services.repo.states import ChangedPath
 from gateway.services.repo.worktrees import HOLDS_REPOSITORY
 from gateway.system.paths import is_within
+from gateway.system.reasons import Reason
 from gateway.system.timestamps import timestamp_of
 
 
@@ -102,12 +103,12 @@ class MergeAndDiscard:
         agent = self._agents.select(owner, name, None, closed_too=True)
         if not agent.worktree:
             raise Refused(
-                "not_a_fork",
+                Reason.NOT_A_FORK,
                 f"{agent.name!r} has no worktree of its own: its work is in {agent.cwd} already. "
                 "`gatewayd undo` takes that back, and `gatewayd agent stop` ends the agent",
             )
         if self._agents.last_in_worktree(owner, agent.worktree.path) is not agent:
-            raise Refused("not_a_fork", f"{agent.worktree.path} is another agent's now")
+            raise Refused(Reason.NOT_A_FORK, f"{agent.worktree.path} is another agent's now")
         return agent, self._repositories.fork(owner, agent.worktree)
 
     def _grant_of(self, agent: Agent) -> Grant | None:
@@ -118,7 +119,7 @@ class MergeAndDiscard:
         folders = self._agents.folders_in_use(but=self._grant_of(agent))
         if any(is_within(folder, fork.path) for folder in folders):
             message = f"another grant or pane is in {fork.path}; end that first"
-            raise Refused("worktree_in_use", message)
+            raise Refused(Reason.WORKTREE_IN_USE, message)
 
     async def _stop(self, agent: Agent) -> None:
         if grant := self._grant_of(agent):
@@ -151,7 +152,9 @@ class MergeAndDiscard:
         done = Discard(name=agent.name, worktree=fork.path, branch=fork.branch)
         done.kept_because = await fork.reason_to_keep_branch() if branch_at else None
         if not (tip or self._grant_of(agent) or (branch_at and not done.kept_because)):
-            raise Refused("not_a_fork", f"nothing that gatewayd made for {agent.name!r} is left")
+            raise Refused(
+                Reason.NOT_A_FORK, f"nothing that gatewayd made for {agent.name!r} is left"
+            )
         done.changes = (await self._history.summaries(owner, {agent.name: fork.root})).get(
             agent.name
         )
@@ -193,16 +196,16 @@ class MergeAndDiscard:
             message = (
                 f"the worktree of {agent.name!r} has gone. If its branch is left, use `git merge`"
             )
-            raise Refused("not_a_fork", message)
+            raise Refused(Reason.NOT_A_FORK, message)
         if not (target.branch and target.commit):
             raise Refused(
-                "merge_failed", f"{root} is on no branch, so nothing can be merged into it"
+                Reason.MERGE_FAILED, f"{root} is on no branch, so nothing can be merged into it"
             )
         if not (base := await merging.base_of(target.commit, source.commit)):
-            raise Refused("merge_failed", f"it has no commit in common with {target.branch}")
+            raise Refused(Reason.MERGE_FAILED, f"it has no commit in common with {target.branch}")
         if options.confirmed not in (None, (target.commit, source.commit)):
             message = "a branch has moved since the changes were shown; run it again"
-            raise Refused("changed_meanwhile", message)
+            raise Refused(Reason.CHANGED_MEANWHILE, message)
         changed = await merging.states.changed_paths(base, source.commit)
         counts = await merging.line_counts(base, source.commit)
         commits = await merging.states.commits(target.commit, source.commit) or []
@@ -231,7 +234,7 @@ class MergeAndDiscard:
                 plan.check = await self._checks.check_commits(owner, base, source.commit)
             if plan.check and not plan.check.passed:
                 raise Refused(
-                    "check_failed",
+                    Reason.CHECK_FAILED,
                     f"the checks say `{plan.check.decision}` of its commits. Nothing was changed. "
                     "Have that mended and committed, or merge with `--skip-checks`",
                 )
@@ -255,17 +258,17 @@ class MergeAndDiscard:
         self._require_alone(agent, fork)
         if names := await fork.uncommitted(but=gitlinks):
             raise Refused(
-                "uncommitted_work",
+                Reason.UNCOMMITTED_WORK,
                 f"{fork.path} has uncommitted changes: {listed(names)}. Nothing was changed. Have "
                 "the agent commit or remove them, or do so there, and then merge again",
             )
         if (work := await fork.work_left(but=gitlinks)) not in (None, HOLDS_REPOSITORY):
             message = f"{fork.path} has {work}. Nothing was changed. See `git status` there"
-            raise Refused("uncommitted_work", message)
+            raise Refused(Reason.UNCOMMITTED_WORK, message)
         branch_at = await fork.branch_commit()
         if branch_at and await merging.base_of(branch_at, source.commit) != branch_at:
             raise Refused(
-                "merge_failed",
+                Reason.MERGE_FAILED,
                 f"its worktree has left {fork.branch}, which has commits that would be left out. "
                 f"Nothing was changed. Run `git merge {shlex.quote(fork.branch)}` there first",
             )
@@ -284,7 +287,7 @@ class MergeAndDiscard:
     ) -> None:
         async with self._changing:
             if await merging.tip() != target:
-                raise Refused("changed_meanwhile", f"{plan.into} has moved; run it again")
+                raise Refused(Reason.CHANGED_MEANWHILE, f"{plan.into} has moved; run it again")
             await merging.take_in(merged)
             changed = await merging.states.changed_paths(plan.onto, merged.commit)
             _require_allowed(changed, options)
@@ -327,7 +330,7 @@ def _gitlinks(changed: list[ChangedPath]) -> list[str]:
 def _require_allowed(changed: list[ChangedPath], options: MergeOptions) -> None:
     if (gitlinks := _gitlinks(changed)) and not options.allow_gitlinks:
         raise Refused(
-            "gitlink_changed",
+            Reason.GITLINK_CHANGED,
             f"it changes the submodule {listed(gitlinks)}, whose config your Git would obey. "
             "Nothing was changed. Look at it, and then merge with `--allow-gitlinks`",
         )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from itertools import count
+from typing import Literal
 
 import trio
 from msgspec import UNSET, UnsetType
@@ -32,6 +33,7 @@ from gateway.services.terminal.keyboard import Typing, check_line, check_paste, 
 from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.service import Terminals
 from gateway.services.terminal.views import PaneView, Snapshot, View, WaitState
+from gateway.system.reasons import Reason
 
 MAX_DELEGATIONS = 128  # Of a grant that the owner made, with its descendants.
 MAX_RESULT_CHARACTERS = 4000
@@ -116,7 +118,7 @@ class AgentMessages:
             await self._terminals.until(has_come_or_gone)
         if agent_state := detection.present.get(shell):
             return agent_state
-        raise Refused("invalid_target", f"{agent.name!r} is not running; read its pane")
+        raise Refused(Reason.INVALID_TARGET, f"{agent.name!r} is not running; read its pane")
 
     async def _prompt(
         self,
@@ -177,7 +179,7 @@ class AgentMessages:
             "observed_state": pane.task_state,
             "observed_state_change_seq": pane.seq,
         }
-        raise Refused("timeout", f"{agent.name!r} is {pane.task_state}, not {state}", details)
+        raise Refused(Reason.TIMEOUT, f"{agent.name!r} is {pane.task_state}, not {state}", details)
 
     async def wait_for_several(
         self,
@@ -216,25 +218,26 @@ class AgentMessages:
                 return await self._terminals.until(check)
         late = (a for a in live() if not readers[a].shell.pane.is_in(state, after_seq))
         states = ", ".join(f"{agent.name!r} is {readers[agent].task_state}" for agent in late)
-        raise Refused("timeout", f"{states}, not {state}")
+        raise Refused(Reason.TIMEOUT, f"{states}, not {state}")
 
     async def wait_ready(self, viewer: Authority, agent: Agent, deadline: float) -> None:
         """Until it has started and is idle, so that a first prompt is safe to send."""
         pane = self.reader(viewer, agent)
 
-        def failure() -> str | None:
+        def outcome() -> Reason | Literal["ready"] | None:
             is_launching = pane.shell in self._detection.launching
             if agent.closed_reason or not (agent.observed or is_launching):
-                return "agent_exited_before_ready"
+                return Reason.AGENT_EXITED_BEFORE_READY
             if not agent.observed or pane.task_state == "running":
                 return None
-            codes = {"idle": "", "finished": "agent_exited_before_ready"}
-            return codes.get(pane.task_state, "agent_not_ready")
+            if pane.task_state == "finished":
+                return Reason.AGENT_EXITED_BEFORE_READY
+            return "ready" if pane.task_state == "idle" else Reason.AGENT_NOT_READY
 
-        code = "agent_ready_timeout"
+        code: Reason | Literal["ready"] = Reason.AGENT_READY_TIMEOUT
         with trio.move_on_at(deadline):
-            code = await self._terminals.until(failure)
-        if code:
+            code = await self._terminals.until(outcome)
+        if isinstance(code, Reason):
             details = {"agent_id": agent.agent_id, "generation": agent.generation, **pane.place}
             more = {"observed": agent.observed, "task_state": pane.task_state, "submitted": False}
             raise Refused(code, f"{agent.name!r} did not become ready", details | more)
@@ -251,14 +254,22 @@ class AgentMessages:
             raise invalid_params("an agent cannot delegate to itself")
         agent_state = self._detection.present.get(origin.shell)
         if agent_state is None:
-            raise Refused("origin_not_agent", f"pane {origin.id} holds no agent to report back to")
+            raise Refused(
+                Reason.ORIGIN_NOT_AGENT, f"pane {origin.id} holds no agent to report back to"
+            )
         if not agent_state.agent and not agent_state.session_id:
-            raise Refused("origin_identity_unavailable", "the origin agent has no id or session")
+            raise Refused(
+                Reason.ORIGIN_IDENTITY_UNAVAILABLE, "the origin agent has no id or session"
+            )
         if target in self._delegations:
-            raise Refused("delegation_in_progress", f"{target.name!r} has a delegation already")
+            raise Refused(
+                Reason.DELEGATION_IN_PROGRESS, f"{target.name!r} has a delegation already"
+            )
         open_now = (*self._delegations.values(), *self._undelivered)
         if sum(d.origin.grant.head is origin.grant.head for d in open_now) >= MAX_DELEGATIONS:
-            raise Refused("delegation_capacity", f"at most {MAX_DELEGATIONS} delegations at once")
+            raise Refused(
+                Reason.DELEGATION_CAPACITY, f"at most {MAX_DELEGATIONS} delegations at once"
+            )
         target.require_active()
         pane = self._terminals.prompter(caller, target.pane_id)
         task_id, source = f"delegation-{os.getpid()}-{next(self._numbers)}", _party(origin)
@@ -323,7 +334,9 @@ class AgentMessages:
                         agent_state.prompting
                     ):  # Another result may have begun a turn by then.
                         if is_gone():
-                            raise Refused("origin_changed", "the agent that delegated has gone")
+                            raise Refused(
+                                Reason.ORIGIN_CHANGED, "the agent that delegated has gone"
+                            )
                         news = agent_state.news
                         prompter = Prompter(
                             self._settings, self._detection, self._turns, origin, agent_state

@@ -19,6 +19,7 @@ from gateway.services.agents.turns import Turns
 from gateway.services.terminal.handles import PanePrompter
 from gateway.services.terminal.keyboard import Key, Typing
 from gateway.services.terminal.views import Snapshot
+from gateway.system.reasons import Reason
 
 STARTUP_SECONDS = 30
 REACTION_SECONDS = 10  # For an agent that has started to show its box, or what was put there.
@@ -107,7 +108,7 @@ class Prompter:
         if self._presence.agent:
             self._presence.agent.require_active()
         if self._detection.present.get(self._pane.shell) is not self._presence:
-            raise Refused("invalid_target", f"{self._name!r} is not running; read its pane")
+            raise Refused(Reason.INVALID_TARGET, f"{self._name!r} is not running; read its pane")
 
     async def _look(self) -> ScreenLook:
         self._require_present()
@@ -126,15 +127,15 @@ class Prompter:
             with trio.move_on_at(deadline):
                 await news.wait()
 
-    def _refuse(self, code: str, why: str) -> NoReturn:
+    def _refuse(self, reason: Reason, why: str) -> NoReturn:
         screen = "\n".join([row for row in self._last.rows if row.strip()][-SHOWN_ROWS:])
         details = {**self._pane.place, "task_state": self._pane.task_state, "screen": screen}
-        raise Refused(code, f"{self._name!r} {why}. Its screen:\n{screen}", details)
+        raise Refused(reason, f"{self._name!r} {why}. Its screen:\n{screen}", details)
 
     def _refuse_to_answer(self, what_happened: str = "") -> NoReturn:
         name = shlex.quote(self._name)
         self._refuse(
-            "agent_not_ready",
+            Reason.AGENT_NOT_READY,
             f"is waiting for a person{what_happened}; answer with `gatewayd attach {name}` or "
             f"`gatewayd agent answer {name} KEY...`",
         )
@@ -174,7 +175,7 @@ class Prompter:
         deadline = trio.current_time() + STARTUP_SECONDS
         while True:
             if not await self._until(deadline - trio.current_time(), has_given_sign):
-                self._refuse("agent_not_ready", f"showed no input box in {STARTUP_SECONDS} s")
+                self._refuse(Reason.AGENT_NOT_READY, f"showed no input box in {STARTUP_SECONDS} s")
             if agent_state.has_box:
                 await self._until(REACTION_SECONDS, shows_box)
             elif not await self._until(left_of(UNKNOWN_BOX_BY_LINE_SECONDS), shows_box):
@@ -188,10 +189,10 @@ class Prompter:
             self._refuse_to_answer()
         await self._clear_the_way()
         if agent_state.has_box and self._last.typed is None:
-            self._refuse("agent_not_ready", "does not show its input box")
+            self._refuse(Reason.AGENT_NOT_READY, "does not show its input box")
         if self._last.sighting and self._last.sighting.is_shell:
             self._refuse(
-                "agent_not_ready", "would run the text as a shell command; leave that mode"
+                Reason.AGENT_NOT_READY, "would run the text as a shell command; leave that mode"
             )
 
     async def is_ready(self) -> bool:
@@ -199,7 +200,7 @@ class Prompter:
         try:
             await self._wait_for_box()
         except Refused as refusal:
-            if refusal.reason != "agent_not_ready":
+            if refusal.reason != Reason.AGENT_NOT_READY:
                 raise
             return False
         return True
@@ -270,7 +271,9 @@ class Prompter:
             if not is_there and may_repeat and not pane.has_unread_input():
                 raise _Dropped
             if not is_there:
-                self._refuse("prompt_not_delivered", "did not take the text into its input box")
+                self._refuse(
+                    Reason.PROMPT_NOT_DELIVERED, "did not take the text into its input box"
+                )
             shown, hooks, prompts = self._last.typed or "", agent_state.hooks, agent_state.prompts
 
         is_full_screen = not pane.reads_by_line()
@@ -310,7 +313,7 @@ class Prompter:
                 raise
             if enters_left and not self._pane.has_unread_input():
                 await self._pane.press(_ENTER, 1)
-        self._refuse("prompt_not_delivered", "has left the text in its input box")
+        self._refuse(Reason.PROMPT_NOT_DELIVERED, "has left the text in its input box")
 
     async def _confirm_by_hook(self, hooks: int) -> None:
         agent_state = self._presence
@@ -326,7 +329,7 @@ class Prompter:
         if self._last.state != "running":
             agent_state.not_taken()
             self._detection.show(self._pane.shell)
-            self._refuse("prompt_not_delivered", "has not reported that it took the prompt")
+            self._refuse(Reason.PROMPT_NOT_DELIVERED, "has not reported that it took the prompt")
 
     async def _wait_for_dialog(self) -> None:
         """The hook comes before it is drawn, and at first it ignores keys, against accidents."""
@@ -359,7 +362,7 @@ class Prompter:
     async def press(self, keys: Sequence[Key]) -> None:
         """Keys that a person has chosen. It returns once the state shows what came of them."""
         if not await self.is_asking() and self._last.typed is not None:
-            self._refuse("agent_not_asking", "is not asking anything")
+            self._refuse(Reason.AGENT_NOT_ASKING, "is not asking anything")
         await self._wait_for_dialog()
         for key in keys:
             self._require_present()

@@ -10,6 +10,7 @@ from gateway.core.registry import NewGrant, Registry
 from gateway.core.settings import Settings
 from gateway.services.agents.roster import Agent
 from gateway.services.repo import layout
+from gateway.system.reasons import Reason
 
 
 def has_same_rights(sibling: Grant, record: GrantRecord) -> bool:
@@ -31,7 +32,9 @@ def as_it_was(
     parent = _parent_of(registry, caller, agent)
     roots = agent.workspace, layout.checkout_within(agent.workspace, record.root)
     if not os.path.isdir(record.root) or record.root not in roots:
-        raise Refused("action_failed", f"{record.root} is no longer a checkout of this workspace")
+        raise Refused(
+            Reason.ACTION_FAILED, f"{record.root} is no longer a checkout of this workspace"
+        )
     # If the profile has been tightened in the config since, that holds too.
     config, today = settings.config, None
     if parent.grant.is_owner and record.profile_name in config.profiles:
@@ -62,7 +65,7 @@ def _parent_of(registry: Registry, caller: Authority, agent: Agent) -> Authority
 
 def _needs_profile(agent: Agent, why: str) -> Refused:
     return Refused(
-        "profile_needed",
+        Reason.PROFILE_NEEDED,
         f"{agent.name!r} cannot be resumed as it was: {why}. Choose its rights with "
         f"`gatewayd agent resume {shlex.quote(agent.name)} --profile NAME`",
     )

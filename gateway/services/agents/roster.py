@@ -16,10 +16,16 @@ from gateway.core.state import State
 from gateway.core.tasks import Tasks
 from gateway.services.repo.model import Worktree
 from gateway.services.terminal.views import Serial, TaskState, View
+from gateway.system.reasons import Reason
 
 MAX_CLOSED_AGENTS = 1024
 _RECORD_KIND = "agent"
-_CLOSING_CODES = ("agent_exited", "agent_replaced", "pane_closed", "pane_exited")
+_CLOSING_CODES = (
+    Reason.AGENT_EXITED,
+    Reason.AGENT_REPLACED,
+    Reason.PANE_CLOSED,
+    Reason.PANE_EXITED,
+)
 MAX_REASON_CHARACTERS = 500
 
 Outcome = Literal["completed", "failed", "interrupted"]
@@ -83,7 +89,7 @@ class Agent(msgspec.Struct, kw_only=True, eq=False):
 
     def require_active(self) -> None:
         if reason := self.closed_reason:
-            code = reason if reason in _CLOSING_CODES else "agent_closed"
+            code = Reason(reason) if reason in _CLOSING_CODES else Reason.AGENT_CLOSED
             raise Refused(code, f"the agent {self.name!r} has ended ({reason})", self.view())
 
 
@@ -172,8 +178,8 @@ class Roster:
         if not chosen:
             message = f"there is no agent {selector!r}"
             if any(not other.closed_reason for other in named if other not in found):
-                raise Hidden("agent_not_found", message, Rule("own_panes", subject=selector))
-            raise Refused("agent_not_found", message)
+                raise Hidden(Reason.AGENT_NOT_FOUND, message, Rule("own_panes", subject=selector))
+            raise Refused(Reason.AGENT_NOT_FOUND, message)
         agent = chosen[-1]
         if generation not in (None, agent.generation):
             details = {
@@ -182,7 +188,7 @@ class Roster:
                 "actual_generation": agent.generation,
             }
             message = f"{agent.name!r} is generation {agent.generation}, not {generation}"
-            raise Refused("agent_identity_mismatch", message, details)
+            raise Refused(Reason.AGENT_IDENTITY_MISMATCH, message, details)
         if not closed_too:
             agent.require_active()
         return agent

@@ -42,6 +42,7 @@ from gateway.services.terminal.service import Terminals
 from gateway.services.terminal.views import PaneRead, ProcessView, Snapshot, WaitState
 from gateway.system.errors import HostError
 from gateway.system.launcher import Launcher
+from gateway.system.reasons import Reason
 
 
 class Agents:
@@ -161,7 +162,7 @@ class Agents:
         if isinstance(source, PaneControl):
             if not os.path.isdir(source.shell.cwd):
                 raise Refused(
-                    "cwd_unavailable", "the source pane's directory is gone", source.place
+                    Reason.CWD_UNAVAILABLE, "the source pane's directory is gone", source.place
                 )
             source = source.shell.cwd
         if not source.startswith("/"):
@@ -178,10 +179,10 @@ class Agents:
         """Start an ended agent in its directory and session: as it was, or else with `profile`."""
         agent = self._roster.select(caller, name, None, closed_too=True)
         if agent.session_id is None:
-            raise Refused("agent_resume_unsupported", f"{name!r} never reported a session id")
+            raise Refused(Reason.AGENT_RESUME_UNSUPPORTED, f"{name!r} never reported a session id")
         if not os.path.isdir(agent.cwd):
             message = f"{name!r} cannot be resumed, since its folder {agent.cwd} is gone"
-            raise Refused("action_failed", message)
+            raise Refused(Reason.ACTION_FAILED, message)
         record = await self._state.find_grant(agent.grant_key)
         options = options if caller.grant.is_owner else options._replace(environ=None)
         if profile or (record and has_same_rights(caller.grant, record)):

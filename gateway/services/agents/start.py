@@ -36,6 +36,7 @@ from gateway.services.terminal.handles import PaneControl
 from gateway.services.terminal.keyboard import Typing
 from gateway.services.terminal.service import Terminals
 from gateway.system.launcher import Launcher
+from gateway.system.reasons import Reason
 
 _MAX_TYPED_CHARACTERS = 600
 _LAUNCH_SECONDS = 10
@@ -104,7 +105,7 @@ class Starter:
             return NewGrant(name, profile_name, profile, parent.root.path)
         if profile_name not in (None, grant.record.profile_name):
             raise Denied(
-                "owner_only",
+                Reason.OWNER_ONLY,
                 "a grant passes on its own profile (rule: no way up); ask the owner",
                 Rule("no_way_up", subject=profile_name),
             )
@@ -166,7 +167,7 @@ class Starter:
         has_ended = earlier.ended or (agent and agent.closed_reason)
         if earlier is parent or not parent.governs(earlier) or not has_ended:
             message = f"an agent or grant is called {earlier.name!r} already"
-            raise Refused("agent_name_conflict", message)
+            raise Refused(Reason.AGENT_NAME_CONFLICT, message)
 
     async def start_in_new_tab(
         self,
@@ -318,12 +319,12 @@ def root_for(parent: Authority, cwd: str) -> str:
 
 
 def _occupied(pane: PaneControl) -> Refused:
-    return Refused("run_in_progress", f"pane {pane.id} is running something", pane.place)
+    return Refused(Reason.RUN_IN_PROGRESS, f"pane {pane.id} is running something", pane.place)
 
 
 def _not_installed(kind: str, cause: str) -> Refused:
     message = f"{kind} cannot be started: {cause}. Install it, or set kinds.{kind}.command"
-    return Refused("agent_not_installed", message)
+    return Refused(Reason.AGENT_NOT_INSTALLED, message)
 
 
 # Running a project's `setup` command in a new worktree, in the sandbox of the agent to come.
@@ -365,4 +366,4 @@ async def run_setup(
         if timer.cancelled_caught:
             how = f"took over {project.setup_seconds:g} s (`setup_seconds`)"
         message = f"the workspace's `setup` command {how}, so the agent was not started"
-        raise Refused("setup_failed", message, {"output": last_words})
+        raise Refused(Reason.SETUP_FAILED, message, {"output": last_words})

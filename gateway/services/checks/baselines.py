@@ -21,6 +21,7 @@ from gateway.system.command import Command
 from gateway.system.errors import HostError
 from gateway.system.launcher import Launcher
 from gateway.system.programs import Programs
+from gateway.system.reasons import Reason
 
 T = TypeVar("T")
 _KEPT = 8  # Baselines, and roots whose hashes are kept.
@@ -50,7 +51,9 @@ class Baselines:
     def issued(self, caller: Authority, baseline: Baseline) -> Tree:
         tree = self._issued.get((caller.root.path, baseline.rev))
         if tree is None or tree.baseline != baseline:
-            raise Refused("stale_baseline", "that baseline is not known; get one from host/status")
+            raise Refused(
+                Reason.STALE_BASELINE, "that baseline is not known; get one from host/status"
+            )
         if isinstance(tree, GitTree):
             return tree.seen_through(caller.root, self.repository(caller))
         return tree.seen_from(caller.root)
@@ -58,7 +61,9 @@ class Baselines:
     def repository(self, caller: Authority) -> Contents:
         if contents := self._repositories.contents(caller):
             return contents
-        raise Refused("not_a_git_worktree", f"{caller.root.path} is not an ordinary Git checkout")
+        raise Refused(
+            Reason.NOT_A_GIT_WORKTREE, f"{caller.root.path} is not an ordinary Git checkout"
+        )
 
     def stored(self, caller: Authority, contents: Contents, tree_id: str = "") -> GitTree:
         """Without an id it is empty, and can be given objects."""
@@ -115,7 +120,7 @@ class Baselines:
             Command(argv, env, caller.root.path), seconds=_LISTING_SECONDS, limit=_MAX_LISTING_BYTES
         )
         if found.timed_out or found.stdout.truncated:
-            raise Refused("too_many_files", "the files could not all be listed; ignore some")
+            raise Refused(Reason.TOO_MANY_FILES, "the files could not all be listed; ignore some")
         return bytes(found.stdout.head)
 
     async def _has_sandbox(self) -> bool:

@@ -23,6 +23,7 @@ from gateway.services.checks.check_input import CheckInput
 from gateway.services.checks.sanitize import Failure, contain, contain_diagnostic
 from gateway.services.checks.trees import MAX_BLOB_BYTES, GitTree, Tree
 from gateway.system.peers import Peer
+from gateway.system.reasons import Reason
 
 MAX_BYTES_PER_REQUEST = 256 << 20
 MAX_BYTES_PER_CALLBACK = 16 << 20
@@ -79,7 +80,7 @@ class Callbacks:
     async def _dispatch(self, call: Call, frame: asp.Frame, job: Job | None) -> object:
         method = METHODS.get(str(frame.method))
         if method is None:
-            raise Invalid("method_not_found", "a provider has no such method")
+            raise Invalid(Reason.METHOD_NOT_FOUND, "a provider has no such method")
         params = msgspec.Raw(msgspec.json.encode({} if frame.params is UNSET else frame.params))
         root = job.check_input.caller.root if job else None
         try:
@@ -111,7 +112,7 @@ class Callbacks:
     async def list_tree(self, authority: Authority, job: Job, params: asp.ListTree) -> object:
         tree = job.check_input.tree
         if params.baseline and params.baseline != tree.baseline:
-            raise Unavailable("stale_baseline", "that is not the baseline of this request")
+            raise Unavailable(Reason.STALE_BASELINE, "that is not the baseline of this request")
         globs = None if params.globs is UNSET else provider_globs(params.globs)
         if params.paths is UNSET:
             files = await tree.files_under((globs.subtrees() if globs else None) or [""])
@@ -154,7 +155,7 @@ class Callbacks:
             call.target = places[0] if places else blob
             if not any(self.may_read(authority, job, path) for path in places):
                 raise Denied(
-                    "out_of_scope",
+                    Reason.OUT_OF_SCOPE,
                     f"the blob is at no path that {self._name} may read (rule providers."
                     f"{self._name}.read, and the protected paths); widen that to allow it",
                     Rule("providers.read", self._name, "read", call.target),
@@ -169,12 +170,12 @@ class Callbacks:
         size = sum(len(found.get(blob, b"")) for blob in params.blobs)
         lacking = next((blob for blob in params.blobs if blob not in found), None)
         if size + (MAX_BLOB_BYTES if lacking else 0) > MAX_BYTES_PER_CALLBACK:
-            raise Unavailable("blob_unavailable", "the batch is too large; ask for fewer")
+            raise Unavailable(Reason.BLOB_UNAVAILABLE, "the batch is too large; ask for fewer")
         if lacking:
             places = job.check_input.paths_of(lacking)
             path = next(path for path in places if self.may_read(authority, job, path))
             raise Unavailable(
-                "blob_unavailable",
+                Reason.BLOB_UNAVAILABLE,
                 f"{path} has changed, is unreadable, is over {MAX_BLOB_BYTES} bytes, or was not "
                 "fetched into this partial clone",
             )
@@ -185,7 +186,7 @@ class Callbacks:
     def put_blobs(self, job: Job, params: asp.PutBlob) -> object:
         if not job.may_upload:
             raise Denied(
-                "action_not_allowed",
+                Reason.ACTION_NOT_ALLOWED,
                 f"{self._name} may upload only for an edit (rule providers.{self._name}.edit)",
                 Rule("providers.edit", self._name),
             )
@@ -199,7 +200,7 @@ class Callbacks:
     def publish(self, params: asp.Published) -> None:
         if not self.may_push:
             raise Denied(
-                "action_not_allowed",
+                Reason.ACTION_NOT_ALLOWED,
                 "it did not declare `watch.push`",
                 Rule("provider_capabilities", self._name),
             )
@@ -274,7 +275,7 @@ async def put_blob(context: _Context, params: asp.PutBlob) -> object:
 
 def _busy(job: Job | None) -> Job:
     if job is None:
-        raise Unavailable("not_ready", "content is served only during a request")
+        raise Unavailable(Reason.NOT_READY, "content is served only during a request")
     return job
 
 
@@ -303,5 +304,5 @@ def _classify(error: GatewayError) -> tuple[int, asp.FailClass]:
     if isinstance(error, Denied):
         return -32012, "policy"
     if isinstance(error, Invalid):
-        return -32601 if error.reason == "method_not_found" else -32602, "contract"
+        return -32601 if error.reason == Reason.METHOD_NOT_FOUND else -32602, "contract"
     return {"not_ready": -32010, "stale_baseline": -32011}.get(error.reason, -32015), "health"

@@ -15,6 +15,7 @@ from gateway.services.checks.blob_ids import blobs_on_disk, is_content
 from gateway.services.checks.trees import DiskTree, GitTree, Tree
 from gateway.services.files.paths import is_clean
 from gateway.services.repo.changed_paths import Changed
+from gateway.system.reasons import Reason
 
 View = tuple[object, ...]  # Equal for callers who may read the same files.
 _FIELDS = {
@@ -26,7 +27,7 @@ _FIELDS = {
 
 
 def _invalid(message: str) -> Invalid:
-    return Invalid("invalid_changeset", message)
+    return Invalid(Reason.INVALID_CHANGESET, message)
 
 
 class CheckInput:
@@ -80,7 +81,7 @@ class CheckInput:
         on_disk = await blobs_on_disk(self.caller.root, expected) if is_disk else expected
         for path, blob in expected.items():
             if blob != tree.blobs.get(path) or blob != on_disk[path]:
-                raise Refused("stale_baseline", f"{path} has changed since that baseline")
+                raise Refused(Reason.STALE_BASELINE, f"{path} has changed since that baseline")
         self.adopt(changes)
 
     def adopt(self, changes: list[Change]) -> None:

@@ -26,6 +26,7 @@ from gateway.services.checks.trees import MAX_BLOB_BYTES, Tree
 from gateway.services.checks.verdicts import APPLYING, CallSite, ReceiptBuilder
 from gateway.services.files.paths import is_clean
 from gateway.services.files.writes import FileChange, Writer
+from gateway.system.reasons import Reason
 
 MAX_HELD = 32
 MAX_HELD_BYTES = 256 << 20
@@ -193,7 +194,7 @@ class EditPlans:
         builder = ReceiptBuilder(params, providers, call_site)
         key = check_input.caller.grant, params["proposalId"]
         if key in self._held:
-            raise Invalid("proposal_exists", "that proposal id is in use")
+            raise Invalid(Reason.PROPOSAL_EXISTS, "that proposal id is in use")
         deadline = deadline_for(self._settings, call_site)
         for provider in (provider for provider in providers if provider.settings.edit):
             job = Job(check_input)
@@ -212,7 +213,7 @@ class EditPlans:
                 return {"proposal": _shown(plan), "receipt": receipt}
         why = "; ".join(f"{gap.source}: {gap.reason}" for gap in builder.coverage.degraded)
         raise Refused(
-            "no_edit_provider",
+            Reason.NO_EDIT_PROVIDER,
             f"no provider offers that edit ({why or 'none has `edit = true` and the operation'})",
         )
 
@@ -268,7 +269,7 @@ class EditPlans:
 
         proposal = self._held.get((caller.grant, proposal_id))
         if proposal is None or proposal.root != caller.root.path:
-            raise NotFound("unknown_proposal", "this grant holds no such proposal")
+            raise NotFound(Reason.UNKNOWN_PROPOSAL, "this grant holds no such proposal")
         async with self._applying:
             if proposal.applied:
                 return proposal.applied

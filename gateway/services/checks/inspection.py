@@ -9,6 +9,7 @@ from gateway.services.checks.evaluation import deadline_for
 from gateway.services.checks.provider import Provider
 from gateway.services.checks.sanitize import Failure, contain_all, read_reply
 from gateway.services.checks.verdicts import CallSite, ReceiptBuilder
+from gateway.system.reasons import Reason
 
 
 async def inspect(
@@ -24,7 +25,7 @@ async def inspect(
         scopes := check_input.caller.rules.read
     ):  # A warm provider remembers what others let it read.
         raise Denied(
-            "out_of_scope",
+            Reason.OUT_OF_SCOPE,
             "an inspection needs the whole root (rule: no `--read` globs)",
             Rule("read", scopes[0].holder, "read", "."),
         )

@@ -28,6 +28,7 @@ from gateway.services.files.writes import Writer
 from gateway.services.repo.changed_paths import Changed
 from gateway.services.repo.contents import Contents
 from gateway.services.repo.service import Repositories
+from gateway.system.reasons import Reason
 
 Uncommitted = Callable[[Contents], Awaitable[Changed]]
 
@@ -82,7 +83,7 @@ class Checks(Follower):
 
     def require_policy(self, authority: Authority, expected: str | None) -> None:
         if expected not in (None, policy_digest(self.providers(authority))):
-            raise Refused("stale_baseline", "the policy has changed since `basePolicyDigest`")
+            raise Refused(Reason.STALE_BASELINE, "the policy has changed since `basePolicyDigest`")
 
     async def check_input(
         self, authority: Authority, baseline: asp.Baseline | None = None
@@ -242,7 +243,7 @@ class Checks(Follower):
                 for d in found[:5]
             ]
             raise Denied(
-                "check_denied",
+                Reason.CHECK_DENIED,
                 f"the change to {path} would introduce {', '.join(places)} (rule: the profile's "
                 "`gate_writes`); write it without those",
                 Rule("gate_writes", None, "write", path),
@@ -250,7 +251,7 @@ class Checks(Follower):
         if not verdict.passed:
             gaps = ", ".join(f"{gap.source}: {gap.reason}" for gap in verdict.coverage.degraded)
             raise Denied(
-                "check_indeterminate",
+                Reason.CHECK_INDETERMINATE,
                 f"the change to {path} could not be checked ({gaps}; rule: the profile's "
                 "`gate_writes`); `gatewayd check` says more",
                 Rule("gate_writes", None, "write", path),

@@ -18,6 +18,7 @@ from gateway.services.checks.blob_ids import Hashed, hash_all, unknown_blob
 from gateway.services.files.paths import is_clean
 from gateway.services.repo.contents import Contents, Receiver
 from gateway.system import directories
+from gateway.system.reasons import Reason
 from gateway.system.timestamps import timestamp
 
 MAX_FILES = 1_000_000  # Of a tree that is listed whole.
@@ -33,7 +34,7 @@ class Found(NamedTuple):
 
 def rows_of(listing: bytes) -> list[str]:
     if listing.count(b"\0") > MAX_FILES:
-        raise Refused("too_many_files", f"a tree is listed whole only up to {MAX_FILES} paths")
+        raise Refused(Reason.TOO_MANY_FILES, f"a tree is listed whole only up to {MAX_FILES} paths")
     return os.fsdecode(listing).split("\0")[:-1]
 
 

@@ -6,6 +6,7 @@ from types import TracebackType
 
 from gateway.core.errors import Denied, GatewayError, Invalid, NotFound, Refused, Rule
 from gateway.system.directories import NotRegularFileError
+from gateway.system.reasons import Reason
 
 MAX_PATH_BYTES = 4096
 # A write's temporary file. No call may name one: it holds another path's content, under rules
@@ -15,15 +16,15 @@ _STAGING_NAME = re.compile(rf"{re.escape(STAGING_PREFIX)}[0-9a-f]{{16}}\.tmp\Z",
 _MALFORMED = re.compile(r"[\x00-\x1f\x7f\\\ud800-\udfff]|(?:^|/)\.{0,2}(?:/|\Z)")
 _UNCARRIABLE_NAME = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
-_ERRORS: dict[int | None, tuple[type[GatewayError], str, str]] = {
-    errno.ENOENT: (NotFound, "not_found", "does not exist"),
-    errno.ENOTDIR: (Refused, "not_a_directory", "is not a directory, or lies under a file"),
-    errno.EISDIR: (Refused, "is_a_directory", "is a directory"),
-    errno.EACCES: (Refused, "permission_denied", "is closed by its file permissions"),
-    errno.EPERM: (Refused, "permission_denied", "is closed by its file permissions"),
-    errno.EROFS: (Refused, "read_only_file_system", "is on a read-only file system"),
-    errno.ENAMETOOLONG: (Invalid, "invalid_path", "has a name that is too long"),
-    errno.EFBIG: (Refused, "file_too_large", "is too large"),
+_ERRORS: dict[int | None, tuple[type[GatewayError], Reason, str]] = {
+    errno.ENOENT: (NotFound, Reason.NOT_FOUND, "does not exist"),
+    errno.ENOTDIR: (Refused, Reason.NOT_A_DIRECTORY, "is not a directory, or lies under a file"),
+    errno.EISDIR: (Refused, Reason.IS_A_DIRECTORY, "is a directory"),
+    errno.EACCES: (Refused, Reason.PERMISSION_DENIED, "is closed by its file permissions"),
+    errno.EPERM: (Refused, Reason.PERMISSION_DENIED, "is closed by its file permissions"),
+    errno.EROFS: (Refused, Reason.READ_ONLY_FILE_SYSTEM, "is on a read-only file system"),
+    errno.ENAMETOOLONG: (Invalid, Reason.INVALID_PATH, "has a name that is too long"),
+    errno.EFBIG: (Refused, Reason.FILE_TOO_LARGE, "is too large"),
 }
 
 
@@ -46,13 +47,13 @@ def unlistable(names: list[str]) -> list[str]:
 def parse_path(text: str, *, file: bool = False) -> str:
     """A path relative to the root, which comes back as the empty path."""
     if file and (text == "." or text.endswith("/")):
-        raise Refused("is_a_directory", "the path names a directory")
+        raise Refused(Reason.IS_A_DIRECTORY, "the path names a directory")
     path = text.removesuffix("/")
     if path == ".":
         return ""
     if not is_clean(path):
         raise Invalid(
-            "invalid_path",
+            Reason.INVALID_PATH,
             f"a path is relative and normalized, at most {MAX_PATH_BYTES} bytes, "
             "without `..`, backslashes or control characters, and not a write's temporary file",
         )
@@ -72,10 +73,12 @@ class translate_os_errors:
 
     def __exit__(self, _kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         if isinstance(error, NotRegularFileError):
-            raise Refused("not_a_regular_file", f"{self._path} is not a regular file") from None
+            raise Refused(
+                Reason.NOT_A_REGULAR_FILE, f"{self._path} is not a regular file"
+            ) from None
         if isinstance(error, OSError) and error.errno == errno.ELOOP:
             raise Denied(
-                "symlink",
+                Reason.SYMLINK,
                 f"{self._path} goes through a symlink (rule: none is followed); use its real path",
                 Rule("symlink", subject=self._path),
             ) from None

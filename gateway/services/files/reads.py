@@ -14,6 +14,7 @@ from gateway.core.authority import Authority
 from gateway.core.errors import Refused
 from gateway.services.files.paths import translate_os_errors, unlistable
 from gateway.system import directories
+from gateway.system.reasons import Reason
 
 INLINE_READ_BYTES = 256 * 1024
 INLINE_LIST_ENTRIES = 2048
@@ -82,11 +83,13 @@ async def read_page(
     except UnicodeDecodeError as error:
         if offset and error.start == 0 and data[0] & 0xC0 == 0x80:
             raise Refused(
-                "offset_inside_character", f"byte {offset} of {path} is inside a character"
+                Reason.OFFSET_INSIDE_CHARACTER, f"byte {offset} of {path} is inside a character"
             ) from None
-        raise Refused("not_utf8", f"byte {offset + error.start} of {path} is not UTF-8") from None
+        raise Refused(
+            Reason.NOT_UTF8, f"byte {offset + error.start} of {path} is not UTF-8"
+        ) from None
     if not size and not eof:
-        raise Refused("page_too_small", f"the character at byte {offset} needs a larger page")
+        raise Refused(Reason.PAGE_TOO_SMALL, f"the character at byte {offset} needs a larger page")
     return Page(text, size, eof)
 
 
@@ -112,7 +115,7 @@ async def list_directory(authority: Authority, path: str, limit: int, *, may_wai
                 found.extend(islice(scan, MAX_DIRECTORY_ENTRIES))
                 if len(found) > MAX_DIRECTORY_ENTRIES:
                     message = f"{path or '.'} has over {MAX_DIRECTORY_ENTRIES} entries"
-                    raise Refused("directory_too_large", message)
+                    raise Refused(Reason.DIRECTORY_TOO_LARGE, message)
                 return _select(authority, path, found, limit, math.inf)
 
             return await trio.to_thread.run_sync(finish)

@@ -20,6 +20,7 @@ from gateway.system import processes
 from gateway.system.command import Command
 from gateway.system.directories import read_file
 from gateway.system.programs import Programs
+from gateway.system.reasons import Reason
 
 MAX_FILE_BYTES = 64 << 20
 MAX_NOMINATED_BYTES = 32 << 20
@@ -82,7 +83,7 @@ async def _nominate(
     )
     # Status 2 without a message is a file that could not be read, or nothing to search.
     if done.status < 0 or (done.status == 2 and done.stderr.total and not done.stdout.total):
-        raise Refused("search_failed", f"ripgrep ended with status {done.status}")
+        raise Refused(Reason.SEARCH_FAILED, f"ripgrep ended with status {done.status}")
     return done.stdout
 
 

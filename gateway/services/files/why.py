@@ -9,6 +9,7 @@ from gateway.core.errors import Denied, NotFound, Refused, Rule
 from gateway.services.files.paths import parse_path, translate_os_errors
 from gateway.system import directories
 from gateway.system.paths import is_within
+from gateway.system.reasons import Reason
 
 
 def beneath(path: str, *roots: str) -> str:
@@ -17,7 +18,7 @@ def beneath(path: str, *roots: str) -> str:
         if is_within(path, root):
             return os.path.relpath(path, root)
     raise Denied(
-        "outside_workspace",
+        Reason.OUTSIDE_WORKSPACE,
         f"it is outside {roots[0]} (rule: one root); to allow it, make a grant in its workspace",
         Rule("root", subject=path),
     )

@@ -19,6 +19,7 @@ from gateway.core.errors import NotFound, Refused
 from gateway.core.grants import Grant
 from gateway.services.files.paths import STAGING_PREFIX, translate_os_errors
 from gateway.system import directories
+from gateway.system.reasons import Reason
 from gateway.system.turns import acquired_without_checkpoint
 
 MAX_EDITED_BYTES = 16 << 20
@@ -84,7 +85,9 @@ class Staged:
         except FileNotFoundError:
             now = None
         if now != (self._before and directories.signature(self._before)):
-            raise Refused("changed_meanwhile", f"another program changed {self._path} meanwhile")
+            raise Refused(
+                Reason.CHANGED_MEANWHILE, f"another program changed {self._path} meanwhile"
+            )
 
     def publish(self) -> None:
         os.rename(self._temporary, self._name, src_dir_fd=self.parent, dst_dir_fd=self.parent)
@@ -199,9 +202,9 @@ class Writer:
         def plan() -> _Plan:
             before = current_status(authority, path)
             if before is None and (expected_digest or not create):
-                raise NotFound("not_found", f"{path} does not exist")
+                raise NotFound(Reason.NOT_FOUND, f"{path} does not exist")
             if before and not overwrite:
-                raise Refused("already_exists", f"{path} exists, and overwrite is false")
+                raise Refused(Reason.ALREADY_EXISTS, f"{path} exists, and overwrite is false")
             if expected_digest:
                 fd, _ = directories.open_file(authority.root.fd, path)
                 with open(fd, "rb") as file:
@@ -276,7 +279,7 @@ class Writer:
             )
             digest = None if content is None else hashlib.sha256(content).hexdigest()
             if digest != change.expected_digest:
-                raise Refused("changed_meanwhile", f"another program changed {path} meanwhile")
+                raise Refused(Reason.CHANGED_MEANWHILE, f"another program changed {path} meanwhile")
             if content is not None:
                 old = staged.enter_context(stage(authority, self._leftovers, path, content, before))
             if change.content is not None:
@@ -305,7 +308,7 @@ class Writer:
 
 def _require_digest(path: str, actual: str, expected: str) -> None:
     if actual != expected:
-        raise Refused("digest_mismatch", f"{path} has changed since that digest was taken")
+        raise Refused(Reason.DIGEST_MISMATCH, f"{path} has changed since that digest was taken")
 
 
 # Exact text replacement. It works on bytes, so that all it does not name stays as it was.
@@ -318,14 +321,14 @@ def apply_edits(path: str, content: bytes, edits: Sequence[tuple[str, str]]) -> 
         which = f"the old text of edit {number}"
         if at < 0 and old.replace(b"\r\n", b"\n") in content.replace(b"\r\n", b"\n"):
             raise Refused(
-                "line_endings_differ",
+                Reason.LINE_ENDINGS_DIFFER,
                 f"{which} matches {path} except for its line endings (CRLF against LF)",
             )
         if at < 0:
-            raise Refused("text_not_found", f"{which} is not in {path}")
+            raise Refused(Reason.TEXT_NOT_FOUND, f"{which} is not in {path}")
         if content.find(old, at + 1) >= 0:
-            raise Refused("text_not_unique", f"{which} is in {path} more than once")
+            raise Refused(Reason.TEXT_NOT_UNIQUE, f"{which} is in {path} more than once")
         content = b"".join((content[:at], new_text.encode(), content[at + len(old) :]))
         if len(content) > MAX_EDITED_BYTES:
-            raise Refused("file_too_large", f"{path} would be over {MAX_EDITED_BYTES} bytes")
+            raise Refused(Reason.FILE_TOO_LARGE, f"{path} would be over {MAX_EDITED_BYTES} bytes")
     return content

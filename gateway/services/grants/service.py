@@ -35,6 +35,7 @@ from gateway.system.kill import Targets, end_in_time, wait_gone
 from gateway.system.launcher import Launcher
 from gateway.system.paths import PANE_VARIABLE, is_within
 from gateway.system.process_identity import Identity, boot_id, identify
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import LaunchPlan
 
 _RECORD_KIND = "tether"
@@ -159,7 +160,7 @@ class Grants:
         check_name(name)
         if name == OWNER:
             message = f"{OWNER!r} is the workspace's own grant; choose another name"
-            raise Invalid("name_taken", message)
+            raise Invalid(Reason.NAME_TAKEN, message)
         config, workspace = self._settings.config, owner.grant.workspace.path
         profile_name = request.profile or config.project(workspace).profile or "agent"
         profile = config.profile_in(workspace, profile_name).narrowed(request.read, request.write)
@@ -180,7 +181,7 @@ class Grants:
     def _require_replaceable(self, request: GrantRequest, earlier: Grant) -> None:
         if not request.replace and self.has_sandboxes_or_panes(earlier):
             message = f"{earlier.name!r} has live panes; `--replace` ends them"
-            raise Refused("grant_has_panes", message)
+            raise Refused(Reason.GRANT_HAS_PANES, message)
 
     def has_sandboxes_or_panes(self, grant: Grant) -> bool:
         return grant in self._runs or self._terminals.has_panes(grant)
@@ -238,10 +239,10 @@ class Grants:
         target = self._registry.governed_by(caller, name)
         if target.is_owner:
             message = "to end the owner's grant, use `gatewayd workspace remove`"
-            raise Refused("owner_grant", message)
+            raise Refused(Reason.OWNER_GRANT, message)
         if target is caller.grant:
             message = "a grant ends only its descendants; revoke it from outside"
-            raise Denied("own_grant", message, Rule("no_way_up", subject=name))
+            raise Denied(Reason.OWN_GRANT, message, Rule("no_way_up", subject=name))
         return target.family(), await self._registry.end(target, "revoked")
 
     def explain(self, caller: Authority, name: str, operation: str, path: str) -> str:

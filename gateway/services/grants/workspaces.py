@@ -22,6 +22,7 @@ from gateway.services.repo.service import Repositories
 from gateway.services.sandbox.service import Sandboxes
 from gateway.system.directories import DirectoryId
 from gateway.system.paths import is_within
+from gateway.system.reasons import Reason
 
 _RECORD_KIND = "workspace"
 
@@ -103,7 +104,7 @@ class Workspaces:
             if owner := self._owner_moved_to(str(place)):
                 return owner, owner.root.path
         raise NotFound(
-            "unknown_workspace",
+            Reason.UNKNOWN_WORKSPACE,
             "this directory is in no workspace; add it with `gatewayd workspace add`",
         )
 
@@ -118,7 +119,7 @@ class Workspaces:
         owners = self._registry.owners
         if owner := owners.get(path) or owners.get(os.path.realpath(path)):
             return owner
-        raise NotFound("unknown_workspace", f"{path} is not a workspace")
+        raise NotFound(Reason.UNKNOWN_WORKSPACE, f"{path} is not a workspace")
 
     async def add(
         self, directory: str, moved_from: str | None = None, *, by_first_use: bool = False
@@ -164,11 +165,11 @@ class Workspaces:
         owner = self._registry.owners.get(old)
         if old == new or (owner and owner.root.is_in_place() and _is_real_directory(old)):
             raise Refused(
-                "workspace_in_place",
+                Reason.WORKSPACE_IN_PLACE,
                 f"{old} is still there; to copy its memories, use `gatewayd memory export`",
             )
         if not owner and not self._paths.memory_store(old).exists():
-            raise NotFound("unknown_workspace", f"{old} is no workspace, and has no memories")
+            raise NotFound(Reason.UNKNOWN_WORKSPACE, f"{old} is no workspace, and has no memories")
 
     async def _carry_over(self, former: _Former, new: str) -> None:
         """After a crash in the middle, the next `add` does it again."""

@@ -18,6 +18,7 @@ from gateway.services.repo import index_rows
 from gateway.services.repo.patches import Pair, Version
 from gateway.system.errors import HostError
 from gateway.system.paths import is_within
+from gateway.system.reasons import Reason
 
 # For one patch, or one count of lines. The size is that in the store.
 MAX_COMPARED_FILES, MAX_COMPARED_BYTES = 20_000, 64 << 20
@@ -76,7 +77,7 @@ class Comparer:
             await self._history.in_thread(self._store.stored_size, ids) > MAX_COMPARED_BYTES
         ):
             raise Refused(
-                "too_many_files",
+                Reason.TOO_MANY_FILES,
                 f"a patch has at most {MAX_COMPARED_FILES} files and {MAX_COMPARED_BYTES >> 20} "
                 "MiB; use `--stat`, or name some paths",
             )

@@ -13,10 +13,11 @@ from gateway.core.errors import InternalError, Refused, explain
 from gateway.core.secret_formats import redact
 from gateway.core.tasks import Tasks
 from gateway.core.text import encodable, listed
-from gateway.services.history.records import Checkpoint, Reason, Series, ToolCall, Turn
+from gateway.services.history.records import Checkpoint, Occasion, Series, ToolCall, Turn
 from gateway.services.history.trees import WHY_LEFT_OUT
 from gateway.services.history.workspace import WorkspaceHistory, new_checkpoint
 from gateway.services.notices import Notices, Place
+from gateway.system.reasons import Reason
 
 MAX_TOOL_CALLS_IN_TURN = 2000
 MAX_WAITING_STEPS = 32  # Past it, turns that an agent claims are counted as one.
@@ -96,7 +97,7 @@ class Recording:
     async def _checkpoint(
         self,
         history: WorkspaceHistory,
-        reason: Reason,
+        reason: Occasion,
         *,
         begins_work: bool,
         unseen_seconds: float = 0,
@@ -301,7 +302,7 @@ class Recording:
                     if last and not (is_news or last.begins_work or self.series.is_run):
                         checkpoint = None
             except Refused as error:
-                if error.reason != "root_gone":
+                if error.reason != Reason.ROOT_GONE:
                     raise
             finally:
                 self.series.is_finished = True

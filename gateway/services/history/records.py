@@ -8,7 +8,7 @@ from gateway.services.history.trees import Change, Entry
 from gateway.services.repo.states import commit_of
 
 # `undone` is the state that an undo left. It is not listed.
-Reason = Literal["start", "turn", "end", "undo", "undone"]
+Occasion = Literal["start", "turn", "end", "undo", "undone"]
 
 
 class Series(msgspec.Struct, kw_only=True):
@@ -62,7 +62,7 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     id: int = 0
     series: str
     generation: int
-    reason: Reason
+    reason: Occasion
     turn: int | None
     time: float
     snapshot: Snapshot

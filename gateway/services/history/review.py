@@ -13,6 +13,7 @@ from gateway.services.history import views
 from gateway.services.history.diffs import Comparer, diffstat, left_out_of, shown
 from gateway.services.history.records import Checkpoint, Series, Snapshot
 from gateway.services.history.workspace import WorkspaceHistory
+from gateway.system.reasons import Reason
 from gateway.system.timestamps import timestamp_of
 
 MAX_LISTED = 1000  # The newest checkpoints.
@@ -21,7 +22,7 @@ MAX_LOGGED_TURNS = 200
 
 def no_checkpoints(name: str) -> NotFound:
     return NotFound(
-        "no_checkpoints",
+        Reason.NO_CHECKPOINTS,
         f"{name!r} has no checkpoints: its profile has them off or cannot write, or they have "
         "been pruned, or they failed, as `gatewayd logs` would show",
     )
@@ -88,7 +89,7 @@ class Review:
                     return first, following.snapshot, following.id
                 return first, *await self._latest(series, first)
         message = f"{series.name!r} has no checkpoint of turn {turn}; it has had {series.turns}"
-        raise NotFound("no_checkpoints", message)
+        raise NotFound(Reason.NO_CHECKPOINTS, message)
 
     async def diff(
         self, series: Series, turn: int | None, paths: Sequence[str], patch: str | None

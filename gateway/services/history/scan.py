@@ -29,6 +29,7 @@ from gateway.services.history.records import ScannedFolder
 from gateway.services.history.store import ROW_BYTES, Chunk, KnownFiles, ScannedFolders, Store, pack
 from gateway.services.history.trees import SURPRISING, Entry, Folder, Trees, object_id
 from gateway.system import directories
+from gateway.system.reasons import Reason
 
 MAX_ENTRIES = 1_000_000
 MAX_DEPTH = 128
@@ -144,7 +145,7 @@ class Scan:
     def _require_few_enough(self, entries: int) -> None:
         if entries > MAX_ENTRIES:
             message = f"{self._root.path} has over {MAX_ENTRIES} files that are not ignored"
-            raise Refused("too_many_files", message)
+            raise Refused(Reason.TOO_MANY_FILES, message)
 
     def _ignored_in(self, path: bytes) -> tuple[set[bytes], set[bytes], bytes]:
         """The names that stay out, those that are ignored but saved, and a digest of both."""

@@ -32,6 +32,7 @@ from gateway.services.notices import Notices, Place
 from gateway.services.repo.service import Repositories
 from gateway.system.errors import HostError
 from gateway.system.paths import Paths, is_within
+from gateway.system.reasons import Reason
 
 PROGRESS_SECONDS = 1
 SUMMARY_SECONDS = 5
@@ -148,7 +149,7 @@ class History(Follower):
             found = await history.in_thread(history.store.series, name)
             if name is not None and not found:
                 raise NotFound(
-                    "no_checkpoints",
+                    Reason.NO_CHECKPOINTS,
                     f"nothing is recorded of {name!r} here. `gatewayd checkpoints` lists what is",
                 )
             yield history, found
@@ -240,7 +241,7 @@ class History(Follower):
             is_running = other.key == series.key and other.is_run and not other.turns
             if other.root == series.root and (recording.in_turn or is_running):
                 raise Refused(
-                    "turn_in_progress",
+                    Reason.TURN_IN_PROGRESS,
                     f"{other.name!r} is at work in {other.root}. Wait until it is done, or end it "
                     "with `gatewayd revoke`, and then undo",
                 )

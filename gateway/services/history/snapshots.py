@@ -21,6 +21,7 @@ from gateway.services.repo.ignored_files import IgnoredFiles
 from gateway.services.repo.service import Repositories
 from gateway.services.repo.states import State, States, commit_of
 from gateway.system.errors import HostError
+from gateway.system.reasons import Reason
 
 T = TypeVar("T")
 MAX_NAMED = 100  # Of the files that a snapshot left out.
@@ -65,7 +66,7 @@ class Snapshots:
 
     def open_root(self) -> Root:
         if os.path.realpath(self.root) != self.root or not os.path.isdir(self.root):
-            raise Refused("root_gone", f"{self.root} is no longer there")
+            raise Refused(Reason.ROOT_GONE, f"{self.root} is no longer there")
         return Root(self.root)
 
     async def take(

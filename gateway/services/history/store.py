@@ -21,6 +21,7 @@ from gateway.services.history.records import (
 )
 from gateway.services.history.trees import object_id
 from gateway.system.database import Database, Migration
+from gateway.system.reasons import Reason
 
 T = TypeVar("T")
 MAX_TURNS, MAX_TOOL_CALLS = 1000, 10_000  # Of one series. The oldest go first.
@@ -145,7 +146,7 @@ class Store:
             if object_id(content := self._chunk(chunk)[start : start + size]) == id:
                 return content
         raise StorageError(
-            "storage_error", f"{self.path} is damaged. Remove it to start new checkpoints"
+            Reason.STORAGE_ERROR, f"{self.path} is damaged. Remove it to start new checkpoints"
         )
 
     def _chunk(self, id: int) -> bytes:

@@ -28,6 +28,7 @@ from gateway.services.repo.locks import busy, is_locked
 from gateway.services.repo.states import States
 from gateway.system import directories
 from gateway.system.errors import HostError
+from gateway.system.reasons import Reason
 
 _PAUSES_SECONDS = (0, 0.2, 1.5)
 _MEANWHILE = "it changed while the undo ran"
@@ -56,7 +57,7 @@ class Undoer:
         series, in_thread = self._series, self._history.in_thread
         if not os.path.isdir(series.root):
             raise Refused(
-                "root_gone",
+                Reason.ROOT_GONE,
                 f"{series.root} is no longer there. What was discarded with it is under "
                 "refs/gatewayd/checkpoints/, which `git for-each-ref` lists",
             )
@@ -79,14 +80,15 @@ class Undoer:
             )
             done.warning = planner.warning
             if not changes and (unknown := await in_thread(planner.unknown_paths)):
-                raise NotFound("not_found", f"no checkpoint has {listed(unknown)}")
+                raise NotFound(Reason.NOT_FOUND, f"no checkpoint has {listed(unknown)}")
             if not changes and not done.skipped:
                 done.hint = _hint(series.name, known, target)
             if dry_run or not changes:
                 return done
             if confirmed not in (None, digest):
                 raise Refused(
-                    "changed_meanwhile", "the list has changed since it was shown; run it again"
+                    Reason.CHANGED_MEANWHILE,
+                    "the list has changed since it was shown; run it again",
                 )
             require_at_rest()
             if states and steps.staged and is_locked(index := f"{states.checkout.git_dir}/index"):
@@ -132,7 +134,7 @@ class Undoer:
                 f"Choose another from {listing}, with `--to`"
             )
         if not chosen:
-            raise NotFound("no_checkpoints", problem)
+            raise NotFound(Reason.NO_CHECKPOINTS, problem)
         return chosen[0]
 
     async def carry_out(self, undo: PendingUndo) -> list[views.UndoItem]:
@@ -169,7 +171,7 @@ class Undoer:
         series, steps, in_thread = self._series, undo.steps, self._history.in_thread
         states, _ = await self._repositories.for_checkpoints(series.workspace, series.root)
         if states is None:
-            raise Refused("not_a_git_worktree", f"{series.root} is no longer a Git checkout")
+            raise Refused(Reason.NOT_A_GIT_WORKTREE, f"{series.root} is no longer a Git checkout")
         lost = await self._bring_back_objects(states, undo)
         now = await states.read(with_index=bool(steps.staged))
         failed, branches = [], {}
@@ -207,7 +209,7 @@ class Undoer:
             await states.unpack(await in_thread(self._store.load, pack))
         if not await states.has(staged | set(filter(None, [saved.commit]))):
             raise Refused(
-                "objects_missing",
+                Reason.OBJECTS_MISSING,
                 "the repository has lost commits of which no checkpoint has a copy, so the branch "
                 "and the index stay. Fetch them again, and then repeat the undo",
             )

@@ -16,6 +16,7 @@ from gateway.services.memory import anchors, store
 from gateway.services.memory.model import Content, Draft, Forgotten, Kind, Label, Place, Tags
 from gateway.services.memory.store import Author, Quota, Record
 from gateway.system.database import Database
+from gateway.system.reasons import Reason
 from gateway.system.timestamps import timestamp
 
 MAX_PAGE_BYTES = 4 << 20
@@ -92,7 +93,7 @@ def _mark_one(db: Connection, grant: Grant, memory_id: str, *, forget: bool) -> 
     query = "SELECT seq, forgotten, seq IN hidden FROM memories WHERE id = ?"
     row = db.execute(query, (memory_id,)).fetchone()
     if row is None:
-        raise NotFound("unknown_memory", f"there is no memory {memory_id}")
+        raise NotFound(Reason.UNKNOWN_MEMORY, f"there is no memory {memory_id}")
     seq, state, hidden = row
     is_owner, is_author = (
         grant.is_owner,
@@ -112,7 +113,7 @@ def _mark_one(db: Connection, grant: Grant, memory_id: str, *, forget: bool) -> 
 
 def _not_yours() -> Denied:
     return Denied(
-        "not_own_memory",
+        Reason.NOT_OWN_MEMORY,
         "that memory is another's to forget or restore (rule: a grant curates its own); "
         "do it as the owner",
         Rule("own_memories"),

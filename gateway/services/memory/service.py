@@ -29,6 +29,7 @@ from gateway.services.memory.model import MAX_CONTENT_BYTES, Draft, Hit, Memory,
 from gateway.services.memory.ranking import Query, rank
 from gateway.system.database import Database
 from gateway.system.private_files import make_private_directory
+from gateway.system.reasons import Reason
 
 T = TypeVar("T")
 MAX_PACK_CANDIDATES = 200
@@ -121,12 +122,12 @@ class Memories(Follower):
             with authority.committing():
                 db.commit()
             if not open_store.database.is_in_place():
-                raise Refused("store_deleted", _DELETED)
+                raise Refused(Reason.STORE_DELETED, _DELETED)
             return result
 
         async with open_store.turn_of(authority.grant, write=True):
             if open_store.closed:
-                raise Refused("store_deleted", _DELETED)
+                raise Refused(Reason.STORE_DELETED, _DELETED)
             result = await open_store.database.write(commit)
         open_store.behind = True
         self.embedder.vectors_of(open_store)
@@ -358,4 +359,6 @@ def refuse_credentials(texts: Iterable[str], is_token: Callable[[str], bool]) ->
     if not found and any(map(is_token, _MAYBE_TOKEN.findall(text))):
         found = "a gatewayd token"
     if found:
-        raise Refused("secret_refused", f"the memory holds {found}; say where it is kept instead")
+        raise Refused(
+            Reason.SECRET_REFUSED, f"the memory holds {found}; say where it is kept instead"
+        )

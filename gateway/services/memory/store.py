@@ -12,6 +12,7 @@ from gateway.core.errors import Denied, Invalid, NotFound, Refused, Rule
 from gateway.core.grants import OWNER, UNNAMED_RUN, Grant
 from gateway.services.memory.model import Draft, Forgotten, Kind, Stored
 from gateway.services.memory.terms import index_text
+from gateway.system.reasons import Reason
 from gateway.system.timestamps import timestamp
 
 MAX_MEMORIES = 1_000_000
@@ -150,7 +151,7 @@ class Quota(NamedTuple):
         query = "SELECT bytes FROM usage WHERE (grant_name, generation) = (?, ?)"
         if db.execute(query, key).fetchone()[0] > self.megabytes << 20:
             raise Refused(
-                "memory_quota",
+                Reason.MEMORY_QUOTA,
                 f"{self.holder.name!r} and its descendants have stored their {self.megabytes} MiB "
                 "(rule memory.grant_quota_mb); raise that in the config, or grant again",
             )
@@ -164,7 +165,7 @@ def add(
     lookup = "SELECT request, seq FROM idempotency WHERE (grant_name, generation, key) = (?, ?, ?)"
     if earlier := db.execute(lookup, key).fetchone():
         if earlier[0] != request.digest():
-            raise Invalid("idempotency_conflict", "this key was used with other parameters")
+            raise Invalid(Reason.IDEMPOTENCY_CONFLICT, "this key was used with other parameters")
         return _stored(db, earlier[1], created=False)
     seq = None if draft.kind == "journal" else find_same(db, author, draft.kind, draft.content)
     created = seq is None
@@ -188,7 +189,7 @@ def _supersede(db: Connection, author: Author, old_id: str, successor: Record) -
     query = "SELECT seq, seq IN hidden FROM memories WHERE id = ? AND journal IS NULL"
     old = db.execute(query, (old_id,)).fetchone()
     if old is None:
-        raise NotFound("unknown_memory", "`supersedes` names no memory that can be superseded")
+        raise NotFound(Reason.UNKNOWN_MEMORY, "`supersedes` names no memory that can be superseded")
     seq, hidden = old
     if hidden:
         return
@@ -197,7 +198,7 @@ def _supersede(db: Connection, author: Author, old_id: str, successor: Record) -
     wrote_old = author.is_or_succeeds(fetch(db, seq).author)
     if not (author.grant == OWNER or wrote_old or wrote_successor):
         raise Denied(
-            "not_own_memory",
+            Reason.NOT_OWN_MEMORY,
             f"that content is {successor.id} already (rule: a grant supersedes another's memory "
             "only with its own); say it in other words",
             Rule("own_memories"),
@@ -234,7 +235,7 @@ def insert(db: Connection, record: Record) -> int:
     assert seq is not None
     if seq > MAX_MEMORIES:
         raise Refused(
-            "too_many_memories",
+            Reason.TOO_MANY_MEMORIES,
             f"a workspace keeps at most {MAX_MEMORIES} memories, forgotten ones included",
         )
     anchors = [(seq, a.path, a.symbol, a.fingerprint) for a in record.anchors]

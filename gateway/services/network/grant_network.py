@@ -35,6 +35,7 @@ from gateway.services.sandbox.processes import GrantProcesses
 from gateway.system import tcp
 from gateway.system.launcher import Launcher
 from gateway.system.network_namespace import NetworkNamespace
+from gateway.system.reasons import Reason
 from gateway.system.sockets import LOOPBACK
 from gateway.system.tcp import TcpStream
 
@@ -131,7 +132,7 @@ class FamilyShare:
     def counted(self) -> Iterator[None]:
         if self.connections >= self.most_connections:
             message = f"a grant has at most {self.most_connections} connections at once"
-            raise Unavailable("too_many_connections", message)
+            raise Unavailable(Reason.TOO_MANY_CONNECTIONS, message)
         self.connections += 1
         try:
             yield

@@ -19,6 +19,7 @@ from gateway.services.network.record import KeyRecord, NetworkRecord
 from gateway.system import processes, toolchains
 from gateway.system.command import Command
 from gateway.system.errors import HostError
+from gateway.system.reasons import Reason
 from gateway.system.settings_copy import PLACEHOLDER_END
 
 MAX_KEY_BYTES = 16384
@@ -47,7 +48,7 @@ def keys_of(config: Config, grant: Grant, passed: Container[str]) -> dict[str, K
     own = (*of_kind(grant), *grant.rules.keys)
     if missing := [name for name in own if name not in config.keys]:
         message = f"the config has no `[keys.{missing[0]}]` any more; put it back"
-        raise Refused("key_unavailable", message)
+        raise Refused(Reason.KEY_UNAVAILABLE, message)
     others = [name for member in grant.lineage for name in of_kind(member)]
     others += [n for g in grant.lineage for p in (g.profile, *g.record.ceilings) for n in p.keys]
     others = [name for name in others if name in config.keys]
@@ -139,7 +140,7 @@ class HiddenKeys:
                         self._failed.add(name)
                         raise
         if name not in self._values:
-            raise Refused("key_lost", self.describe_loss(name))
+            raise Refused(Reason.KEY_LOST, self.describe_loss(name))
         return self._values[name].encode()
 
     def lost(self) -> list[str]:
@@ -191,13 +192,15 @@ class HiddenKeys:
             content = await (self._from_file(key.file) if key.file else self._run(key, environ))
         except (OSError, HostError, GatewayError) as error:
             cause = getattr(error, "strerror", None) or error
-            raise Refused("key_unavailable", f"keys.{name}: {source}: {cause}") from None
+            raise Refused(Reason.KEY_UNAVAILABLE, f"keys.{name}: {source}: {cause}") from None
         return _checked(name, content.decode("utf-8-sig", "replace").strip(), source)
 
     async def _from_file(self, file: str) -> bytes:
         path = os.path.expanduser(file)
         if place := self._settings.writable.holding(path):
-            raise Refused("key_unavailable", f"agents can read and write in {place}; move it out")
+            raise Refused(
+                Reason.KEY_UNAVAILABLE, f"agents can read and write in {place}; move it out"
+            )
         return await trio.to_thread.run_sync(
             toolchains.read_real_file, os.path.realpath(path), MAX_KEY_BYTES
         )
@@ -210,16 +213,16 @@ class HiddenKeys:
         command = Command(argv, programs.environment(environ), "/")
         done = await processes.run(command, seconds=COMMAND_SECONDS, limit=MAX_KEY_BYTES + 1)
         if done.timed_out:
-            raise Refused("key_unavailable", f"took over {COMMAND_SECONDS} s")
+            raise Refused(Reason.KEY_UNAVAILABLE, f"took over {COMMAND_SECONDS} s")
         if done.status:
-            raise Refused("key_unavailable", f"exited with {done.status}; run it to see why")
+            raise Refused(Reason.KEY_UNAVAILABLE, f"exited with {done.status}; run it to see why")
         return bytes(done.stdout.head)
 
 
 def _checked(name: str, value: str, source: str) -> str:
     if not _KEY.fullmatch(value) or len(value) > MAX_KEY_BYTES:
         raise Refused(
-            "key_unavailable",
+            Reason.KEY_UNAVAILABLE,
             f"keys.{name}: {source} must give one word of ASCII, of at most {MAX_KEY_BYTES} bytes",
         )
     return value

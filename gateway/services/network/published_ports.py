@@ -12,6 +12,7 @@ from gateway.services.sandbox.processes import GrantProcesses
 from gateway.system import tcp
 from gateway.system.errors import HostError
 from gateway.system.network_namespace import listening_sockets, member_of
+from gateway.system.reasons import Reason
 from gateway.system.sockets import LOOPBACK
 from gateway.system.tcp import TcpStream
 
@@ -31,10 +32,12 @@ class PublishedPorts:
         """At the same number if that is free."""
         if self._network.answers_at(port):
             message = f"port {port} inside leads out, by one of the grant's host rules"
-            raise Refused("unusable_port", message)
+            raise Refused(Reason.UNUSABLE_PORT, message)
         if port not in self.ports:
             if len(self.ports) >= MAX_PUBLISHED:
-                raise Refused("too_many_ports", f"a grant publishes at most {MAX_PUBLISHED} ports")
+                raise Refused(
+                    Reason.TOO_MANY_PORTS, f"a grant publishes at most {MAX_PUBLISHED} ports"
+                )
             self._listen(port, port)
             try:
                 self._network.record.save()
@@ -46,7 +49,7 @@ class PublishedPorts:
     def withdraw(self, port: int) -> int:
         """Connections that are open go on."""
         if port not in self.ports:
-            raise NotFound("unknown_port", f"port {port} is not published")
+            raise NotFound(Reason.UNKNOWN_PORT, f"port {port} is not published")
         host_port = self.ports[port]
         self._forget(port)
         self._network.record.save()

@@ -36,6 +36,7 @@ from gateway.services.network.upstream import PROXY_VARIABLES, proxies_in, witho
 from gateway.services.notices import Notices
 from gateway.services.sandbox.processes import GrantProcesses
 from gateway.system.launcher import Launcher
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import Sandbox
 from gateway.system.sockets import LOOPBACK
 from gateway.system.system_mounts import replaced
@@ -168,7 +169,7 @@ class Networks(Follower):
         if not target.rules.is_filtered:
             has = "the host's network" if target.rules.network else "no network"
             raise Refused(
-                "not_filtered",
+                Reason.NOT_FILTERED,
                 f"{name!r} has {has}, and that cannot change while it runs; start it with "
                 "`--profile guarded` or `--host`",
             )
@@ -182,7 +183,7 @@ class Networks(Follower):
             self._require_within_ancestors(self._filtered(owner, name), owner, rule, always)
         elif not always:
             message = f"{name!r} has ended. With `--always`, {rule} is allowed from now on"
-            raise NotFound("unknown_grant", message)
+            raise NotFound(Reason.UNKNOWN_GRANT, message)
         with trio.CancelScope(shield=True):  # What is stored must also take effect.
             try:
                 if always:
@@ -202,9 +203,9 @@ class Networks(Follower):
             try:
                 self.policy.decide(owner.as_descendant(parent), Destination(sample, rule.ports[-1]))
             except HostDenied as denial:
-                if not always or denial.reason == "host_denied":
+                if not always or denial.reason == Reason.HOST_DENIED:
                     raise Refused(
-                        "beyond_ancestor",
+                        Reason.BEYOND_ANCESTOR,
                         f"{target.grant.name!r} reaches no more than {denial.holder!r}, which "
                         f"started it. Allow {rule} for that one, and its agents have it too",
                     ) from None

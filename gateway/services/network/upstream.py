@@ -18,6 +18,7 @@ from gateway.core.host_policy import Permit
 from gateway.core.hosts import LOCALHOST, Destination, address_in, kind_of
 from gateway.services.network.http_end import HttpEnd
 from gateway.system import tcp
+from gateway.system.reasons import Reason
 from gateway.system.tcp import TcpStream
 
 CONNECT_SECONDS = 30
@@ -75,7 +76,9 @@ class Upstream:
                 _permitted(permit, await self._resolve(destination.host)), destination
             )
             return Route(wire, wire)
-        raise Unavailable("unreachable", f"{destination} did not answer in {CONNECT_SECONDS} s")
+        raise Unavailable(
+            Reason.UNREACHABLE, f"{destination} did not answer in {CONNECT_SECONDS} s"
+        )
 
     async def _resolve(self, host: str, *, is_proxy: bool = False) -> list[str]:
         if host == LOCALHOST:
@@ -89,7 +92,7 @@ class Upstream:
                 abandon_on_cancel=True,
             )
         except OSError as error:
-            raise Unavailable("unknown_host", f"{host}: {error.strerror}") from None
+            raise Unavailable(Reason.UNKNOWN_HOST, f"{host}: {error.strerror}") from None
         return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
     def _proxy_for(self, destination: Destination, for_http: bool) -> _Proxy | None:
@@ -112,7 +115,7 @@ class Upstream:
         message = (
             f"your {variable} is not an http:// or https:// proxy, and gatewayd knows no other"
         )
-        raise Unavailable("unusable_proxy", message)
+        raise Unavailable(Reason.UNUSABLE_PROXY, message)
 
     async def _through(self, proxy: _Proxy, permit: Permit, for_http: bool) -> Route:
         """The proxy resolves the name for itself, so what can be seen from here must all pass."""
@@ -145,7 +148,7 @@ async def _dial(addresses: list[str], destination: Destination) -> TcpStream:
     try:
         return await tcp.dial(addresses[:_MAX_ADDRESSES], destination.port)
     except OSError as error:
-        raise Unavailable("unreachable", f"{destination}: {error.strerror}") from None
+        raise Unavailable(Reason.UNREACHABLE, f"{destination}: {error.strerror}") from None
 
 
 async def verified(stream: trio.abc.Stream, host: str, context: ssl.SSLContext) -> trio.abc.Stream:
@@ -156,11 +159,11 @@ async def verified(stream: trio.abc.Stream, host: str, context: ssl.SSLContext) 
     except trio.BrokenResourceError as error:
         if isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
             raise Unavailable(
-                "untrusted_certificate",
+                Reason.UNTRUSTED_CERTIFICATE,
                 f"the certificate of {host} is not trusted ({cause.verify_message}). If it is from "
                 "an authority of your own, name that in SSL_CERT_FILE and start the grant again",
             ) from None
-        raise Unavailable("unreachable", f"the TLS handshake with {host} failed") from None
+        raise Unavailable(Reason.UNREACHABLE, f"the TLS handshake with {host} failed") from None
     return secured
 
 
@@ -178,7 +181,7 @@ async def _ask_for_tunnel(
         said = f"answered {status}" if status else "gave no answer"
         if status == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
             said += " (if gatewayd has restarted, it needs the proxy's password in its variables)"
-        raise Unavailable("unusable_proxy", f"your own proxy {said} for {destination}")
+        raise Unavailable(Reason.UNUSABLE_PROXY, f"your own proxy {said} for {destination}")
     wire.unread(proxy.unparsed)
     wire.sent, wire.received = 0, len(proxy.unparsed)
 

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from gateway.core.errors import Refused
+from gateway.system.reasons import Reason
 
 _ABSENT = "000000"
 
@@ -30,7 +31,7 @@ def from_diff(output: bytes) -> Changed:
     for head, path in zip(fields[0::2], fields[1::2], strict=False):
         _, mode, _, object_id, letter = head.split()
         if letter == "U":
-            raise Refused("git_query_failed", "the index has conflicts; resolve them first")
+            raise Refused(Reason.GIT_QUERY_FAILED, "the index has conflicts; resolve them first")
         changed[path] = _in_git(mode, object_id)
     return changed
 

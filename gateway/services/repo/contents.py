@@ -21,6 +21,7 @@ from gateway.services.repo.pointers import Checkout
 from gateway.services.repo.user_config import UserConfigs
 from gateway.system import nofollow, processes
 from gateway.system.paths import is_within
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import Mount, guarded
 
 _MAX_NAMED_PATHS = 256  # Above this it is quicker to list the whole index.
@@ -117,7 +118,9 @@ class Contents:
     async def tree_id(self, commit: str) -> str:
         """Of the root's part of it. Empty before the first commit."""
         if os.path.lexists(f"{self._checkout.top}/.git/commondir"):
-            raise Refused("not_a_git_worktree", f"{self._root} is not an ordinary Git checkout")
+            raise Refused(
+                Reason.NOT_A_GIT_WORKTREE, f"{self._root} is not an ordinary Git checkout"
+            )
         done = await self._run("rev-parse", "--verify", "--quiet", f"{commit}:./")
         return "" if done.status == 1 else self._output(done).decode().strip()
 
@@ -126,7 +129,8 @@ class Contents:
         done = await self._run("merge-base", "--end-of-options", name, "HEAD")
         if done.status != 0:
             raise Refused(
-                "unknown_base", f"{name!r} names no commit that shares a history with HEAD here"
+                Reason.UNKNOWN_BASE,
+                f"{name!r} names no commit that shares a history with HEAD here",
             )
         return self._output(done).decode().strip()
 
@@ -157,7 +161,7 @@ class Contents:
         prefix = f"{self._root}/".removeprefix(f"{self._checkout.top}/")
         rows = self._output(done)
         if done.stderr.truncated and "Permission denied" in done.stderr.text:
-            raise Refused("git_query_failed", "too many files are closed by their permissions")
+            raise Refused(Reason.GIT_QUERY_FAILED, "too many files are closed by their permissions")
         changed = await trio.to_thread.run_sync(changed_paths.from_status, rows, prefix)
         return changed_paths.from_warnings(done.stderr.text, prefix) | changed
 
@@ -179,7 +183,7 @@ class Contents:
                     "GIT_INDEX_FILE names no file in this checkout's Git directory"
                 )
         elif os.path.islink(usual) and os.path.realpath(usual) not in self._checkout.elsewhere:
-            raise Refused("git_query_failed", f"{usual} is a symlink, which is not followed")
+            raise Refused(Reason.GIT_QUERY_FAILED, f"{usual} is a symlink, which is not followed")
         return env
 
     async def list_working(self) -> bytes:
@@ -222,14 +226,14 @@ class Contents:
                     buffer.extend(data)
                     if data or may_end:
                         return bool(data)
-                raise Refused("git_query_failed", "git could not read the baseline's objects")
+                raise Refused(Reason.GIT_QUERY_FAILED, "git could not read the baseline's objects")
 
             while buffer or await fill(may_end=True):
                 while (end := buffer.find(b"\n")) < 0:
                     await fill()
                 name, *_, size = buffer[:end].decode().split()
                 if name not in wanted or not size.isdigit():
-                    raise Refused("git_query_failed", f"the object {name} is not a file's")
+                    raise Refused(Reason.GIT_QUERY_FAILED, f"the object {name} is not a file's")
                 del buffer[: end + 1]
                 left, receive = int(size), begin(name, int(size))
                 while len(buffer) <= left:
@@ -265,7 +269,7 @@ class Contents:
     def _output(self, done: processes.Finished) -> bytes:
         if done.status != 0 or done.stdout.truncated:
             said = complaint(done) if self._is_trusted else "`git status` may say why"
-            raise Refused("git_query_failed", f"git failed: {said}")
+            raise Refused(Reason.GIT_QUERY_FAILED, f"git failed: {said}")
         return bytes(done.stdout.head)
 
 

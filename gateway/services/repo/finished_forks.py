@@ -21,6 +21,7 @@ from gateway.services.repo.private.service import PrivateDirectories
 from gateway.services.repo.states import OBJECTS_ASIDE, States
 from gateway.services.repo.worktrees import Worktrees
 from gateway.system import nofollow
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import guarded
 
 _COMMIT = f"""{OBJECTS_ASIDE}
@@ -58,7 +59,7 @@ class FinishedFork:
             message = (
                 f"{self.path} is no longer the worktree that gatewayd made, so it is left alone"
             )
-            raise Refused("not_a_git_worktree", message)
+            raise Refused(Reason.NOT_A_GIT_WORKTREE, message)
         return Tip(entry.branch, entry.head if entry.head.strip("0") else None) if entry else None
 
     async def branch_commit(self) -> str | None:
@@ -83,11 +84,11 @@ class FinishedFork:
     async def uncommitted(self, but: Container[str]) -> list[str]:
         if self._private.is_out_of_step(self.root):
             raise Refused(
-                "uncommitted_work",
+                Reason.UNCOMMITTED_WORK,
                 "some of its Git work has not come out of the sandbox; `gatewayd logs` says why",
             )
         if (rows := await self._worktrees.uncommitted(self._workspace, self.path)) is None:
-            raise Refused("git_query_failed", f"`git status` fails in {self.path}")
+            raise Refused(Reason.GIT_QUERY_FAILED, f"`git status` fails in {self.path}")
         return [row[3:] for row in rows if row[3:].removesuffix("/") not in but]
 
     async def files_to_keep(self, policy: PathPolicy, max_file_bytes: int) -> Uncommitted:
@@ -97,7 +98,7 @@ class FinishedFork:
             return found
         rows = await self._worktrees.uncommitted(self._workspace, self.path, every)
         if rows is None:
-            raise Refused("git_query_failed", f"`git status` fails in {self.path}")
+            raise Refused(Reason.GIT_QUERY_FAILED, f"`git status` fails in {self.path}")
 
         def sort_out() -> None:
             with closing(Root(self.path)) as root:

@@ -13,6 +13,7 @@ from gateway.services.repo.model import ForkRequest, Worktree
 from gateway.services.repo.worktrees import MAX_DETAIL, Worktrees, require_success
 from gateway.system.paths import is_within
 from gateway.system.processes import Finished
+from gateway.system.reasons import Reason
 
 _MAX_SLUG_BYTES = 48
 
@@ -44,7 +45,9 @@ async def plan_fork(
     workspace, root = caller.grant.workspace.path, _source_root(caller, source)
     path = _destination(caller, path or f"{_usual_folder(workspace)}/{slug(name)}")
     if layout.top_level(workspace) != workspace and not await worktrees.tracks(workspace, root):
-        raise Refused("unsupported_repository", f"Git tracks no file in {root}, so it has no fork")
+        raise Refused(
+            Reason.UNSUPPORTED_REPOSITORY, f"Git tracks no file in {root}, so it has no fork"
+        )
     branch, answers = branch or branch_prefix + slug(name), dict[str, Finished]()
 
     async def ask(command: str, *args: str) -> None:
@@ -62,18 +65,18 @@ async def plan_fork(
     if found := answers.get("status"):
         if not caller.rules.trusted:  # Git may quote a secret, which it could see and they cannot.
             found.stderr.head[:] = b"`git status` may say why"
-        if status := require_success(found, "git_query_failed", cwd=root):
+        if status := require_success(found, Reason.GIT_QUERY_FAILED, cwd=root):
             details = {"source_root": root, "status": status[:MAX_DETAIL]}
-            raise Refused("dirty_source", _describe_changes(root, status), details)
-    commit = require_success(answers["rev-parse"], "invalid_base", cwd=root)
+            raise Refused(Reason.DIRTY_SOURCE, _describe_changes(root, status), details)
+    commit = require_success(answers["rev-parse"], Reason.INVALID_BASE, cwd=root)
     if not re.fullmatch("[0-9a-f]{40,64}", commit):
-        raise Refused("invalid_base", "`base` does not name one commit")
-    if require_success(answers["check-ref-format"], "invalid_branch", branch=branch) != branch:
-        raise Refused("invalid_branch", "`branch` must be a plain name")
+        raise Refused(Reason.INVALID_BASE, "`base` does not name one commit")
+    if require_success(answers["check-ref-format"], Reason.INVALID_BRANCH, branch=branch) != branch:
+        raise Refused(Reason.INVALID_BRANCH, "`branch` must be a plain name")
     if answers["show-ref"].status == 0:
-        raise Refused("branch_conflict", f"the branch {branch} exists", {"branch": branch})
+        raise Refused(Reason.BRANCH_CONFLICT, f"the branch {branch} exists", {"branch": branch})
     if os.path.lexists(path):
-        raise Refused("worktree_path_conflict", f"{path} exists", {"path": path})
+        raise Refused(Reason.WORKTREE_PATH_CONFLICT, f"{path} exists", {"path": path})
     return Worktree(workspace, root, path, branch, commit)
 
 
@@ -92,7 +95,7 @@ def _destination(caller: Authority, path: str) -> str:
         not grant.rules.trusted and parent != os.path.realpath(usual)
     ):
         raise Denied(
-            "outside_workspace",
+            Reason.OUTSIDE_WORKSPACE,
             f"no worktree may go to {path} (rule: a sandboxed grant forks into {usual}); "
             "leave `path` out",
             Rule("root", subject=path),
@@ -104,7 +107,7 @@ def _destination(caller: Authority, path: str) -> str:
     # Tools that run in the worktrees beside it would load `../.git`, `../.cargo` and the like.
     if not grant.rules.trusted and (name.startswith(".") or name == "node_modules"):
         raise Denied(
-            "protected_path",
+            Reason.PROTECTED_PATH,
             f"no worktree may be called {name} (rule: tools read settings and code from such "
             "a folder); choose another name",
             Rule("worktree_name", subject=path),
@@ -116,13 +119,17 @@ def _source_root(caller: Authority, source: str) -> str:
     grant = caller.grant
     if layout.top_level(source) is None:
         raise Refused(
-            "not_a_git_worktree", f"{source} is not in a Git checkout", {"context": {"cwd": source}}
+            Reason.NOT_A_GIT_WORKTREE,
+            f"{source} is not in a Git checkout",
+            {"context": {"cwd": source}},
         )
     if (root := layout.checkout_within(grant.workspace.path, source)) is None:
-        raise Refused("unsupported_repository", "only the workspace's own repository can be forked")
+        raise Refused(
+            Reason.UNSUPPORTED_REPOSITORY, "only the workspace's own repository can be forked"
+        )
     if not grant.rules.trusted and (root != grant.root.path or not grant.rules.may_commit):
         raise Denied(
-            "out_of_scope",
+            Reason.OUT_OF_SCOPE,
             f"{grant.name!r} may not make branches (rule: a fork needs to write the whole root and "
             "its Git directory); fork as the owner",
             Rule("write", grant.name, "write", ".git"),

@@ -21,6 +21,7 @@ from gateway.services.repo import layout
 from gateway.services.repo.model import Worktree
 from gateway.services.repo.worktrees import LOCK_REASON, Listed, Worktrees, require_success
 from gateway.system.directories import DIRECTORY_FLAGS, open_directory, read_file, stat_beneath
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import guarded
 
 MARK = "gatewayd fork"  # The reflog of a branch that a fork made begins with this.
@@ -88,7 +89,9 @@ class Forks:
             os.mkdir(path)
         except OSError as error:
             exists = isinstance(error, FileExistsError) and error.filename == path
-            reason = "worktree_path_conflict" if exists else "worktree_parent_create_failed"
+            reason = (
+                Reason.WORKTREE_PATH_CONFLICT if exists else Reason.WORKTREE_PARENT_CREATE_FAILED
+            )
             raise Refused(
                 reason, f"{path}: {error.strerror}", {"path": path, "reason": error.strerror}
             ) from None
@@ -100,13 +103,13 @@ class Forks:
             done = await self._worktrees.change(
                 workspace, *create, f"refs/heads/{branch}", commit, ""
             )
-            require_success(done, "branch_create_failed", branch=branch, base_commit=commit)
+            require_success(done, Reason.BRANCH_CREATE_FAILED, branch=branch, base_commit=commit)
             made.branch = True
             add = "worktree", "add", "--no-checkout", "--lock", "--reason", LOCK_REASON
             done = await self._worktrees.change(
                 workspace, *add, "--", path, branch, also=guarded(path, write=True)
             )
-            require_success(done, "worktree_create_failed", path=path, branch=branch)
+            require_success(done, Reason.WORKTREE_CREATE_FAILED, path=path, branch=branch)
             made.registered = True
 
     async def _roll_back(self, made: _Fork, cause: BaseException) -> None:

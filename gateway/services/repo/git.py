@@ -15,6 +15,7 @@ from gateway.system.command import Command
 from gateway.system.directories import signature
 from gateway.system.launcher import Launcher
 from gateway.system.private_files import make_private_directory
+from gateway.system.reasons import Reason
 from gateway.system.removal import remove_folder
 from gateway.system.sandbox import Mount, Sandbox
 from gateway.system.system_mounts import is_system
@@ -165,5 +166,5 @@ def complaint(done: processes.Finished) -> str:
 def output(done: processes.Finished) -> bytes:
     """What a Git printed that must not have failed."""
     if done.status != 0 or done.stdout.truncated:
-        raise Refused("git_query_failed", f"git failed: {complaint(done)}")
+        raise Refused(Reason.GIT_QUERY_FAILED, f"git failed: {complaint(done)}")
     return bytes(done.stdout.head)

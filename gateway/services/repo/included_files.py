@@ -14,6 +14,7 @@ from gateway.core.text import listed
 from gateway.core.workspaces import Root
 from gateway.services.repo.ignored_files import IgnoredFiles
 from gateway.system import nofollow
+from gateway.system.reasons import Reason
 
 INCLUDE_FILE = ".worktreeinclude"
 MAX_INCLUDE_FILE_BYTES = 64 << 10
@@ -82,7 +83,7 @@ def _copy(source: str, target: str, paths: list[str]) -> None:
 
 def _too_much() -> Refused:
     return Refused(
-        "too_many_files",
+        Reason.TOO_MANY_FILES,
         f"a new worktree gets copies of at most {MAX_FILES} files and {MAX_BYTES >> 30} GiB; "
         f"shorten `copy` or {INCLUDE_FILE}, and have `setup` make the rest",
     )

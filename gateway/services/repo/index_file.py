@@ -8,6 +8,7 @@ from gateway.services.repo.index_rows import MAX_INDEX_BYTES
 from gateway.services.repo.locks import locked
 from gateway.system import nofollow
 from gateway.system.directories import signature
+from gateway.system.reasons import Reason
 
 
 def version_of(git_dir: str) -> str:
@@ -26,7 +27,7 @@ def copy_out(git_dir: str, copy: Path) -> str:
     with nofollow.open_regular(file) as source:
         found = os.fstat(source.fileno())
         if found.st_size > MAX_INDEX_BYTES:
-            raise Refused("git_query_failed", f"{file} is over 1 GiB")
+            raise Refused(Reason.GIT_QUERY_FAILED, f"{file} is over 1 GiB")
         copy.write_bytes(source.read(found.st_size))
     os.utime(copy, ns=(found.st_atime_ns, found.st_mtime_ns))
     return str(signature(found))
@@ -44,7 +45,7 @@ def install(copy: Path, git_dir: str, version: str) -> str:
     try:
         with locked(f"{git_dir}/index"):
             if version_of(git_dir) != version:
-                raise Refused("git_busy", f"{git_dir}/index is changing")
+                raise Refused(Reason.GIT_BUSY, f"{git_dir}/index is changing")
             nofollow.rename(staged, "index")
             return version_of(git_dir)
     finally:

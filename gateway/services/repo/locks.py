@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from gateway.core.errors import Refused
 from gateway.system import nofollow
+from gateway.system.reasons import Reason
 
 _OURS = b"held by gatewayd "
 _THIS_DAEMON = _OURS + os.urandom(8).hex().encode()
@@ -19,7 +20,7 @@ def is_locked(path: str) -> bool:
 
 
 def busy(path: str) -> Refused:
-    return Refused("git_busy", f"{path}.lock exists; if no Git is running, remove it")
+    return Refused(Reason.GIT_BUSY, f"{path}.lock exists; if no Git is running, remove it")
 
 
 @contextmanager

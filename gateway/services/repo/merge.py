@@ -22,6 +22,7 @@ from gateway.services.repo.states import ChangedPath, States, commit_of
 from gateway.services.repo.user_config import UserConfigs
 from gateway.services.repo.worktrees import Worktrees
 from gateway.system import nofollow
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import Mount, guarded
 
 _CONFLICT = 3
@@ -100,14 +101,14 @@ class Merger:
         unfinished = (*operations.FOLDERS, "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD")
         if any(os.path.lexists(f"{git_dir}/{name}") for name in unfinished):
             message = f"a merge or rebase is under way in {top}; finish or abort it first"
-            raise Refused("uncommitted_work", message)
+            raise Refused(Reason.UNCOMMITTED_WORK, message)
         options = "--porcelain", "-z", "-uno", "--no-renames", "--ignore-submodules=dirty"
         done = await self._worktrees.read_with_files(
             self._root, self._workspace, "status", *options
         )
         if names := [row[3:] for row in os.fsdecode(output(done)).split("\0")[:-1]]:
             message = f"{top} has uncommitted changes: {listed(names)}. Commit or stash them first"
-            raise Refused("uncommitted_work", message)
+            raise Refused(Reason.UNCOMMITTED_WORK, message)
 
     async def base_of(self, first: str, second: str) -> str | None:
         """The last commit that both have."""
@@ -142,13 +143,13 @@ class Merger:
         if done.status == _CONFLICT:
             paths = os.fsdecode(bytes(done.stdout.head)).split("\0")[:-1]
             raise Refused(
-                "merge_conflict",
+                Reason.MERGE_CONFLICT,
                 f"it conflicts with {target.branch} in {listed(paths)}. Nothing was changed. Have "
                 f"the agent run `git merge {shlex.quote(target.branch or '')}` and resolve that, "
                 "or do so in its worktree, and then merge again",
             )
         if done.status != 0 or done.stdout.truncated:
-            raise Refused("merge_failed", f"nothing was changed. Git says: {complaint(done)}")
+            raise Refused(Reason.MERGE_FAILED, f"nothing was changed. Git says: {complaint(done)}")
         line, _, pack = bytes(done.stdout.head).partition(b"\n")
         is_new = (commit := line.decode()) not in (target.commit, source.commit)
         return Merged(
@@ -164,7 +165,7 @@ class Merger:
         """Git would overwrite an ignored file, such as the user's `.env`, without a word."""
         if names := await trio.to_thread.run_sync(_in_the_way, self._checkout, changes):
             raise Refused(
-                "uncommitted_work",
+                Reason.UNCOMMITTED_WORK,
                 f"the merge would overwrite {listed(names)}, which Git does not track in "
                 f"{self._checkout.top}. Nothing was changed. Move that away first",
             )
@@ -200,7 +201,7 @@ class Merger:
                 )
             except Refused as error:
                 raise Refused(
-                    "merge_failed",
+                    Reason.MERGE_FAILED,
                     f"{target.branch} was not moved to the merge, {commit[:12]}: {error}. Some "
                     f"files may have its content already; see `git status` in {checkout.top}",
                 ) from None

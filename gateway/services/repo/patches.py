@@ -13,6 +13,7 @@ import trio
 
 from gateway.core.errors import Refused
 from gateway.services.repo.git import SCRATCH, Git, complaint
+from gateway.system.reasons import Reason
 
 _SECTION = re.compile(rb"^(?=diff --git [ab]/\d+ [ab]/\d+$)", re.MULTILINE)
 _START_OF_CONTENT = re.compile(rb"^(@@ |GIT binary patch$)", re.MULTILINE)
@@ -59,7 +60,7 @@ async def _diff(git: Git, pairs: Sequence[Pair], *options: str) -> bytes:
         options = "--no-index", "--no-renames", "--no-prefix", *options
         done = await git.run([scratch], SCRATCH, "diff", *options, "a", "b")
     if done.status not in (0, 1) or done.stderr.total or done.stdout.truncated:
-        raise Refused("git_query_failed", f"git diff failed: {complaint(done)}")
+        raise Refused(Reason.GIT_QUERY_FAILED, f"git diff failed: {complaint(done)}")
     return bytes(done.stdout.head)
 
 

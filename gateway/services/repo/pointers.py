@@ -22,6 +22,7 @@ from gateway.services.repo import layout
 from gateway.system.directories import DirectoryId
 from gateway.system.paths import is_within, workspace_hash
 from gateway.system.private_files import make_private_directory, write_private_file
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import Mount, guarded
 
 # What tells Git to run programs, or where to find that.
@@ -142,7 +143,7 @@ class Pointers(Follower):
             elsewhere += noted.targets
         if not any(is_within(git_dir, place) for place in (top, workspace, *elsewhere)):
             raise Refused(
-                "not_a_git_worktree",
+                Reason.NOT_A_GIT_WORKTREE,
                 f"{top}/.git leads out of the workspace, and did not when agents were first let "
                 f"in, so it is not followed; if that was your doing, remove "
                 f"{self._folder / workspace_hash(workspace)} and add the workspace again",
@@ -166,5 +167,5 @@ def _load(file: Path) -> _Noted | None:
         try:
             return msgspec.convert(json.loads(file.read_bytes()), _Noted)
         except ValueError:
-            raise Refused("storage_error", f"{file} is damaged; remove it") from None
+            raise Refused(Reason.STORAGE_ERROR, f"{file} is damaged; remove it") from None
     return None

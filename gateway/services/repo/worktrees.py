@@ -26,6 +26,7 @@ from gateway.system.directories import DIRECTORY_FLAGS, read_file
 from gateway.system.paths import is_within
 from gateway.system.processes import Finished
 from gateway.system.programs import Programs
+from gateway.system.reasons import Reason
 from gateway.system.removal import remove_folder
 from gateway.system.sandbox import Mount, guarded
 
@@ -66,7 +67,7 @@ for git_dir; do
 done"""
 
 
-def require_success(done: Finished, reason: str, **context: str) -> str:
+def require_success(done: Finished, reason: Reason, **context: str) -> str:
     if done.status != 0:
         stdout, stderr = done.stdout.text[:MAX_DETAIL], done.stderr.text[:MAX_DETAIL]
         details = {"status": done.status, "stdout": stdout, "stderr": stderr, "context": context}
@@ -104,7 +105,7 @@ class Worktrees:
         if checkout := self._pointers.checkout(workspace, root):
             return checkout
         details = {"context": {"cwd": root}}
-        raise Refused("not_a_git_worktree", f"{root} is not in a Git checkout", details)
+        raise Refused(Reason.NOT_A_GIT_WORKTREE, f"{root} is not in a Git checkout", details)
 
     def changing(self, workspace: str) -> trio.Lock:
         """Git fails rather than waits when two change one repository's files."""
@@ -144,7 +145,7 @@ class Worktrees:
         """The main checkout comes first."""
         done = await self.read(workspace, workspace, "worktree", "list", "--porcelain")
         found = []
-        for block in require_success(done, "not_a_git_worktree", cwd=workspace).split("\n\n"):
+        for block in require_success(done, Reason.NOT_A_GIT_WORKTREE, cwd=workspace).split("\n\n"):
             fields = dict(line.partition(" ")[::2] for line in block.split("\n"))
             branch = fields.get("branch", "").removeprefix("refs/heads/") or None
             ours = fields.get("locked") == LOCK_REASON
@@ -215,7 +216,7 @@ class Worktrees:
             *mounts,
         ]
         done = await self._git.script(mounts, path, _CHECK_OUT, env=env)
-        require_success(done, "worktree_create_failed", path=path, branch=branch)
+        require_success(done, Reason.WORKTREE_CREATE_FAILED, path=path, branch=branch)
         notices = await fill(self._git, checkout, self.checkout(workspace, workspace), mounts, env)
         if pointers := re.findall(r"^\w+ - (.*)$", done.stdout.text, re.MULTILINE):
             notices.append(
@@ -230,14 +231,14 @@ class Worktrees:
     async def remove(self, workspace: str, path: str) -> None:
         await self.remove_folder(path)
         done = await self.change(workspace, "worktree", "remove", "--force", "--force", "--", path)
-        require_success(done, "worktree_rollback_failed", path=path)
+        require_success(done, Reason.WORKTREE_ROLLBACK_FAILED, path=path)
 
     async def delete_branch(self, workspace: str, branch: str, commit: str) -> None:
         """Only if it is still at `commit`, and nobody has it checked out."""
         if all(entry.branch != branch for entry in await self.listed(workspace)):
             delete = "update-ref", "--no-deref", "-d", f"refs/heads/{branch}", commit
             done = await self.change(workspace, *delete)
-            require_success(done, "branch_rollback_failed", branch=branch)
+            require_success(done, Reason.BRANCH_ROLLBACK_FAILED, branch=branch)
 
 
 def _falls_short_of(whole: bytearray, root: str, name: str) -> bool:

@@ -35,6 +35,7 @@ from gateway.services.sandbox.tree import Reach, folders_above, mount_tree
 from gateway.system import installation
 from gateway.system.launcher import Launcher
 from gateway.system.paths import is_within
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import Limits, Mount, Sandbox, guarded, hidden
 
 _MAX_NAMED = 4
@@ -74,7 +75,7 @@ class Planner:
         grant, rules, root = authority.grant, authority.rules, authority.root.path
         if is_within(os.path.realpath(self._home), root):
             raise Refused(
-                "sandbox_unavailable",
+                Reason.SANDBOX_UNAVAILABLE,
                 f"{root} holds your home directory, so a sandbox would hide nothing; "
                 "use a project's folder as the workspace",
             )

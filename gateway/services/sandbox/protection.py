@@ -24,6 +24,7 @@ from gateway.system import nofollow
 from gateway.system.directories import read_file
 from gateway.system.errors import HostError
 from gateway.system.paths import is_within
+from gateway.system.reasons import Reason
 
 # A deeper or longer folder is not searched: a mount's path must fit the kernel's limit.
 MAX_DEPTH = 64
@@ -163,7 +164,7 @@ def walk(policy: PathPolicy, root: Root, readable: list[str]) -> Search:
             continue
         except PermissionError:
             if not folder:
-                raise Refused("sandbox_unavailable", f"{root.path} cannot be listed") from None
+                raise Refused(Reason.SANDBOX_UNAVAILABLE, f"{root.path} cannot be listed") from None
             # What can be read beneath it would be mounted all the same, unsearched.
             beneath = [f for f in readable if is_within(f, f"{root.path}/{folder}".rstrip("/"))]
             found.unlisted.extend(os.path.relpath(path, root.path) for path in beneath)

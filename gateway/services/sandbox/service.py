@@ -30,6 +30,7 @@ from gateway.system.errors import HostError
 from gateway.system.launcher import Launcher
 from gateway.system.paths import GRANT_DIR_VARIABLE, GRANT_KEY_VARIABLE, is_within
 from gateway.system.private_files import make_private_directory
+from gateway.system.reasons import Reason
 from gateway.system.removal import remove_folder
 from gateway.system.sandbox import LaunchPlan, Sandbox, Unconfined
 
@@ -56,7 +57,7 @@ def start_directory(authority: Authority, cwd: str | None) -> str:
     may_roam = is_trusted and layout.checkout_within(authority.grant.workspace.path, path)
     if not is_within(path, root) and not may_roam:
         raise Denied(
-            "outside_workspace",
+            Reason.OUTSIDE_WORKSPACE,
             f"{cwd} is outside {root} (rule: a grant's terminals start in its root); "
             "use a grant of that workspace",
             Rule("root", subject=cwd),
@@ -64,7 +65,7 @@ def start_directory(authority: Authority, cwd: str | None) -> str:
     if path != root and not is_trusted:
         authority.require_read(os.path.relpath(path, root), directory=True)
     if not os.path.isdir(path):
-        raise Refused("action_failed", f"{cwd} is not a directory")
+        raise Refused(Reason.ACTION_FAILED, f"{cwd} is not a directory")
     return path
 
 

@@ -12,6 +12,7 @@ from gateway.core.rules import Rules, Scope
 from gateway.services.sandbox.mount_limit import fit
 from gateway.services.sandbox.protection import Protection, is_too_deep
 from gateway.system.paths import is_within
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import Mount, guarded
 
 
@@ -48,7 +49,7 @@ def _subtrees(root: str, trees: list[str], operation: str, scopes: tuple[Scope, 
         allowed = globs.subtrees()
         if allowed is None:
             raise Denied(
-                "globs_not_subtrees",
+                Reason.GLOBS_NOT_SUBTREES,
                 f"mounts cannot express {' '.join(globs.patterns)} (rule: a terminal needs whole "
                 f"folders); grant {holder!r} again with globs such as `src/**`",
                 Rule(operation, holder, Action.TERMINAL),

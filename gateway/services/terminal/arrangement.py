@@ -8,6 +8,7 @@ from gateway.services.terminal.lifecycle import fit_terminals
 from gateway.services.terminal.pane import Pane, Shell, Tab
 from gateway.services.terminal.pane_table import last_used, require_own
 from gateway.services.terminal.tmux_sync import TmuxSync
+from gateway.system.reasons import Reason
 
 MAX_LABEL_BYTES = 256
 
@@ -35,7 +36,7 @@ class Arrangement:
     def tab_at(self, authority: Authority, window_id: int | None, index: int) -> Tab:
         tabs = self._table.tabs_of(authority, window_id)
         if index >= len(tabs):
-            raise NotFound("target_not_found", f"window {tabs[0].window} has no tab {index}")
+            raise NotFound(Reason.TARGET_NOT_FOUND, f"window {tabs[0].window} has no tab {index}")
         return tabs[index]
 
     def own_shells(self, authority: Authority, tabs: list[Tab]) -> list[Shell]:
@@ -51,7 +52,7 @@ class Arrangement:
         async def set_name() -> None:
             # A new tmux server may have given its id to another.
             if tab not in self._table.tabs or not self.own_shells(authority, [tab]):
-                raise NotFound("target_not_found", "the tab has closed")
+                raise NotFound(Reason.TARGET_NOT_FOUND, "the tab has closed")
             await self._server.run(
                 ["set-option", "-w", "-t", tab.tmux_id, "@gatewayd_name", name.strip()],
                 ["set-option", "-wu", "-t", tab.tmux_id, "automatic-rename"],
@@ -83,7 +84,7 @@ class Arrangement:
 
     async def zoom(self, shell: Shell, zoomed: bool) -> None:
         if zoomed and len(shell.pane.tab.panes) == 1:
-            raise Refused("invalid_state", "a pane that is alone in its tab cannot be zoomed")
+            raise Refused(Reason.INVALID_STATE, "a pane that is alone in its tab cannot be zoomed")
         await self._select(shell, zoomed)
 
     async def _select(self, shell: Shell, zoomed: bool, *also: list[str]) -> None:
@@ -111,9 +112,11 @@ class Arrangement:
             await self._tmux_sync.sync()
             shell.require_open()
             if not pane.tab.layout.is_exact:
-                raise Refused("invalid_state", "no pane can be resized while one in its tab floats")
+                raise Refused(
+                    Reason.INVALID_STATE, "no pane can be resized while one in its tab floats"
+                )
             if isinstance(pane.tab.layout.tree, layout.Leaf):
-                raise Refused("invalid_state", "a pane that is not split cannot be resized")
+                raise Refused(Reason.INVALID_STATE, "a pane that is not split cannot be resized")
             tree = layout.with_share(pane.tab.layout.tree, pane.tmux_id, share)
             await self._server.run(["select-layout", "-t", pane.tmux_id, layout.render(tree)])
 

@@ -14,6 +14,7 @@ from gateway.services.sandbox.service import Sandboxes
 from gateway.services.terminal.pane import Planned, Shell
 from gateway.system.launcher import Launcher, start_failure
 from gateway.system.processes import Finished
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import LaunchPlan, Sandbox
 
 MAX_ARGV_BYTES = 32768
@@ -76,9 +77,9 @@ class Executor:
 
 def _no_directory(cwd: str) -> Refused:
     shown = readable(cwd)
-    return Refused("exec_cwd_unavailable", f"{shown} is not a directory", {"cwd": shown})
+    return Refused(Reason.EXEC_CWD_UNAVAILABLE, f"{shown} is not a directory", {"cwd": shown})
 
 
 def _not_started(argv: Sequence[str], execution: dict[str, str], cause: str | None) -> Refused:
     details = {"argv": argv, "execution": execution}
-    return Refused("exec_spawn_failed", f"the program cannot start: {cause}", details)
+    return Refused(Reason.EXEC_SPAWN_FAILED, f"the program cannot start: {cause}", details)

@@ -26,6 +26,7 @@ from gateway.services.terminal.shell_state import Run
 from gateway.services.terminal.views import PaneRead, RunOutcome, Snapshot, TaskState, WaitState
 from gateway.services.terminal.waits import Waits
 from gateway.system import process_trees, ttys
+from gateway.system.reasons import Reason
 
 _PLAINLY = Typing()
 
@@ -79,7 +80,7 @@ class PaneReader:
             self.shell.require_open()
             return found
         details = {"root_pid": pid, "reason": "the shell has gone"}
-        raise Refused("process_query_failed", "the pane's processes cannot be read", details)
+        raise Refused(Reason.PROCESS_QUERY_FAILED, "the pane's processes cannot be read", details)
 
     async def wait(self, state: WaitState, after_seq: int | None, seconds: float) -> Snapshot:
         async with self.awaited():

@@ -16,6 +16,7 @@ from gateway.services.terminal.shell_state import Run
 from gateway.services.terminal.tmux_sync import TmuxSync
 from gateway.services.terminal.views import Snapshot
 from gateway.system import ttys
+from gateway.system.reasons import Reason
 
 MAX_TEXT_BYTES = 32768
 FIRST_PROMPT_SECONDS = 10  # After this the start-up files may be waiting for input themselves.
@@ -104,7 +105,9 @@ class Keyboard:
             if not shell.state.busy:  # The line editor turns it on just after the prompt's mark.
                 await _printed_until(shell, lambda: shell.state.bracketed_paste)
             if not shell.state.bracketed_paste:
-                raise Refused("unsafe_input_mode", "the program has not turned bracketed paste on")
+                raise Refused(
+                    Reason.UNSAFE_INPUT_MODE, "the program has not turned bracketed paste on"
+                )
             data = b"\x1b[200~" + body + b"\x1b[201~"
             await _require_room(shell, max(map(len, data.split(b"\r"))))
             return await self._type(typist, shell, data, how)
@@ -184,7 +187,7 @@ async def _require_room(shell: Shell, line_bytes: int) -> None:
         await _printed_until(shell, lambda: not ttys.reads_by_line(shell.pane.tty))
         if ttys.reads_by_line(shell.pane.tty):
             raise Refused(
-                "unsafe_input_mode",
+                Reason.UNSAFE_INPUT_MODE,
                 f"the program reads whole lines, and its terminal would cut this one at "
                 f"{ttys.MAX_CANONICAL_LINE} bytes",
             )

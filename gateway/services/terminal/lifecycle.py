@@ -30,6 +30,7 @@ from gateway.system.kill import Targets, end_in_time
 from gateway.system.launcher import Launcher
 from gateway.system.paths import PANE_VARIABLE
 from gateway.system.process_identity import identify
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import LaunchPlan, Sandbox
 from gateway.system.tmux import TmuxGone, TmuxRefused
 
@@ -116,12 +117,12 @@ class PaneLifecycle:
         its_own = sum(pane.shell.grant.head is grant.head for pane in panes)
         if len(panes) >= MAX_PANES or its_own >= MAX_PANES_PER_GRANT:
             message = f"at most {MAX_PANES} panes, and {MAX_PANES_PER_GRANT} for one grant"
-            raise Refused("too_many_panes", message)
+            raise Refused(Reason.TOO_MANY_PANES, message)
 
     def _started(self, record: PaneRecord) -> Shell:
         pane = self._table.panes.get(record.id)
         if pane is None or pane.shell.stored.mark != record.mark:
-            raise Refused("action_failed", "the shell exited as soon as it started")
+            raise Refused(Reason.ACTION_FAILED, "the shell exited as soon as it started")
         return pane.shell
 
     async def open_tab(
@@ -174,7 +175,7 @@ class PaneLifecycle:
             source.require_open()
             self._require_room(authority.grant)
             if len(beside.tab.panes) >= MAX_PANES_PER_TAB:
-                raise Refused("too_many_panes", f"at most {MAX_PANES_PER_TAB} panes in a tab")
+                raise Refused(Reason.TOO_MANY_PANES, f"at most {MAX_PANES_PER_TAB} panes in a tab")
             before, way = beside.tab.layout, "-h" if across else "-v"
             words = ["split-window", way, "-t", beside.tmux_id, "-P", "-F", "#{pane_id}"]
             tmux_id = await self._start(prepared, [words])
@@ -237,7 +238,7 @@ class PaneLifecycle:
         for shell in shells:
             if program := await busy_with(shell):
                 message = f"pane {shell.pane.id} is running {program}; end that first"
-                raise Refused("confirmation_required", message, details)
+                raise Refused(Reason.CONFIRMATION_REQUIRED, message, details)
 
         async def kill() -> None:
             panes = [shell.pane for shell in shells if not shell.has_ended]

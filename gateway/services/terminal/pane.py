@@ -16,6 +16,7 @@ from gateway.services.terminal import views
 from gateway.services.terminal.escapes import Scanner
 from gateway.services.terminal.layout import Layout
 from gateway.services.terminal.shell_state import ShellState
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import Sandbox
 
 
@@ -93,10 +94,12 @@ class Shell:
         """Ask just before each command to tmux, where the pane's id may mean another shell."""
         pane = self.pane
         if pane.end:
-            raise NotFound("target_not_found", f"pane {pane.id} has {pane.end.event}")
+            raise NotFound(Reason.TARGET_NOT_FOUND, f"pane {pane.id} has {pane.end.event}")
         if self.has_ended:
             message = f"pane {pane.id} was given a new shell meanwhile"
-            raise Hidden("target_not_found", message, Rule("own_panes", subject=f"pane {pane.id}"))
+            raise Hidden(
+                Reason.TARGET_NOT_FOUND, message, Rule("own_panes", subject=f"pane {pane.id}")
+            )
 
     def record(self) -> PaneRecord:
         return msgspec.structs.replace(

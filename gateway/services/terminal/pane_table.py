@@ -18,6 +18,7 @@ from gateway.services.terminal import views
 from gateway.services.terminal.events import ShellEnded, TerminalEvent
 from gateway.services.terminal.layout import Leaf, Node
 from gateway.services.terminal.pane import Pane, Tab
+from gateway.system.reasons import Reason
 from gateway.system.tmux import TmuxGone
 
 T = TypeVar("T")
@@ -61,9 +62,11 @@ class PaneTable:
         self.require_known()
         pane, message = self.panes.get(pane_id), f"there is no pane {pane_id}"
         if pane and not self.sees(viewer, pane):
-            raise Hidden("target_not_found", message, Rule("own_panes", subject=f"pane {pane_id}"))
+            raise Hidden(
+                Reason.TARGET_NOT_FOUND, message, Rule("own_panes", subject=f"pane {pane_id}")
+            )
         if not pane or window_id not in (None, pane.tab.window):
-            raise NotFound("target_not_found", message)
+            raise NotFound(Reason.TARGET_NOT_FOUND, message)
         return pane
 
     def ended_panes(self, viewer: Authority) -> list[EndedPane]:
@@ -83,8 +86,8 @@ class PaneTable:
         which = "" if window_id is None else f" {window_id}"
         if any(tab.window == window_id and tab.panes for tab in self.tabs):
             rule = Rule("own_panes", subject=f"window{which}")
-            raise Hidden("target_not_found", f"there is no window{which}", rule)
-        raise NotFound("target_not_found", f"there is no window{which}")
+            raise Hidden(Reason.TARGET_NOT_FOUND, f"there is no window{which}", rule)
+        raise NotFound(Reason.TARGET_NOT_FOUND, f"there is no window{which}")
 
     def focused_pane(self, viewer: Authority, tab: Tab) -> Pane:
         return _focused(tab, self.visible_panes(viewer, tab))
@@ -187,7 +190,7 @@ class PaneTable:
 def require_own(viewer: Authority, pane: Pane) -> Pane:
     if not viewer.grant.governs(pane.shell.grant):
         raise Denied(
-            "target_not_found",
+            Reason.TARGET_NOT_FOUND,
             f"pane {pane.id} is a sibling's (rule: siblings only read, wait and delegate); "
             "drive it from the grant that started both",
             Rule("siblings", subject=f"pane {pane.id}"),

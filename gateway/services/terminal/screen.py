@@ -4,6 +4,7 @@ from gateway.core.errors import NotFound
 from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.server import Server
 from gateway.services.terminal.views import PaneRead
+from gateway.system.reasons import Reason
 from gateway.system.tmux import TmuxGone, TmuxRefused
 
 MAX_LINES = 2000
@@ -23,7 +24,7 @@ async def read_pane(server: Server, shell: Shell, lines: int) -> PaneRead:
                 ["display-message", "-p", "-t", pane.tmux_id, "#{history_size} #{pane_height}"],
             )
         except (TmuxRefused, TmuxGone):
-            raise NotFound("target_not_found", f"pane {pane.id} has ended") from None
+            raise NotFound(Reason.TARGET_NOT_FOUND, f"pane {pane.id} has ended") from None
         history, pane.height = map(int, sizes.split())
     returned = min(lines, history + height)
     text = b"\n".join([row.rstrip(b" ") for row in rows])
@@ -60,6 +61,6 @@ async def on_view(server: Server, shell: Shell) -> tuple[list[str], str]:
             ["display-message", "-p", "-t", shell.pane.tmux_id, "#{pane_title}"],
         )
     except (TmuxRefused, TmuxGone):
-        raise NotFound("target_not_found", f"pane {shell.pane.id} has ended") from None
+        raise NotFound(Reason.TARGET_NOT_FOUND, f"pane {shell.pane.id} has ended") from None
     texts = [row.decode(errors="ignore").rstrip() for row in (*rows, b"".join(title))]
     return texts[:-1], texts[-1]

@@ -32,6 +32,7 @@ from gateway.services.terminal.tmux_sync import TmuxSync
 from gateway.services.terminal.views import AgentView, Snapshot, TaskState
 from gateway.services.terminal.waits import Waits
 from gateway.system.launcher import Launcher
+from gateway.system.reasons import Reason
 from gateway.system.tmux import TmuxGone
 
 T = TypeVar("T")
@@ -109,14 +110,14 @@ class Terminals:
         """For the admin socket, where a pane's id is all that names the workspace."""
         if pane := self._table.panes.get(pane_id):
             return pane.shell.grant.owner
-        raise NotFound("target_not_found", f"there is no pane {pane_id}")
+        raise NotFound(Reason.TARGET_NOT_FOUND, f"there is no pane {pane_id}")
 
     def very_own(self, authority: Authority, pane_id: int) -> PaneReader:
         """A pane of the grant itself, and not of a descendant."""
         pane = self.reader(authority, pane_id)
         if pane.grant is not authority.grant:
             rule = Rule("own_panes", subject=f"pane {pane_id}")
-            raise Hidden("target_not_found", f"there is no pane {pane_id}", rule)
+            raise Hidden(Reason.TARGET_NOT_FOUND, f"there is no pane {pane_id}", rule)
         return pane
 
     def has_panes(self, grant: Grant) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gateway.core.errors import Refused
 from gateway.system.programs import Programs
+from gateway.system.reasons import Reason
 
 SHELLS = frozenset({"bash", "zsh", "fish", "sh", "dash", "nu", "pwsh"})
 MARK_VARIABLE = "GATEWAYD_MARK"  # The scripts unset it, so no later program inherits it.
@@ -28,7 +29,7 @@ def find_shell(programs: Programs, wanted: str | None, default: str) -> str:
     if name == default:
         programs.refuse_planted(default)
     known = ", ".join(sorted(filter(programs.find, SHELLS)))
-    raise Refused("invalid_shell", f"there is no shell {name!r}; installed are: {known}")
+    raise Refused(Reason.INVALID_SHELL, f"there is no shell {name!r}; installed are: {known}")
 
 
 def integrate(program: str, mark: str, environ: Mapping[str, str]) -> ShellCommand:

@@ -17,19 +17,24 @@ from gateway.services.terminal.shell_state import Run
 from gateway.services.terminal.tmux_sync import TmuxSync
 from gateway.services.terminal.views import Lifecycle, RunOutcome, Snapshot, WaitState
 from gateway.system import process_trees
+from gateway.system.reasons import Reason
 
 SUBSCRIBER_QUEUE = 16
 START_SECONDS = 3
 _STILL_SECONDS = 0.5
 _UNKNOWN_OUTCOMES = {
-    "command_start_not_observed": ("shell_integration_unavailable", "the shell ran no command"),
-    "exit_code_not_reported": ("exit_code_unavailable", "the shell gave no exit code"),
-    "pane_or_run_disappeared": ("run_aborted", "the pane ended before the command did"),
+    "command_start_not_observed": (
+        Reason.SHELL_INTEGRATION_UNAVAILABLE,
+        "the shell ran no command",
+    ),
+    "exit_code_not_reported": (Reason.EXIT_CODE_UNAVAILABLE, "the shell gave no exit code"),
+    "pane_or_run_disappeared": (Reason.RUN_ABORTED, "the pane ended before the command did"),
 }
 
 
 def has_ended(end: Lifecycle) -> Refused:
-    return Refused(f"pane_{end.event}", f"pane {end.pane_id} has {end.event}", end)
+    reason = Reason.PANE_CLOSED if end.event == "closed" else Reason.PANE_EXITED
+    return Refused(reason, f"pane {end.pane_id} has {end.event}", end)
 
 
 class Waits:
@@ -59,7 +64,7 @@ class Waits:
         with trio.move_on_after(seconds):
             return await self._table.until(check)
         details = {**pane.place, "after_seq": after_seq, "observed_state_change_seq": pane.seq}
-        raise Refused("timeout", f"pane {pane.id} is {pane.task_state}, not {state}", details)
+        raise Refused(Reason.TIMEOUT, f"pane {pane.id} is {pane.task_state}, not {state}", details)
 
     async def start_run(
         self, typist: Authority, shell: Shell, command: str
@@ -69,10 +74,12 @@ class Waits:
 
         def require_idle_shell() -> None:
             if shell.state.busy or shell.agent:
-                raise Refused("run_in_progress", f"pane {pane.id} is running something", pane.place)
+                raise Refused(
+                    Reason.RUN_IN_PROGRESS, f"pane {pane.id} is running something", pane.place
+                )
             if not shell.state.reports:
                 raise Refused(
-                    "shell_integration_unavailable",
+                    Reason.SHELL_INTEGRATION_UNAVAILABLE,
                     "this shell reports no exit codes, so nothing was typed; use a prompt",
                     pane.place,
                 )
@@ -95,7 +102,9 @@ class Waits:
             await self._table.until(lambda: run.outcome)
         if run.outcome is None:
             reason, phase = (
-                ("timeout", "started") if run.started else ("run_start_timeout", "submitted")
+                (Reason.TIMEOUT, "started")
+                if run.started
+                else (Reason.RUN_START_TIMEOUT, "submitted")
             )
             details = {**pane.place, "run_id": run.id, "phase": phase}
             raise Refused(reason, f"run {run.id} has not ended; it goes on", details)
@@ -125,7 +134,7 @@ class Waits:
             with trio.move_on_after(START_SECONDS):
                 await self._table.until(lambda: run.outcome)
             message = "fish took the line for unfinished, so it was cancelled; use fish's syntax"
-        raise Refused("run_not_started", message, details)
+        raise Refused(Reason.RUN_NOT_STARTED, message, details)
 
     @contextmanager
     def subscribe(

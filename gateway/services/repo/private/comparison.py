@@ -17,6 +17,7 @@ from gateway.services.repo.private.ledger import Ledger, Sides
 from gateway.services.repo.private.objects import Delivery
 from gateway.services.repo.private.refs import Plan, Refs
 from gateway.system import nofollow
+from gateway.system.reasons import Reason
 
 MAX_CHANGED_REFS = 10_000  # By the sandbox, between two comparisons.
 MAX_TRIED_ALONE = 64  # Of the commits that did not pass the check together.
@@ -53,7 +54,7 @@ class Comparison:
         )
         indexes = self._inside_index, self._outside_index
         if as_of_one_moment and any(copy.is_outdated() for copy in indexes):
-            raise Refused("git_busy", "an index is changing")
+            raise Refused(Reason.GIT_BUSY, "an index is changing")
 
     async def fill(self) -> None:
         """Make a new directory's side the same as the user's."""
@@ -98,7 +99,9 @@ class Comparison:
             edited = await in_thread(index.edited_by_user, top, beyond, self._outside_index)
         tips = refs.wanted_outside(ledger, inside, outside, directory.name)
         if len(tips) > MAX_CHANGED_REFS:
-            raise Refused("too_many_refs", f"the sandbox has changed over {MAX_CHANGED_REFS} refs")
+            raise Refused(
+                Reason.TOO_MANY_REFS, f"the sandbox has changed over {MAX_CHANGED_REFS} refs"
+            )
         changed = refs.differing(inside.values, outside.values)
         known = {outside.commit or "", *(outside.values.get(ref, "") for ref in changed)}
         delivery = Delivery(directory, [commit for commit in known if commit.strip("0").isalnum()])
@@ -171,7 +174,9 @@ class Comparison:
             await copy.build(staged.paths, staged.rows)
             # `git add -N` makes one of a file that has become a repository meanwhile.
             if set(await in_thread(index.gitlinks, copy.rows())).difference(before):
-                raise Refused("git_busy", "a file became a repository while it was being staged")
+                raise Refused(
+                    Reason.GIT_BUSY, "a file became a repository while it was being staged"
+                )
 
     async def _is_ancestor(self, older: str, newer: str) -> bool:
         if older == newer:

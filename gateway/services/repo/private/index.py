@@ -36,6 +36,7 @@ from gateway.services.repo.private.directory import WORKSHOP, PrivateDirectory
 from gateway.system import nofollow
 from gateway.system.paths import is_within
 from gateway.system.private_files import write_private_file
+from gateway.system.reasons import Reason
 
 _MAX_NAMES = 4096
 Side = Literal["inside", "outside"]
@@ -75,7 +76,7 @@ class IndexCopy:
             return
         copied = index_file.copy_out(self._git_dir, self.copy)
         if not as_it_is_now and copied != self.signature:
-            raise Refused("git_busy", f"{self._file} is changing")
+            raise Refused(Reason.GIT_BUSY, f"{self._file} is changing")
         self.signature = copied
 
     def _noted(self) -> Rows:

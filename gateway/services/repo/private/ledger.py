@@ -7,6 +7,7 @@ import msgspec
 
 from gateway.core.errors import Refused
 from gateway.system.private_files import write_private_file
+from gateway.system.reasons import Reason
 
 VERSION = 1
 
@@ -61,7 +62,9 @@ class Ledger(msgspec.Struct):
         try:
             stored = json.loads(file.read_bytes())
             if stored["version"] > VERSION:
-                raise Refused("newer_format", f"{file} is of a newer gatewayd; upgrade to use it")
+                raise Refused(
+                    Reason.NEWER_FORMAT, f"{file} is of a newer gatewayd; upgrade to use it"
+                )
             return msgspec.convert(stored, cls)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None

@@ -12,6 +12,7 @@ from gateway.services.repo.locks import locked
 from gateway.services.repo.private.directory import PrivateDirectory
 from gateway.services.repo.private.refs import HEADS, NOT_SHARED, SYMBOLIC, Refs
 from gateway.system import nofollow
+from gateway.system.reasons import Reason
 
 MAX_STASHES = 1024
 _MAX_HEAD_BYTES = 4096
@@ -55,7 +56,7 @@ async def read_outside(directory: PrivateDirectory) -> Refs:
         elif branch:
             elsewhere[branch] = folder
     if not head:
-        raise Refused("not_a_git_worktree", f"Git does not list {checkout.top} as a worktree")
+        raise Refused(Reason.NOT_A_GIT_WORKTREE, f"Git does not list {checkout.top} as a worktree")
     names = nofollow.names(f"{checkout.common}/worktrees", _MAX_WORKTREES)
     for git_dir in {checkout.common, *(f"{checkout.common}/worktrees/{name}" for name in names)}:
         if git_dir != checkout.git_dir and (branch := _returns_to(git_dir)):
@@ -74,7 +75,7 @@ async def read_inside(directory: PrivateDirectory) -> Refs:
     head = _inside_head(directory)
     listing = os.fsdecode(output(await directory.inside(_LIST)))
     if head != _inside_head(directory) or not _HEAD.fullmatch(head):
-        raise Refused("git_query_failed", "the sandbox's HEAD is changing, or is damaged")
+        raise Refused(Reason.GIT_QUERY_FAILED, "the sandbox's HEAD is changing, or is damaged")
     log = nofollow.read_end(f"{directory.folder}/logs/refs/stash", _MAX_REFLOG_BYTES)
     stashes = re.findall(r"^[0-9a-f]+ ([0-9a-f]{40,64}) ", os.fsdecode(log), re.MULTILINE)
     return Refs(_parse(listing), head, stashes[-MAX_STASHES:])
@@ -136,7 +137,7 @@ async def change_inside(
     if head:
         with locked(f"{directory.git_dir}/HEAD"):
             if _inside_head(directory) != now.head:
-                raise Refused("git_query_failed", "the sandbox's HEAD is changing")
+                raise Refused(Reason.GIT_QUERY_FAILED, "the sandbox's HEAD is changing")
             nofollow.write(f"{directory.git_dir}/HEAD", os.fsencode(f"{head}\n"))
     values = {**now.values, **{ref: value or "" for ref, value in changes.items()}}
     commit = Refs(values, head or now.head).commit

@@ -23,6 +23,7 @@ from gateway.services.repo.user_config import UserConfig
 from gateway.system import nofollow
 from gateway.system.directories import signature
 from gateway.system.private_files import write_private_file
+from gateway.system.reasons import Reason
 
 MAX_FILES = 1024  # Hooks, and what they keep beside them.
 MAX_FILE_BYTES = 64 << 20
@@ -100,7 +101,7 @@ async def _merge_config(
         merged += [entry for entry in now if entry.key in changed]
     with locked(file):
         if nofollow.read(file, _MAX_CONFIG_BYTES) != content:
-            raise Refused("git_busy", "the sandbox's Git config is changing")
+            raise Refused(Reason.GIT_BUSY, "the sandbox's Git config is changing")
         nofollow.write(file, os.fsencode(config_entries.render(merged)))
 
 

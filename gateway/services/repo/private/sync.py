@@ -19,6 +19,7 @@ from gateway.services.repo.private.refs import Refs
 from gateway.system import nofollow
 from gateway.system.errors import HostError
 from gateway.system.folder_events import FolderEvents
+from gateway.system.reasons import Reason
 
 MAX_WATCHED_FOLDERS = 1024  # For each side. Past it, changes are found only when a call ends.
 _MAX_ENTRIES = 200_000
@@ -133,7 +134,7 @@ class Sync:
             try:
                 await self.bring_into_step()
             except (GatewayError, HostError, OSError) as error:
-                is_busy = isinstance(error, Refused) and error.reason == "git_busy"
+                is_busy = isinstance(error, Refused) and error.reason == Reason.GIT_BUSY
                 if not (in_background and is_busy):
                     self.report(
                         "git.out_of_step",
