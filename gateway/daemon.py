@@ -42,6 +42,7 @@ from gateway.services.agents.service import Agents, open_agents
 from gateway.services.checks.process import Services as ProviderServices
 from gateway.services.checks.service import Checks, open_checks
 from gateway.services.files.writes import Writer
+from gateway.services.grant_processes import open_grant_processes
 from gateway.services.grants.service import Grants, open_grants
 from gateway.services.grants.workspaces import Workspaces
 from gateway.services.history.service import History, open_history
@@ -50,7 +51,6 @@ from gateway.services.network.service import Networks, open_networks
 from gateway.services.notices import open_notices
 from gateway.services.repo.service import open_repositories
 from gateway.services.sandbox.daemon_access import DaemonAccess
-from gateway.services.sandbox.processes import open_grant_processes
 from gateway.services.sandbox.service import open_sandboxes
 from gateway.services.sandbox.watch import SandboxWatch, open_sandbox_watch
 from gateway.services.terminal.service import Terminals, open_terminals

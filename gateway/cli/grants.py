@@ -208,7 +208,7 @@ def _revoke_all(workspace: str | None, forget: bool) -> list[Revoked]:
 def _revoke_all_without_daemon(cause: ClientError) -> list[Revoked]:
     import trio
 
-    from gateway.services.sandbox.processes import end_all_without_daemon, kill_all
+    from gateway.services.grant_processes import end_all_without_daemon, kill_all
     from gateway.system.lock import lock_holder
 
     if not isinstance(cause, NotRunning) or lock_holder(Paths().state):

@@ -17,7 +17,7 @@ from gateway.core.config import Action, Profile
 from gateway.core.errors import Denied, Ended, Invalid, Refused, StorageError
 from gateway.core.methods import Effect, MethodTable, Who
 from gateway.core.registry import MAX_DEPTH, Follower, NewGrant
-from gateway.services.sandbox.processes import open_grant_processes
+from gateway.services.grant_processes import open_grant_processes
 from gateway.system import libc
 from gateway.system.peers import Peer
 

@@ -25,9 +25,9 @@ from gateway.core.tasks import Tasks, open_tasks
 from gateway.services.agents.kinds import kind_called
 from gateway.services.agents.wiring import AgentLaunch, Wiring
 from gateway.services.files.why import beneath, explain_access
+from gateway.services.grant_processes import GrantProcesses
 from gateway.services.history.service import History
 from gateway.services.network.service import vet_options
-from gateway.services.sandbox.processes import GrantProcesses
 from gateway.services.sandbox.service import Sandboxes
 from gateway.services.sandbox.shell_access import ShellAccess
 from gateway.services.terminal.service import Terminals

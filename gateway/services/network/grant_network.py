@@ -25,13 +25,13 @@ from gateway.core.hosts import (
 )
 from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks
+from gateway.services.grant_processes import GrantProcesses
 from gateway.services.network.keys import HiddenKeys
 from gateway.services.network.questions import Questions
 from gateway.services.network.record import NetworkRecord
 from gateway.services.network.trust import Issuer, Trust
 from gateway.services.network.upstream import Route, Upstream
 from gateway.services.notices import Notices, Place
-from gateway.services.sandbox.processes import GrantProcesses
 from gateway.system import tcp
 from gateway.system.launcher import Launcher
 from gateway.system.network_namespace import NetworkNamespace

@@ -7,8 +7,8 @@ from contextlib import closing, suppress
 import trio
 
 from gateway.core.errors import NotFound, Refused, Unavailable
+from gateway.services.grant_processes import GrantProcesses
 from gateway.services.network.grant_network import GrantNetwork
-from gateway.services.sandbox.processes import GrantProcesses
 from gateway.system import tcp
 from gateway.system.errors import HostError
 from gateway.system.network_namespace import listening_sockets, member_of

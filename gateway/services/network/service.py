@@ -21,6 +21,7 @@ from gateway.core.registry import Follower, Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import open_tasks
+from gateway.services.grant_processes import GrantProcesses
 from gateway.services.network.grant_network import (
     MAX_CONNECTIONS,
     PROXY_PORT,
@@ -34,7 +35,6 @@ from gateway.services.network.published_ports import PublishedPorts
 from gateway.services.network.trust import Issuer
 from gateway.services.network.upstream import PROXY_VARIABLES, proxies_in, without_passwords
 from gateway.services.notices import Notices
-from gateway.services.sandbox.processes import GrantProcesses
 from gateway.system.launcher import Launcher
 from gateway.system.reasons import Reason
 from gateway.system.sandbox import Sandbox

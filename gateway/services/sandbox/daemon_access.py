@@ -16,7 +16,7 @@ from gateway.core.audit import AuditLog
 from gateway.core.grants import Grant
 from gateway.core.registry import Registry
 from gateway.core.settings import Settings
-from gateway.services.sandbox.processes import GrantProcesses
+from gateway.services.grant_processes import GrantProcesses
 from gateway.system import installation, toolchains
 from gateway.system.errors import HostError
 from gateway.system.kill import is_running

@@ -15,7 +15,7 @@ from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import Tasks
 from gateway.core.text import readable
-from gateway.services.sandbox.processes import GrantProcesses
+from gateway.services.grant_processes import GrantProcesses
 from gateway.services.sandbox.service import Sandboxes, start_directory
 from gateway.services.terminal import layout
 from gateway.services.terminal.activity import storing

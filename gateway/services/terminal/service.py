@@ -14,8 +14,8 @@ from gateway.core.registry import Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import open_tasks
+from gateway.services.grant_processes import GrantProcesses
 from gateway.services.repo.service import Repositories
-from gateway.services.sandbox.processes import GrantProcesses
 from gateway.services.sandbox.service import Sandboxes
 from gateway.services.sandbox.watch import SandboxWatch
 from gateway.services.terminal.arrangement import Arrangement

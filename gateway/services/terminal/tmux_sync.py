@@ -15,8 +15,8 @@ from gateway.core.registry import Follower, Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import Tasks
+from gateway.services.grant_processes import GrantProcesses
 from gateway.services.repo.service import Repositories
-from gateway.services.sandbox.processes import GrantProcesses
 from gateway.services.terminal import layout
 from gateway.services.terminal.activity import Activity, marking_root, storing
 from gateway.services.terminal.events import ShellEnded
