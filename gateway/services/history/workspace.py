@@ -15,7 +15,7 @@ from gateway.core.audit import AuditLog
 from gateway.core.errors import GatewayError
 from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks
-from gateway.services.history.records import Checkpoint, Reason, Series, Snapshot
+from gateway.services.history.records import Checkpoint, Occasion, Series, Snapshot
 from gateway.services.history.snapshots import Snapshots
 from gateway.services.history.store import Store
 from gateway.services.history.trees import Trees
@@ -235,7 +235,7 @@ class WorkspaceHistory:
 
 
 def new_checkpoint(
-    series: Series, reason: Reason, snapshot: Snapshot, *, begins_work: bool
+    series: Series, reason: Occasion, snapshot: Snapshot, *, begins_work: bool
 ) -> Checkpoint:
     return Checkpoint(
         series=series.key,
