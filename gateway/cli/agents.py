@@ -5,8 +5,7 @@ import time
 from contextlib import suppress
 from typing import Annotated, Any
 
-from cyclopts import App, Parameter
-
+from gateway.cli.arguments import Parameter, UsageError
 from gateway.cli.changes import summarize
 from gateway.cli.first_use import on_first_use
 from gateway.cli.grants import revoke
@@ -22,7 +21,6 @@ from gateway.cli.options import (
     ReadGlobs,
     Timeout,
     Ttl,
-    UsageError,
     Workspace,
     WriteGlobs,
     environment,
@@ -40,15 +38,7 @@ from gateway.planes.admin.wire import AgentInfo
 from gateway.services.terminal.views import WaitState
 from gateway.system.paths import GRANT_DIR_VARIABLE
 
-app = App(
-    name="agent", help="Start coding agents, each under a grant of its own, and talk to them."
-)
-
-app.command("gateway.cli.agent_log:log", name="log", help="Show what it did, turn by turn.")
-app.command("gateway.cli.merge:merge", name="merge", help="Merge its branch, and remove it.")
-app.command("gateway.cli.merge:discard", name="discard", help="Remove it, with its fork.")
-
-_MAY_BE_DASH = Parameter(allow_leading_hyphen=True)
+_MAY_BE_DASH = Parameter(may_start_with_dash=True)
 _RESTART_SECONDS, _RETRY_SECONDS = 60, 0.2
 _DAEMON_HAS_GONE = ("not_running", "connection_lost", "shutting_down")
 _ENDED_BY_ITSELF = "pane_exited"  # As after a reboot. `agent stop` closes the pane.
@@ -91,13 +81,12 @@ def _owners_environment() -> dict[str, str] | None:
     return None if GRANT_DIR_VARIABLE in os.environ else environment()
 
 
-@app.command
 def start(
     kind: str,
     /,
     *arguments: str,
     name: str | None = None,
-    prompt: Annotated[str | None, _MAY_BE_DASH] = None,
+    prompt: str | None = None,
     worktree: bool = False,
     base: str | None = None,
     branch: str | None = None,
@@ -150,7 +139,6 @@ def start(
             raise ClientError(error.code, f"the prompt was not sent: {error}") from None
 
 
-@app.command
 def resume(
     name: str | None = None,
     /,
@@ -212,7 +200,6 @@ def _was_lost(agent: AgentInfo) -> bool:
     return agent.state == _ENDED_BY_ITSELF and agent.session_id is not None
 
 
-@app.command(name="list")
 def list_all(
     *, all: bool = False, everywhere: bool = False, workspace: Workspace = ".", json: Json = False
 ) -> None:
@@ -260,7 +247,6 @@ def last_turn(agent: AgentInfo) -> str | None:
     return f"failed: {agent.reason}" if agent.reason else agent.outcome
 
 
-@app.command
 def read(name: str, /, *, lines: int = 120, workspace: Workspace = ".", json: Json = False) -> None:
     """Print the last lines of the agent's screen."""
     found = terminals(workspace).call(
@@ -276,7 +262,6 @@ def _send(workspace: str, agent: str, text: str) -> dict[str, Any]:
     return sent
 
 
-@app.command
 def send(
     name: str,
     text: Annotated[str, _MAY_BE_DASH],
@@ -299,7 +284,6 @@ def send(
         print_json(sent["action"] | {"state_change_seq": pane["state_change_seq"]})
 
 
-@app.command
 def answer(name: str, /, *keys: str, workspace: Workspace = ".", json: Json = False) -> None:
     """Press keys in the dialog that the agent shows. `agent read` prints it.
 
@@ -316,7 +300,6 @@ def answer(name: str, /, *keys: str, workspace: Workspace = ".", json: Json = Fa
         print_json(after)
 
 
-@app.command
 def wait(
     *names: str,
     any: bool = False,
@@ -374,7 +357,6 @@ def _wait_across_restarts(
         time.sleep(_RETRY_SECONDS)  # Nothing tells a sandbox that a daemon has started.
 
 
-@app.command
 def delegate(
     name: str,
     text: Annotated[str, _MAY_BE_DASH],
@@ -404,7 +386,6 @@ def delegate(
         say(f"{delegation['task_id']}: the result will arrive as a message when {name} is done")
 
 
-@app.command
 def stop(name: str, /, *, workspace: Workspace = ".", json: Json = False) -> None:
     """End the agent, its grant and its processes. Its worktree is kept."""
     if not any(agent.name == name for agent in agents_in(workspace)):

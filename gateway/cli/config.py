@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from cyclopts import App
 
 from gateway.cli.options import Json
 from gateway.cli.output import complain, print_json, say
@@ -20,8 +19,6 @@ from gateway.system.paths import Paths
 from gateway.system.writable_places import WritablePlaces
 
 _SECONDS = 5
-
-app = App(name="config", help="Show or check the config. `gatewayd reload` applies it.")
 
 
 def named_file(given: Path | None) -> Path | None:
@@ -39,7 +36,6 @@ def _without_nulls(value: Any) -> Any:
     return {key: _without_nulls(item) for key, item in value.items() if item is not None}
 
 
-@app.command
 def show(file: Path | None = None, /, *, json: Json = False) -> None:
     """Print every setting, with the defaults filled in."""
     file = named_file(file)
@@ -78,7 +74,6 @@ def dropped_mounts(config: Config) -> list[str]:
     return lines
 
 
-@app.command
 def check(file: Path | None = None, /) -> None:
     """Fail, naming the key, if the config has a mistake."""
     file = named_file(file)

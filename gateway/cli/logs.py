@@ -9,8 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal
 
-from cyclopts import Parameter
-
+from gateway.cli.arguments import Parameter
 from gateway.cli.options import Json, seconds
 from gateway.cli.output import plain, print_json, print_table
 from gateway.client import ClientError
@@ -32,8 +31,8 @@ def log_file() -> Path:
 
 def logs(
     *,
-    follow: Annotated[bool, Parameter(name=["--follow", "-f"])] = False,
-    lines: Annotated[int | None, Parameter(name=["--lines", "-n"])] = None,
+    follow: Annotated[bool, Parameter(short="-f")] = False,
+    lines: Annotated[int | None, Parameter(short="-n")] = None,
     since: str | None = None,
     grant: str | None = None,
     plane: Literal["pi", "nebula", "ee", "asp", "admin", "net"] | None = None,

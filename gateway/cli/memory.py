@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
-from cyclopts import App, Parameter
 
+from gateway.cli.arguments import Parameter
 from gateway.cli.first_use import on_first_use
 from gateway.cli.options import Json, Workspace
 from gateway.cli.output import complain, print_json, say
@@ -17,7 +17,6 @@ from gateway.core.errors import invalid_params
 from gateway.services.memory.maintenance import Line, read_lines
 from gateway.services.memory.model import Kind, Mode
 
-app = App(name="memory", help="Keep and find what agents have learned.")
 Kinds = Annotated[tuple[Kind, ...], Parameter(help="Only this kind. Repeatable.")]
 Budget = Annotated[int, Parameter(help="The most tokens to print.")]
 Author = Annotated[str | None, Parameter(help="All that this grant wrote, with `--generation`.")]
@@ -67,7 +66,6 @@ def _print_pack(pack: dict[str, Any], *, json: bool) -> None:
         complain("no memory is about that")
 
 
-@app.command
 def remember(
     text: str,
     /,
@@ -109,7 +107,6 @@ def remember(
     print_json(stored) if json else print(stored["id"])
 
 
-@app.command
 def search(
     *query: str,
     limit: int = 10,
@@ -133,7 +130,6 @@ def search(
         complain(f"searched by words only: the embedding model is {found['embeddings']}")
 
 
-@app.command
 def recall(
     *path: str,
     symbol: tuple[str, ...] = (),
@@ -148,7 +144,6 @@ def recall(
     )
 
 
-@app.command
 def context(
     task: str,
     /,
@@ -165,7 +160,6 @@ def context(
     )
 
 
-@app.command(name="list")
 def list_all(
     *,
     limit: int = 50,
@@ -194,7 +188,6 @@ def _mark(
     print_json({done: count}) if json else print(f"{count} {done}")
 
 
-@app.command
 def forget(
     *id: str,
     grant: Author = None,
@@ -206,7 +199,6 @@ def forget(
     _mark(id, grant, generation, workspace, json, "forgotten")
 
 
-@app.command
 def restore(
     *id: str,
     grant: Author = None,
@@ -218,7 +210,6 @@ def restore(
     _mark(id, grant, generation, workspace, json, "restored")
 
 
-@app.command
 def export(*, workspace: Workspace = ".") -> None:
     """Print every memory as JSON Lines."""
     after = 0
@@ -230,9 +221,8 @@ def export(*, workspace: Workspace = ".") -> None:
             print_json(record)
 
 
-@app.command(name="import")
 def import_(
-    file: Annotated[str, Parameter(allow_leading_hyphen=True)] = "-",
+    file: Annotated[str, Parameter(may_start_with_dash=True)] = "-",
     /,
     *,
     workspace: Workspace = ".",

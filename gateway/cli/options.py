@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Annotated
 
-from cyclopts import Parameter
-
+from gateway.cli.arguments import Parameter, UsageError
 from gateway.client import AdminClient
 from gateway.core.errors import invalid_params
 from gateway.core.text import readable
@@ -66,10 +65,6 @@ def seconds(duration: str) -> float:
 
 def milliseconds(duration: str) -> int:
     return max(1, round(seconds(duration) * 1000))
-
-
-class UsageError(Exception):
-    """A command line that its parser lets through, and that cannot be meant."""
 
 
 def refuse_stray_words(words: Sequence[str], *, needs_dashes: bool = False) -> None:

@@ -4,8 +4,6 @@ import os
 import sys
 from typing import NoReturn
 
-from cyclopts import App
-
 from gateway.cli.first_use import on_first_use
 from gateway.cli.options import Json, Timeout, Workspace, milliseconds, refuse_stray_words
 from gateway.cli.output import print_json, print_table, say
@@ -16,8 +14,6 @@ from gateway.services.terminal.views import WaitState
 from gateway.system.paths import Paths
 from gateway.system.programs import Programs
 from gateway.system.writable_places import WritablePlaces
-
-app = App(name="pane", help="Open, drive and read terminals.")
 
 
 def attach(pane: str | None = None, /, *, workspace: Workspace = ".") -> NoReturn:
@@ -36,7 +32,6 @@ def attach(pane: str | None = None, /, *, workspace: Workspace = ".") -> NoRetur
     os.execve(argv[0], argv, {k: v for k, v in env.items() if k != "TMUX"})
 
 
-@app.command(name="list")
 def list_all(*, workspace: Workspace = ".", json: Json = False) -> None:
     """List the panes."""
     panes = terminals(workspace).panes()
@@ -48,7 +43,6 @@ def list_all(*, workspace: Workspace = ".", json: Json = False) -> None:
     print_table([("PANE", "WINDOW", "TAB", "STATE", "RUNNING", "DIRECTORY"), *rows])
 
 
-@app.command
 def new(
     *,
     cwd: str | None = None,
@@ -68,7 +62,6 @@ def new(
     print_json(action) if json else print(action["pane_id"])
 
 
-@app.command
 def run(
     pane: int,
     /,
@@ -102,7 +95,6 @@ def run(
     return int(ended["exit_code"])
 
 
-@app.command
 def send(
     pane: int,
     text: str | None = None,
@@ -137,7 +129,6 @@ def send(
         print_json(sent["action"] | {"state_change_seq": seq})
 
 
-@app.command
 def read(pane: int, /, *, lines: int = 120, workspace: Workspace = ".", json: Json = False) -> None:
     """Print the pane's last lines."""
     found = terminals(workspace).call(
@@ -146,7 +137,6 @@ def read(pane: int, /, *, lines: int = 120, workspace: Workspace = ".", json: Js
     print_json(found) if json else say(last_lines(found, lines))
 
 
-@app.command
 def wait(
     pane: int,
     /,
@@ -169,7 +159,6 @@ def wait(
     print_json(found) if json else print(found["task_state"])
 
 
-@app.command
 def close(pane: int, /, *, workspace: Workspace = ".", json: Json = False) -> None:
     """Close a pane, unless a program is running in it."""
     action = terminals(workspace).call("pane.close", pane_id=pane)["action"]

@@ -1,13 +1,13 @@
 """`gatewayd pi`. A session has the name and the generation of its grant."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
 
-from cyclopts import App, Parameter
-
+from gateway.cli.arguments import Parameter
 from gateway.cli.grants import describe_ended
 from gateway.cli.options import (
     Json,
@@ -25,15 +25,18 @@ from gateway.client.pi_daemon import PiDaemon
 from gateway.core.errors import invalid_params
 from gateway.planes.admin.wire import Granted, GrantInfo
 
-app = App(name="pi", help="Open sessions on a running Pi Daemon, each under a grant of its own.")
 Socket = Annotated[
     str | None,
     Parameter(
-        help="Pi Daemon's control socket. By default, the one in its usual places.",
-        env_var="GATEWAYD_PI_DAEMON_SOCKET",
+        help="Pi Daemon's control socket. By default `$GATEWAYD_PI_DAEMON_SOCKET`, or else the one "
+        "in its usual places."
     ),
 ]
 _MAX_GENERATIONS_BEHIND = 256
+
+
+def _connect(socket: str | None) -> PiDaemon:
+    return PiDaemon(socket or os.environ.get("GATEWAYD_PI_DAEMON_SOCKET"))
 
 
 def _claim(admin: AdminClient, name: str, generation: int | None) -> GrantInfo | None:
@@ -76,7 +79,6 @@ def _open_past_pi(
     )
 
 
-@app.command(name="open")
 def open_session(
     name: str,
     /,
@@ -104,7 +106,7 @@ def open_session(
     if model is not None and not (provider and model_id):
         raise invalid_params("give the model as PROVIDER/ID")
     chosen = {"provider": provider, "id": model_id} if model else None
-    admin, pi = AdminClient(workspace), PiDaemon(socket)
+    admin, pi = AdminClient(workspace), _connect(socket)
     options: dict[str, Any] = {"profile": profile, "read": read, "write": write, "replace": replace}
     options |= {"ttl_seconds": None if ttl is None else seconds(ttl), "pi_host": pi.handshake()}
     grant = partial(admin.grant, name, **options)
@@ -136,10 +138,9 @@ def open_session(
         say(f"opened {made.name}, generation {made.generation}, in {made.root}")
 
 
-@app.command
 def prompt(
     name: str,
-    text: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    text: Annotated[str, Parameter(may_start_with_dash=True)],
     /,
     *,
     timeout: Timeout = "1h",
@@ -153,7 +154,7 @@ def prompt(
         name: The session.
         text: The prompt, or `-` to read it from standard input.
     """
-    pi, wait = PiDaemon(socket), max(0.001, seconds(timeout))
+    pi, wait = _connect(socket), max(0.001, seconds(timeout))
     if (generation := pi.generation(name)) is None:
         raise ClientError(
             "session_not_found",
@@ -170,7 +171,6 @@ def prompt(
     print_json(result) if json else say(result.get("text", ""))
 
 
-@app.command
 def close(
     name: str,
     /,
@@ -194,7 +194,7 @@ def close(
             raise
     if revoked and not json:
         say(f"revoked {name}, generation {revoked.generation}: {describe_ended(revoked)}")
-    pi = PiDaemon(socket)
+    pi = _connect(socket)
     generation = pi.generation(name)
     _claim(admin, name, generation)
     if generation is None and (delete or not revoked):

@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter
-
+from gateway.cli.arguments import Parameter
 from gateway.cli.output import complain, print_table
 from gateway.planes.admin.wire import Status, WorkspaceInfo
 

@@ -9,12 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
-from cyclopts import App
 
 from gateway.cli.output import say
 from gateway.system.paths import Paths
 
-app = App(name="service", help="Install the systemd user unit.")
 UNIT = """\
 [Unit]
 Description=gatewayd: files, terminals, memory and checks for coding agents
@@ -66,7 +64,6 @@ def is_installed_for(paths: Paths) -> bool:
     return Paths(given).home == paths.home
 
 
-@app.command
 def install() -> None:
     """Write the unit, with this installation and this PATH. It is not enabled or started."""
     unit = unit_file()

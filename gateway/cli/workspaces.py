@@ -2,8 +2,6 @@
 
 import os
 
-from cyclopts import App
-
 from gateway.cli.grants import describe_ended
 from gateway.cli.options import Json
 from gateway.cli.output import print_json, say
@@ -12,8 +10,6 @@ from gateway.client import AdminClient
 from gateway.core.errors import invalid_params
 from gateway.planes.admin.wire import Revoked, WorkspaceInfo
 from gateway.system.paths import Paths
-
-app = App(name="workspace", help="Add, list or remove the directories that the daemon serves.")
 
 
 def _chosen(directory: str | None) -> str:
@@ -32,7 +28,6 @@ def describe_added(added: WorkspaceInfo) -> str:
     )
 
 
-@app.command
 def add(
     directory: str | None = None, /, *, moved_from: str | None = None, json: Json = False
 ) -> None:
@@ -49,7 +44,6 @@ def add(
     print_json(added) if json else say(describe_added(added))
 
 
-@app.command(name="list")
 def list_all(*, json: Json = False) -> None:
     """List the workspaces."""
     workspaces = AdminClient().status().workspaces
@@ -60,7 +54,6 @@ def list_all(*, json: Json = False) -> None:
         say(describe_workspace(workspace))
 
 
-@app.command
 def remove(directory: str | None = None, /, *, homes: bool = False, json: Json = False) -> None:
     """Stop serving a directory and end its grants. Its files and memories are kept.
 

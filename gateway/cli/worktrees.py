@@ -3,15 +3,12 @@
 from typing import Any
 
 import msgspec
-from cyclopts import App
 
 from gateway.cli.changes import summarize
 from gateway.cli.options import Json, Workspace
 from gateway.cli.output import print_json, print_table
 from gateway.client import AdminClient
 from gateway.services.history.views import Summary
-
-app = App(name="worktree", help="List or clean up the worktrees that agents were forked into.")
 
 
 def _survey(workspace: str, *, clean: bool, json: bool) -> None:
@@ -30,13 +27,11 @@ def _survey(workspace: str, *, clean: bool, json: bool) -> None:
     print_table([("WORKTREE", "BRANCH", "AGENT", "CHANGES", "STATE"), *rows])
 
 
-@app.command(name="list")
 def list_all(*, workspace: Workspace = ".", json: Json = False) -> None:
     """List them, each with what keeps it from being cleaned."""
     _survey(workspace, clean=False, json=json)
 
 
-@app.command
 def clean(*, workspace: Workspace = ".", json: Json = False) -> None:
     """Remove those that are unused, have no uncommitted change, and are merged into HEAD."""
     _survey(workspace, clean=True, json=json)

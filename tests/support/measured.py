@@ -12,9 +12,10 @@ gc.disable()
 import coverage  # noqa: E402
 
 from gateway import cli  # noqa: E402
+from gateway.cli import command_line, serve  # noqa: E402, F401
 
 if not sys.argv[1:] or sys.argv[1].startswith("--"):
-    sys.modules["gateway.cli.serve"]._import_structlog_without_rich()
+    serve._import_structlog_without_rich()
     import gateway.daemon  # noqa: F401
 gc.freeze()
 gc.enable()

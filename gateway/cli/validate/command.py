@@ -4,9 +4,8 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter
-
 from gateway import schemas
+from gateway.cli.arguments import Parameter
 from gateway.cli.options import Json
 from gateway.cli.output import counted, plain, print_json, until_the_reader_leaves
 from gateway.cli.validate.problems import Verdict, check_config, check_frames
@@ -24,7 +23,7 @@ def schema(name: str | None = None, /) -> None:
 
 
 def validate(
-    file: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    file: Annotated[str, Parameter(may_start_with_dash=True)],
     /,
     *,
     schema: str | None = None,

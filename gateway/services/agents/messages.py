@@ -40,7 +40,7 @@ MAX_RESULT_CHARACTERS = 4000
 _OUTCOMES = {"completed": "completed", "interrupted": "needs attention", "failed": "failed"}
 
 
-class Participant(View, frozen=True):
+class Party(View, frozen=True):
     window_id: int
     pane_id: int
     kind: str
@@ -51,8 +51,8 @@ class Participant(View, frozen=True):
 
 class DelegationView(View, frozen=True):
     task_id: str
-    origin: Participant
-    target: Participant
+    origin: Party
+    target: Party
     status: str = "submitted"
 
 
@@ -75,13 +75,11 @@ class _Delegation:
     submitted: bool = False
 
 
-def _party(pane: PaneReader) -> Participant:
+def _party(pane: PaneReader) -> Party:
     agent = pane.shell.agent
     assert agent
     session_id = agent.session_id or UNSET
-    return Participant(
-        pane.window_id, pane.id, agent.kind, agent.agent_id, agent.generation, session_id
-    )
+    return Party(pane.window_id, pane.id, agent.kind, agent.agent_id, agent.generation, session_id)
 
 
 class AgentMessages:

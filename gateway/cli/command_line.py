@@ -1,0 +1,81 @@
+"""Finding the command that the words name, running it, and making an exit status of its end."""
+
+import gc
+import io
+import os
+import sys
+from typing import NoReturn
+
+from gateway import __version__
+from gateway.cli import arguments
+from gateway.cli.arguments import UsageError
+from gateway.cli.commands import COMMANDS, SERVE, load
+from gateway.cli.output import complain, until_the_reader_leaves
+from gateway.client import ClientError
+from gateway.core.errors import InternalError, explain
+from gateway.system.process_exit import exit_process
+
+
+def run_and_exit() -> NoReturn:
+    if sys.stdout is None:  # Closed, as by `>&-`.
+        sys.stdout = os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8 in every locale.
+    names, words = _split_off_names(sys.argv[1:])
+    status = 0
+    try:
+        with until_the_reader_leaves():
+            status = _run(names, words) or 0
+    except UsageError as error:
+        complain(f"{error}\nTry `{' '.join(['gatewayd', *names])} --help`.")
+        status = 2
+    except ClientError as error:
+        complain(str(error))
+        status = 1
+    except KeyboardInterrupt:
+        status = 130
+    except Exception as error:
+        problem = explain(error)
+        if isinstance(error, UnicodeEncodeError):
+            complain("an argument or the current directory's name is not UTF-8")
+        elif not isinstance(problem, InternalError):
+            complain(str(problem))
+        elif os.environ.get("GATEWAYD_DEBUG"):
+            raise
+        else:
+            complain(f"a bug: {error!r}; GATEWAYD_DEBUG=1 shows where")
+        status = 1
+    exit_process(status)
+
+
+def _split_off_names(words: list[str]) -> tuple[list[str], list[str]]:
+    """The command and subcommand that the words start with, and the rest."""
+    if not words or words[0] not in COMMANDS:
+        return [], words
+    target = COMMANDS[words[0]].target
+    count = 2 if not isinstance(target, str) and words[1:] and words[1] in target else 1
+    return words[:count], words[count:]
+
+
+def _run(names: list[str], words: list[str]) -> int | None:
+    target = COMMANDS[names[0]].target if names else SERVE
+    if names[1:] and not isinstance(target, str):
+        target = target[names[1]]
+    own_words = words[: words.index("--")] if "--" in words else words
+    if not names and words and not words[0].startswith("-"):
+        raise UsageError(f"there is no command {words[0]!r}{arguments.suggest(words[0], COMMANDS)}")
+    if "--version" in own_words:
+        print(__version__)
+        return 0
+    if {"--help", "-h"} & set(own_words) or not (words or isinstance(target, str)):
+        from gateway.cli.help import describe
+
+        print(describe(names, target))
+        return 0
+    if not isinstance(target, str):
+        raise UsageError(f"{words[0]!r} is none of its commands: {', '.join(target)}")
+    function = load(target)
+    positional, options = arguments.parse(function, words)
+    gc.freeze()
+    gc.enable()
+    return function(*positional, **options)
