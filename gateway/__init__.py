@@ -1,3 +1,3 @@
 """gatewayd. Only `gateway.client` is public; every other module may change in any release."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

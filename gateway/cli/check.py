@@ -6,7 +6,14 @@ from typing import Any
 
 from gateway.cli.first_use import on_first_use
 from gateway.cli.options import Json, Workspace
-from gateway.cli.output import complain, counted, plain, print_json, until_the_reader_leaves
+from gateway.cli.output import (
+    complain,
+    counted,
+    plain,
+    print_json,
+    until_the_reader_leaves,
+    working,
+)
 from gateway.client import AdminClient, ClientError
 from gateway.core.errors import GatewayError, explain
 from gateway.services.repo import layout
@@ -34,9 +41,14 @@ def check(
     """
     params = {"staged": staged, "fix": fix, "index_file": _hook_index() if staged else None}
     params |= {} if base is None else {"base": base}
+
+    def call() -> dict[str, Any]:
+        with working("checking"):
+            admin = AdminClient(workspace, timeout=_SECONDS)
+            return admin.call_here("check", params, dict[str, Any])
+
     try:
-        admin = AdminClient(workspace, timeout=_SECONDS)
-        checked = on_first_use(workspace, lambda: admin.call_here("check", params, dict[str, Any]))
+        checked = on_first_use(workspace, call)
     except (ClientError, GatewayError, HostError, OSError) as error:
         complain(str(error))  # Nothing was judged, and that is not a denial.
         if json:

@@ -4,6 +4,7 @@ import gc
 import io
 import os
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 from gateway import __version__
@@ -13,7 +14,6 @@ from gateway.cli.commands import COMMANDS, SERVE, load
 from gateway.cli.output import complain, until_the_reader_leaves
 from gateway.client import ClientError
 from gateway.core.errors import InternalError, explain
-from gateway.system.process_exit import exit_process
 
 
 def run_and_exit() -> NoReturn:
@@ -45,7 +45,15 @@ def run_and_exit() -> NoReturn:
         else:
             complain(f"a bug: {error!r}; GATEWAYD_DEBUG=1 shows where")
         status = 1
-    exit_process(status)
+    _exit(status)
+
+
+def _exit(status: int) -> NoReturn:
+    """Without Python's teardown, which crashes while a thread is loading the embedding model."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, AttributeError):  # It may be full, or closed.
+            stream.flush()
+    os._exit(status)
 
 
 def _split_off_names(words: list[str]) -> tuple[list[str], list[str]]:

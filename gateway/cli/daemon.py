@@ -10,7 +10,6 @@ from gateway.cli.output import print_json, say
 from gateway.cli.serve import print_summary
 from gateway.client import AdminClient, ClientError, NotRunning
 from gateway.planes.admin.wire import Launched, Stopping
-from gateway.system.lock import lock_holder, wait_exited
 from gateway.system.paths import Paths, is_inside_a_grant
 
 _STOP_SECONDS = 60
@@ -38,6 +37,8 @@ def status(*, json: Json = False) -> None:
 
 def stop() -> None:
     """Stop the daemon, and return when it has gone. Panes keep running."""
+    from gateway.system.lock import lock_holder, wait_exited  # `status` need not load ctypes.
+
     try:
         pid = AdminClient(timeout=_ANSWER_SECONDS).call("stop", {}, Stopping).pid
     except ClientError as error:

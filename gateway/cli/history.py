@@ -11,7 +11,7 @@ from gateway.cli.changes import confirm, describe, section, show, summarize
 from gateway.cli.first_use import on_first_use
 from gateway.cli.logs import local_time
 from gateway.cli.options import Json, Workspace, Yes, located
-from gateway.cli.output import complain, counted, plain, print_json, print_table, say
+from gateway.cli.output import complain, counted, plain, print_json, print_table, say, working
 from gateway.client import AdminClient
 from gateway.core.text import listed
 from gateway.services.history.views import CheckpointInfo, Diff, Undo, UndoItem
@@ -23,7 +23,12 @@ _MAX_SHOWN = 200  # Of each list. `--json` has them all.
 def ask(workspace: str, method: str, params: dict[str, object], result: type[T]) -> T:
     """It starts the daemon if need be: after a reboot there is still something to undo."""
     admin = AdminClient(workspace, timeout=None)
-    return on_first_use(workspace, lambda: admin.call_here(method, params, result))
+
+    def call() -> T:
+        with working(method.replace(".", " ")):
+            return admin.call_here(method, params, result)
+
+    return on_first_use(workspace, call)
 
 
 def checkpoints(

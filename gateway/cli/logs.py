@@ -37,6 +37,7 @@ def logs(
     grant: str | None = None,
     plane: Literal["pi", "nebula", "ee", "asp", "admin", "net"] | None = None,
     denied: bool = False,
+    all: bool = False,
     summary: bool = False,
     json: Json = False,
 ) -> None:
@@ -49,6 +50,7 @@ def logs(
         grant: Only this grant's.
         plane: Only this plane's requests.
         denied: Only refusals by the core.
+        all: Also your own calls that changed nothing, such as `status`. `--json` has them too.
         summary: Count each grant's requests by outcome.
     """
     if follow and summary:
@@ -60,10 +62,14 @@ def logs(
         raise invalid_params("`--lines` is not negative")
 
     def selected(events: Iterable[Event]) -> Iterable[Event]:
-        recent = (event for event in events if event.get("timestamp", "") >= start)
-        return (event for event in recent if wanted.items() <= event.items())
+        for event in events:
+            is_routine = event.get("owner_read") and event["outcome"] == "ok"
+            is_shown = all or json or summary or not is_routine
+            if is_shown and event.get("timestamp", "") >= start and wanted.items() <= event.items():
+                yield event
 
-    batches = follow_batches(log_file()) if follow else iter([read_events(log_file())])
+    file = log_file()
+    batches = follow_batches(file, start) if follow else iter([read_events(file, start)])
     earlier = selected(next(batches))
     events = chain(
         earlier if lines is None else deque(earlier, lines), selected(chain.from_iterable(batches))

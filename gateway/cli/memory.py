@@ -11,7 +11,7 @@ import msgspec
 from gateway.cli.arguments import Parameter
 from gateway.cli.first_use import on_first_use
 from gateway.cli.options import Json, Workspace
-from gateway.cli.output import complain, print_json, say
+from gateway.cli.output import complain, print_json, say, working
 from gateway.client import AdminClient, ClientError, MemoryClient
 from gateway.core.errors import invalid_params
 from gateway.services.memory.maintenance import Line, read_lines
@@ -39,7 +39,9 @@ def _ranked(workspace: str, method: str, **params: Any) -> Any:
     found = _call(workspace, method, **params)
     if found["mode"] != params.get("mode", "hybrid") and found["embeddings"] != "off":
         with suppress(ClientError):  # A daemon of an earlier release does not know the method.
-            if _call(workspace, "memory.warm_up"):
+            with working("loading the embedding model"):
+                is_ready = _call(workspace, "memory.warm_up")
+            if is_ready:
                 return _call(workspace, method, **params)
     return found
 

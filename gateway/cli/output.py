@@ -31,6 +31,33 @@ def show_progress(text: str) -> None:
 
 
 @contextmanager
+def working(on_what: str) -> Iterator[None]:
+    """Show on a terminal that the block goes on, once it has taken a second. It must not print."""
+    if not os.isatty(2):
+        yield
+        return
+    import threading
+
+    done = threading.Event()
+
+    def count_seconds() -> None:
+        seconds = 0
+        while not done.wait(1):
+            seconds += 1
+            os.write(2, f"\r{on_what}... {seconds} s".encode())
+        if seconds:
+            os.write(2, b"\r\x1b[K")
+
+    counter = threading.Thread(target=count_seconds)
+    counter.start()
+    try:
+        yield
+    finally:
+        done.set()
+        counter.join()
+
+
+@contextmanager
 def until_the_reader_leaves() -> Iterator[None]:
     """A reader such as `head` ends the block, and leaves the exit status as it would have been."""
     try:

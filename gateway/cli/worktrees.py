@@ -6,13 +6,16 @@ import msgspec
 
 from gateway.cli.changes import summarize
 from gateway.cli.options import Json, Workspace
-from gateway.cli.output import print_json, print_table
+from gateway.cli.output import print_json, print_table, working
 from gateway.client import AdminClient
 from gateway.services.history.views import Summary
 
 
 def _survey(workspace: str, *, clean: bool, json: bool) -> None:
-    found = AdminClient(workspace).call_here("worktrees", {"clean": clean}, list[dict[str, Any]])
+    with working("looking at the worktrees"):
+        found = AdminClient(workspace).call_here(
+            "worktrees", {"clean": clean}, list[dict[str, Any]]
+        )
     if json:
         print_json(found)
         return

@@ -2,8 +2,10 @@
 
 import os
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,13 +18,43 @@ from gateway.system.private_files import make_private_directory
 
 Event = dict[str, Any]
 _MOST_SCANS = 10
+_BLOCK_BYTES = 64 << 10
+_AFTER_ALL = "~"  # It sorts after every timestamp.
 _events = msgspec.json.Decoder(Event)
 
 
-def read_events(log_file: Path) -> Iterator[Event]:
-    """Every event, oldest first: those in the rotated files, and the denials kept beyond them."""
+def read_events(log_file: Path, since: str = "") -> Iterator[Event]:
+    """Every event, oldest first: those in the rotated files, and the denials kept beyond them.
+
+    With the timestamp `since`, most of those before it are passed over unread.
+    """
     with ExitStack() as stack:
-        yield from _KeptDenials(log_file).among(_open_all(log_file, stack))
+        denials = _KeptDenials(log_file)
+        yield from denials.among(_skip_to(since, _open_all(log_file, stack), denials))
+
+
+def _skip_to(since: str, files: list[BinaryIO], denials: "_KeptDenials") -> list[BinaryIO]:
+    """The files from a little before that time on, the first of them opened at that place."""
+    for index in reversed(range(len(files))) if since else ():
+        file = files[index]
+        blocks = range(0, os.fstat(file.fileno()).st_size, _BLOCK_BYTES)
+        older = bisect_left(blocks, since, key=partial(_first_timestamp, file))
+        _seek_to_line(file, blocks[older - 1] if older else 0)
+        if older:
+            denials.last_seq = None
+            return files[index:]
+    return files
+
+
+def _seek_to_line(file: BinaryIO, offset: int) -> None:
+    file.seek(offset)
+    if offset:
+        file.readline()  # The rest of the line that the offset is in.
+
+
+def _first_timestamp(file: BinaryIO, offset: int) -> str:
+    _seek_to_line(file, offset)
+    return str(next(_complete_lines(file), {}).get("timestamp", _AFTER_ALL))
 
 
 class _KeptDenials:
@@ -30,23 +62,21 @@ class _KeptDenials:
 
     def __init__(self, log_file: Path) -> None:
         self._folder = log_file.parent
-        self._last_seq = 0
+        self.last_seq: int | None = 0  # None if what lies before the next event is not wanted.
 
     def among(self, files: list[BinaryIO]) -> Iterator[Event]:
         for event in chain.from_iterable(map(_complete_lines, files)):
             if seq := event.get("seq"):
-                if seq > self._last_seq + 1:
-                    yield from self._before(seq)
-                self._last_seq = seq
+                if self.last_seq is not None and seq > self.last_seq + 1:
+                    yield from self._between(self.last_seq, seq)
+                self.last_seq = seq
             yield event
 
-    def _before(self, seq: int) -> Iterator[Event]:
+    def _between(self, last_seq: int, seq: int) -> Iterator[Event]:
         kept: dict[int, Event] = {}
         for path in sorted(self._folder.glob(f"{DENIALS_PREFIX}*")):
             with suppress(FileNotFoundError), path.open("rb") as file:
-                kept |= {
-                    e["seq"]: e for e in _complete_lines(file) if self._last_seq < e["seq"] < seq
-                }
+                kept |= {e["seq"]: e for e in _complete_lines(file) if last_seq < e["seq"] < seq}
         return (kept[number] for number in sorted(kept))
 
 
@@ -97,7 +127,7 @@ def follow_events(log_file: Path) -> Iterator[Event]:
     return chain.from_iterable(follow_batches(log_file))
 
 
-def follow_batches(log_file: Path) -> Iterator[Iterator[Event]]:
+def follow_batches(log_file: Path, since: str = "") -> Iterator[Iterator[Event]]:
     """What is there, and then what each change brings. Finish a batch before taking the next."""
     make_private_directory(log_file.parent)
     with inotify.Watch() as watch:
@@ -111,6 +141,8 @@ def follow_batches(log_file: Path) -> Iterator[Iterator[Event]]:
                 if place and place[0] in inodes:
                     files = files[inodes.index(place[0]) :]
                     files[0].seek(place[1])
+                elif not place:
+                    files = _skip_to(since, files, denials)
                 yield denials.among(files)
                 place = (inodes[-1], files[-1].tell()) if files else None
                 watch.wait()  # Meanwhile the open files keep their inodes from reuse.

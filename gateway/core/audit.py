@@ -40,6 +40,7 @@ class RequestEvent(msgspec.Struct, omit_defaults=True, gc=False):
     parent_request: str | None = None  # For a step, the id of its workflow's request.
     bytes_sent: int | None = None  # Of a connection that was made: to the host,
     bytes_received: int | None = None  # and from it.
+    owner_read: bool = False  # The owner's call, and one that changes nothing.
     seq: int | None = None  # Set as it is written.
 
 

@@ -97,7 +97,7 @@ class Call:
     def __init__(self, dispatcher: Dispatcher, plane: Plane, peer: Peer, method: str) -> None:
         self._dispatcher, self._plane, self._peer = dispatcher, plane, peer
         self._start = 0
-        self._postponed = self._was_served = False
+        self._postponed = self._was_served = self._is_owners_read = False
         self._grant: Grant | None = None
         self._parent_request: str | None = None
         self.method = method
@@ -160,6 +160,7 @@ class Call:
             self.require_log()
         elif not (user and effect is Effect.ENDS):  # Nothing stops a revoke.
             dispatcher._log_file.require_room_for_call(self._grant_key)
+            self._is_owners_read = effect is Effect.READS and (not grant or grant.is_owner)
         self._was_served = True
         return Admitted(dispatcher, method, authority, params)
 
@@ -228,6 +229,7 @@ class Call:
             target=self.target and self._clean(self.target),
             parent_request=self._parent_request and self._clean(self._parent_request),
         )
+        event.owner_read = self._is_owners_read
         if self.traffic:
             event.bytes_sent, event.bytes_received = self.traffic
         problem = self._note_failure(event, error) if error is not None else None

@@ -1,7 +1,6 @@
 """The failures that a caller is told about. Each plane maps them to its own codes."""
 
 import errno
-import sqlite3
 from typing import Any
 
 import msgspec
@@ -80,6 +79,8 @@ def invalid_params(message: str) -> Invalid:
 
 def explain(error: BaseException) -> GatewayError:
     """Give any failure the form in which it is reported."""
+    import sqlite3  # Not before it is needed, since every command loads this module.
+
     match error:
         case GatewayError():
             return error

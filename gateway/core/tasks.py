@@ -10,6 +10,7 @@ from gateway.core.audit import AuditLog
 from gateway.core.errors import InternalError, explain
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class Tasks:
@@ -98,3 +99,20 @@ async def together(*steps: Callable[[], Awaitable[object]]) -> None:
             nursery.start_soon(run, step)
     if failures:
         raise failures[0]
+
+
+async def both(
+    first: Callable[[], Awaitable[T]], second: Callable[[], Awaitable[U]]
+) -> tuple[T, U]:
+    """The results of two steps that run `together`."""
+    firsts: list[T] = []
+    seconds: list[U] = []
+
+    async def run_first() -> None:
+        firsts.append(await first())
+
+    async def run_second() -> None:
+        seconds.append(await second())
+
+    await together(run_first, run_second)
+    return firsts[0], seconds[0]

@@ -3,9 +3,11 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
+from gateway.client.log import read_events
 from tests.support.agents import install_stand_ins, start, turn
 from tests.support.clients import Refusal
 from tests.support.daemon import GATEWAYD, eventually
@@ -120,3 +122,49 @@ def test_watch_follows_agents_and_a_command_tells_of_them(unstarted):
         eventually(lambda: told.exists() and told.read_text())
         == "Agent [red]$(id) has finished finished\n"
     )
+
+
+def test_logs_leave_out_the_owners_own_reads_unless_asked(daemon):
+    daemon.pi(daemon.grant("a")).call("list", path=".")
+    daemon.cli("status")
+    daemon.cli("pane", "list")
+    daemon.cli("agent", "read", "nobody", status=1)
+
+    def methods(*options):
+        return set(daemon.cli("logs", *options).stdout.split())
+
+    own_reads = {"status", "access", "runtime.snapshot"}
+    assert {"grant", "fs.list", "error"} <= methods()
+    assert not own_reads & methods()
+    assert own_reads <= methods("--all")
+    assert '"method":"status"' in daemon.cli("logs", "--json").stdout
+
+
+def test_since_passes_over_what_is_older_and_misses_nothing(tmp_path):
+    events = [{"timestamp": f"T{n:05}", "pad": "x" * 200, "seq": n + 1} for n in range(6000)]
+    for name, part in (
+        ("log.2", events[:2000]),
+        ("log.1", events[2000:4000]),
+        ("log", events[4000:]),
+    ):
+        (tmp_path / name).write_text("".join(json.dumps(event) + "\n" for event in part))
+    for first in (0, 1, 255, 1999, 2000, 2001, 3100, 4000, 5999, 6000):
+        read = list(read_events(tmp_path / "log", f"T{first:05}"))
+        assert read == events[-len(read) :]
+        assert 0 <= len(read) - (6000 - first) < 300
+
+
+def test_long_work_shows_on_a_terminal_that_it_goes_on():
+    program = """
+from gateway.cli.output import working
+with working("checking"):
+    input()
+"""
+    master, slave = os.openpty()
+    argv = [sys.executable, "-c", program]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stderr=slave) as process:
+        assert os.read(master, 100).startswith(b"\rchecking... 1 s")
+        process.communicate(b"\n")
+    assert os.read(master, 1000).endswith(b"\r\x1b[K")
+    os.close(master)
+    os.close(slave)

@@ -11,7 +11,7 @@ from gateway.cli.config import named_file
 from gateway.cli.doctor import daemon, files, machine, providers
 from gateway.cli.doctor.findings import Finding, attempt
 from gateway.cli.options import Json
-from gateway.cli.output import complain, counted, print_json, print_table, say
+from gateway.cli.output import complain, counted, print_json, print_table, say, working
 from gateway.system.paths import GRANT_DIR_VARIABLE, Paths
 from gateway.system.programs import Programs
 from gateway.system.writable_places import WritablePlaces
@@ -27,7 +27,8 @@ def doctor(*, config: Path | None = None, json: Json = False) -> int:
     """
     if GRANT_DIR_VARIABLE in os.environ:
         complain("inside a grant this examines the sandbox, not the machine; run it outside")
-    findings = trio.run(_examine, Paths(), named_file(config))
+    with working("examining"):
+        findings = trio.run(_examine, Paths(), named_file(config))
     failed = sum(finding.result == "failed" for finding in findings)
     if json:
         print_json({"ok": not failed, "checks": findings})

@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from gateway.core.errors import Refused
 from gateway.core.registry import Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
+from gateway.core.tasks import both
 from gateway.core.text import CONTROL_CHARACTER, listed, readable
 from gateway.services.repo import for_sandboxes
 from gateway.services.repo.for_sandboxes import GitPart
@@ -84,12 +86,14 @@ class Planner:
         git = await self._repositories.for_sandbox(
             authority, sees_whole_root=root in reach.readable
         )
-        search = await self._protected.find(authority, reach.readable)
+        search, host = await both(
+            partial(self._protected.find, authority, reach.readable),
+            partial(self._host_files.plan, authority, environ, kind, git.programs),
+        )
         protected = await self._to_protect(authority, search, git)
         tracked = await self._repositories.tracked_paths(authority) if is_crowded(protected) else []
         tree = await trio.to_thread.run_sync(mount_tree, reach, protected, git.directories, tracked)
 
-        host = await self._host_files.plan(authority, environ, kind, git.programs)
         of_root = tree.mounts
         if kind and kind.project_writable:
             stores = private.stores_of(self._paths, grant, rules)

@@ -18,7 +18,7 @@ ENTRIES = 1000
 def run(options):
     with scratch_daemon() as daemon:
         root = daemon.workspace / "src"
-        _populate(root)
+        populate(root)
         daemon.start()
         with Pi(daemon.grant("bench")) as pi, Mcp([PEER, daemon.workspace]) as peer:
             memory = resident_mib(daemon.process.pid), resident_mib(peer.process.pid)
@@ -28,7 +28,7 @@ def run(options):
             yield Row("idle memory", *memory, unit="MiB", at_most=0.7)
 
 
-def _populate(root):
+def populate(root):
     (root / "many").mkdir(parents=True)
     for number in range(ENTRIES):
         (root / "many" / f"module_{number:04}.py").touch()

@@ -10,18 +10,35 @@ from benchmarks.harness import LARGE_FILES, TOOLS, compare, scratch_daemon
 from benchmarks.report import Row
 
 PEER = TOOLS / "sandbox-runtime/node_modules/.bin/srt"
+SMALL_FILES = 100
 BARE = "bwrap --ro-bind / / --dev /dev --proc /proc --unshare-all --die-with-parent true"
 
 
 def run(options):
     with scratch_daemon() as daemon:
-        large = daemon.make_large_repository("large")
-        workspaces = {"empty workspace": daemon.workspace, f"{LARGE_FILES:,} files": large}
-        for workspace in workspaces.values():
+        small, large = daemon.workspace, daemon.make_large_repository("large")
+        for number in range(SMALL_FILES):
+            (small / f"module_{number}.py").write_text(f"NUMBER = {number}\n")
+        daemon.command("git", "add", ".")
+        author = ["-c", "user.name=Bench", "-c", "user.email=bench@example.invalid"]
+        daemon.command("git", *author, "commit", "-qm", "first")
+        for workspace in (small, large):
             (workspace / ".env").write_text("TOKEN=masked\n")
         daemon.start().admin().call("workspace.add", {"path": str(large)}, dict)
-        for label, workspace in workspaces.items():
-            yield from _rows(options.rounds, daemon, label, workspace)
+        yield from _run_rows(options.rounds, daemon, large)
+        for count, workspace in (SMALL_FILES, small), (LARGE_FILES, large):
+            yield from _rows(options.rounds, daemon, f"{count:,} files", workspace)
+
+
+def _run_rows(rounds, daemon, large):
+    run = partial(daemon.command, "gatewayd", "run", "--", "true")
+    python = partial(daemon.command, sys.executable, "-c", "pass")
+    work = f"gatewayd run against python -c pass, {SMALL_FILES} files"
+    yield Row(work, *compare(rounds, 3, run, python), at_most=10)
+    git_status = partial(daemon.command, "git", "status", cwd=large)
+    in_small, in_large, status = compare(rounds, 1, run, partial(run, cwd=large), git_status)
+    work = f"what {LARGE_FILES:,} files add to gatewayd run, against git status"
+    yield Row(work, in_large - in_small, status, at_most=8)
 
 
 def _rows(rounds, daemon, label, workspace):
@@ -51,4 +68,5 @@ def _rows(rounds, daemon, label, workspace):
         rounds, 1, execute, partial(command, "gatewayd", "run", "--", "true"), peer
     )
     yield Row(f"pane.exec against sandbox-runtime, {label}", execs, peers, speedup=True)
-    yield Row(f"gatewayd run against sandbox-runtime, {label}", runs, peers, speedup=True)
+    target = 0.5 if workspace == daemon.workspace else None
+    yield Row(f"gatewayd run against sandbox-runtime, {label}", runs, peers, at_most=target)

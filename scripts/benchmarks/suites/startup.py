@@ -28,14 +28,12 @@ def run(options):
             return partial(subprocess.run, argv, input=stdin, **settings)
 
         status = process(GATEWAYD, "status")
-        imports = process(sys.executable, "-c", "import cyclopts, msgspec")
-        figures = compare(options.rounds, RUNS_PER_ROUND, status, imports)
-        yield Row("gatewayd status, against importing cyclopts and msgspec", *figures, at_most=1.5)
+        python = process(sys.executable, "-c", "pass")
+        figures = compare(options.rounds, RUNS_PER_ROUND, status, python)
+        yield Row("gatewayd status, against python -c pass", *figures, at_most=5)
 
         hook = process(daemon.home / "run/api/bin/gatewayd-hook", "claude", stdin=TOOL_CALL)
-        figures = compare(
-            options.rounds, RUNS_PER_ROUND, hook, process(sys.executable, "-c", "pass")
-        )
+        figures = compare(options.rounds, RUNS_PER_ROUND, hook, python)
         daemon.stop()
         _require_answered(daemon, (options.rounds + 1) * RUNS_PER_ROUND)
         yield Row("an agent's hook, against python -c pass", *figures, at_most=3)
