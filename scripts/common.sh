@@ -143,6 +143,7 @@ copy_tools() {
 
 # optionally WHAT COMMAND... goes on if the command fails, unless every test must run.
 optionally() {
+    # shellcheck disable=SC2016  # The inner shell expands them.
     "$BASH" -c 'source "$0"; "$@"' "$root/scripts/common.sh" "${@:2}" && return
     [[ -z ${GATEWAYD_TEST_EVERYTHING:-} ]] || die "the tests need $1"
     say "Going on without $1; the tests that need that are skipped."

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from soaking.rig import commit, kill, require, require_no_bug, require_no_temporary_file, rigged
 from soaking.workloads import SOURCES, Applies, Forks, MemoryWrites, Revokes, Writes
 
-KILLS = 200
+KILLS = 1000
 ALWAYS_RUNNING = (Writes, MemoryWrites, Revokes)
 _PAUSE_SECONDS = 0.03  # Between the calls of those that the kill is not aimed at.
 _FIRST_GUESS_SECONDS = 0.3

@@ -140,10 +140,10 @@ def trees():
         require(found == ["last.py"], found[:3], verdict["coverage"])
         (root / "one more").touch()
         yield _refused(daemon, "changes", 10_000, check)
-        _fill(root / "more", map(str, range(200_000 - 10_002)))
+        _fill(root / "more", map(str, range(1_000_000 - 10_002)))
         owner(daemon).call("host/status")
         (root / "another").touch()
-        yield _refused(daemon, "files in a tree", 200_000, owner(daemon).call, "host/status")
+        yield _refused(daemon, "files in a tree", 1_000_000, owner(daemon).call, "host/status")
 
 
 def admin_line():
