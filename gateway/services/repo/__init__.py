@@ -1,1 +1,1 @@
-"""All that gatewayd knows of Git. Git itself runs in a sandbox, whatever it is asked."""
+"""The repository service: all of gatewayd's dealings with Git, which it runs in a sandbox."""

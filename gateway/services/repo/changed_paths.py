@@ -1,4 +1,4 @@
-"""The paths that Git calls changed, from the rows of its `status` and its raw diffs."""
+"""Parsers for the changed paths in the output of `git status` and of Git's raw diffs."""
 
 import os
 import re
@@ -15,7 +15,7 @@ class Version(NamedTuple):
 
     exists: bool
     object_id: str = ""  # If it is a regular file whose content Git has.
-    on_disk: bool = False  # Whether the disk has the last word.
+    on_disk: bool = False  # Whether the file on disk overrides what Git has.
 
 
 Changed = dict[str, Version]
@@ -26,7 +26,7 @@ def _in_git(mode: str, object_id: str, *, on_disk: bool = False) -> Version:
 
 
 def from_diff(output: bytes) -> Changed:
-    """Of `--raw -z --no-renames`."""
+    """Parse a diff that was made with `--raw -z --no-renames`."""
     fields, changed = os.fsdecode(output).split("\0"), {}
     for head, path in zip(fields[0::2], fields[1::2], strict=False):
         _, mode, _, object_id, letter = head.split()
@@ -37,7 +37,7 @@ def from_diff(output: bytes) -> Changed:
 
 
 def from_status(output: bytes, prefix: str) -> Changed:
-    """Of `--porcelain=v2 -z --no-renames`, whose paths start with the root's `prefix`."""
+    """Parse `git status --porcelain=v2 -z --no-renames`, whose paths start with `prefix`."""
     changed: Changed = {}
     for row in os.fsdecode(output).split("\0"):
         if row.startswith("1 "):
@@ -57,7 +57,10 @@ def from_status(output: bytes, prefix: str) -> Changed:
 
 
 def from_warnings(warnings: str, prefix: str) -> Changed:
-    """The paths at which `status` could not look. It warns of them, and goes on as if unchanged."""
+    """The paths that `git status` could not read.
+
+    It warns of them, and goes on as if they were unchanged.
+    """
     place = r"warning: could not open directory '(.*)/'|(?!warning: )(.*)"
     return {
         path.removeprefix(prefix): Version(exists=True, on_disk=bool(file))

@@ -35,8 +35,9 @@ class Entry(NamedTuple):
 
 
 def parse(listing: bytes | bytearray, *, with_origins: bool = False) -> list[Entry]:
-    """What `git config --list -z` prints, perhaps with `--show-scope --show-origin`."""
-    fields, step = os.fsdecode(bytes(listing)).split("\0")[:-1], 3 if with_origins else 1
+    """Parse the output of `git config --list -z`, perhaps with `--show-scope --show-origin`."""
+    fields = os.fsdecode(bytes(listing)).split("\0")[:-1]
+    step = 3 if with_origins else 1
     entries = []
     for start in range(0, len(fields) - step + 1, step):
         key, has_value, value = fields[start + step - 1].partition("\n")
@@ -52,15 +53,20 @@ def render(entries: Iterable[Entry]) -> str:
         path, _, name = entry.key.rpartition(".")
         section, has_subsection, subsection = path.partition(".")
         quoted = f' "{subsection.translate(_ESCAPES)}"' if has_subsection else ""
-        if (header := f"[{section}{quoted}]\n") != last_header:
-            lines.append(last_header := header)
+        header = f"[{section}{quoted}]\n"
+        if header != last_header:
+            lines.append(header)
+            last_header = header
         value = "" if entry.value is None else f' = "{entry.value.translate(_ESCAPES)}"'
         lines.append(f"\t{name}{value}\n")
     return "".join(lines)
 
 
 def without_credentials(entries: Iterable[Entry]) -> list[Entry]:
-    """A URL stays, without its login. Any other entry that holds a secret goes."""
+    """The entries without their secrets.
+
+    A URL stays, without its login. Any other entry that holds a secret is dropped.
+    """
     kept = []
     for entry in entries:
         key, value = _LOGIN_IN_URL.sub("", entry.key), _LOGIN_IN_URL.sub("", entry.value or "")
@@ -70,12 +76,12 @@ def without_credentials(entries: Iterable[Entry]) -> list[Entry]:
         if (_CREDENTIAL_KEY.fullmatch(key) and not is_command_name) or _IN_COMMAND.search(value):
             continue
         if not name_of_secret_in(f"{key} {value}"):
-            kept.append(entry._replace(key=key, value=entry.value and value))
+            kept.append(entry._replace(key=key, value=value if entry.value else entry.value))
     return kept
 
 
 def last(entries: Iterable[Entry], key: str) -> Entry | None:
-    """The one that is in force."""
+    """The last entry with this key, which is the one in force."""
     return next((entry for entry in reversed(list(entries)) if entry.key == key), None)
 
 

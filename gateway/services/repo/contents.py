@@ -1,4 +1,4 @@
-"""What a repository holds: its lists of files, its objects, and what has changed in it."""
+"""Read-only queries of a repository: its lists of files, its objects, and what has changed."""
 
 import hashlib
 import os
@@ -14,9 +14,8 @@ from gateway.core.errors import Refused, invalid_params
 from gateway.services.repo import changed_paths, config_entries
 from gateway.services.repo.changed_paths import Changed
 from gateway.services.repo.config_entries import Entry
-from gateway.services.repo.for_sandboxes import as_the_user, daemon_settings
-from gateway.services.repo.git import SECONDS, Git, complaint
-from gateway.services.repo.named_files import NamedFiles
+from gateway.services.repo.for_sandboxes import as_the_user, read_daemon_settings
+from gateway.services.repo.git import SECONDS, Git, complaint, split_rows
 from gateway.services.repo.pointers import Checkout
 from gateway.services.repo.user_config import UserConfigs
 from gateway.system import nofollow, processes
@@ -110,13 +109,14 @@ class Contents:
         *,
         is_trusted: bool,
     ) -> None:
-        self._git, self._configs, self._checkout, self._root = git, configs, checkout, root
+        self._git, self._configs = git, configs
+        self._checkout, self._root = checkout, root
         self._private, self._is_trusted = private, is_trusted
         # Named, so that Git looks for no other repository in what an agent can write.
         self._env = {"GIT_DIR": checkout.git_dir, "GIT_WORK_TREE": checkout.top}
 
     async def tree_id(self, commit: str) -> str:
-        """Of the root's part of it. Empty before the first commit."""
+        """The id of the root's tree in a commit. Empty before the first commit."""
         if os.path.lexists(f"{self._checkout.top}/.git/commondir"):
             raise Refused(
                 Reason.NOT_A_GIT_WORKTREE, f"{self._root} is not an ordinary Git checkout"
@@ -135,7 +135,7 @@ class Contents:
         return self._output(done).decode().strip()
 
     async def list_tree(self, tree_id: str, paths: Sequence[str] | None = None) -> bytes:
-        """The rows of its files and folders: all of them, or at least those at `paths`."""
+        """The rows of a tree's files and folders: all of them, or at least those at `paths`."""
         which = ["-r", tree_id] if paths is None else [tree_id, "--", *paths]
         return self._output(await self._run("ls-tree", "--full-tree", "-tz", *which))
 
@@ -144,7 +144,7 @@ class Contents:
         return await trio.to_thread.run_sync(changed_paths.from_diff, rows)
 
     async def changed_on_disk(self) -> Changed:
-        """Since HEAD, as the user's `git status` has it."""
+        """The paths that have changed since HEAD, as the user's `git status` sees them."""
         config = await self._configs.read(self._checkout)
         mounts, env = await as_the_user(self._git, self._configs, self._checkout)
         own = [entry for entry in config.of_repository if entry.key not in _NOT_FOR_STATUS]
@@ -166,7 +166,10 @@ class Contents:
         return changed_paths.from_warnings(done.stderr.text, prefix) | changed
 
     async def changed_in_index(self, file: str | None = None) -> Changed:
-        """Since HEAD. `file` is another index than the usual one, as a hook is given."""
+        """The paths that are staged.
+
+        `file` is another index than the usual one, such as Git gives to a hook.
+        """
         rows = self._output(await self._script(_DIFF_INDEX, env=self._index_variables(file)))
         return await trio.to_thread.run_sync(changed_paths.from_diff, rows)
 
@@ -188,26 +191,25 @@ class Contents:
 
     async def list_working(self) -> bytes:
         """The files that Git tracks or would add."""
-        config = await self._configs.read(self._checkout)
-        named = NamedFiles(self._configs, config, self._checkout)
-        mounts, env = await trio.to_thread.run_sync(daemon_settings, config, named)
+        mounts, env = await read_daemon_settings(self._configs, self._checkout)
         options = "-coz", "--exclude-standard"
         return self._output(await self._run("ls-files", *options, env=env, also=mounts))
 
     async def list_tracked(self, paths: Sequence[str]) -> bytes:
-        """The index's rows for at least these paths. None, if Git cannot read it."""
+        """The index's rows for at least these paths. Empty if Git cannot read the index."""
         named = paths if len(paths) <= _MAX_NAMED_PATHS else ()
         return bytes((await self._run("ls-files", "--stage", "-z", "--", *named)).stdout.head)
 
     async def tracked_paths(self) -> list[str]:
-        return os.fsdecode(self._output(await self._run("ls-files", "-z"))).split("\0")[:-1]
+        return split_rows(self._output(await self._run("ls-files", "-z")))
 
     async def stream_objects(
         self, ids: Sequence[str], begin: Callable[[str, int], Receiver]
     ) -> None:
-        """`begin(id, size)` returns what takes each piece, so a large object costs no memory.
+        """Read objects in pieces, so that a large one costs no memory.
 
-        It is not called for one that is missing, as many are in a partial clone.
+        `begin(id, size)` returns the function that takes an object's pieces. It is not called for
+        an object that is missing, as many are in a partial clone.
         """
         starting = await self._git.start_script(self._mounts(), self._root, _CAT_PRESENT, self._env)
         async with starting as child, trio.open_nursery() as nursery:
@@ -274,7 +276,10 @@ class Contents:
 
 
 def file_is_object(path: str, object_id: str) -> bool:
-    """Also if it differs only in its line ends. One of over 1 MiB is not compared. It blocks."""
+    """Whether a file has the content of a Git object, apart from its line ends.
+
+    A file of over 1 MiB counts as different. It blocks.
+    """
     content = nofollow.read(path, 1 << 20)
     if content is None:
         return False

@@ -1,4 +1,4 @@
-"""Finding out which read-only files Git in a sandbox could not update, and how to finish its work.
+"""Reports of the read-only files that Git in a sandbox could not update, and how to finish.
 
 A merge that stops halfway leaves no sign of where it was going, so this reads Git's own trace.
 The sandbox can write that too: only paths that are pinned, and only plain commands, are quoted.
@@ -37,7 +37,7 @@ class _Event(msgspec.Struct):
 
 
 class Failure(NamedTuple):
-    """One Git command that met a pin."""
+    """One Git command that failed to update pinned (read-only) paths."""
 
     paths: list[str]
     command: str  # Empty unless it is safe to suggest.
@@ -76,12 +76,18 @@ def _failure(events: list[_Event], pinned: Sequence[str]) -> Failure:
 
 
 def explain(root: str, failure: Failure, index: Mapping[str, str]) -> str | None:
-    """None if nothing is left to do. `index` has the object ids by path. It blocks."""
+    """Tell the user how to finish a failed command, or return None if nothing is left to do.
+
+    `index` has the object ids by path. It blocks.
+    """
     old = [p for p in failure.paths if p in index and not file_is_object(f"{root}/{p}", index[p])]
     is_over = not failure.has_stopped
     extra = [p for p in failure.paths if is_over and p not in index and _is_file(f"{root}/{p}")]
-    steps = [f"git restore -- {shlex.join(old)}"] if old else []
-    steps += [f"rm -- {shlex.join(extra)}"] if extra else []
+    steps = []
+    if old:
+        steps.append(f"git restore -- {shlex.join(old)}")
+    if extra:
+        steps.append(f"rm -- {shlex.join(extra)}")
     if steps:
         named, advice = old + extra, f"To finish, run `{' && '.join(steps)}`"
     elif failure.has_stopped:

@@ -1,4 +1,4 @@
-"""A fork whose agent is done: what it holds, and removing it."""
+"""The inspection and removal of a fork whose agent is done."""
 
 import os
 import stat
@@ -40,7 +40,10 @@ class Uncommitted(NamedTuple):
 
 
 class FinishedFork:
-    """The user may have removed, or made anew, its worktree or its branch since."""
+    """The worktree and branch of a fork that is to be merged or discarded.
+
+    The user may have removed either since the fork was made, or made it anew.
+    """
 
     def __init__(
         self, git: Git, worktrees: Worktrees, private: PrivateDirectories, made: Worktree
@@ -51,7 +54,10 @@ class FinishedFork:
         self.root = made.path + made.repo_root.removeprefix(top)
 
     async def tip(self) -> Tip | None:
-        """Of its worktree, with what its sandboxes have done. None if that has been removed."""
+        """The HEAD of the worktree, once its sandboxes' Git work has come out.
+
+        None if the worktree has been removed.
+        """
         await self._private.settle(self.root, "inside")
         listed = await self._worktrees.listed(self._workspace)
         entry = next((entry for entry in listed if entry.path == self.path), None)
@@ -60,25 +66,23 @@ class FinishedFork:
                 f"{self.path} is no longer the worktree that gatewayd made, so it is left alone"
             )
             raise Refused(Reason.NOT_A_GIT_WORKTREE, message)
-        return Tip(entry.branch, entry.head if entry.head.strip("0") else None) if entry else None
+        if entry is None:
+            return None
+        return Tip(entry.branch, entry.head if entry.head.strip("0") else None)
 
     async def branch_commit(self) -> str | None:
-        """None if the branch has gone."""
+        """The commit of the fork's branch. None if the branch has gone."""
         states = States(self._git, self._worktrees.checkout(self._workspace, self._workspace))
         branches = (await states.read(with_index=False)).branches
         return branches.get(os.fsencode(f"refs/heads/{self.branch}"), b"").decode() or None
 
     async def reason_to_keep_branch(self) -> str | None:
         listed = await self._worktrees.listed(self._workspace)
-        if other := next(
-            (e for e in listed if e.branch == self.branch and e.path != self.path), None
-        ):
-            return f"it is checked out in {other.path}"
-        log = "log", "--walk-reflogs", "--no-show-signature", "--format=%gs"
-        done = await self._worktrees.read(
-            self._workspace, self._workspace, *log, f"refs/heads/{self.branch}", "--"
-        )
-        is_ours = done.stdout.text.rstrip("\n").rpartition("\n")[2].startswith(MARK)
+        for entry in listed:
+            if entry.branch == self.branch and entry.path != self.path:
+                return f"it is checked out in {entry.path}"
+        reflog = await self._worktrees.reflog_messages(self._workspace, self.branch)
+        is_ours = reflog.rstrip("\n").rpartition("\n")[2].startswith(MARK)
         return None if is_ours else "its reflog does not show that gatewayd made it"
 
     async def uncommitted(self, but: Container[str]) -> list[str]:
@@ -92,11 +96,13 @@ class FinishedFork:
         return [row[3:] for row in rows if row[3:].removesuffix("/") not in but]
 
     async def files_to_keep(self, policy: PathPolicy, max_file_bytes: int) -> Uncommitted:
-        """Without nested repositories, and files over the limit."""
-        found, every = Uncommitted([], []), "--untracked-files=all"
+        """The uncommitted files, without nested repositories and files over the limit."""
+        found = Uncommitted(files=[], secrets=[])
         if not os.path.isdir(self.path):
             return found
-        rows = await self._worktrees.uncommitted(self._workspace, self.path, every)
+        rows = await self._worktrees.uncommitted(
+            self._workspace, self.path, "--untracked-files=all"
+        )
         if rows is None:
             raise Refused(Reason.GIT_QUERY_FAILED, f"`git status` fails in {self.path}")
 
@@ -114,7 +120,7 @@ class FinishedFork:
         return found
 
     async def commit_aside(self, paths: list[str], message: str) -> str:
-        """A commit on top of its HEAD that has these paths as they are. No ref leads to it yet."""
+        """Make a commit on top of HEAD that has these paths as they are. No ref leads to it yet."""
         checkout = self._worktrees.checkout(self._workspace, self.path)
         mounts, env = await self._worktrees.as_the_user(checkout)
         env |= {name.replace("COMMITTER", "AUTHOR"): value for name, value in AS_GATEWAYD.items()}
@@ -134,8 +140,8 @@ class FinishedFork:
         return await self._worktrees.work_in(self._workspace, self.path, but=but)
 
     async def remove(self, *, has_worktree: bool, branch_at: str | None) -> None:
-        """The branch goes only if it is still at that commit."""
-        async with self._worktrees.changing(self._workspace):
+        """Remove the worktree, and the branch if it is still at the commit `branch_at`."""
+        async with self._worktrees.lock_for(self._workspace):
             if has_worktree:
                 await self._worktrees.remove(self._workspace, self.path)
             for root in {self.path, self.root}:

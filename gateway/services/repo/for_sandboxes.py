@@ -1,4 +1,4 @@
-"""The user's Git settings for a sandbox, and its mounts when it shares the user's directory."""
+"""The user's Git settings as a sandbox gets them, and the mounts of a shared Git directory."""
 
 import os
 import re
@@ -14,13 +14,11 @@ from gateway.services.repo.git import Git
 from gateway.services.repo.named_files import NamedFiles
 from gateway.services.repo.pointers import SETTINGS, Checkout
 from gateway.services.repo.user_config import UserConfig, UserConfigs
-from gateway.system import nofollow
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Mount, guarded
 
-MAX_WORKTREES = 1024
 CONFIG_FILE = "gitconfig"  # Among a grant's files.
-TRACE_FILE = ".gatewayd-git-trace"  # In the sandbox's /tmp, for `left_behind`.
+TRACE_FILE = ".gatewayd-git-trace"  # In the sandbox's /tmp. `failed_writes` reads it.
 WORKTREE_SETTINGS = ("commondir", "gitdir", "config.worktree")
 RECURSE = "submodule.recurse"  # With it even `git reset --hard` writes to each submodule.
 SIGNING = ("commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated", "push.gpgsign")
@@ -57,7 +55,10 @@ class GitPart(NamedTuple):
 
 
 def shared_mounts(checkout: Checkout, *, write: bool) -> list[Mount]:
-    """The user's own Git directory. It is a mount point, so that it cannot be renamed away."""
+    """The mounts of the user's own Git directory.
+
+    It is a mount point, so that it cannot be renamed away.
+    """
     dot_git = f"{checkout.top}/.git"
     mounts = guarded(dot_git) if os.path.isfile(dot_git) else []
     if not write:
@@ -66,8 +67,7 @@ def shared_mounts(checkout: Checkout, *, write: bool) -> list[Mount]:
         os.mkdir(f"{checkout.common}/hooks")  # Or the sandbox could make it.
     mounts += checkout.writable_mounts() + guarded(f"{checkout.common}/worktrees")
     # A worktree that lies in the root is the sandbox's to work in.
-    for name in nofollow.names(f"{checkout.common}/worktrees", MAX_WORKTREES):
-        git_dir = f"{checkout.common}/worktrees/{name}"
+    for git_dir in checkout.linked_git_directories():
         if is_within(layout.follow_pointer(git_dir, "gitdir") or "/", checkout.top):
             mounts += guarded(git_dir, write=True)
             mounts += [m for file in WORKTREE_SETTINGS for m in guarded(f"{git_dir}/{file}")]
@@ -75,12 +75,13 @@ def shared_mounts(checkout: Checkout, *, write: bool) -> list[Mount]:
 
 
 def bare_mounts(root: str) -> list[Mount]:
-    """The pins of a root that is itself a bare repository."""
+    """The read-only mounts that protect the settings of a root that is a bare repository."""
     names = (*SETTINGS, "worktrees") if layout.is_git_directory(root) else ()
     return [mount for name in names for mount in guarded(f"{root}/{name}")]
 
 
 def switched_off(config: UserConfig, checkout: Checkout | None) -> list[str]:
+    """The keys of the user's settings that are on, and cannot work in a sandbox."""
     has_submodules = checkout and os.path.exists(f"{checkout.top}/.gitmodules")
     keys = (*SIGNING, RECURSE) if has_submodules else SIGNING
     return [key for key in keys if config_entries.is_true(config.last(key))]
@@ -135,10 +136,22 @@ def daemon_settings(config: UserConfig, named: NamedFiles) -> tuple[list[Mount],
     return mounts + config.included_by_repository(), env
 
 
+async def read_daemon_settings(
+    configs: UserConfigs, checkout: Checkout | None
+) -> tuple[list[Mount], dict[str, str]]:
+    """Read the user's config, and return its `daemon_settings`."""
+    config = await configs.read(checkout)
+    named = NamedFiles(configs, config, checkout)
+    return await trio.to_thread.run_sync(daemon_settings, config, named)
+
+
 async def as_the_user(
     git: Git, configs: UserConfigs, checkout: Checkout
 ) -> tuple[list[Mount], dict[str, str]]:
-    """What gives Git the user's settings and filters, for a command that touches files."""
+    """The mounts and variables that give Git the user's settings and filters.
+
+    A command that touches the working tree's files needs them.
+    """
     config = await configs.read(checkout)
     named = NamedFiles(configs, config, checkout)
     mounts, env = await trio.to_thread.run_sync(daemon_settings, config, named)
@@ -152,7 +165,7 @@ async def as_the_user(
 
 
 def _as_variables(entries: list[Entry]) -> dict[str, str]:
-    """Only the environment outranks a repository's own config."""
+    """The entries as environment variables, which alone outrank a repository's own config."""
     env = {"GIT_CONFIG_COUNT": str(len(entries))} if entries else {}
     for number, entry in enumerate(entries):
         env |= {
@@ -163,11 +176,14 @@ def _as_variables(entries: list[Entry]) -> dict[str, str]:
 
 
 def literal_pattern(relative: str) -> str:
-    """For an ignore, attributes or sparse-checkout file. These cannot hold a space or a newline."""
+    """A pattern that matches one path, for an ignore, attributes or sparse-checkout file.
+
+    Such a pattern cannot hold a space or a newline.
+    """
     escaped = re.sub(r"[\\*?\[]", r"\\\g<0>", relative)
     return "/" + re.sub(r"[ \t\r\n]", "[[:space:]]", escaped)
 
 
 def _pattern(path: str) -> str:
-    """A pattern is relative to the checkout that holds the file, which may be a nested one."""
+    """The pattern of an absolute path, relative to the (perhaps nested) checkout that holds it."""
     return literal_pattern(os.path.relpath(path, layout.top_level(os.path.dirname(path)) or "/"))

@@ -1,4 +1,4 @@
-"""Where a fork would go, and whether it may. Nothing here changes anything."""
+"""The planning of a fork: where it would go, and whether it may. Nothing here changes anything."""
 
 import os
 import re
@@ -21,6 +21,7 @@ _MAX_NAMED = 5
 
 
 def slug(name: str) -> str:
+    """An agent's name in a form that is fit for a branch and a folder."""
     kept = re.sub(r"[^\w.-]+", "-", name.lower()).encode()[:_MAX_SLUG_BYTES]
     if cleaned := kept.decode(errors="ignore").strip("-_."):
         return cleaned
@@ -48,7 +49,8 @@ async def plan_fork(
         raise Refused(
             Reason.UNSUPPORTED_REPOSITORY, f"Git tracks no file in {root}, so it has no fork"
         )
-    branch, answers = branch or branch_prefix + slug(name), dict[str, Finished]()
+    branch = branch or branch_prefix + slug(name)
+    answers: dict[str, Finished] = {}
 
     async def ask(command: str, *args: str) -> None:
         read = worktrees.read_with_files if command == "status" else worktrees.read
@@ -77,7 +79,9 @@ async def plan_fork(
         raise Refused(Reason.BRANCH_CONFLICT, f"the branch {branch} exists", {"branch": branch})
     if os.path.lexists(path):
         raise Refused(Reason.WORKTREE_PATH_CONFLICT, f"{path} exists", {"path": path})
-    return Worktree(workspace, root, path, branch, commit)
+    return Worktree(
+        repo_root=workspace, source_root=root, path=path, branch=branch, base_commit=commit
+    )
 
 
 def _usual_folder(workspace: str) -> str:

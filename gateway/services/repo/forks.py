@@ -1,4 +1,7 @@
-"""Making a branch and a worktree as one step, which a failure or a crash undoes."""
+"""The making of a fork's branch and worktree as one step, which a failure or a crash undoes.
+
+After a crash this also removes what a killed Git left in `.git`.
+"""
 
 import os
 import secrets
@@ -19,14 +22,14 @@ from gateway.core.state import State
 from gateway.core.tasks import Tasks
 from gateway.services.repo import layout
 from gateway.services.repo.model import Worktree
-from gateway.services.repo.worktrees import LOCK_REASON, Listed, Worktrees, require_success
+from gateway.services.repo.worktrees import LOCK_REASON, ListedWorktree, Worktrees, require_success
 from gateway.system.directories import DIRECTORY_FLAGS, open_directory, read_file, stat_beneath
 from gateway.system.reasons import Reason
 from gateway.system.sandbox import guarded
 
 MARK = "gatewayd fork"  # The reflog of a branch that a fork made begins with this.
 _RECORD_KIND = "fork"
-_LINGER_SECONDS = 2  # So long a cancelled fork waits for its undoing, which then goes on alone.
+_LINGER_SECONDS = 2  # How long a cancelled fork waits for its rollback, which then goes on.
 
 _MAX_NOTE_BYTES = 8192
 
@@ -46,7 +49,7 @@ class Forks:
 
     def __init__(self, log: AuditLog, state: State, worktrees: Worktrees, tasks: Tasks) -> None:
         self._log, self._state, self._worktrees, self._tasks = log, state, worktrees, tasks
-        self._checking_out: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+        self._checkout_locks: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
 
     @asynccontextmanager
     async def creating(self, worktree: Worktree) -> AsyncIterator[list[str]]:
@@ -55,17 +58,18 @@ class Forks:
         It yields what the user should know of the worktree.
         What must not be cut short is done by a task of the daemon's, so it holds up no revoke.
         """
-        made, wanted = _Fork(worktree, f"{MARK} {secrets.token_hex(8)}"), trio.CancelScope()
+        made = _Fork(worktree, f"{MARK} {secrets.token_hex(8)}")
+        wanted = trio.CancelScope()
         workspace = worktree.repo_root
 
         async def create() -> None:
             with wanted:
-                async with self._worktrees.changing(workspace):
+                async with self._worktrees.lock_for(workspace):
                     await self._create(made)
 
         try:
             await self._tasks.see_through("making a worktree", create)
-            async with self._checking_out.setdefault(workspace, trio.Lock()):
+            async with self._checkout_locks.setdefault(workspace, trio.Lock()):
                 notices = await self._worktrees.check_out(workspace, worktree.path, worktree.branch)
             yield notices
         except BaseException as error:
@@ -83,7 +87,8 @@ class Forks:
             await self._state.delete_record(_RECORD_KIND, made.mark)
 
     async def _create(self, made: _Fork) -> None:
-        workspace, _, path, branch, commit, _ = msgspec.structs.astuple(made.worktree)
+        workspace, path = made.worktree.repo_root, made.worktree.path
+        branch, commit = made.worktree.branch, made.worktree.base_commit
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             os.mkdir(path)
@@ -115,7 +120,7 @@ class Forks:
     async def _roll_back(self, made: _Fork, cause: BaseException) -> None:
         try:
             with trio.CancelScope(shield=True):
-                async with self._worktrees.changing(made.worktree.repo_root):
+                async with self._worktrees.lock_for(made.worktree.repo_root):
                     if made.folder:  # Known only now, since `_create` had the lock.
                         self._worktrees.under_way.discard(made.worktree.path)
                         await self._undo(made)
@@ -131,7 +136,8 @@ class Forks:
             ) from None
 
     async def _undo(self, made: _Fork) -> None:
-        workspace, _, path, branch, commit, _ = msgspec.structs.astuple(made.worktree)
+        workspace, path = made.worktree.repo_root, made.worktree.path
+        branch, commit = made.worktree.branch, made.worktree.base_commit
         if made.registered:
             await self._worktrees.remove(workspace, path)
         elif made.folder:
@@ -151,18 +157,21 @@ class Forks:
             await self._state.delete_record(_RECORD_KIND, made.mark)
 
     async def _recover(self, made: _Fork) -> None:
-        """Anything may have happened since the crash, so only what is provably untouched goes."""
-        workspace, _, path, branch, commit, _ = msgspec.structs.astuple(made.worktree)
+        """Undo an interrupted fork.
+
+        Anything may have happened since the crash, so only what is provably untouched is removed.
+        """
+        workspace, path = made.worktree.repo_root, made.worktree.path
+        branch, commit = made.worktree.branch, made.worktree.base_commit
         if not layout.top_level(workspace) or os.path.realpath(path) != path:
             return
         common = self._worktrees.checkout(workspace, workspace).common
-        await trio.to_thread.run_sync(remove_leftovers, common, made.worktree, made.mark)
-        log = "log", "--walk-reflogs", "--no-show-signature", "--format=%gs", f"refs/heads/{branch}"
-        reflog = await self._worktrees.read(workspace, workspace, *log, "--")
-        made.branch = reflog.stdout.text == f"{made.mark}\n"
+        await trio.to_thread.run_sync(_remove_git_leftovers, common, made.worktree, made.mark)
+        reflog = await self._worktrees.reflog_messages(workspace, branch)
+        made.branch = reflog == f"{made.mark}\n"
         entry = next((e for e in await self._worktrees.listed(workspace) if e.path == path), None)
-        made.registered = made.branch and entry == Listed(path, branch, commit, ours=True)
-        if not names_in(path):
+        made.registered = made.branch and entry == ListedWorktree(path, branch, commit, ours=True)
+        if not _names_in_folder(path):
             kept_because = None
         elif made.registered:
             kept_because = await self._worktrees.work_in(workspace, path, unused=True)
@@ -174,36 +183,39 @@ class Forks:
             await self._undo(made)
 
 
-# What a Git that was killed in the middle of a fork leaves in `.git`, and cannot remove itself.
-#
-# Agents write there too, so no symlink is followed.
-
-
-def names_in(folder: str) -> list[str]:
+def _names_in_folder(folder: str) -> list[str]:
     return os.listdir(folder) if os.path.lexists(folder) else []
 
 
-def remove_leftovers(common: str, worktree: Worktree, mark: str) -> None:
-    """It blocks. `mark` is the reflog message with which the branch was being made."""
+def _remove_git_leftovers(common: str, worktree: Worktree, mark: str) -> None:
+    """Remove what a Git that was killed during a fork left in `.git`, and cannot remove itself.
+
+    Agents write there too, so no symlink is followed. `mark` is the reflog message with which the
+    branch was being made. It blocks.
+    """
     git_dir = os.open(common, DIRECTORY_FLAGS)
     try:
         _unlock_branch(git_dir, worktree, mark)
-        if not _lacks(git_dir, "worktrees") and set(names_in(worktree.path)) <= {".git"}:
+        has_worktrees = not _is_missing_beneath(git_dir, "worktrees")
+        if has_worktrees and set(_names_in_folder(worktree.path)) <= {".git"}:
             _unregister_unused(git_dir, common, worktree)
     finally:
         os.close(git_dir)
 
 
 def _unlock_branch(git_dir: int, worktree: Worktree, mark: str) -> None:
-    """Git fills the lock with the commit, writes the reflog, and renames the lock to the branch."""
+    """Remove the lock file and the reflog of a branch that was only half made.
+
+    Git fills the lock with the commit, writes the reflog, and renames the lock to the branch.
+    """
     lock, reflog = f"refs/heads/{worktree.branch}.lock", f"logs/refs/heads/{worktree.branch}"
-    locked_for = _text(git_dir, lock)
+    locked_for = _read_text_beneath(git_dir, lock)
     if locked_for not in ("", worktree.base_commit):
         return
-    history = _text(git_dir, reflog)
+    history = _read_text_beneath(git_dir, reflog)
     if locked_for and history is not None and history.partition("\t")[2] in ("", mark):
-        _remove(git_dir, reflog)
-    _remove(git_dir, lock)
+        _unlink_beneath(git_dir, reflog)
+    _unlink_beneath(git_dir, lock)
 
 
 def _unregister_unused(git_dir: int, common: str, worktree: Worktree) -> None:
@@ -212,13 +224,14 @@ def _unregister_unused(git_dir: int, common: str, worktree: Worktree) -> None:
     entries = os.open("worktrees", DIRECTORY_FLAGS, dir_fd=git_dir)
     try:
         for name in os.listdir(entries):
-            reason, pointer = _text(entries, f"{name}/locked"), _text(entries, f"{name}/gitdir")
+            reason = _read_text_beneath(entries, f"{name}/locked")
+            pointer = _read_text_beneath(entries, f"{name}/gitdir")
             if reason == LOCK_REASON:
                 entry = f"{common}/worktrees/{name}"  # A pointer may be relative.
                 ours = not pointer or os.path.normpath(Path(entry, pointer)) == f"{path}/.git"
             else:  # Git makes the folder, and then `locked` before anything else.
                 ours = name == os.path.basename(path) and not reason and pointer is None
-            if ours and _lacks(entries, f"{name}/index"):
+            if ours and _is_missing_beneath(entries, f"{name}/index"):
                 if pointer:
                     Path(path, ".git").unlink(missing_ok=True)
                 shutil.rmtree(name, dir_fd=entries)
@@ -226,14 +239,14 @@ def _unregister_unused(git_dir: int, common: str, worktree: Worktree) -> None:
         os.close(entries)
 
 
-def _text(folder: int, path: str) -> str | None:
+def _read_text_beneath(folder: int, path: str) -> str | None:
     try:
         return os.fsdecode(read_file(folder, path, _MAX_NOTE_BYTES)).removesuffix("\n")
     except OSError:
         return None
 
 
-def _lacks(folder: int, path: str) -> bool:
+def _is_missing_beneath(folder: int, path: str) -> bool:
     try:
         stat_beneath(folder, path)
     except FileNotFoundError:
@@ -241,7 +254,7 @@ def _lacks(folder: int, path: str) -> bool:
     return False
 
 
-def _remove(folder: int, path: str) -> None:
+def _unlink_beneath(folder: int, path: str) -> None:
     above, name = os.path.split(path)
     parent = open_directory(folder, above)
     try:

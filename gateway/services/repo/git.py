@@ -1,4 +1,4 @@
-"""Running Git in a sandbox, where neither a planted filter nor a planted pointer gets anywhere."""
+"""The runner of Git in a sandbox, where a planted filter or pointer can reach nothing."""
 
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -43,7 +43,10 @@ _ENVIRONMENT = {
 
 
 class Git:
-    """Each command sees the system and the mounts that it is given, and has no network."""
+    """The runner of the daemon's Git commands, each in a sandbox of its own.
+
+    A command sees the system and the mounts that it is given, and has no network.
+    """
 
     def __init__(self, settings: Settings, launcher: Launcher) -> None:
         self._settings, self._launcher = settings, launcher
@@ -83,7 +86,7 @@ class Git:
         stdin: bytes = b"",
         holds_locks: bool = False,
     ) -> processes.Finished:
-        """Several commands for the price of one sandbox. It stops at the first that fails.
+        """Run several commands in one sandbox, and stop at the first that fails.
 
         `script` is a constant: names go in `args`. A Git that is killed leaves its lock files, so
         one that `holds_locks` goes on to its end if the call is cancelled or the daemon dies.
@@ -135,7 +138,10 @@ class Git:
         return [Mount("read", tool) for tool in shown], {"PATH": path}
 
     async def knows_setting(self, key: str) -> bool:
-        """`key` is in lower case. Git is asked again once it has been replaced."""
+        """Whether this Git has the setting `key`, given in lower case.
+
+        Git is asked again once its program has been replaced.
+        """
         program = os.path.realpath(self._settings.programs.require("git"))
         if (version := str(signature(os.stat(program)))) != self._known_settings[0]:
             listed = output(await self.run([], "/", "help", "--config"))
@@ -145,7 +151,10 @@ class Git:
     async def parse_config(
         self, *options: str, content: bytes = b"", env: Mapping[str, str] = {}
     ) -> processes.Finished:
-        """The one Git that runs outside a sandbox. It is in no repository, and follows nothing."""
+        """Run `git config --list`, the only Git command that runs outside a sandbox.
+
+        It is in no repository, and follows no includes.
+        """
         argv = [self._settings.programs.require("git"), "config", "--no-includes", "-z", "--list"]
         command = Command([*argv, *options], {**env, "GIT_DIR": os.devnull, "LC_ALL": "C"}, "/")
         return await processes.run(command, seconds=SECONDS, limit=4 << 20, stdin=content)
@@ -153,6 +162,11 @@ class Git:
 
 def _script_words(program: str, script: str) -> list[str]:
     return ["/bin/sh", "-ec", f"{_GIT_FUNCTION}\n{script}", program]
+
+
+def split_rows(listing: bytes) -> list[str]:
+    """The rows that a Git command printed with `-z`, each of which ends in NUL."""
+    return os.fsdecode(listing).split("\0")[:-1]
 
 
 def complaint(done: processes.Finished) -> str:
@@ -164,7 +178,7 @@ def complaint(done: processes.Finished) -> str:
 
 
 def output(done: processes.Finished) -> bytes:
-    """What a Git printed that must not have failed."""
+    """The standard output of a Git command. Raises if it failed, or printed too much."""
     if done.status != 0 or done.stdout.truncated:
         raise Refused(Reason.GIT_QUERY_FAILED, f"git failed: {complaint(done)}")
     return bytes(done.stdout.head)

@@ -1,4 +1,4 @@
-"""What in a repository makes the user's own Git run a program, and what a sandbox plants for that.
+"""The search for hazards: what a sandbox may plant to make the user's own Git run a program.
 
 Mounts cannot keep a sandbox from making a file that does not exist yet, nor from changing a hook
 that is one of the project's files. So gatewayd looks, and compares with what it saw before.
@@ -21,7 +21,6 @@ from gateway.system import nofollow
 from gateway.system.fingerprints import fingerprint, of_text
 from gateway.system.paths import is_within
 
-MAX_WORKTREES = 1024
 MAX_HOOKS = 256
 MAX_NESTED = 256  # The settings of further repositories are not read, so any change counts.
 # A description for the user, and a fingerprint that changes when the thing does.
@@ -41,7 +40,7 @@ _USUAL_COMMONDIR = b"../..\n"
 
 
 class Start(NamedTuple):
-    """How the Git directory was before the first sandbox."""
+    """The state of the Git directory before the first sandbox."""
 
     checkout: Checkout
     pinned: list[str]  # What was there, and so is read-only inside.
@@ -49,7 +48,7 @@ class Start(NamedTuple):
 
 
 def note_start(checkout: Checkout) -> Start:
-    """It blocks."""
+    """Record the state of a checkout's Git directory, to compare with later. It blocks."""
     common = checkout.common
     places = [f"{common}/{name}" for name in ("hooks", "modules", "worktrees")]
     places += [f"{git_dir}/config.worktree" for git_dir in _git_directories(checkout)]
@@ -61,12 +60,11 @@ def _index_of(checkout: Checkout) -> str:
 
 
 def _git_directories(checkout: Checkout) -> list[str]:
-    names = nofollow.names(f"{checkout.common}/worktrees", MAX_WORKTREES)
-    return [checkout.common, *(f"{checkout.common}/worktrees/{name}" for name in names)]
+    return [checkout.common, *checkout.linked_git_directories()]
 
 
 class GitHazards:
-    """Those of one root. `start` is None if it was in no checkout."""
+    """The finder of the Git hazards in one root. `start` is None if it was in no checkout."""
 
     def __init__(self, git: Git, configs: UserConfigs, root: str, start: Start | None) -> None:
         self._git, self._configs, self._root, self._start = git, configs, root, start
@@ -96,7 +94,7 @@ class GitHazards:
             return []
         planted = []
         for git_dir in await trio.to_thread.run_sync(self._writable_git_directories, start):
-            if _leads_astray(git_dir, start.checkout):
+            if _has_planted_commondir(git_dir, start.checkout):
                 planted.append(f"{git_dir}/commondir")
             config = f"{git_dir}/config.worktree"
             if config not in start.pinned and nofollow.status(config):
@@ -115,8 +113,10 @@ class GitHazards:
         return await trio.to_thread.run_sync(self._of_settings, self._start, _risky(entries))
 
     def _of_settings(self, start: Start, entries: list[Entry]) -> Hazards:
-        checkout, found = start.checkout, dict[str, str]()
-        hooks, named = f"{checkout.common}/hooks", list[str]()
+        checkout = start.checkout
+        found: Hazards = {}
+        named: list[str] = []
+        hooks = f"{checkout.common}/hooks"
         files = _hooks_in(hooks)
         for entry in entries:
             value = entry.value or ""
@@ -140,8 +140,12 @@ class GitHazards:
         return any(is_within(os.path.realpath(path), place) for place in places)
 
     async def of_tree(self, repositories: list[str]) -> Hazards:
-        """`repositories` are the root's folders that hold a `.git`, or are a Git directory."""
-        found, folders = dict[str, str](), list(repositories)
+        """The hazards in nested repositories, and in the shared Git directory.
+
+        `repositories` are the root's folders that hold a `.git`, or are a Git directory.
+        """
+        found: Hazards = {}
+        folders = list(repositories)
         if self._shared:
             found, modules = await trio.to_thread.run_sync(_of_shared_directory, self._shared)
             folders += modules
@@ -159,9 +163,10 @@ class GitHazards:
         return found
 
     def _files_of_repository(self, folder: str) -> tuple[list[str], dict[str, bytes | None]]:
-        """The fingerprints of its hooks, and the content of its config files."""
+        """The fingerprints of a repository's hooks, and the content of its config files."""
         git_dirs = [layout.git_directory(folder)] if os.path.lexists(f"{folder}/.git") else []
-        git_dirs += [folder] if layout.is_git_directory(folder) else []
+        if layout.is_git_directory(folder):
+            git_dirs.append(folder)
         own = _git_directories(self._start.checkout) if self._start else []
         hooks, configs = [], {}
         for git_dir in (d for d in git_dirs if d not in own):
@@ -203,7 +208,7 @@ def _hooks_in(folder: str) -> list[str]:
     return [f"{real}/{n}" for n in nofollow.names(real, MAX_HOOKS) if not n.endswith(".sample")]
 
 
-def _leads_astray(git_dir: str, checkout: Checkout) -> bool:
+def _has_planted_commondir(git_dir: str, checkout: Checkout) -> bool:
     if not nofollow.status(f"{git_dir}/commondir"):
         return False
     target = layout.follow_pointer(git_dir, "commondir")
@@ -218,7 +223,8 @@ def _leads_astray(git_dir: str, checkout: Checkout) -> bool:
 def _move_aside(path: str, checkout: Checkout) -> str | None:
     git_dir, name = os.path.split(path)
     with suppress(FileNotFoundError):
-        nofollow.rename(path, aside := layout.name_aside(name))
+        aside = layout.name_aside(name)
+        nofollow.rename(path, aside)
         if name == "commondir" and git_dir != checkout.common:
             nofollow.write(path, _USUAL_COMMONDIR)
         return (
@@ -229,7 +235,10 @@ def _move_aside(path: str, checkout: Checkout) -> str | None:
 
 
 def _of_shared_directory(start: Start) -> tuple[Hazards, list[str]]:
-    """Also returns the Git directories of submodules, if a sandbox can have made them."""
+    """The hazards in the user's own Git directory.
+
+    Also returns the Git directories of submodules, if a sandbox can have made them.
+    """
     git_dir, found = start.checkout.git_dir, {}
     if not os.path.isfile(f"{git_dir}/HEAD"):
         found[f"{git_dir}/HEAD, without which Git looks for another repository"] = "missing"

@@ -1,12 +1,12 @@
-"""Asking Git which files are ignored, also in nested repositories and in plain folders."""
+"""Queries of which files Git ignores, also in nested repositories and in plain folders."""
 
 import os
 from collections.abc import Sequence
 
 import trio
 
-from gateway.services.repo.for_sandboxes import daemon_settings
-from gateway.services.repo.git import Git, output
+from gateway.services.repo.for_sandboxes import read_daemon_settings
+from gateway.services.repo.git import Git, output, split_rows
 from gateway.services.repo.named_files import NamedFiles
 from gateway.services.repo.pointers import Checkout
 from gateway.services.repo.user_config import UserConfigs
@@ -30,7 +30,7 @@ _PATTERNS = "/.gatewayd-git/patterns"
 
 
 class IgnoredFiles:
-    """The ignore rules of one root. Paths are relative to it, and its own is empty."""
+    """The ignore rules of one root. Paths are relative to the root, whose own path is empty."""
 
     def __init__(
         self, git: Git, configs: UserConfigs, checkout: Checkout | None, root: str
@@ -48,16 +48,18 @@ class IgnoredFiles:
         return await trio.to_thread.run_sync(named.rules, "core.excludesfile", "ignore")
 
     async def ignored(self, repositories: Sequence[str]) -> set[str]:
-        """The untracked files and the whole folders that Git ignores in each of these."""
-        checkout, arguments = self._checkout, list[str]()
-        config = await self._configs.read(checkout)
-        named = NamedFiles(self._configs, config, checkout)
-        mounts, env = await trio.to_thread.run_sync(daemon_settings, config, named)
+        """The untracked files and the whole folders that Git ignores in these repositories."""
+        checkout = self._checkout
+        mounts, env = await read_daemon_settings(self._configs, checkout)
+        arguments: list[str] = []
         for path in repositories:
             if path:
-                arguments += [folder := f"{self._root}/{path}", folder, f"{folder}/.git"]
+                folder = f"{self._root}/{path}"
+                arguments += [folder, folder, f"{folder}/.git"]
+            elif checkout:
+                arguments += [self._root, checkout.top, checkout.git_dir]
             else:
-                arguments += [self._root, *(checkout[:2] if checkout else ("", ""))]
+                arguments += [self._root, "", ""]
         done = await self._git.script([*self._mounts(), *mounts], "/", _LIST, *arguments, env=env)
         return await trio.to_thread.run_sync(_parse, output(done), repositories)
 
@@ -69,12 +71,12 @@ class IgnoredFiles:
         done = await self._git.run(
             mounts, self._root, "ls-files", "-oiz", f"--exclude-from={_PATTERNS}", env=env
         )
-        return os.fsdecode(output(done)).split("\0")[:-1]
+        return split_rows(output(done))
 
 
 def _parse(listing: bytes, repositories: Sequence[str]) -> set[str]:
     paths, ahead = set[str](), list(reversed(repositories))
-    for name in os.fsdecode(listing).split("\0")[:-1]:
+    for name in split_rows(listing):
         if name == "/":
             ahead.pop()
         else:

@@ -1,4 +1,4 @@
-"""Copying the untracked files that the config or the project lists for a new worktree."""
+"""The copying of the untracked files that the config or the project lists for a new worktree."""
 
 import os
 import shutil
@@ -22,18 +22,26 @@ MAX_FILES, MAX_BYTES = 200_000, 4 << 30
 
 
 async def copy_included(
-    caller: Authority, ignoring: IgnoredFiles, source: Root, target: str, configured: Sequence[str]
+    caller: Authority,
+    ignored_files: IgnoredFiles,
+    source: Root,
+    target: str,
+    configured: Sequence[str],
 ) -> list[str]:
-    """Returns what the user should know. An agent can write the project's list, so that one
-    gets no secret."""
-    policy, wanted, notices = caller.policy, set[str](), []
+    """Copy the listed files from `source` to `target`, and return notices for the user.
+
+    An agent can write the project's list, so no secret is copied because of that list.
+    """
+    policy = caller.policy
+    wanted: set[str] = set()
+    notices = []
     if configured:
-        wanted.update(await ignoring.untracked_matching(os.fsencode("\n".join(configured))))
+        wanted.update(await ignored_files.untracked_matching(os.fsencode("\n".join(configured))))
     patterns = nofollow.read(f"{source.path}/{INCLUDE_FILE}", MAX_INCLUDE_FILE_BYTES)
     if patterns is None and os.path.lexists(f"{source.path}/{INCLUDE_FILE}"):
         notices.append(f"{INCLUDE_FILE} is not used, since it is no plain file of up to 64 KiB")
-    matching = await ignoring.untracked_matching(patterns) if patterns else []
-    ignored = await ignoring.ignored([""]) if matching else set()
+    matching = await ignored_files.untracked_matching(patterns) if patterns else []
+    ignored = await ignored_files.ignored([""]) if matching else set()
 
     def is_ignored(path: str) -> bool:
         return path in ignored or any(str(up) in ignored for up in PurePosixPath(path).parents)

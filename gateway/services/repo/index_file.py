@@ -1,4 +1,4 @@
-"""Changing the user's index through a copy, so that the Git that does it cannot write `.git`."""
+"""Changes to the user's index, made on a copy so that Git needs no write access to `.git`."""
 
 import os
 from pathlib import Path
@@ -12,13 +12,15 @@ from gateway.system.reasons import Reason
 
 
 def version_of(git_dir: str) -> str:
-    """It changes whenever the index does."""
+    """A string that changes whenever the index does."""
     found = nofollow.status(f"{git_dir}/index")
     return str(signature(found)) if found else "none"
 
 
 def copy_out(git_dir: str, copy: Path) -> str:
-    """Returns the version that was copied. It blocks.
+    """Copy the index, and return the version that was copied.
+
+    It blocks.
 
     The copy keeps the time, by which Git knows the entries that it cannot trust.
     """
@@ -34,7 +36,10 @@ def copy_out(git_dir: str, copy: Path) -> str:
 
 
 def install(copy: Path, git_dir: str, version: str) -> str:
-    """Put the copy in the index's place if that is still `version`. Returns the new. It blocks."""
+    """Put the copy in the index's place if that is still `version`.
+
+    Returns the new version. It blocks.
+    """
     staged = f"{git_dir}/gatewayd-index"
     with nofollow.open_regular(os.path.realpath(copy.parent) + f"/{copy.name}") as source:
         built = os.fstat(source.fileno())

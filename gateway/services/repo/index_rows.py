@@ -52,7 +52,7 @@ def rows_at(rows: Iterable[bytes], paths: set[bytes]) -> Rows:
 
 
 def parse(listing: bytes) -> Rows:
-    """What `LIST` prints."""
+    """Parse the output of the `LIST` script."""
     staged, has_intended, real = listing.partition(b"\0\0")
     rows = set(filter(None, staged.split(b"\0")))
     if has_intended:

@@ -18,6 +18,8 @@ _HEAD_RECORD = re.compile(rb"\x00(?:\x21HEAD|\x23HEAD[\x80-\xff]*[\0-\x7f]([\0-\
 
 
 class LinkedWorktree(NamedTuple):
+    """The Git directory of a linked worktree, and the one that it shares with the others."""
+
     git_dir: str  # COMMON/worktrees/NAME
     common_dir: str
 
@@ -32,7 +34,10 @@ def top_level(directory: str) -> str | None:
 
 
 def linked_worktree(top: str) -> LinkedWorktree | None:
-    """Believed only when the repository points back: anyone can write a `.git` file."""
+    """The Git directories of `top`, if it is a linked worktree.
+
+    That is believed only when the repository points back: anyone can write a `.git` file.
+    """
     git_dir = follow_pointer(top, ".git", "gitdir: ")
     if git_dir is None or follow_pointer(git_dir, "gitdir") != os.path.join(top, ".git"):
         return None
@@ -119,18 +124,20 @@ def pointer_targets(top: str, *, with_alternates: bool) -> list[str]:
         with suppress(OSError), os.scandir(folder) as entries:
             links = [entry.path for entry in entries if entry.is_symlink()]
             targets += [os.path.normpath(os.path.join(folder, os.readlink(p))) for p in links]
-    targets += lenders(f"{common}/objects") if with_alternates else []
+    if with_alternates:
+        targets += alternate_stores(f"{common}/objects")
     return sorted({*targets, *map(os.path.realpath, targets)})
 
 
-def lenders(objects: str) -> list[str]:
-    """The object stores that this one borrows from, through `alternates`."""
+def alternate_stores(objects: str) -> list[str]:
+    """The object stores that the store `objects` borrows from, through `alternates`."""
     stores = [objects]
     for store in stores:  # It grows as it goes.
         for line in _text(os.path.realpath(f"{store}/info"), "alternates").splitlines():
-            lender = os.path.normpath(os.path.join(store, line.replace("\0", "")))
-            if line and not line.startswith("#") and len(stores) <= _MAX_ALTERNATES:
-                stores += [lender] if lender not in stores else []
+            alternate = os.path.normpath(os.path.join(store, line.replace("\0", "")))
+            is_path = line and not line.startswith("#")
+            if is_path and len(stores) <= _MAX_ALTERNATES and alternate not in stores:
+                stores.append(alternate)
     return stores[1:]
 
 
@@ -140,7 +147,7 @@ def name_aside(name: str) -> str:
 
 
 def birthmark(top: str) -> int | None:
-    """What tells one clone from all others, and is kept when `mv` copies it to another disk.
+    """A number that tells one clone from all others, even after `mv` copies it to another disk.
 
     It is the nanosecond at which Git wrote a file that it never writes again.
     """
@@ -160,11 +167,15 @@ def branch(git_dir: str) -> str:
 
 
 def _head_in_reftable(folder: str) -> str:
-    """Names are sorted, so HEAD is among the first records of the newest table that has it."""
+    """The ref that HEAD points to in a reftable.
+
+    Names are sorted, so HEAD is among the first records of the newest table that has it.
+    """
     for table in reversed(_text(folder, "tables.list").split()):
         if "/" not in table:
             with suppress(OSError), nofollow.open_regular(f"{folder}/{table}") as file:
-                if found := _HEAD_RECORD.search(start := file.read(1024)):
+                start = file.read(1024)
+                if found := _HEAD_RECORD.search(start):
                     return os.fsdecode(start[found.end() :][: ord(found[1] or b"\0")])
     return ""
 

@@ -13,7 +13,7 @@ _THIS_DAEMON = _OURS + os.urandom(8).hex().encode()
 
 
 def is_locked(path: str) -> bool:
-    """Not by an earlier daemon, which was killed while it held the lock."""
+    """Whether `path` has a lock file, other than one that a killed daemon left behind."""
     holder = nofollow.read(f"{path}.lock", len(_THIS_DAEMON)) or b""
     is_stale = holder.startswith(_OURS) and holder != _THIS_DAEMON
     return os.path.lexists(f"{path}.lock") and not is_stale
@@ -25,7 +25,11 @@ def busy(path: str) -> Refused:
 
 @contextmanager
 def locked(path: str) -> Iterator[None]:
-    """Hold it only for a rename or two: after a crash Git refuses until we take it again."""
+    """Hold Git's lock on `path` for the block.
+
+    Hold it only for a rename or two: after a crash, Git refuses to work until the daemon takes the
+    lock again.
+    """
     if nofollow.read(f"{path}.lock", len(_THIS_DAEMON)) and not is_locked(path):
         nofollow.remove(f"{path}.lock")
     try:

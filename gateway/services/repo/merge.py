@@ -1,4 +1,4 @@
-"""Merging a commit into the user's checkout, so that a merge that fails has changed nothing.
+"""The merge of a commit into the user's checkout, made so that a failure changes nothing.
 
 Git merges in a scratch repository, with the user's settings and no hooks. Only a finished commit
 is brought over, and the checkout is then moved forward to it. Merge drivers and filters never find
@@ -15,7 +15,7 @@ from gateway.core.errors import Refused
 from gateway.core.text import listed
 from gateway.services.repo import config_entries, index_file, operations
 from gateway.services.repo.for_sandboxes import shared_mounts
-from gateway.services.repo.git import SCRATCH, Git, complaint, output
+from gateway.services.repo.git import SCRATCH, Git, complaint, output, split_rows
 from gateway.services.repo.locks import busy, is_locked
 from gateway.services.repo.pointers import Checkout
 from gateway.services.repo.states import ChangedPath, States, commit_of
@@ -27,10 +27,16 @@ from gateway.system.sandbox import Mount, guarded
 
 _CONFLICT = 3
 _CONFIG = "/.gatewayd-git/repository"
-# They describe the user's repository, and the scratch one is another.
+# These settings describe the user's repository, and would be wrong for the scratch one.
 _NOT_FOR_SCRATCH = (
-    *("core.worktree", "core.bare", "core.repositoryformatversion", "core.sparsecheckout"),
-    *("core.splitindex", "extensions.", "index.", "remote."),
+    "core.worktree",
+    "core.bare",
+    "core.repositoryformatversion",
+    "core.sparsecheckout",
+    "core.splitindex",
+    "extensions.",
+    "index.",
+    "remote.",
 )
 _MERGE = f"""
 common=$1 target=$2 onto=$3 source=$4 tip=$5 squash=$6
@@ -73,7 +79,7 @@ class Tip(NamedTuple):
 
 
 class Merged(NamedTuple):
-    """A merge that has been made aside."""
+    """A merge that has been made in a scratch repository, and is not yet in the user's."""
 
     commit: str
     objects: bytes  # A pack of those that the user lacks.
@@ -106,12 +112,12 @@ class Merger:
         done = await self._worktrees.read_with_files(
             self._root, self._workspace, "status", *options
         )
-        if names := [row[3:] for row in os.fsdecode(output(done)).split("\0")[:-1]]:
+        if names := [row[3:] for row in split_rows(output(done))]:
             message = f"{top} has uncommitted changes: {listed(names)}. Commit or stash them first"
             raise Refused(Reason.UNCOMMITTED_WORK, message)
 
     async def base_of(self, first: str, second: str) -> str | None:
-        """The last commit that both have."""
+        """The merge base of two commits. None if they have none."""
         done = await self._worktrees.read(self._root, self._workspace, "merge-base", first, second)
         return done.stdout.text.strip() if done.status == 0 else None
 
@@ -120,7 +126,7 @@ class Merger:
         env = {"GIT_DIR": self._checkout.git_dir, "GIT_WORK_TREE": "/tmp"}
         mounts = self._checkout.repository_mounts()
         listing = output(await self._git.script(mounts, "/", _NUMBERS, before, after, env=env))
-        rows = (row.split("\t", 2) for row in os.fsdecode(listing).split("\0")[:-1])
+        rows = (row.split("\t", 2) for row in split_rows(listing))
         return {path: None if more == "-" else (int(more), int(less)) for more, less, path in rows}
 
     async def merge_aside(self, target: Tip, source: Tip, *, squash: bool) -> Merged:
@@ -133,15 +139,19 @@ class Merger:
         mounts.append(Mount("text", _CONFIG, content=config_entries.render(own)))
         env |= {"GIT_CONFIG_GLOBAL": _CONFIG, "GIT_EDITOR": "true"}
         arguments = (
-            *(checkout.common, f"refs/heads/{target.branch}", target.commit),
-            *(source.branch or "", source.commit, "yes" if squash else ""),
+            checkout.common,
+            f"refs/heads/{target.branch}",
+            target.commit,
+            source.branch or "",
+            source.commit,
+            "yes" if squash else "",
             "sha1" if len(target.commit) == 40 else "sha256",
         )
         async with self._git.scratch() as (_, scratch):
             mounts = [*checkout.repository_mounts(), *mounts, scratch]
             done = await self._git.script(mounts, SCRATCH, _MERGE, *arguments, env=env)
         if done.status == _CONFLICT:
-            paths = os.fsdecode(bytes(done.stdout.head)).split("\0")[:-1]
+            paths = split_rows(bytes(done.stdout.head))
             raise Refused(
                 Reason.MERGE_CONFLICT,
                 f"it conflicts with {target.branch} in {listed(paths)}. Nothing was changed. Have "
@@ -151,18 +161,21 @@ class Merger:
         if done.status != 0 or done.stdout.truncated:
             raise Refused(Reason.MERGE_FAILED, f"nothing was changed. Git says: {complaint(done)}")
         line, _, pack = bytes(done.stdout.head).partition(b"\n")
-        is_new = (commit := line.decode()) not in (target.commit, source.commit)
-        return Merged(
-            commit, pack, is_new and config_entries.is_true(config.last("commit.gpgsign"))
-        )
+        commit = line.decode()
+        is_new = commit not in (target.commit, source.commit)
+        is_unsigned = is_new and config_entries.is_true(config.last("commit.gpgsign"))
+        return Merged(commit, pack, is_unsigned)
 
     async def take_in(self, merged: Merged) -> None:
-        """Its objects. Nothing leads to them yet."""
-        if int.from_bytes(merged.objects[8:12], "big"):
+        """Add the merge's objects to the user's repository. No ref leads to them yet."""
+        if int.from_bytes(merged.objects[8:12], "big"):  # The pack's count of objects.
             await self.states.unpack(merged.objects)
 
     async def require_room_for(self, changes: list[ChangedPath]) -> None:
-        """Git would overwrite an ignored file, such as the user's `.env`, without a word."""
+        """Refuse a merge that would overwrite untracked files.
+
+        Git would overwrite an ignored file, such as the user's `.env`, without a word.
+        """
         if names := await trio.to_thread.run_sync(_in_the_way, self._checkout, changes):
             raise Refused(
                 Reason.UNCOMMITTED_WORK,
@@ -171,7 +184,10 @@ class Merger:
             )
 
     async def move_forward(self, target: Tip, commit: str, message: str) -> None:
-        """The files, the index and then the branch. The caller sees that it is not cancelled."""
+        """Move the checkout to `commit`: the files, the index and then the branch.
+
+        The caller must shield this from cancellation.
+        """
         assert target.commit
         checkout, git_dir = self._checkout, self._checkout.git_dir
         mounts, env = await self._worktrees.as_the_user(checkout)
@@ -187,7 +203,8 @@ class Merger:
                     [*tree, *mounts, scratch],
                     checkout.top,
                     _MOVE_FORWARD,
-                    *(target.commit, commit),
+                    target.commit,
+                    commit,
                     env=env,
                     holds_locks=True,
                 )

@@ -1,4 +1,4 @@
-"""What callers are shown of worktrees."""
+"""The structs that describe forks and their worktrees to callers."""
 
 import msgspec
 

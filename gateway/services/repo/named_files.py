@@ -28,8 +28,8 @@ _LFS_NAMES = {"objects", "tmp", "incomplete", "bad", "cache", "logs", "lockcache
 _PATH_IN_COMMAND = re.compile(r"""(?<=["'])~?/[^"'\n]+(?=["'])|(?<![\w./$})-])~?/[^\s"';|&)]+""")
 
 
-class Named(NamedTuple):
-    """What a sandbox needs for the user's settings to work in it."""
+class NamedResources(NamedTuple):
+    """The mounts and programs that a sandbox needs for the user's Git settings to work in it."""
 
     mounts: list[Mount]
     programs: list[str]  # Absolute paths, for which the caller may know a toolchain.
@@ -38,7 +38,10 @@ class Named(NamedTuple):
 
 
 class NamedFiles:
-    """It finds those of one checkout, and shows no place that an agent could have chosen."""
+    """The finder of the files and programs that one checkout's settings and hooks name.
+
+    It shows a sandbox no place that an agent could have chosen.
+    """
 
     def __init__(self, configs: UserConfigs, config: UserConfig, checkout: Checkout | None) -> None:
         self._configs, self._config, self._checkout = configs, config, checkout
@@ -51,7 +54,9 @@ class NamedFiles:
         )
         path = self._configs.path_in(entry, self._checkout.top if self._checkout else "/")
         real = self._follow(path, entry.file) if os.path.isfile(path) else None
-        return (real and nofollow.read(real, MAX_FILE_BYTES)) or b""
+        if not real:
+            return b""
+        return nofollow.read(real, MAX_FILE_BYTES) or b""
 
     def filter_programs(self) -> list[str]:
         return [
@@ -77,25 +82,32 @@ class NamedFiles:
         )
         return ""
 
-    def for_sandbox(self, root: str, is_project_file: Callable[[str], bool]) -> Named:
-        """It blocks. `is_project_file` is true of the main checkout's files that are no secrets."""
-        shown, folders = dict[str, str](), list[str]()
+    def for_sandbox(self, root: str, is_project_file: Callable[[str], bool]) -> NamedResources:
+        """Collect what a sandbox in `root` needs.
+
+        `is_project_file` is true of the main checkout's files that are no secrets. It blocks.
+        """
+        shown: dict[str, str] = {}  # Real paths, by the path in the sandbox.
+        folders: list[str] = []
         for entry in self._config.entries:
             if _NAMES_A_FILE.fullmatch(entry.key) and (entry.value or "").startswith(("/", "~")):
                 path = self._configs.path_in(entry, "/")
                 is_there = os.path.exists(path) and not is_within(path, root)
                 if is_there and (real := self._follow(path, entry.file)):
                     shown[path] = real
-                    folders += [real] if entry.key == "core.hookspath" else []
+                    if entry.key == "core.hookspath":
+                        folders.append(real)
         in_git_dir = self._hooks_in_git_directory(is_project_file)
-        hooks, linked_hooks = list[str](), dict[str, str]()
+        hooks: list[str] = []
+        linked_hooks: dict[str, str] = {}
         for path in (*in_git_dir, *(hook for folder in folders for hook in _hooks_in(folder))):
             real = os.path.realpath(path)
             if real != path:
                 if not (is_project_file(real) or self._follow(path, "") == real):
                     continue
                 shown[real] = real
-                linked_hooks |= {os.path.basename(path): real} if path in in_git_dir else {}
+                if path in in_git_dir:
+                    linked_hooks[os.path.basename(path)] = real
             hooks.append(real)
         above_root = list(filter(is_project_file, self._hooks_above(root)))
         programs, needed = self.filter_programs(), list(above_root)
@@ -114,7 +126,7 @@ class NamedFiles:
             and not is_within(os.path.realpath(os.path.expanduser("~")), real)
         ]
         programs = list(dict.fromkeys(programs))[:MAX_PROGRAMS]
-        return Named(mounts, programs, linked_hooks, self.lfs_storage())
+        return NamedResources(mounts, programs, linked_hooks, self.lfs_storage())
 
     def _hooks_in_git_directory(self, is_project_file: Callable[[str], bool]) -> list[str]:
         if not self._checkout or not os.path.isdir(path := f"{self._checkout.common}/hooks"):
@@ -127,7 +139,7 @@ class NamedFiles:
         return [path + hook.removeprefix(real) for hook in _hooks_in(real)]
 
     def _hooks_above(self, root: str) -> list[str]:
-        """Those that a relative `core.hooksPath` names, for a root that is one folder of many."""
+        """The hooks that a relative `core.hooksPath` names, for a root below the checkout's top."""
         entry, checkout = self._config.last("core.hookspath"), self._checkout
         if not (entry and checkout) or checkout.top == root:
             return []

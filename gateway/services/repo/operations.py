@@ -64,18 +64,24 @@ _OPTION_LINE = re.compile(
     rb"(\[options\]|\t(no-commit|edit|allow-[a-z-]+|keep-redundant-commits|drop-redundant-commits"
     rb"|signoff|record-origin|mainline|default-msg-cleanup) = \w+)?"
 )
-# The files of one of the names above, by their path beneath the Git directory. Empty if absent.
+# One of the files or folders named above, which is copied as a whole: the content of each file in
+# it, by its path beneath the Git directory. Empty if it is absent.
 Unit = dict[str, bytes]
 
 
 def read(git_dir: str) -> dict[str, Unit]:
-    """It blocks."""
-    units, present = dict[str, Unit](), set(nofollow.names(git_dir, MAX_FILES))
+    """The files of every operation in a Git directory, by the name of its file or folder.
+
+    It blocks.
+    """
+    units: dict[str, Unit] = {}
+    present = set(nofollow.names(git_dir, MAX_FILES))
     for name in (*_ID_FILES, *_TEXT_FILES, *FOLDERS):
         paths = [name] if name in present else []
         if name in FOLDERS and paths:
             paths = [f"{name}/{file}" for file in nofollow.names(f"{git_dir}/{name}", MAX_FILES)]
-        units[name], room = {}, MAX_FILE_BYTES
+        units[name] = {}
+        room = MAX_FILE_BYTES
         for path in paths:
             content = None if path.endswith(".lock") else nofollow.read(f"{git_dir}/{path}", room)
             if content is not None:
@@ -85,7 +91,7 @@ def read(git_dir: str) -> dict[str, Unit]:
 
 
 def write(git_dir: str, name: str, unit: Unit) -> None:
-    """It blocks."""
+    """Make the file or folder `name` hold exactly the files of `unit`. It blocks."""
     for path, content in unit.items():
         nofollow.write(f"{git_dir}/{path}", content)
     if not unit:
@@ -96,7 +102,7 @@ def write(git_dir: str, name: str, unit: Unit) -> None:
 
 
 def without_signing(unit: Unit) -> Unit:
-    """For a sandbox, which has no key."""
+    """The files without their signing options, for a sandbox, which has no key."""
     return {
         path: re.sub(rb"\tgpg-sign .*\n", b"", content) if path.endswith("/opts") else content
         for path, content in unit.items()
@@ -113,7 +119,7 @@ def is_harmless(unit: Unit, own_branches: Container[str]) -> bool:
 
 
 def runs_programs(unit: Unit) -> bool:
-    """Whether one in the user's own directory names a command or a merge strategy."""
+    """Whether an operation in the user's own directory names a command or a merge strategy."""
     for path, content in unit.items():
         name = os.path.basename(path)
         if name in ("git-rebase-todo", "todo") and re.search(rb"(?m)^\s*(exec|x)\s", content):
@@ -139,6 +145,6 @@ def _is_harmless(path: str, content: bytes, own_branches: Container[str]) -> boo
 
 
 def objects_in(unit: Unit) -> set[str]:
-    """The ids that it may need. Some may be mere words of a message."""
+    """The object ids that an operation may need. Some may be mere words of a message."""
     text = b"\n".join(content for path, content in unit.items() if not path.endswith("/patch"))
     return {found.decode() for found in re.findall(rb"\b[0-9a-f]{40}(?:[0-9a-f]{24})?\b", text)}

@@ -1,6 +1,7 @@
-"""Comparing contents with `git diff`, in a sandbox that has nothing but numbered copies of them.
+"""Patches and line counts, made by `git diff` from numbered copies of the contents.
 
-So no attribute or setting of the project's can hide a change, or run a program.
+The sandbox has nothing but those copies, so no attribute or setting of the project's can hide a
+change, or run a program.
 """
 
 import os
@@ -30,13 +31,15 @@ class Version(NamedTuple):
 
 
 class Pair(NamedTuple):
+    """A changed file, before and after. None stands for no file."""
+
     path: str
     before: Version | None
     after: Version | None
 
 
 async def count_lines(git: Git, pairs: Sequence[Pair]) -> list[tuple[int, int] | None]:
-    """How many lines each gained and lost. None for a binary file."""
+    """How many lines each file gained and lost. None for a binary file."""
     counts: list[tuple[int, int] | None] = [(0, 0)] * len(pairs)
     for added, removed, names in re.findall(
         rb"(\d+|-)\t(\d+|-)\t\0([^\0]*\0[^\0]*)\0", await _diff(git, pairs, "--numstat", "-z")
@@ -47,8 +50,9 @@ async def count_lines(git: Git, pairs: Sequence[Pair]) -> list[tuple[int, int] |
 
 
 async def patch(git: Git, pairs: Sequence[Pair], *, binary: bool) -> bytes:
-    """In the order given, and fit for `git apply`."""
-    numbered = await _diff(git, pairs, *(["--binary"] if binary else []))
+    """A patch of the files, in the order given and fit for `git apply`."""
+    options = ["--binary"] if binary else []
+    numbered = await _diff(git, pairs, *options)
     return await trio.to_thread.run_sync(_with_names, numbered, pairs)
 
 

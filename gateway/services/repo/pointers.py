@@ -1,4 +1,4 @@
-"""Which of Git's pointers are believed.
+"""The record of which of Git's pointers are believed, that is, safe to follow.
 
 A `.git` file, `commondir`, `alternates` or a symlink can send Git anywhere, and a sandbox can
 write them. So where they led is noted before any agent is given the workspace, and Git is shown
@@ -19,13 +19,15 @@ from gateway.core.registry import Follower
 from gateway.core.settings import Settings
 from gateway.core.workspaces import Root
 from gateway.services.repo import layout
+from gateway.system import nofollow
 from gateway.system.directories import DirectoryId
 from gateway.system.paths import is_within, workspace_hash
 from gateway.system.private_files import make_private_directory, write_private_file
 from gateway.system.reasons import Reason
 from gateway.system.sandbox import Mount, guarded
 
-# What tells Git to run programs, or where to find that.
+MAX_WORKTREES = 1024
+# The entries of a Git directory that make Git run programs, or that lead to such entries.
 SETTINGS = ("commondir", "config", "config.worktree", "hooks", "modules")
 _MAY_BE_SHARED = ("objects", "refs", "logs", "logs/refs", "lfs", "reftable", "rr-cache")
 
@@ -52,9 +54,14 @@ class Checkout(NamedTuple):
         return self.common != self.git_dir
 
     def believed(self, path: str) -> str | None:
-        """The real path, if that is a part of the repository."""
+        """The real path of `path` if that is a part of the repository, else None."""
         real = os.path.realpath(path)
         return real if any(is_within(real, p) for p in (self.git_dir, *self.elsewhere)) else None
+
+    def linked_git_directories(self) -> list[str]:
+        """The Git directories of all of the repository's linked worktrees."""
+        folder = f"{self.common}/worktrees"
+        return [f"{folder}/{name}" for name in nofollow.names(folder, MAX_WORKTREES)]
 
     def lender_of_refs(self) -> str | None:
         """Where a `commondir` that the user wrote into a main checkout's `.git` leads."""
@@ -62,7 +69,7 @@ class Checkout(NamedTuple):
         return target if target in self.elsewhere and not is_within(target, self.git_dir) else None
 
     def writable_mounts(self) -> list[Mount]:
-        """The repository, writable apart from its settings. Without the working tree."""
+        """Mounts of the repository, writable apart from its settings. Without the working tree."""
         stores = [self.common, *filter(None, [self.lender_of_refs()])]
         # Some tools share a repository through symlinks. Git locks the real `packed-refs`.
         if packed := self.believed(f"{self.common}/packed-refs"):
@@ -77,7 +84,7 @@ class Checkout(NamedTuple):
         return mounts
 
     def repository_mounts(self) -> list[Mount]:
-        """Read-only, and without the working tree."""
+        """The mounts of the repository, read-only and without the working tree."""
         mounts = guarded(self.git_dir)
         for path in self.elsewhere:
             real = os.path.realpath(path)
@@ -89,7 +96,10 @@ class Checkout(NamedTuple):
 
 
 class Pointers(Follower):
-    """What was noted of each workspace. It is kept in the state directory, a file for each."""
+    """The places that each workspace's Git pointers led to before any agent came.
+
+    They are kept in the state directory, in a file for each workspace.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._writable, self._folder = settings.writable, settings.paths.git_pointers
@@ -115,7 +125,10 @@ class Pointers(Follower):
             _store(file, noted)
 
     def carry_over(self, old: str, new: str) -> None:
-        """A move does not make a planted pointer believed. What was believed may move along."""
+        """Move the record of a workspace to its new path.
+
+        A move does not make a planted pointer believed. What was believed may move along.
+        """
         stored, top = _load(self._folder / workspace_hash(old)), layout.top_level(new)
         if stored and top and (identity := DirectoryId.at(new)):
             moved = [os.path.normpath(f"{new}/{os.path.relpath(t, old)}") for t in stored.targets]

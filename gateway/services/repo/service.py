@@ -23,7 +23,7 @@ from gateway.services.repo.finished_forks import FinishedFork
 from gateway.services.repo.for_sandboxes import GitPart
 from gateway.services.repo.fork_plans import plan_fork
 from gateway.services.repo.forks import Forks
-from gateway.services.repo.git import Git
+from gateway.services.repo.git import Git, split_rows
 from gateway.services.repo.hazards import GitHazards, Start, note_start
 from gateway.services.repo.ignored_files import IgnoredFiles
 from gateway.services.repo.included_files import copy_included
@@ -87,15 +87,18 @@ class Repositories:
 
     @property
     def fork_prefix(self) -> str:
-        """Of the names of forks' branches."""
+        """The prefix of the names of forks' branches."""
         return self._settings.config.agents.branch_prefix
 
     def carry_over(self, old: str, new: str) -> None:
-        """For a workspace that has moved, before it is added at its new path."""
+        """Keep the believed pointers of a workspace that has moved.
+
+        Call it before the workspace is added at its new path.
+        """
         self._pointers.carry_over(old, new)
 
     def contents(self, authority: Authority) -> Contents | None:
-        """None for a root that is not in Git."""
+        """The repository as seen from the caller's root. None for a root that is not in Git."""
         return self._contents(authority.grant, authority.root.path)
 
     def _contents(self, grant: Grant, root: str) -> Contents | None:
@@ -110,7 +113,7 @@ class Repositories:
         return Contents(self._git, self._configs, checkout, root, view, is_trusted=is_trusted)
 
     async def tracked_paths(self, authority: Authority) -> list[str]:
-        """Relative to the root. There are none if Git cannot say."""
+        """The paths that Git tracks, relative to the root. There are none if Git cannot say."""
         with suppress(GatewayError, HostError):
             if contents := self.contents(authority):
                 return await contents.tracked_paths()
@@ -133,8 +136,13 @@ class Repositories:
         return ""
 
     async def for_sandbox(self, authority: Authority, *, sees_whole_root: bool) -> GitPart:
-        """The user's settings, and for one that sees its whole root the Git directories."""
-        root, checkout, notices = authority.root.path, None, []
+        """Git's part of a sandbox: the user's settings, and the Git directories.
+
+        Only a sandbox that sees its whole root gets the directories.
+        """
+        root = authority.root.path
+        checkout = None
+        notices = []
         try:
             checkout = self._checkout(authority)
             if (
@@ -161,7 +169,9 @@ class Repositories:
         elif checkout is None:
             directories = guarded(f"{root}/.git") + for_sandboxes.bare_mounts(root)
         elif is_private:
-            directories, empty = await self._private.lend(authority.grant, checkout, config, named)
+            directories, empty = await self._private.prepare_for_launch(
+                authority.grant, checkout, config, named
+            )
             if empty:
                 notices.append(
                     f"the submodule {empty[0]} is empty, and read-only here. To fill it, run "
@@ -177,14 +187,20 @@ class Repositories:
             ]
             included = config.included_by_repository()
             mounts += [m for m in included if not any(is_within(m.path, place) for place in shown)]
-        rules = (
-            files.rules("core.excludesfile", "ignore"),
-            files.rules("core.attributesfile", "attributes"),
-        )
+        ignored = files.rules("core.excludesfile", "ignore")
+        attributes = files.rules("core.attributesfile", "attributes")
         off = for_sandboxes.switched_off(config, checkout)
         notices += [*config.notices, *files.notices, *await self._say_once(authority, off)]
         return GitPart(
-            directories, is_private, mounts, named.programs, notices, config, *rules, off
+            directories=directories,
+            is_private=is_private,
+            other_mounts=mounts,
+            programs=named.programs,
+            notices=notices,
+            config=config,
+            ignored=ignored,
+            attributes=attributes,
+            switched_off=off,
         )
 
     async def config_covers(
@@ -207,8 +223,10 @@ class Repositories:
             return False
 
     async def _say_once(self, authority: Authority, switched_off: list[str]) -> list[str]:
+        if not authority.rules.may_commit:
+            return []
         workspace, notices = authority.grant.workspace.path, []
-        for key in switched_off if authority.rules.may_commit else ():
+        for key in switched_off:
             kind = "told-of-signing" if key in for_sandboxes.SIGNING else "told-of-submodules"
             if not await self._state.find_record(kind, workspace):
                 await self._state.put_record(kind, workspace, b"true")
@@ -216,12 +234,14 @@ class Repositories:
         return notices
 
     async def bring_out(self, root: str) -> None:
-        """What Git in the root's sandboxes has done is in the user's repository when this returns,
-        or the user has been told why not."""
+        """Wait until the Git work of the root's sandboxes is in the user's repository.
+
+        If it cannot get there, the user is told why.
+        """
         await self._private.settle(root, "inside")
 
     async def bring_in(self, root: str) -> None:
-        """The same for what the user has done."""
+        """Wait until the user's Git work is in the root's private Git directory."""
         await self._private.settle(root, "outside")
 
     async def note_start(self, workspace: str, root: str) -> Start | None:
@@ -235,33 +255,38 @@ class Repositories:
         return GitHazards(self._git, self._configs, root, start)
 
     async def index_entries(self, grant: Grant, paths: Sequence[str]) -> dict[str, str]:
-        """The object ids of the files at and beneath these paths. None if Git cannot say."""
+        """The object ids of the files at and beneath these paths. Empty if Git cannot say."""
         with suppress(GatewayError, HostError):
             if contents := self._contents(grant, grant.root.path):
                 rows = await contents.list_tracked(paths)
-                return parse_rows(os.fsdecode(rows).split("\0")[:-1], 1)
+                return parse_rows(split_rows(rows), id_column=1)
         return {}
 
     def states(self, workspace: str) -> States | None:
-        """For commits and refs, which all of its worktrees share. None outside Git."""
+        """Access to the commits and refs that a workspace's worktrees share. None outside Git."""
         checkout = self._pointers.checkout(workspace, workspace)
         return States(self._git, checkout) if checkout else None
 
     async def for_checkpoints(
         self, workspace: str, root: str
     ) -> tuple[States | None, IgnoredFiles]:
-        """A root that merely lies in a checkout, or whose `.git` leads astray, has no Git."""
+        """The Git state and the ignore rules of a root.
+
+        A root that merely lies in a checkout, or whose `.git` leads to a place that is not
+        believed, has no Git state.
+        """
         checkout = None
         with suppress(Refused):
             found = self._pointers.checkout(workspace, root)
             if found and (found.top == root or await self._is_part_of(workspace, root)):
                 checkout = found
-        ignoring = IgnoredFiles(self._git, self._configs, checkout, root)
-        return States(self._git, checkout) if checkout else None, ignoring
+        ignored_files = IgnoredFiles(self._git, self._configs, checkout, root)
+        return States(self._git, checkout) if checkout else None, ignored_files
 
     async def branches_elsewhere(self, workspace: str, root: str) -> set[bytes]:
-        """The full names of those that other worktrees are on."""
-        top, (main, *linked) = layout.top_level(root), await self._worktrees.listed(workspace)
+        """The full names of the branches that other worktrees are on."""
+        top = layout.top_level(root)
+        main, *linked = await self._worktrees.listed(workspace)
         is_linked = self._worktrees.checkout(workspace, root).is_linked
         others = [entry for entry in linked if entry.path != top] + ([main] if is_linked else [])
         return {os.fsencode(f"refs/heads/{entry.branch}") for entry in others if entry.branch}
@@ -293,10 +318,12 @@ class Repositories:
         worktree = await plan_fork(self._worktrees, caller, name, source, request, self.fork_prefix)
         root = worktree.path + workspace.removeprefix(layout.top_level(workspace) or "")
         async with self._forks.creating(worktree) as notices:
-            _, ignoring = await self.for_checkpoints(workspace, worktree.source_root)
+            _, ignored_files = await self.for_checkpoints(workspace, worktree.source_root)
             configured = self._settings.config.project(workspace).copy
             with closing(Root(worktree.source_root)) as original:
-                notices.extend(await copy_included(caller, ignoring, original, root, configured))
+                notices.extend(
+                    await copy_included(caller, ignored_files, original, root, configured)
+                )
             yield worktree, root
         for text in notices:
             self._notices.report(Place(workspace, worktree.source_root), "fork.incomplete", text)
@@ -315,7 +342,8 @@ class Repositories:
 
 
 def _is_project_file(authority: Authority, checkout: Checkout | None, path: str) -> bool:
-    workspace, tops = authority.grant.workspace, [checkout.top] if checkout else []
+    workspace = authority.grant.workspace
+    tops = [checkout.top] if checkout else []
     top = next((top for top in (workspace.path, *tops) if is_within(path, top)), None)
     return top is not None and not authority.policy.is_secret(workspace, os.path.relpath(path, top))
 

@@ -20,7 +20,7 @@ from gateway.system.directories import signature
 from gateway.system.processes import Finished
 
 MAX_PACK_BYTES = 128 << 20
-MAX_COMMITS = 1000  # That are listed between two others.
+MAX_COMMITS = 1000  # The most that `States.commits` lists.
 _MAX_ENTRIES = 4096
 _EMPTY_TREE = 'set -- "$(git hash-object -t tree /dev/null)" "$@"'
 _READ = f"""
@@ -57,6 +57,8 @@ export GIT_OBJECT_DIRECTORY={SCRATCH}/objects"""
 
 
 class State(NamedTuple):
+    """A checkout's HEAD, branches, unfinished operations and index at one moment."""
+
     head: bytes  # The full name of a branch, or the id of a commit.
     branches: dict[bytes, bytes]
     operations: dict[str, operations.Unit]  # A merge or a rebase under way.
@@ -64,12 +66,14 @@ class State(NamedTuple):
 
 
 class Commit(NamedTuple):
+    """The id and the subject line of a commit."""
+
     id: str
     subject: str
 
 
 class ChangedPath(NamedTuple):
-    """One that differs between two commits."""
+    """A path that differs between two commits."""
 
     path: str
     status: str  # A, D, M or T.
@@ -77,13 +81,13 @@ class ChangedPath(NamedTuple):
 
 
 def commit_of(head: bytes, branches: Mapping[bytes, bytes]) -> str | None:
-    """None before a branch's first commit."""
+    """The commit that HEAD is at. None before a branch's first commit."""
     commit = branches.get(head) if head.startswith(b"refs/") else head
     return commit.decode() if commit else None
 
 
 class States:
-    """The Git state of one checkout."""
+    """The reader and writer of one checkout's Git state."""
 
     def __init__(self, git: Git, checkout: Checkout) -> None:
         self._git, self.checkout = git, checkout
@@ -128,7 +132,7 @@ class States:
         return State(head, branches, under_way, index if with_index else None)
 
     async def pack(self, commit: str | None, known: str | None) -> bytes | None:
-        """What is staged, and the history that neither `known` nor a remote has.
+        """A pack of what is staged, and of the history that neither `known` nor a remote has.
 
         None if that is over the limit, or cannot be read.
         """
@@ -138,7 +142,7 @@ class States:
         return bytes(done.stdout.head) if done.status == 0 else None
 
     async def has(self, objects: Collection[str]) -> bool:
-        """With all that they lead to."""
+        """Whether the repository has these objects, with all that they lead to."""
         lines = "".join(f"{name}\n" for name in objects).encode()
         if b" missing\n" in output(await self._run("git cat-file --batch-check", stdin=lines)):
             return False  # With `--missing`, a later Git lets that pass below.
@@ -154,7 +158,7 @@ class States:
         message: str,
         head: bytes | None = None,
     ) -> None:
-        """Each ref goes from the first value to the second, or none does. None is absence."""
+        """Move each ref from its first value to its second, all or none. None means no ref."""
         lines = [
             b"update %b %b %b\n" % (ref, new or b'""', old or b'""')
             for ref, (old, new) in changes.items()
@@ -202,7 +206,10 @@ class States:
             await trio.to_thread.run_sync(operations.write, self.checkout.git_dir, name, unit)
 
     async def commits(self, after: str | None, until: str) -> list[Commit] | None:
-        """Oldest first. None if the repository no longer has them."""
+        """The commits from `after` to `until`, oldest first.
+
+        None if the repository has lost them.
+        """
         log = (
             f"git log --no-show-signature --format='%H %<(200,trunc)%s' -n {MAX_COMMITS} \"$@\" --"
         )
@@ -220,7 +227,10 @@ class States:
 
 
 def _make_stand_ins(tree: str, rows: Rows) -> None:
-    """Only `git add -N` makes an entry that is merely intended, and it needs a file for that."""
+    """Make an empty file for each entry that is merely intended.
+
+    Only `git add -N` makes such an entry, and it needs a file for that.
+    """
     os.mkdir(tree)
     for row in (row for row in rows if row[:1] == b"N"):
         path, mode = os.fsdecode(index_rows.path_of(row)), index_rows.mode_of(row)

@@ -1,4 +1,4 @@
-"""Reading the Git configuration that is in force for the user, with its includes resolved."""
+"""The Git configuration that is in force for the user, with its includes resolved."""
 
 import hashlib
 import os
@@ -27,7 +27,7 @@ _WITH_ORIGINS = "--show-scope", "--show-origin"
 
 @dataclass
 class UserConfig:
-    """The settings for one checkout. They hold credentials."""
+    """The user's Git settings for one checkout. They hold credentials."""
 
     entries: list[Entry] = field(default_factory=list)
     files: dict[str, list[Entry]] = field(default_factory=dict)  # Each as it is written.
@@ -36,14 +36,16 @@ class UserConfig:
 
     @property
     def personal(self) -> list[Entry]:
-        """Those that hold in every repository, fit for a sandbox."""
-        return self._fit(entry for entry in self.entries if entry.scope not in _OF_REPOSITORY)
+        """The entries that hold in every repository, fit for a sandbox."""
+        return self._for_sandbox(
+            entry for entry in self.entries if entry.scope not in _OF_REPOSITORY
+        )
 
     @property
     def of_repository(self) -> list[Entry]:
-        return self._fit(entry for entry in self.entries if entry.scope in _OF_REPOSITORY)
+        return self._for_sandbox(entry for entry in self.entries if entry.scope in _OF_REPOSITORY)
 
-    def _fit(self, entries: Iterable[Entry]) -> list[Entry]:
+    def _for_sandbox(self, entries: Iterable[Entry]) -> list[Entry]:
         return config_entries.without_credentials(e for e in entries if not e.is_include)
 
     def last(self, key: str) -> Entry | None:
@@ -75,7 +77,7 @@ class UserConfig:
 
 
 class UserConfigs:
-    """It keeps what it has read until one of the files changes."""
+    """The reader of the user's Git settings, which caches them until one of the files changes."""
 
     def __init__(self, settings: Settings, git: Git) -> None:
         self._settings, self._git = settings, git
@@ -129,9 +131,8 @@ class UserConfigs:
         found = config_entries.parse(asked.stdout.head, with_origins=True)
         usual = [f"{self.config_home}/git/config", f"{self._home}/.gitconfig"]
         scopes = {entry.file: "system" for entry in found if entry.file}
-        scopes |= dict.fromkeys(
-            [named] if (named := env.get("GIT_CONFIG_GLOBAL")) else usual, "global"
-        )
+        named = env.get("GIT_CONFIG_GLOBAL")
+        scopes |= dict.fromkeys([named] if named else usual, "global")
         if checkout:
             scopes[f"{checkout.common}/config"] = "local"
             scopes[f"{checkout.git_dir}/config.worktree"] = "worktree"
@@ -177,7 +178,10 @@ class UserConfigs:
     async def _resolve_includes(
         self, config: UserConfig, checkout: Checkout | None, env: dict[str, str]
     ) -> list[Entry]:
-        """Git judges their conditions, in a sandbox that has only the files which were loaded."""
+        """The entries in force, with those of the included files.
+
+        Git judges the includes' conditions, in a sandbox that has only the files which were loaded.
+        """
         mounts = checkout.repository_mounts() if checkout else []
         shown = [mount.path for mount in mounts]
         for file, rows in config.files.items():
@@ -187,9 +191,8 @@ class UserConfigs:
                 mounts.append(Mount("text", real, content=config_entries.render(rows)))
         if checkout and any("onbranch:" in e.key for rows in config.files.values() for e in rows):
             for name in ("HEAD", "reftable/tables.list"):
-                config.signatures[f"{checkout.git_dir}/{name}"] = _signature(
-                    f"{checkout.git_dir}/{name}"
-                )
+                path = f"{checkout.git_dir}/{name}"
+                config.signatures[path] = _signature(path)
         env = env | {"GIT_DIR": checkout.git_dir if checkout else os.devnull}
         done = await self._git.script(
             mounts, "/", '"$0" config -z --list "$@"', *_WITH_ORIGINS, env=env

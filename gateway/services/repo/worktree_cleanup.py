@@ -1,11 +1,11 @@
-"""Listing the worktrees that forks made, and removing those that hold no work."""
+"""The survey of the worktrees that forks made, and the removal of those that hold no work."""
 
 import os
 from collections.abc import Callable
 
 from gateway.services.repo.model import Survey
 from gateway.services.repo.private.service import PrivateDirectories
-from gateway.services.repo.worktrees import Listed, Worktrees, is_branch_of_fork
+from gateway.services.repo.worktrees import ListedWorktree, Worktrees, is_branch_of_fork
 from gateway.system.paths import is_within
 
 
@@ -18,8 +18,11 @@ async def survey(
     *,
     clean: bool,
 ) -> list[Survey]:
-    """`in_use` gives the folders that grants and panes are in at that moment."""
-    async with worktrees.changing(workspace):
+    """List the forks' worktrees, and with `clean` remove those that nothing keeps.
+
+    `in_use` gives the folders that grants and panes are in at that moment.
+    """
+    async with worktrees.lock_for(workspace):
         first, *linked = await worktrees.listed(workspace)
         top = worktrees.checkout(workspace, workspace).top
         main = next((entry for entry in linked if entry.path == top), first)
@@ -43,7 +46,7 @@ async def survey(
 
 
 async def _reason_to_keep(
-    worktrees: Worktrees, workspace: str, entry: Survey, main: Listed
+    worktrees: Worktrees, workspace: str, entry: Survey, main: ListedWorktree
 ) -> str | None:
     if os.path.lexists(entry.path) and (work := await worktrees.work_in(workspace, entry.path)):
         return work

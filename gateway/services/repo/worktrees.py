@@ -1,4 +1,7 @@
-"""Git's commands on a workspace's worktrees, each run in a sandbox."""
+"""The Git commands that list, check out and remove worktrees, and fill their submodules.
+
+Each runs in a sandbox.
+"""
 
 import errno
 import os
@@ -18,7 +21,7 @@ from gateway.services.repo.for_sandboxes import (
     as_the_user,
     shared_mounts,
 )
-from gateway.services.repo.git import Git, complaint
+from gateway.services.repo.git import Git, complaint, split_rows
 from gateway.services.repo.pointers import Checkout, Pointers
 from gateway.services.repo.user_config import UserConfigs
 from gateway.system import nofollow
@@ -45,11 +48,11 @@ fi
 _UNFINISHED = ("rebase-merge", "rebase-apply", "sequencer", "MERGE_HEAD")
 
 MAX_SUBMODULES = 256
-_MAX_FILE_BYTES = 1 << 20
+_MAX_GITMODULES_BYTES = 1 << 20
 _CLONED = "gatewayd-cloned"  # In its Git directory: what its refs were before any agent came.
-_STATE = 'git --git-dir="$1" for-each-ref; git --git-dir="$1" rev-parse HEAD'
+_SUBMODULE_REFS = 'git --git-dir="$1" for-each-ref; git --git-dir="$1" rev-parse HEAD'
 # The origin is set last, so that git-lfs takes its content from the local copy.
-_CLONE = f"""
+_CLONE_SUBMODULE = f"""
 mkdir -p "${{1%/*}}"
 git clone --quiet --no-checkout --separate-git-dir="$1" -- "$2" "$3"
 git -C "$3" checkout --quiet --detach "$4"
@@ -57,13 +60,13 @@ if origin=$(git --git-dir="$2" config remote.origin.url); then
     git -C "$3" config remote.origin.url "$origin"
 fi
 git -C "$3" submodule --quiet init || true
-{{ {_STATE}; }} >"$1/{_CLONED}"
+{{ {_SUBMODULE_REFS}; }} >"$1/{_CLONED}"
 """
-_IS_UNTOUCHED = f"""
+_SUBMODULES_ARE_UNTOUCHED = f"""
 export GIT_WORK_TREE=/tmp
 for git_dir; do
     set -- "$git_dir"
-    {{ {_STATE}; }} | cmp -s - "$1/{_CLONED}"
+    {{ {_SUBMODULE_REFS}; }} | cmp -s - "$1/{_CLONED}"
 done"""
 
 
@@ -84,7 +87,9 @@ def _without_files(checkout: Checkout) -> list[Mount]:
     return mounts
 
 
-class Listed(NamedTuple):
+class ListedWorktree(NamedTuple):
+    """One entry of `git worktree list`. It is `ours` if gatewayd made it."""
+
     path: str
     branch: str | None
     head: str
@@ -92,7 +97,7 @@ class Listed(NamedTuple):
 
 
 class Worktrees:
-    """The commands that forks and cleaning are made of."""
+    """The Git commands on worktrees that forking, merging and cleaning are made of."""
 
     def __init__(
         self, git: Git, configs: UserConfigs, pointers: Pointers, programs: Programs
@@ -107,12 +112,18 @@ class Worktrees:
         details = {"context": {"cwd": root}}
         raise Refused(Reason.NOT_A_GIT_WORKTREE, f"{root} is not in a Git checkout", details)
 
-    def changing(self, workspace: str) -> trio.Lock:
-        """Git fails rather than waits when two change one repository's files."""
+    def lock_for(self, workspace: str) -> trio.Lock:
+        """The lock on changes to a repository.
+
+        Git fails rather than waits when two commands change its files.
+        """
         return self._locks.setdefault(workspace, trio.Lock())
 
     async def read(self, root: str, workspace: str, *args: str) -> Finished:
-        """Without the working tree, whose secrets a symlink in `.git` could have Git quote."""
+        """Run a read-only Git command without the working tree.
+
+        A symlink in `.git` could otherwise have Git quote one of the tree's secrets.
+        """
         checkout = self.checkout(workspace, root)
         return await self._git.run(_without_files(checkout), checkout.top, *args)
 
@@ -126,7 +137,10 @@ class Worktrees:
         return await as_the_user(self._git, self._configs, checkout)
 
     async def change(self, workspace: str, *args: str, also: Sequence[Mount] = ()) -> Finished:
-        """Most of `.git` is writable here, so this is only for commands that run no filter."""
+        """Run a Git command that changes the repository.
+
+        Most of `.git` is writable to it, so this is only for commands that run no filter.
+        """
         checkout = self.checkout(workspace, workspace)
         mounts = [*_without_files(checkout), *checkout.writable_mounts(), *also]
         # Relative paths need an extension in the config, which Git cannot write here.
@@ -141,16 +155,24 @@ class Worktrees:
         listed = await self.read(root, workspace, "ls-files", "--", os.path.relpath(root, top))
         return bool(listed.stdout.total)
 
-    async def listed(self, workspace: str) -> list[Listed]:
-        """The main checkout comes first."""
+    async def listed(self, workspace: str) -> list[ListedWorktree]:
+        """The repository's worktrees, with the main checkout first."""
         done = await self.read(workspace, workspace, "worktree", "list", "--porcelain")
         found = []
         for block in require_success(done, Reason.NOT_A_GIT_WORKTREE, cwd=workspace).split("\n\n"):
             fields = dict(line.partition(" ")[::2] for line in block.split("\n"))
             branch = fields.get("branch", "").removeprefix("refs/heads/") or None
             ours = fields.get("locked") == LOCK_REASON
-            found.append(Listed(fields.get("worktree", ""), branch, fields.get("HEAD", ""), ours))
+            found.append(
+                ListedWorktree(fields.get("worktree", ""), branch, fields.get("HEAD", ""), ours)
+            )
         return found
+
+    async def reflog_messages(self, workspace: str, branch: str) -> str:
+        """The messages in a branch's reflog, one on each line, newest first."""
+        log = "log", "--walk-reflogs", "--no-show-signature", "--format=%gs"
+        done = await self.read(workspace, workspace, *log, f"refs/heads/{branch}", "--")
+        return done.stdout.text
 
     async def uncommitted(self, workspace: str, path: str, *more: str) -> list[str] | None:
         """The rows of `git status`. None if that fails."""
@@ -158,7 +180,7 @@ class Worktrees:
         done = await self.read_with_files(
             path, workspace, "status", *options, "--no-renames", *more
         )
-        return None if done.status else os.fsdecode(bytes(done.stdout.head)).split("\0")[:-1]
+        return None if done.status else split_rows(bytes(done.stdout.head))
 
     async def work_in(
         self, workspace: str, path: str, *, unused: bool = False, but: Container[str] = ()
@@ -175,9 +197,10 @@ class Worktrees:
             return "unfinished merge or rebase"
         nested = await trio.to_thread.run_sync(_repositories_in, path)
         modules = f"{linked.git_dir}/modules"
-        if nested is None or not await are_untouched(self._git, modules, nested):
+        if nested is None or not await _submodules_are_untouched(self._git, modules, nested):
             return HOLDS_REPOSITORY
-        found = await self.uncommitted(workspace, path, *["--ignored"] * unused)
+        options = ["--ignored"] if unused else []
+        found = await self.uncommitted(workspace, path, *options)
         rows = [row for row in found or () if row[3:].removesuffix("/") not in but]
         if unused:
             rows = [row for row in rows if not row.startswith(" D ")]
@@ -204,7 +227,7 @@ class Worktrees:
         )
 
     async def check_out(self, workspace: str, path: str, branch: str) -> list[str]:
-        """Returns what the user should know of the result."""
+        """Write a new worktree's files and submodules. Returns notices for the user."""
         checkout = self.checkout(workspace, path)
         mounts, env = await self.as_the_user(checkout)
         git_dir = checkout.git_dir
@@ -217,7 +240,9 @@ class Worktrees:
         ]
         done = await self._git.script(mounts, path, _CHECK_OUT, env=env)
         require_success(done, Reason.WORKTREE_CREATE_FAILED, path=path, branch=branch)
-        notices = await fill(self._git, checkout, self.checkout(workspace, workspace), mounts, env)
+        notices = await _fill_submodules(
+            self._git, checkout, self.checkout(workspace, workspace), mounts, env
+        )
         if pointers := re.findall(r"^\w+ - (.*)$", done.stdout.text, re.MULTILINE):
             notices.append(
                 f"{len(pointers)} LFS files in {path}, such as {pointers[0]}, are only pointers, "
@@ -234,7 +259,7 @@ class Worktrees:
         require_success(done, Reason.WORKTREE_ROLLBACK_FAILED, path=path)
 
     async def delete_branch(self, workspace: str, branch: str, commit: str) -> None:
-        """Only if it is still at `commit`, and nobody has it checked out."""
+        """Delete a branch, if it is still at `commit` and nobody has it checked out."""
         if all(entry.branch != branch for entry in await self.listed(workspace)):
             delete = "update-ref", "--no-deref", "-d", f"refs/heads/{branch}", commit
             done = await self.change(workspace, *delete)
@@ -252,9 +277,9 @@ def _falls_short_of(whole: bytearray, root: str, name: str) -> bool:
 
 
 def _repositories_in(root: str) -> list[str] | None:
-    """Their commits are in no branch of ours, and `status` is silent if one is ignored or added.
+    """The nested repositories in a worktree, or None if a folder is too deep to look into.
 
-    None if a folder is too deep to look into.
+    Their commits are in no branch of ours, and `git status` is silent if one is ignored or added.
     """
     found, folders = [], [root]
     while folders:
@@ -264,7 +289,8 @@ def _repositories_in(root: str) -> list[str] | None:
             with os.scandir(folder) as entries:
                 for entry in entries:
                     if entry.name == ".git":
-                        found += [folder] if folder != root else []
+                        if folder != root:
+                            found.append(folder)
                     elif entry.is_dir(follow_symlinks=False):
                         folders.append(entry.path)
         except OSError as error:
@@ -274,21 +300,25 @@ def _repositories_in(root: str) -> list[str] | None:
 
 
 def is_branch_of_fork(branch: str, path: str, prefix: str) -> bool:
-    """A prefix such as `feature/` is also on the user's branches, so the name must match too."""
+    """Whether a branch has the name that a fork gives to that of the worktree at `path`.
+
+    A prefix such as `feature/` is also on the user's branches, so the rest must match too.
+    """
     return branch.startswith(DEFAULT_BRANCH_PREFIX) or branch == prefix + os.path.basename(path)
 
 
-# Giving a fork its submodules from the copies that this machine has.
-
-
-async def fill(
+async def _fill_submodules(
     git: Git, fork: Checkout, source: Checkout, mounts: Sequence[Mount], env: Mapping[str, str]
 ) -> list[str]:
-    """Returns a line for each that stays empty. `mounts` let Git write the fork."""
-    env, notices = {**env, "GIT_ALLOW_PROTOCOL": "file"}, []
+    """Give a fork its submodules, from the copies that this machine has.
+
+    Returns a notice for each that stays empty. `mounts` let Git write the fork.
+    """
+    env = {**env, "GIT_ALLOW_PROTOCOL": "file"}
+    notices = []
     checkouts = [(fork.top, fork.git_dir, [source.git_dir, source.common])]
     for top, git_dir, lenders in checkouts:  # It grows as it goes.
-        for path, name, commit in await _listed(git, top, mounts, env):
+        for path, name, commit in await _submodules_in(git, top, mounts, env):
             folder, target = f"{top}/{path}", f"{git_dir}/modules/{name}"
             copies = [f"{lender}/modules/{name}" for lender in lenders]
             copies.append(f"{source.top}{folder.removeprefix(fork.top)}/.git")
@@ -298,7 +328,14 @@ async def fill(
                 why = f"a fork gets at most {MAX_SUBMODULES}"
             elif copy:
                 done = await git.script(
-                    [*mounts, *guarded(copy)], top, _CLONE, target, copy, folder, commit, env=env
+                    [*mounts, *guarded(copy)],
+                    top,
+                    _CLONE_SUBMODULE,
+                    target,
+                    copy,
+                    folder,
+                    commit,
+                    env=env,
                 )
                 if done.status == 0:
                     checkouts.append((folder, target, [copy]))
@@ -313,11 +350,11 @@ async def fill(
     return notices
 
 
-async def _listed(
+async def _submodules_in(
     git: Git, top: str, mounts: Sequence[Mount], env: Mapping[str, str]
 ) -> list[tuple[str, str, str]]:
-    """The path, name and commit of each that is checked out as a folder."""
-    if not (content := nofollow.read(f"{top}/.gitmodules", _MAX_FILE_BYTES)):
+    """The path, name and commit of each submodule that is checked out as a folder."""
+    if not (content := nofollow.read(f"{top}/.gitmodules", _MAX_GITMODULES_BYTES)):
         return []
     parsed = await git.parse_config("--file", "-", content=content)
     names = {
@@ -337,8 +374,8 @@ async def _listed(
     return found
 
 
-async def are_untouched(git: Git, modules: str, nested: list[str]) -> bool:
-    """Whether a worktree holds only the repositories that `fill` made, with no new commit."""
+async def _submodules_are_untouched(git: Git, modules: str, nested: list[str]) -> bool:
+    """Whether a worktree holds only repositories from `_fill_submodules`, with no new commit."""
     git_dirs = [layout.follow_pointer(folder, ".git", "gitdir: ") or "/" for folder in nested]
     if not all(is_within(git_dir, modules) for git_dir in git_dirs):
         return False
@@ -347,4 +384,6 @@ async def are_untouched(git: Git, modules: str, nested: list[str]) -> bool:
             return False
     if not git_dirs:
         return True
-    return (await git.script(guarded(modules), "/", _IS_UNTOUCHED, *git_dirs)).status == 0
+    return (
+        await git.script(guarded(modules), "/", _SUBMODULES_ARE_UNTOUCHED, *git_dirs)
+    ).status == 0

@@ -14,7 +14,7 @@ from gateway.services.repo.private import index, ref_store, refs, settings
 from gateway.services.repo.private.directory import PrivateDirectory
 from gateway.services.repo.private.index import Changes, IndexCopy
 from gateway.services.repo.private.ledger import Ledger, Sides
-from gateway.services.repo.private.objects import Delivery
+from gateway.services.repo.private.objects import ObjectTransfer
 from gateway.services.repo.private.refs import Plan, Refs
 from gateway.system import nofollow
 from gateway.system.reasons import Reason
@@ -28,8 +28,11 @@ in_thread = trio.to_thread.run_sync
 
 
 class Comparison:
-    """Any step may fail because a side has moved on. The ledger is then still true, as it is after
-    a crash, and the caller compares again."""
+    """One pass that reads both sides, and carries each side's changes to the other.
+
+    Any step may fail because a side has moved on. The ledger is then still true, as it is after a
+    crash, and the caller compares again.
+    """
 
     def __init__(self, directory: PrivateDirectory, ledger: Ledger, report: Report) -> None:
         self._directory, self._ledger, self._report = directory, ledger, report
@@ -40,8 +43,12 @@ class Comparison:
         self.under_way_inside: list[str] = []  # Operations that could not come out.
 
     async def read(self, known: dict[str, Refs], *, as_of_one_moment: bool) -> None:
-        """`known` has the refs of each side that has not changed since they were read."""
-        self.refs, noted = dict(known), self._ledger.index
+        """Read the refs and the index of both sides.
+
+        `known` has the refs of each side that has not changed since they were read.
+        """
+        self.refs = dict(known)
+        noted = self._ledger.index
 
         async def read_refs(side: str) -> None:
             read = ref_store.read_inside if side == "inside" else ref_store.read_outside
@@ -83,9 +90,10 @@ class Comparison:
         self.refs["inside"] = Refs(theirs.values, theirs.head)
 
     async def apply(self) -> None:
+        """Carry the sandbox's changes out, as far as they are allowed, and then the user's in."""
         directory, ledger = self._directory, self._ledger
         inside, outside = self.refs["inside"], self.refs["outside"]
-        ledger.shape = await in_thread(settings.copy_shape, directory, ledger.shape)
+        ledger.shape = await in_thread(settings.copy_shallow_and_sparse, directory, ledger.shape)
         ours = await in_thread(operations.read, directory.git_dir)
         theirs = await in_thread(operations.read, directory.checkout.git_dir)
         outgoing, incoming = self._plan_operations(ours, theirs)
@@ -104,11 +112,13 @@ class Comparison:
             )
         changed = refs.differing(inside.values, outside.values)
         known = {outside.commit or "", *(outside.values.get(ref, "") for ref in changed)}
-        delivery = Delivery(directory, [commit for commit in known if commit.strip("0").isalnum()])
+        transfer = ObjectTransfer(
+            directory, [commit for commit in known if commit.strip("0").isalnum()]
+        )
         mentioned = {name for unit in outgoing.values() for name in operations.objects_in(unit)}
-        steps = [partial(self._deliver, delivery, tips, staged.objects(), mentioned)]
+        send = partial(self._send_objects, transfer, tips, staged.objects(), mentioned)
         try:
-            await together(*steps, partial(self._build_outside_index, staged))
+            await together(send, partial(self._build_outside_index, staged))
             visited = ref_store.visited_branches(directory, inside) if tips else set()
             planner = refs.Planner(
                 directory.name, ledger, inside, outside, visited, self.rejected, self._is_ancestor
@@ -122,7 +132,7 @@ class Comparison:
                 self._outside_index.drop_build()
             await self._change_outside(plan, staged, unsent, outgoing, ours)
         finally:
-            await delivery.finish()
+            await transfer.finish()
         if not unsent:
             self._report_gitlinks(withheld)
             self._report_beyond_root(beyond - edited, edited)
@@ -131,16 +141,17 @@ class Comparison:
     def _plan_operations(
         self, ours: dict[str, operations.Unit], theirs: dict[str, operations.Unit]
     ) -> tuple[dict[str, operations.Unit], dict[str, operations.Unit]]:
-        outgoing, incoming, ledger = {}, {}, self._ledger
+        """The files of merges and rebases that are to go out, and those that are to come in."""
+        ledger = self._ledger
+        outgoing, incoming = {}, {}
         own = ledger.own | (self.refs["inside"].values.keys() - ledger.refs.keys())
         own -= self.refs["outside"].values.keys() - ledger.refs.keys()
         for name, unit in ours.items():
-            before, is_harmless = (
-                ledger.operations.get(name, Sides()),
-                operations.is_harmless(unit, own),
-            )
+            before = ledger.operations.get(name, Sides())
+            is_harmless = operations.is_harmless(unit, own)
             if unit == theirs[name]:
-                ledger.operations[name] = Sides(*[operations.digest(unit)] * 2)
+                digest = operations.digest(unit)
+                ledger.operations[name] = Sides(inside=digest, outside=digest)
             elif operations.digest(theirs[name]) != before.outside:
                 incoming[name] = theirs[name]
             elif operations.digest(unit) != before.inside:
@@ -149,23 +160,26 @@ class Comparison:
                 self.under_way_inside.append(name)
         return outgoing, incoming
 
-    async def _deliver(
-        self, delivery: Delivery, tips: set[str], blobs: set[str], mentioned: set[str]
+    async def _send_objects(
+        self, transfer: ObjectTransfer, tips: set[str], blobs: set[str], mentioned: set[str]
     ) -> None:
-        """One bad commit must not keep the others in."""
-        if not await delivery.send(tips, blobs, mentioned):
+        """Send objects out together, or else one commit at a time.
+
+        One bad commit must not keep the others in.
+        """
+        if not await transfer.send(tips, blobs, mentioned):
             return
         parts = [({tip}, set[str]()) for tip in sorted(tips)[:MAX_TRIED_ALONE]]
         self.rejected.update(sorted(tips)[MAX_TRIED_ALONE:])
         for tip, staged in [*parts, (set(), blobs)]:
-            if complaint := await delivery.send(tip, staged, set()):
+            if complaint := await transfer.send(tip, staged, set()):
                 self.rejected |= tip | staged
                 names = [r for r, value in self.refs["inside"].values.items() if value in tip]
                 what = ", ".join(names[:_MAX_NAMED] or tip) or "what is staged"
                 if settings.is_shallower(self._directory):
                     complaint += ". If it builds on a shallow fetch, make the same fetch outside"
                 self._report("git.rejected", f"{what} stays in the sandbox's Git: {complaint}")
-        await delivery.send(set(), set(), mentioned)
+        await transfer.send(set(), set(), mentioned)
 
     async def _build_outside_index(self, staged: Changes) -> None:
         if staged.paths:
@@ -192,12 +206,16 @@ class Comparison:
         outgoing: dict[str, operations.Unit],
         ours: dict[str, operations.Unit],
     ) -> None:
-        """The index goes first. A commit that the user makes in between then has what is staged,
-        and cannot undo the sandbox's commit unnoticed."""
+        """Change the user's side, the index first.
+
+        A commit that the user makes in between then has what is staged, and cannot undo the
+        sandbox's commit unnoticed.
+        """
         directory, ledger, outside = self._directory, self._ledger, self.refs["outside"]
         if staged.paths:
             await in_thread(self._outside_index.install)
-        self._note_gitlinks(is_changed=bool(staged.paths or self._outside_index.changed))
+        if staged.paths or self._outside_index.changed:
+            self._note_gitlinks()
         for name, unit in outgoing.items():
             await in_thread(operations.write, directory.checkout.git_dir, name, unit)
             ledger.operations[name] = Sides(operations.digest(ours[name]), operations.digest(unit))
@@ -213,7 +231,8 @@ class Comparison:
                 return
             ledger.made |= {ref for ref in plan.outward if ref not in outside.values}
             ledger.sent = {ref: value for ref, value in plan.outward.items() if value}
-            ledger.sent |= {"HEAD": plan.head_outward} if plan.head_outward else {}
+            if plan.head_outward:
+                ledger.sent["HEAD"] = plan.head_outward
             ledger.stashes = sorted({*ledger.stashes, *plan.stashes})
             ledger.store(directory.ledger_file)
             await ref_store.change_outside(
@@ -253,7 +272,8 @@ class Comparison:
             unsigned = operations.without_signing(unit)
             await in_thread(operations.write, directory.git_dir, name, unsigned)
             ledger.operations[name] = Sides(operations.digest(unsigned), operations.digest(unit))
-        before, ledger.refs = ledger.refs, dict(self.refs["outside"].values)
+        before = ledger.refs
+        ledger.refs = dict(self.refs["outside"].values)
         self._note_refs(plan.outward | plan.keep | {ref: before.get(ref) for ref in plan.apart})
 
     def _note_refs(self, values: dict[str, str | None]) -> None:
@@ -263,13 +283,13 @@ class Comparison:
             else:
                 self._ledger.refs[ref] = value
 
-    def _note_gitlinks(self, *, is_changed: bool = True) -> None:
-        if is_changed:
-            ledger, top = self._ledger, self._directory.checkout.top
-            before, ledger.gitlinks = ledger.gitlinks, index.gitlinks(self._outside_index.rows())
-            new = set(ledger.gitlinks).difference(before)
-            ledger.embedded |= {path for path in new if os.path.lexists(f"{top}/{path}/.git")}
-            ledger.embedded.intersection_update(ledger.gitlinks)
+    def _note_gitlinks(self) -> None:
+        ledger, top = self._ledger, self._directory.checkout.top
+        before = ledger.gitlinks
+        ledger.gitlinks = index.gitlinks(self._outside_index.rows())
+        new = set(ledger.gitlinks).difference(before)
+        ledger.embedded |= {path for path in new if os.path.lexists(f"{top}/{path}/.git")}
+        ledger.embedded.intersection_update(ledger.gitlinks)
 
     def _report_gitlinks(self, withheld: dict[str, str]) -> None:
         if withheld:

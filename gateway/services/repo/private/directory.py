@@ -53,10 +53,16 @@ NO_BRANCH = b"ref: refs/heads/(none)\n"
 
 
 class PrivateDirectory:
-    """That of one root. Its `outside` and `inside` run the daemon's Git on either side."""
+    """The private Git directory of one root.
+
+    Its methods `inside` and `outside` run the daemon's Git on the sandbox's side and on the user's.
+    """
 
     def __init__(self, git: Git, folder: Path, checkout: Checkout, root: str) -> None:
-        self.git, self.folder, self.checkout, self.root = git, folder, checkout, root
+        self.git = git
+        self.folder = folder
+        self.checkout = checkout
+        self.root = root
         self.name = os.path.basename(checkout.git_dir if checkout.is_linked else root)
         self.git_dir, self.workshop = f"{folder}/checkout", folder / "workshop"
         self.ledger_file, self.in_use = folder / "ledger.json", folder / "in-use"
@@ -74,7 +80,7 @@ class PrivateDirectory:
         make_private_directory(self.folder)
         for name in (*_SHARED, "packed", "checkout", *_IN_SHARED):
             nofollow.make_folder(f"{self.folder}/{name}")
-        stores = [f"{_BORROWED}/objects", *self._lenders()]
+        stores = [f"{_BORROWED}/objects", *self._alternate_stores()]
         alternates = os.fsencode("".join(f"{store}\n" for store in stores))
         nofollow.write(f"{self.folder}/objects/info/alternates", alternates)
         nofollow.write(f"{self.workshop}/users-objects/info/alternates", alternates)
@@ -109,8 +115,8 @@ class PrivateDirectory:
             "locked": "in use",
         }
 
-    def _lenders(self) -> list[str]:
-        believed = map(self.checkout.believed, layout.lenders(self.users_objects))
+    def _alternate_stores(self) -> list[str]:
+        believed = map(self.checkout.believed, layout.alternate_stores(self.users_objects))
         return [store for store in believed if store and "\n" not in store]
 
     def _stores(self, common: str, source: Path, *, write: bool) -> list[Mount]:
@@ -125,14 +131,15 @@ class PrivateDirectory:
             mounts.append(Mount("read", f"{_BORROWED}/lfs", lfs, guarded=True))
         if os.path.isfile(f"{self.users_objects}/info/alternates"):  # Its paths may be relative.
             mounts.append(Mount("hide-file", f"{_BORROWED}/objects/info/alternates"))
-        return mounts + [mount for store in self._lenders() for mount in guarded(store)]
+        return mounts + [mount for store in self._alternate_stores() for mount in guarded(store)]
 
     def users_lfs(self) -> str | None:
         return self.lfs_storage or self.checkout.believed(f"{self.checkout.common}/lfs")
 
     def sandbox_mounts(self, rights: str, *, write: bool) -> list[Mount]:
-        """It blocks."""
-        common, (top, git_dir, *_) = self.rights_folder(rights), self.checkout
+        """The mounts that put this directory in the place of the user's. It blocks."""
+        common = self.rights_folder(rights)
+        top, git_dir = self.checkout.top, self.checkout.git_dir
         mounts = self._stores(self._common_inside, common, write=write)
         if self.prefix:
             mounts.append(Mount("hide-folder", top))
@@ -164,7 +171,7 @@ class PrivateDirectory:
         with_checkout: bool = False,
         holds_locks: bool = False,
     ) -> Finished:
-        """With the sandbox's refs and objects, and the daemon's own config."""
+        """Run a Git script on the sandbox's refs and objects, with the daemon's own config."""
         mounts, cwd = self._stores(WORKSHOP, self.workshop, write=True), "/"
         if with_checkout and self.checkout.is_linked:
             mounts.append(Mount("write", f"{WORKSHOP}/worktrees/{self.name}", self.git_dir))
@@ -179,7 +186,10 @@ class PrivateDirectory:
     async def outside(
         self, script: str, *args: str, stdin: bytes = b"", write: bool = False
     ) -> Finished:
-        """With the user's Git directory, and no working tree. `/pack` is the workshop's."""
+        """Run a Git script on the user's Git directory, with no working tree.
+
+        The script finds the workshop's pack file at `/pack`.
+        """
         checkout = self.checkout
         mounts = checkout.writable_mounts() if write else checkout.repository_mounts()
         mounts.append(Mount("read", "/pack", f"{self.workshop}/pack"))

@@ -1,4 +1,4 @@
-"""Keeping the two indexes in step, entry by entry.
+"""The sync of the sandbox's index with the user's, entry by entry.
 
 The sandbox's index file is never copied out. It could hold a path in `.git`, a cached tree that is
 not what its entries say, or times that hide a change. So Git lists it, and applies the entries that
@@ -56,7 +56,8 @@ class IndexCopy:
         self._env = {"GIT_INDEX_FILE": f"{WORKSHOP}/{side}-index"}
         if side == "outside":  # The sandbox's objects need not be what their names say.
             self._env["GIT_OBJECT_DIRECTORY"] = f"{WORKSHOP}/users-objects"
-        self.signature, self._is_copied = index_file.version_of(git_dir), False
+        self.signature = index_file.version_of(git_dir)
+        self._is_copied = False
         self._rows: Rows | None = None
         self._is_noted = True
         self._before_build: tuple[Rows | None, bool] | None = None
@@ -84,12 +85,13 @@ class IndexCopy:
         return set(filter(None, listing.split(b"\0")))
 
     def rows(self) -> Rows:
-        """It may block."""
+        """The entries as they were last read or built, or else as they were noted. It may block."""
         if self._rows is None:
             self._rows = self._noted()
         return self._rows
 
     async def read(self, noted_signature: str) -> None:
+        """List the index and work out `changed`, unless its signature is still the noted one."""
         if self.signature == noted_signature:
             return
         await trio.to_thread.run_sync(partial(self._make_copy, as_it_is_now=True))
@@ -114,21 +116,25 @@ class IndexCopy:
             return prepare_apply(self.copy, top, paths, rows, id_length, refresh=refresh)
 
         lines = await trio.to_thread.run_sync(prepare)
-        arguments = self._empty_tree, "all" * (refresh and len(paths) > MAX_NAMED_PATHS)
+        refresh_all = refresh and len(paths) > MAX_NAMED_PATHS
+        arguments = self._empty_tree, "all" if refresh_all else ""
         done = await self._directory.inside(
             APPLY + LIST, *arguments, stdin=lines, env=self._env, with_files=True
         )
         self._before_build = self._rows, self._is_noted
-        self._rows, self._is_noted = await trio.to_thread.run_sync(parse, output(done)), False
+        self._rows = await trio.to_thread.run_sync(parse, output(done))
+        self._is_noted = False
 
     def drop_build(self) -> None:
-        """For one that will not be installed, and so must not be noted."""
+        """Forget the last `build`, which will not be installed and so must not be noted."""
         if self._before_build:
             self._rows, self._is_noted = self._before_build
 
     def start_from(self, other: "IndexCopy") -> None:
-        """Have the copy be the other's, with its knowledge of which files are unchanged."""
-        self._is_copied, self._rows, self._is_noted = True, other.rows(), False
+        """Start from the other side's copy, with its knowledge of which files are unchanged."""
+        self._rows = other.rows()
+        self._is_copied = True
+        self._is_noted = False
         self.copy.unlink(missing_ok=True)
         if other.copy.exists():
             shutil.copy2(other.copy, self.copy)
@@ -139,9 +145,9 @@ class IndexCopy:
             self.signature = index_file.install(self.copy, self._git_dir, self.signature)
 
     def note(self, but: set[bytes]) -> str:
-        """Store its entries as those that later ones are compared with, `but` for some paths.
+        """Store the entries as those that later ones are compared with, `but` for some paths.
 
-        Returns what `read` takes. It blocks.
+        Returns the signature to pass to `read`. It blocks.
         """
         if not self._is_noted:
             rows = self.rows()
@@ -154,7 +160,7 @@ class IndexCopy:
 
 @dataclass
 class Changes:
-    """What one side's index is to get."""
+    """The paths that are to change in one side's index, and their new rows."""
 
     paths: set[bytes] = field(default_factory=set)
     rows: Rows = field(default_factory=set)
@@ -169,7 +175,10 @@ def _only_real(wanted: Rows, paths: set[bytes], target: IndexCopy) -> Changes:
 
 
 def inward(directory: PrivateDirectory, inside: IndexCopy, outside: IndexCopy) -> Changes:
-    """It blocks. What lies beyond the root is marked as in a sparse checkout."""
+    """The user's changes that the sandbox's index is to get.
+
+    What lies beyond the root is marked as in a sparse checkout. It blocks.
+    """
     if not outside.changed:
         return Changes()
     rows = rows_at(outside.rows(), outside.changed)
@@ -188,11 +197,16 @@ def is_in_root(directory: PrivateDirectory, path: bytes) -> bool:
 def outward(
     directory: PrivateDirectory, inside: IndexCopy, outside: IndexCopy
 ) -> tuple[Changes, dict[str, str]]:
-    """It blocks. Also returns the gitlinks that are withheld: their commits, by their paths."""
+    """The sandbox's changes that the user's index is to get.
+
+    Also returns the gitlinks that are withheld: their commits, by their paths. It blocks.
+    """
     paths, top = inside.changed - outside.changed, directory.checkout.top
     if not paths:
         return Changes(), {}
-    theirs, rows, withheld = {row[2:] for row in rows_at(outside.rows(), paths)}, set(), {}
+    theirs = {row[2:] for row in rows_at(outside.rows(), paths)}
+    rows: Rows = set()
+    withheld = {}
     for row in rows_at(inside.rows(), paths):
         path, tag = path_of(row), row[:1].upper()
         if mode_of(row) not in _FILE_MODES and row[2:] not in theirs:
@@ -217,5 +231,5 @@ def edited_by_user(top: str, paths: set[bytes], outside: IndexCopy) -> set[bytes
 
 
 def gitlinks(rows: Rows) -> list[str]:
-    """Their paths."""
+    """The paths of the submodule entries among the rows."""
     return sorted({os.fsdecode(path_of(row)) for row in rows if row[2:8] == GITLINK})

@@ -1,4 +1,4 @@
-"""What is stored of a private Git directory: what both sides held when they were last in step."""
+"""The ledger of a private Git directory: what both sides held when they were last in step."""
 
 import json
 from pathlib import Path
@@ -20,7 +20,10 @@ class Sides(msgspec.Struct):
 
 
 class Ledger(msgspec.Struct):
-    """A ref's value, and HEAD's, is an object id or `ref: NAME`."""
+    """The stored state of both sides as of their last comparison.
+
+    The value of a ref, or of HEAD, is an object id or `ref: NAME`.
+    """
 
     workspace: str
     root: str
@@ -29,22 +32,21 @@ class Ledger(msgspec.Struct):
     version: int = VERSION
     object_format: str = "sha1"
     refs: dict[str, str] = {}
-    made: set[str] = (
-        set()
-    )  # The branches and tags that the sandbox made, and a fork's first branch.
+    # The branches and tags that the sandbox made, and a fork's first branch.
+    made: set[str] = set()
     chosen: str = ""  # The branch that the user last checked out in it.
     # Stored before the user's refs or HEAD are changed, so that after a crash the change is not
     # taken for the user's own.
     sent: dict[str, str] = {}
-    kept_as: dict[str, str] = {}  # For each ref that stays apart from the user's.
-    stashes: list[str] = []  # The refs that keep the sandbox's.
+    kept_as: dict[str, str] = {}  # Where each ref that stays apart from the user's is kept.
+    stashes: list[str] = []  # The user's refs that keep the sandbox's stashes.
     head: Sides = msgspec.field(default_factory=Sides)
     index: Sides = msgspec.field(default_factory=Sides)  # The files' signatures.
     operations: dict[str, Sides] = {}  # Digests, by the name of the file or folder.
     shape: dict[str, str] = {}  # Digests of the user's `shallow` and `sparse-checkout`.
     gitlinks: list[str] = []  # In the user's index.
     embedded: set[str] = set()  # Those of them that the user gave a `.git` folder of their own.
-    packs: list[str] = []  # The user's. One that has gone tells of a `git gc`.
+    packs: list[str] = []  # The user's pack files. If one has gone, `git gc` has run.
     lfs_storage: str = ""  # The user's, if `lfs.storage` has moved it.
 
     @property
@@ -58,7 +60,10 @@ class Ledger(msgspec.Struct):
 
     @classmethod
     def load(cls, file: Path) -> "Ledger | None":
-        """None if it is missing or damaged. Then every difference counts as a conflict."""
+        """Read a ledger.
+
+        None if it is missing or damaged; every difference then counts as a conflict.
+        """
         try:
             stored = json.loads(file.read_bytes())
             if stored["version"] > VERSION:

@@ -1,4 +1,4 @@
-"""Bringing the sandbox's objects into the user's repository, each of them checked."""
+"""The transfer of the sandbox's objects into the user's repository, with a check of each."""
 
 import hashlib
 import os
@@ -23,7 +23,7 @@ git pack-objects --quiet --local --delta-base-offset --stdout </tmp/objects >"$G
 _UNPACK = "git unpack-objects -q --strict </pack"
 _CONNECTED = 'git rev-list --objects --quiet --stdin "$@"'
 # After the user's `git gc`, a reflog inside may lead to a commit whose parents have gone.
-_MEND_REFLOGS = """
+_REPAIR_REFLOGS = """
 git rev-list --objects --quiet --missing=allow-promisor --reflog --not --all ||
     git reflog expire --stale-fix --expire=never --expire-unreachable=never --all
 """
@@ -33,8 +33,8 @@ def users_packs(directory: PrivateDirectory) -> list[str]:
     return nofollow.names(f"{directory.users_objects}/pack", _MAX_PACK_FILES)
 
 
-class Delivery:
-    """The objects of one comparison of the two sides. `finish` it once the refs hold them."""
+class ObjectTransfer:
+    """The objects sent out during one comparison. Call `finish` once the refs hold them."""
 
     def __init__(self, directory: PrivateDirectory, known: Collection[str]) -> None:
         """`known` are commits that the user has, at which Git's walks can stop."""
@@ -47,7 +47,10 @@ class Delivery:
         return os.path.lexists(f"{self._directory.checkout.common}/gc.pid")
 
     async def send(self, tips: set[str], blobs: set[str], mentioned: set[str]) -> str | None:
-        """Returns Git's complaint if they do not pass. Those only `mentioned` need not exist."""
+        """Copy objects to the user's repository, and return Git's complaint if they fail the check.
+
+        Those that are only `mentioned` need not exist.
+        """
         if not (tips or blobs or mentioned):
             return None
         directory, stop_at = self._directory, [f"^{commit}" for commit in self._known]
@@ -76,22 +79,26 @@ class Delivery:
         return f"git index-pack --stdin --keep={_KEEP} {check} </pack >/dev/null"
 
     async def finish(self) -> None:
-        """A `git gc --prune=now` deletes the loose objects that nothing held when it began.
+        """Protect the objects from a concurrent `git gc`, and remove our `.keep` files.
 
-        It never deletes a pack that came later, so if one may have been running, they go in again.
+        A `git gc --prune=now` deletes the loose objects that nothing held when it began. It never
+        deletes a pack that came later, so if one may have been running, the objects go in again as
+        a pack.
         """
         directory = self._directory
         if self._has_loose and (self._is_collecting() or users_packs(directory) != self._packs):
             output(await directory.outside(self._index_pack(), write=True))
             self._has_kept = True
-        for name in users_packs(directory) if self._has_kept else ():
+        if not self._has_kept:
+            return
+        for name in users_packs(directory):
             path = f"{directory.users_objects}/pack/{name}"
             if name.endswith(".keep") and nofollow.read(path, 64) == f"{_KEEP}\n".encode():
                 nofollow.remove(path)
 
 
-async def mend_reflogs(directory: PrivateDirectory) -> None:
-    await directory.inside(_MEND_REFLOGS, with_checkout=True, holds_locks=True)
+async def repair_reflogs(directory: PrivateDirectory) -> None:
+    await directory.inside(_REPAIR_REFLOGS, with_checkout=True, holds_locks=True)
 
 
 def _lines(words: list[str]) -> bytes:
@@ -99,20 +106,20 @@ def _lines(words: list[str]) -> bytes:
 
 
 def _copy_lfs_objects(directory: PrivateDirectory) -> None:
-    """Those that the user lacks, if they are what their names say. It blocks."""
+    """Copy the LFS objects that the user lacks, if their hashes match their names. It blocks."""
     store = directory.users_lfs()
-    for entry in (
-        nofollow.walk(f"{directory.folder}/objects/lfs/objects", MAX_LFS_OBJECTS) if store else ()
-    ):
+    if not store:
+        return
+    for entry in nofollow.walk(f"{directory.folder}/objects/lfs/objects", MAX_LFS_OBJECTS):
         name = entry.name
         target = f"{store}/objects/{name[:2]}/{name[2:4]}/{name}"
         is_new = re.fullmatch("[0-9a-f]{64}", name) and not os.path.lexists(target)
         if is_new and entry.is_file(follow_symlinks=False):
-            with suppress(_NotItsName):
+            with suppress(_HashMismatch):
                 _copy_checked(entry.path, target)
 
 
-class _NotItsName(Exception):
+class _HashMismatch(Exception):
     """The content of an LFS object has another hash."""
 
 
@@ -124,4 +131,4 @@ def _copy_checked(path: str, target: str) -> None:
             found.update(chunk)
             copy.write(chunk)
         if found.hexdigest() != os.path.basename(target):
-            raise _NotItsName
+            raise _HashMismatch

@@ -1,4 +1,4 @@
-"""Reading and changing the refs and HEAD of either side."""
+"""The I/O on the refs and HEAD of either side."""
 
 import os
 import re
@@ -17,7 +17,6 @@ from gateway.system.reasons import Reason
 MAX_STASHES = 1024
 _MAX_HEAD_BYTES = 4096
 _MAX_REFLOG_BYTES = 1 << 20
-_MAX_WORKTREES = 1024
 _LIST = "git for-each-ref --format='%(refname) %(objectname)%(symref)'"
 _WORKTREE = re.compile(r"worktree (.*?)\n(?:bare|HEAD (\w+)(?:\nbranch ([^\n]+))?)\n", re.DOTALL)
 _HEAD = re.compile(r"ref: refs/[^\x00-\x20]+|[0-9a-f]{40}|[0-9a-f]{64}")
@@ -49,19 +48,23 @@ def _parse(listing: str) -> dict[str, str]:
 async def read_outside(directory: PrivateDirectory) -> Refs:
     done = await directory.outside(f"git worktree list --porcelain; printf '\\0'; {_LIST}")
     worktrees, _, listing = os.fsdecode(output(done)).partition("\0")
-    checkout, head, elsewhere = directory.checkout, "", {}
+    checkout = directory.checkout
+    head = ""
+    elsewhere = {}
     for number, (folder, commit, branch) in enumerate(_WORKTREE.findall(worktrees)):
-        if os.path.realpath(folder) == checkout.top if checkout.is_linked else number == 0:
+        is_ours = (os.path.realpath(folder) == checkout.top) if checkout.is_linked else number == 0
+        if is_ours:
             head = SYMBOLIC + branch if branch else commit
         elif branch:
             elsewhere[branch] = folder
     if not head:
         raise Refused(Reason.NOT_A_GIT_WORKTREE, f"Git does not list {checkout.top} as a worktree")
-    names = nofollow.names(f"{checkout.common}/worktrees", _MAX_WORKTREES)
-    for git_dir in {checkout.common, *(f"{checkout.common}/worktrees/{name}" for name in names)}:
+    for git_dir in {checkout.common, *checkout.linked_git_directories()}:
         if git_dir != checkout.git_dir and (branch := _returns_to(git_dir)):
             elsewhere.setdefault(branch, git_dir)
-    return Refs(_parse(listing), head, [], elsewhere, _returns_to(checkout.git_dir))
+    return Refs(
+        _parse(listing), head, elsewhere=elsewhere, returns_to=_returns_to(checkout.git_dir)
+    )
 
 
 def _returns_to(git_dir: str) -> str:
@@ -86,13 +89,16 @@ def _inside_head(directory: PrivateDirectory) -> str:
 
 
 def visited_branches(directory: PrivateDirectory, inside: Refs) -> set[str]:
-    """Those that the sandbox has had checked out, perhaps only between two looks."""
+    """The branches that the sandbox has had checked out, even if only between two comparisons."""
     log = os.fsdecode(nofollow.read_end(f"{directory.git_dir}/logs/HEAD", _MAX_REFLOG_BYTES))
     return {inside.branch, *(HEADS + name for row in _SWITCH.findall(log) for name in row if name)}
 
 
 def _transactions(now: Mapping[str, str], *steps: Mapping[str, str | None]) -> bytes:
-    """A change is made only if the ref is as it was seen, and all of its step arrives."""
+    """The input for `git update-ref --stdin`, with one transaction for each step.
+
+    A change is made only if the ref is as it was seen, and all of its step arrives.
+    """
     lines = []
     for step in filter(None, steps):
         lines.append("start")
@@ -109,8 +115,14 @@ def _transactions(now: Mapping[str, str], *steps: Mapping[str, str | None]) -> b
 
 
 def _in_steps(changes: Mapping[str, str | None]) -> list[dict[str, str | None]]:
-    """Deletions come first, since Git cannot delete `a` and make `a/b` in one transaction."""
-    return [{r: v for r, v in changes.items() if (v is None) == gone} for gone in (True, False)]
+    """Split changes into deletions and then the rest.
+
+    Git cannot delete `a` and make `a/b` in one transaction.
+    """
+    return [
+        {ref: value for ref, value in changes.items() if value is None},
+        {ref: value for ref, value in changes.items() if value is not None},
+    ]
 
 
 async def change_outside(
@@ -121,7 +133,7 @@ async def change_outside(
     head: str | None,
 ) -> None:
     steps = _transactions(now.values, keep, *_in_steps(changes))
-    switch = head and _new_switch(directory.git_dir, directory.checkout.git_dir)
+    switch = _new_switch(directory.git_dir, directory.checkout.git_dir) if head else None
     arguments = _FROM_INSIDE, head or "", switch or _FROM_INSIDE
     output(await directory.outside(_UPDATE + _SET_HEAD, *arguments, stdin=steps, write=True))
 
@@ -147,7 +159,10 @@ async def change_inside(
 
 
 def _log_head_inside(directory: PrivateDirectory, old: str, new: str) -> None:
-    """With each of the user's steps, so that `HEAD@{1}` is the same commit on both sides."""
+    """Add a move of HEAD to the sandbox's reflog.
+
+    Each of the user's steps is copied, so that `HEAD@{1}` is the same commit on both sides.
+    """
 
     def line(start: str, end: str, message: str) -> str:
         return f"{start} {end} gatewayd <gatewayd@localhost> {int(time.time())} +0000\t{message}\n"

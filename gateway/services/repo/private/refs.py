@@ -1,4 +1,4 @@
-"""Deciding what happens to each ref, and to HEAD, when the two sides differ. It does no I/O."""
+"""The rules for what happens to each ref, and to HEAD, when the sides differ. They do no I/O."""
 
 import re
 from collections.abc import Awaitable, Callable, Container
@@ -9,9 +9,9 @@ from gateway.services.repo.private.ledger import Ledger, Sides
 
 HEADS, TAGS, KEPT = "refs/heads/", "refs/tags/", "refs/gatewayd/"
 SYMBOLIC = "ref: "
-# Each side has its own.
+# Refs of which each side has its own.
 NOT_SHARED = ("refs/stash", "refs/bisect/", "refs/rewritten/", "refs/worktree/", "refs/prefetch/")
-# The user's flow in. What the sandbox does to them stays inside, and is nobody's work.
+# Refs that are only copied in. The sandbox's changes to them stay inside, and count as no work.
 _INWARD_ONLY = ("refs/remotes/", KEPT)
 _SHORT_FORMS = ("refs/", TAGS, HEADS, "refs/remotes/")  # Where Git looks for a short name.
 _SPECIAL_NAME = re.compile(r"-.*|@|([A-Z_]*_)?HEAD|[0-9a-f]{40,64}|refs/.*")
@@ -19,7 +19,7 @@ IsAncestor = Callable[[str, str], Awaitable[bool]]
 
 
 class Refs(NamedTuple):
-    """What one side holds."""
+    """The refs and HEAD of one side."""
 
     values: dict[str, str]
     head: str
@@ -29,7 +29,7 @@ class Refs(NamedTuple):
 
     @property
     def branch(self) -> str:
-        """Empty if HEAD is detached."""
+        """The full name of the branch that is checked out. Empty if HEAD is detached."""
         return self.head.removeprefix(SYMBOLIC) if self.head.startswith(SYMBOLIC) else ""
 
     @property
@@ -39,15 +39,14 @@ class Refs(NamedTuple):
 
 @dataclass
 class Plan:
-    """The new values for each side. None deletes."""
+    """The new values of the refs and of HEAD on each side. None deletes a ref."""
 
     keep: dict[str, str | None] = field(default_factory=dict)  # Outside, under refs/gatewayd/.
     outward: dict[str, str | None] = field(default_factory=dict)
     inward: dict[str, str | None] = field(default_factory=dict)
-    apart: dict[str, str] = field(
-        default_factory=dict
-    )  # What stays different, and where it is kept.
-    stashes: list[str] = field(default_factory=list)  # The refs that keep them.
+    # The refs that stay different on the two sides, each with the name that it is kept as.
+    apart: dict[str, str] = field(default_factory=dict)
+    stashes: list[str] = field(default_factory=list)  # The refs that keep the sandbox's stashes.
     head_outward: str | None = None
     head_inward: str | None = None
     reports: list[str] = field(default_factory=list)
@@ -77,7 +76,10 @@ def _stays_inside(ref: str, value: str | None) -> bool:
 
 
 def _kept_name(worktree: str, ref: str, value: str) -> str:
-    """It is flat, so that no two can clash, and the same if it is worked out again."""
+    """The name under `refs/gatewayd/` for a value that may not replace the user's.
+
+    The name is flat, so that no two can clash, and is the same if it is worked out again.
+    """
     folder, label = (re.sub(r"[^A-Za-z0-9_]+", "-", text)[:80] for text in (worktree, _short(ref)))
     return f"{KEPT}{folder}/{label}-{value[:10]}"
 
@@ -87,7 +89,10 @@ def _short(ref: str) -> str:
 
 
 class Planner:
-    """It compares both sides with the ledger, and brings the ledger's ownership up to date."""
+    """The maker of one `Plan`, which compares both sides with the ledger.
+
+    It also brings the ledger's record of which refs the sandbox owns up to date.
+    """
 
     def __init__(
         self,
@@ -121,9 +126,8 @@ class Planner:
         ledger, outside = self._ledger, self._outside
         for ref, value in ledger.sent.items():
             if ref == "HEAD":
-                ledger.head = (
-                    Sides(ledger.head.inside, value) if outside.head == value else ledger.head
-                )
+                if outside.head == value:
+                    ledger.head = Sides(ledger.head.inside, value)
             elif outside.values.get(ref) == value:
                 ledger.refs[ref] = value
         ledger.sent = {}
@@ -157,12 +161,12 @@ class Planner:
         elif _stays_inside(ref, ours):
             if theirs != before:
                 plan.inward[ref] = theirs
-        elif not (objection := await self._objection(ref, ours, theirs, before)):
+        elif not (reason := await self._reason_to_refuse(ref, ours, theirs, before)):
             plan.outward[ref] = ours
         else:
-            await self._refuse(ref, objection, is_current=is_current)
+            await self._refuse(ref, reason, is_current=is_current)
 
-    async def _objection(
+    async def _reason_to_refuse(
         self, ref: str, ours: str | None, theirs: str | None, before: str | None
     ) -> str | None:
         """Why the sandbox's change to a ref may not be made outside."""
@@ -174,7 +178,7 @@ class Planner:
             return "it is checked out"
         if theirs is None and before in (None, ours):
             clash = self._folder_clash(ref) or self._name_clash(ref)
-            return clash and f"its name can be mistaken for {clash}"
+            return f"its name can be mistaken for {clash}" if clash else None
         is_own = ref in self._ledger.own
         if is_own and theirs == before:
             return None
@@ -188,16 +192,20 @@ class Planner:
         return "it is not the sandbox's own, which can only add commits to it while on it"
 
     def _folder_clash(self, ref: str) -> str | None:
-        """Git cannot have both `a` and `a/b`."""
+        """The user's ref that rules out this name, since Git cannot have both `a` and `a/b`."""
         if self._folders is None:
             staying = self._outside.values.keys() - (self._ledger.own - self._inside.values.keys())
-            self._staying, self._folders = staying, {up for name in staying for up in _above(name)}
+            self._staying = staying
+            self._folders = {up for name in staying for up in _above(name)}
         if ref in self._folders:
             return f"a ref under {ref}/"
         return next((name for name in _above(ref) if name in self._staying), None)
 
     def _name_clash(self, ref: str) -> str | None:
-        """A tag called `main` would be what the user's `git merge main` takes."""
+        """The name that this ref could be mistaken for, if any.
+
+        A tag called `main` would be what the user's `git merge main` takes.
+        """
         short = ref.removeprefix(HEADS if ref.startswith(HEADS) else TAGS)
         if _SPECIAL_NAME.fullmatch(short):
             return "one of Git's own"
@@ -205,7 +213,7 @@ class Planner:
         hidden = (name for name in others[others.index(ref) + 1 :] if name in self._outside.values)
         return next((name for name in hidden if name not in self._ledger.made), None)
 
-    async def _refuse(self, ref: str, objection: str, *, is_current: bool) -> None:
+    async def _refuse(self, ref: str, reason: str, *, is_current: bool) -> None:
         plan, before = self._plan, self._ledger.refs.get(ref)
         ours, theirs = self._inside.values.get(ref), self._outside.values.get(ref)
         user_moved_it = theirs != before
@@ -216,12 +224,10 @@ class Planner:
         stays = stays and ours is not None and not (theirs is None and self._folder_clash(ref))
         kept_as = ""
         if ours and not (theirs and await self._is_ancestor(ours, theirs)):
-            kept_as = self._keep(ref, ours, objection)
+            kept_as = self._keep(ref, ours, reason)
         elif not user_moved_it and ref not in self._ledger.kept_as:
             verb = "moved" if ours else "deleted"
-            plan.reports.append(
-                f"the sandbox {verb} {_short(ref)}; yours is unchanged: {objection}"
-            )
+            plan.reports.append(f"the sandbox {verb} {_short(ref)}; yours is unchanged: {reason}")
         if stays:
             plan.apart[ref] = kept_as
         else:
@@ -237,7 +243,10 @@ class Planner:
         return name
 
     def _plan_stashes(self) -> None:
-        """They do not join the user's list, where the next `git stash pop` would take one."""
+        """Keep the sandbox's stashes as refs under `refs/gatewayd/`.
+
+        They do not join the user's list, where the next `git stash pop` would take one.
+        """
         wanted = {_kept_name(self._name, "stash", stash): stash for stash in self._inside.stashes}
         for name, stash in wanted.items():
             if name not in self._outside.values and stash not in self._rejected:

@@ -1,4 +1,4 @@
-"""The private Git directories of all roots: making them, lending them to grants, removing them."""
+"""The service that makes, mounts and removes the private Git directories of all roots."""
 
 import os
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks
 from gateway.services.notices import Notices
 from gateway.services.repo.git import Git
-from gateway.services.repo.named_files import Named
+from gateway.services.repo.named_files import NamedResources
 from gateway.services.repo.pointers import Checkout, Pointers
 from gateway.services.repo.private import objects
 from gateway.services.repo.private import settings as private_settings
@@ -36,7 +36,7 @@ from gateway.system.private_files import make_private_directory
 from gateway.system.removal import remove_folder
 from gateway.system.sandbox import Mount, guarded
 
-# So long a revoke waits for the grant's work to come out. That then goes on by itself.
+# How long a revoke waits for the grant's work to come out. The sync then goes on by itself.
 RELEASE_SECONDS = END_SECONDS - 2
 MAX_EMPTY_SUBMODULES = 256  # Each is a mount. The rest are only watched.
 
@@ -49,7 +49,11 @@ class _InUse:
 
 
 class PrivateDirectories(Follower):
-    """One is kept in step from a grant's first sandbox in its root until the last grant ends."""
+    """The private Git directories of all roots.
+
+    Each is kept in step with the user's from a grant's first sandbox in its root until the last
+    such grant ends.
+    """
 
     def __init__(
         self,
@@ -71,7 +75,7 @@ class PrivateDirectories(Follower):
     def _folder(self, root: str) -> Path:
         return self._all / workspace_hash(root)
 
-    def _changing(self, root: str) -> trio.Lock:
+    def _lock_for(self, root: str) -> trio.Lock:
         return self._locks.setdefault(root, trio.Lock())
 
     def exists(self, root: str) -> bool:
@@ -90,17 +94,21 @@ class PrivateDirectories(Follower):
         used = self._in_use.get(grant.root.path)
         return used.sync.directory if used and grant in used.grants else None
 
-    async def lend(
-        self, grant: Grant, checkout: Checkout, config: UserConfig, named: Named
+    async def prepare_for_launch(
+        self, grant: Grant, checkout: Checkout, config: UserConfig, named: NamedResources
     ) -> tuple[list[Mount], list[str]]:
-        """Bring it up to date for a launch. Returns its mounts, and the empty submodules."""
+        """Bring the directory of a grant's root up to date for a launch.
+
+        Returns its mounts, and the empty submodules.
+        """
         root, rights = grant.root.path, private_settings.rights_of(grant)
 
         async def prepare() -> tuple[list[Mount], list[str]]:
-            async with self._changing(root):
+            async with self._lock_for(root):
                 used = self._open(grant.workspace.path, root, checkout)
                 used.grants.add(grant)
-                used.linked_hooks, sync = named.hooks, used.sync
+                used.linked_hooks = named.hooks
+                sync = used.sync
                 sync.ledger.lfs_storage = sync.directory.lfs_storage = named.lfs_storage
                 try:
                     return await self._prepare(sync, rights, config, write=grant.rules.may_commit)
@@ -119,14 +127,14 @@ class PrivateDirectories(Follower):
             sync.ledger.object_format = "sha256" if named and named.value == "sha256" else "sha1"
             await trio.to_thread.run_sync(directory.lay_out, sync.ledger.object_format)
             if not sync.ledger.head.outside:
-                await sync.bring_into_step()
+                await sync.synchronize()
                 prefix, chosen = self._settings.config.agents.branch_prefix, sync.ledger.chosen
                 sync.ledger.made.update(_branch_of_fork(directory.checkout, chosen, prefix))
                 sync.ledger.packs = objects.users_packs(directory)
                 sync.ledger.store(directory.ledger_file)
         await sync.settle("inside", "outside")
         async with sync.lock:
-            await sync.mend_after_gc()
+            await sync.repair_after_gc()
             if write:
                 directory.in_use.touch()
             hooks = self._in_use[directory.root].linked_hooks
@@ -141,7 +149,8 @@ class PrivateDirectories(Follower):
             if is_within(f"{top}/{path}", directory.root):
                 is_empty = not os.path.lexists(f"{top}/{path}/.git")
                 mounts += guarded(f"{top}/{path}" if is_empty else f"{top}/{path}/.git")
-                empty += [path] if is_empty else []
+                if is_empty:
+                    empty.append(path)
         return mounts, empty
 
     def _open(self, workspace: str, root: str, checkout: Checkout) -> _InUse:
@@ -168,7 +177,11 @@ class PrivateDirectories(Follower):
         return used
 
     def _release_if_unused(self, used: _InUse) -> None:
-        """One whose work could not come out is followed past its last grant, until it has."""
+        """Release a directory that no grant uses any more.
+
+        One whose work could not come out is followed past its last grant, until that work has come
+        out.
+        """
         if not used.grants and not (used.sync.failure and _is_in_place(used.sync)):
             self._tasks.spawn("releasing a Git directory", self._release, used, None)
 
@@ -196,7 +209,7 @@ class PrivateDirectories(Follower):
 
     async def _release(self, used: _InUse, grant: Grant | None) -> None:
         sync, root = used.sync, used.sync.directory.root
-        async with self._changing(root):
+        async with self._lock_for(root):
             used.grants.discard(grant)
             if self._in_use.get(root) is not used:
                 return
@@ -215,7 +228,7 @@ class PrivateDirectories(Follower):
                         self._in_use.pop(root).sync.close()
 
     def restore(self, grants: list[Grant]) -> None:
-        """Take up those that live grants use, and bring out what ended ones have left."""
+        """Reopen the directories of live grants, and bring out what ended grants have left."""
         for folder in sorted(self._all.glob("*")):
             try:
                 ledger = Ledger.load(folder / "ledger.json")
@@ -231,9 +244,8 @@ class PrivateDirectories(Follower):
         users = {g for g in grants if (folder / "rights" / private_settings.rights_of(g)).exists()}
         if not os.path.exists(ledger.git_dir):
             # Without the folder above its repository, the disk may just not be mounted.
-            if os.path.exists(os.path.dirname(ledger.workspace)) and not self.holds_work(
-                ledger.root
-            ):
+            is_mounted = os.path.exists(os.path.dirname(ledger.workspace))
+            if is_mounted and not self.holds_work(ledger.root):
                 self._discard(folder)
             return
         if not (users or self.holds_work(ledger.root)):
@@ -250,15 +262,15 @@ class PrivateDirectories(Follower):
             self._tasks.spawn("releasing a Git directory", self._release, used, None)
 
     async def forget(self, root: str) -> None:
-        """Its worktree has been removed."""
-        async with self._changing(root):
+        """Drop the directory of a root whose worktree has been removed."""
+        async with self._lock_for(root):
             if used := self._in_use.pop(root, None):
                 used.sync.close()
             if self.exists(root):
                 self._discard(self._folder(root))
 
     def _discard(self, folder: Path) -> None:
-        """One that may hold work is only moved out of the way."""
+        """Remove a directory. One that may hold work is only renamed."""
         holds_work = (folder / "in-use").exists()
         suffix = ".orphan" if holds_work else ".old"
         moved = folder.rename(folder.with_name(f"{folder.name}-{os.urandom(4).hex()}{suffix}"))
@@ -276,15 +288,22 @@ def _is_in_place(sync: Sync) -> bool:
 
 
 def _identity(checkout: Checkout) -> str:
-    """Git writes a worktree's `commondir` once. Inode numbers alone are used again at once."""
+    """A string that tells a checkout from a later one at the same path.
+
+    Git writes a worktree's `commondir` once, so its time serves. An inode number alone would not,
+    since those are reused at once.
+    """
     if checkout.is_linked:
         found = nofollow.status(f"{checkout.git_dir}/commondir")
-        return f"{checkout.git_dir} {found and found.st_mtime_ns}"
+        return f"{checkout.git_dir} {found.st_mtime_ns if found else None}"
     return f"{checkout.git_dir} {DirectoryId.at(checkout.git_dir)}"
 
 
 def _branch_of_fork(checkout: Checkout, branch: str, prefix: str) -> list[str]:
-    """It stays the worktree's own when the user switches to another."""
+    """A list with `branch` if a fork made it for this worktree, else an empty one.
+
+    That branch stays the worktree's own when the user switches to another.
+    """
     reason = nofollow.read(f"{checkout.git_dir}/locked", 256) or b""
     is_its_own = is_branch_of_fork(branch.removeprefix("refs/heads/"), checkout.top, prefix)
     return [branch] if reason.strip() == LOCK_REASON.encode() and is_its_own else []

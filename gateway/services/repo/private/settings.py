@@ -1,4 +1,7 @@
-"""The config and hooks of one set of rights: the user's, under what its sandboxes have changed."""
+"""The config and hooks of a private Git directory: the user's, plus the sandboxes' changes.
+
+There is a copy of them for each set of rights (see `rights_of`).
+"""
 
 import hashlib
 import json
@@ -32,8 +35,14 @@ _MAX_WORKTREES = 4096
 _STAND_IN = "gatewayd-elsewhere-"
 # These describe the user's own directory.
 _NOT_COPIED = (
-    *("core.bare", "core.worktree", "core.logallrefupdates", "core.splitindex", "lfs.storage"),
-    *("extensions.refstorage", "extensions.worktreeconfig", "extensions.relativeworktrees"),
+    "core.bare",
+    "core.worktree",
+    "core.logallrefupdates",
+    "core.splitindex",
+    "lfs.storage",
+    "extensions.refstorage",
+    "extensions.worktreeconfig",
+    "extensions.relativeworktrees",
     "extensions.preciousobjects",
 )
 _ALWAYS = [
@@ -58,7 +67,7 @@ class _Given(msgspec.Struct):
 
 
 def rights_of(grant: Grant) -> str:
-    """The same for all grants whose sandboxes may do the same, whatever they are called."""
+    """An id shared by all grants whose sandboxes may do the same, whatever their names."""
     profiles = (p for g in grant.lineage for p in (g.profile, *g.record.ceilings))
     rights = sorted({msgspec.json.encode(profile.identity()) for profile in profiles})
     return hashlib.sha256(b"\n".join(rights)).hexdigest()[:16]
@@ -67,7 +76,7 @@ def rights_of(grant: Grant) -> str:
 async def update(
     directory: PrivateDirectory, rights: str, config: UserConfig, linked_hooks: Mapping[str, str]
 ) -> None:
-    """Take in what the user has changed since the last time."""
+    """Copy in the settings and hooks that the user has changed since the last time."""
     common = directory.rights_folder(rights)
     record = common.with_suffix(".json")
     given = _load(record)
@@ -115,7 +124,10 @@ def _by_key(entries: Iterable[Entry]) -> defaultdict[str, list[str | None]]:
 def _copy_files(
     directory: PrivateDirectory, common: Path, before: dict[str, str], links: Mapping[str, str]
 ) -> dict[str, str]:
-    """Hooks, recorded resolutions, and the ignore and attributes files. Returns their digests."""
+    """Copy hooks, recorded resolutions, and the ignore and attributes files.
+
+    Returns their digests.
+    """
     checkout, sources = directory.checkout, {}
     for name in ("hooks", "rr-cache"):
         if folder := checkout.believed(f"{checkout.common}/{name}"):
@@ -140,8 +152,11 @@ def _copy_files(
     return digests
 
 
-def copy_shape(directory: PrivateDirectory, before: dict[str, str]) -> dict[str, str]:
-    """Take in which commits a shallow clone ends at, and which files a sparse checkout has."""
+def copy_shallow_and_sparse(directory: PrivateDirectory, before: dict[str, str]) -> dict[str, str]:
+    """Copy in the user's `shallow` and `sparse-checkout` files, and return their digests.
+
+    They say at which commits a shallow clone ends, and which files a sparse checkout has.
+    """
     checkout, digests = directory.checkout, {}
     sparse = f"{directory.git_dir}/info/sparse-checkout"
     sources = {f"{directory.folder}/packed/shallow": f"{checkout.common}/shallow"}
@@ -155,7 +170,10 @@ def copy_shape(directory: PrivateDirectory, before: dict[str, str]) -> dict[str,
         if content is not None:
             digests[name] = hashlib.sha256(content).hexdigest()[:32]
         if digests.get(name) != before.get(name):
-            nofollow.remove(target) if content is None else nofollow.write(target, content)
+            if content is None:
+                nofollow.remove(target)
+            else:
+                nofollow.write(target, content)
     return digests
 
 
@@ -169,7 +187,10 @@ def is_shallower(directory: PrivateDirectory) -> bool:
 def show_other_worktrees(
     directory: PrivateDirectory, rights: str, elsewhere: Mapping[str, str]
 ) -> None:
-    """So that Git inside refuses a branch that is checked out elsewhere, as it does outside."""
+    """Write stand-ins for the user's other worktrees.
+
+    Git inside then refuses a branch that is checked out elsewhere, as it does outside.
+    """
     common, main = directory.rights_folder(rights), directory.checkout.common.removesuffix("/.git")
     main_head, wanted = NO_BRANCH, set()
     for branch, folder in elsewhere.items():
@@ -177,7 +198,8 @@ def show_other_worktrees(
         if folder == main:
             main_head = head
             continue
-        wanted.add(name := _STAND_IN + hashlib.sha256(os.fsencode(folder)).hexdigest()[:8])
+        name = _STAND_IN + hashlib.sha256(os.fsencode(folder)).hexdigest()[:8]
+        wanted.add(name)
         pointer = os.fsencode(f"{folder}/.git\n")
         files = {"locked": b"", "commondir": b"../..\n", "HEAD": head, "gitdir": pointer}
         for file, content in files.items():

@@ -1,4 +1,4 @@
-"""Keeping one private Git directory in step with the user's while sandboxes use it."""
+"""The loop that keeps one private Git directory in step with the user's while it is in use."""
 
 import os
 from collections.abc import Awaitable, Callable
@@ -38,7 +38,10 @@ _HEADLINES = {
 
 
 class Sync:
-    """It compares the two sides whenever one has changed, and whenever a caller must be sure."""
+    """The synchronizer of one private Git directory with the user's.
+
+    It compares the two sides whenever one has changed, and whenever a caller must be sure.
+    """
 
     def __init__(
         self,
@@ -49,22 +52,27 @@ class Sync:
         tasks: Tasks,
         update_settings: Callable[["Sync"], Awaitable[None]],
     ) -> None:
-        self.directory, self.ledger, self._events = directory, ledger, events
-        self._notices, self._tasks, self._update_settings = notices, tasks, update_settings
+        self.directory = directory
+        self.ledger = ledger
+        self._events = events
+        self._notices = notices
+        self._tasks = tasks
+        self._update_settings = update_settings
         self.rights: set[str] = set()  # Of the sandboxes that it has served.
         self.lock = trio.Lock()
         self._watches = {s: events.subscribe(partial(self._on_change, s)) for s in _SIDES}
-        self._stale, self._settings_are_stale = set(_SIDES), False
+        self._stale = set(_SIDES)
+        self._settings_are_stale = False
         self._refs: dict[str, Refs] = {}
         self._woken, self._following = trio.Event(), trio.CancelScope()
         self._begun = 0
-        self._said: set[str] = set()
+        self._reported: set[str] = set()
         self._last: Comparison | None = None
         self.failure: str | None = None  # Why the last try did not bring them into step.
 
     @property
     def holds_work(self) -> bool:
-        """Whether something has not come out."""
+        """Whether some of the sandbox's work has not reached the user's repository."""
         return bool(self.failure or (self._last and self._last.rejected))
 
     @property
@@ -86,23 +94,23 @@ class Sync:
             if folder != checkout.git_dir and name not in _IN_COMMON_DIRECTORY:
                 return
         elif side == "inside" and folder and not folder.startswith(str(self.directory.folder)):
-            is_about_gitlink = name == ".git" or f"{folder}/{name}" in self._ways_to_gitlinks()
+            is_about_gitlink = name == ".git" or f"{folder}/{name}" in self._paths_to_gitlinks()
             if not is_about_gitlink:
                 return
         self._stale.add(side)
         self._woken.set()
 
-    def _ways_to_gitlinks(self) -> set[str]:
-        top, ways = self.directory.checkout.top, set()
+    def _paths_to_gitlinks(self) -> set[str]:
+        top, paths = self.directory.checkout.top, set()
         for gitlink in self.ledger.gitlinks[:MAX_WATCHED_FOLDERS]:
             path = gitlink
             while path:
-                ways.add(f"{top}/{path}")
+                paths.add(f"{top}/{path}")
                 path = os.path.dirname(path)
-        return ways and ways | {top}
+        return paths | {top} if paths else set()
 
     async def follow(self, after_each_try: Callable[[], None]) -> None:
-        """Until `close`."""
+        """Synchronize after each change, until `close` is called."""
         with self._following:
             while True:
                 await self._woken.wait()
@@ -117,7 +125,7 @@ class Sync:
             watch.watch(())
 
     async def settle(self, *sides: str, in_background: bool = False) -> None:
-        """Then what these sides had changed is on the other, or the user has been told."""
+        """Wait until these sides' changes are on the other, or the user has been told why not."""
         self._events.deliver()
         is_changed = any(s in self._stale or not self._watches[s].is_complete for s in sides)
         if is_changed or self.lock.locked():
@@ -132,7 +140,7 @@ class Sync:
                 return
             self._begun += 1
             try:
-                await self.bring_into_step()
+                await self.synchronize()
             except (GatewayError, HostError, OSError) as error:
                 is_busy = isinstance(error, Refused) and error.reason == Reason.GIT_BUSY
                 if not (in_background and is_busy):
@@ -143,8 +151,8 @@ class Sync:
                         again=not in_background,
                     )
 
-    async def bring_into_step(self) -> None:
-        """The caller holds the lock."""
+    async def synchronize(self) -> None:
+        """Compare the sides and apply the changes, with retries. The caller holds the lock."""
         pauses = _RETRY_SECONDS[:1] if self.failure else _RETRY_SECONDS
         for tries, pause in enumerate((*pauses, None)):
             try:
@@ -172,26 +180,32 @@ class Sync:
         if is_new:
             await comparison.fill()
             await self._watch("inside")
-            self._refs, comparison = comparison.refs, Comparison(directory, ledger, self.report)
+            self._refs = comparison.refs
+            comparison = Comparison(directory, ledger, self.report)
         await comparison.read(self._refs, as_of_one_moment=as_of_one_moment)
         self._refs = dict(comparison.refs)
         try:
             await comparison.apply()
         finally:
             ledger.store(directory.ledger_file)
-        before, self._last = self.elsewhere, comparison
+        before = self.elsewhere
+        self._last = comparison
         if ledger.gitlinks:
             await self._watch("inside")
             await trio.to_thread.run_sync(self._move_planted_aside)
-        for rights in self.rights if self.elsewhere != before else ():
-            with suppress(OSError):  # A sandbox that breaks these loses only a warning.
-                settings.show_other_worktrees(directory, rights, self.elsewhere)
+        if self.elsewhere != before:
+            for rights in self.rights:
+                with suppress(OSError):  # A sandbox that breaks these loses only a warning.
+                    settings.show_other_worktrees(directory, rights, self.elsewhere)
         if self._settings_are_stale:
             await self._update_settings(self)
             self._settings_are_stale = False
 
     async def _watch(self, side: str) -> None:
-        """A folder may be made just before its parent is watched, so look until none is new."""
+        """Watch the folders of one side.
+
+        A folder may be made just before its parent is watched, so this looks until none is new.
+        """
         watch = self._watches[side]
         for _ in range(4):
             folders = await trio.to_thread.run_sync(self._folders, side)
@@ -206,7 +220,7 @@ class Sync:
         if side == "inside":
             git_dir, refs = directory.git_dir, f"{directory.folder}/refs"
             folders = [f"{directory.folder}/{name}" for name in ("packed", "logs/refs")]
-            folders += sorted(self._ways_to_gitlinks())
+            folders += sorted(self._paths_to_gitlinks())
         else:
             git_dir, common = checkout.git_dir, checkout.common
             refs = checkout.believed(f"{common}/refs") or f"{common}/refs"
@@ -219,32 +233,42 @@ class Sync:
         return folders + [entry.path for entry in found if entry.is_dir(follow_symlinks=False)]
 
     def _move_planted_aside(self) -> None:
-        """The user's `git status` enters each submodule in their index, and obeys its config."""
+        """Rename any `.git` that was planted in a submodule's folder.
+
+        The user's `git status` enters each submodule in their index, and obeys its config.
+        """
         checkout = self.directory.checkout
         for path in set(self.ledger.gitlinks) - self.ledger.embedded:
             folder = f"{checkout.top}/{path}"
             if nofollow.status(f"{folder}/.git"):
                 git_dir = layout.follow_pointer(folder, ".git", "gitdir: ") or "/"
                 if not git_dir.startswith(f"{checkout.git_dir}/modules/"):
-                    nofollow.rename(f"{folder}/.git", aside := layout.name_aside(".git"))
+                    aside = layout.name_aside(".git")
+                    nofollow.rename(f"{folder}/.git", aside)
                     text = f"{folder}/.git appeared in a submodule's folder. It is now {aside}"
                     trio.from_thread.run_sync(self.report, "sandbox.hazard", text)
 
-    async def mend_after_gc(self) -> None:
-        """The caller holds the lock."""
+    async def repair_after_gc(self) -> None:
+        """Repair the sandbox's reflogs if the user's packs have changed.
+
+        The caller holds the lock.
+        """
         packs = objects.users_packs(self.directory)
         if packs != self.ledger.packs:
-            await objects.mend_reflogs(self.directory)
+            await objects.repair_reflogs(self.directory)
             self.ledger.packs = packs
             self.ledger.store(self.directory.ledger_file)
 
     async def finish(self) -> None:
-        """No sandbox runs any more, so any lock file is one that a killed Git left."""
+        """Synchronize a last time, and report unfinished operations.
+
+        No sandbox runs any more, so any lock file is one that a killed Git left, and is removed.
+        """
         async with self.lock:
             await trio.to_thread.run_sync(self._remove_locks)
         if self.holds_work:
             self._stale.update(_SIDES)
-            self._said.clear()
+            self._reported.clear()
         await self.settle("inside")
         if nofollow.status(f"{self.directory.git_dir}/BISECT_START"):
             self.report(
@@ -274,9 +298,9 @@ class Sync:
                 nofollow.remove(lock)
 
     def report(self, event: str, text: str, *, again: bool = False) -> None:
-        if again or text not in self._said:
-            if len(self._said) >= _MAX_REMEMBERED:
-                self._said.clear()
-            self._said.add(text)
+        if again or text not in self._reported:
+            if len(self._reported) >= _MAX_REMEMBERED:
+                self._reported.clear()
+            self._reported.add(text)
             place = Place(self.ledger.workspace, self.directory.root)
             self._notices.report(place, event, text, headline=_HEADLINES.get(event))
