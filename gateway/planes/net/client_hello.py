@@ -1,4 +1,4 @@
-"""Reading the server's name from the start of a TLS connection (RFC 8446 and RFC 6066)."""
+"""A parser for the server name at the start of a TLS connection (RFC 8446 and RFC 6066)."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ _RECORD_HEADER_BYTES, _MESSAGE_HEADER_BYTES, _VERSION_AND_RANDOM_BYTES = 5, 4, 3
 
 
 class Opening(NamedTuple):
-    """How a client began."""
+    """What a client's first bytes show: whether it speaks TLS, and which server it names."""
 
     is_tls: bool
     server_name: str | None = None
@@ -25,11 +25,12 @@ def _malformed(what: str) -> Invalid:
 
 
 class OpeningReader:
-    """It takes a client's first bytes. `received` has them all, to be passed on.
+    """A parser of a client's first bytes, which it keeps in `received` to be passed on.
 
-    What a lenient server could take for TLS has to be a well-formed hello, or the name in it could
-    slip past. Where TLS is not `expected`, its version must be there too: a length or a message
-    type of another protocol can have the value of a record's type.
+    Anything that a lenient server could take for TLS has to be a well-formed hello, or the name in
+    it could slip past unchecked. Where TLS is not `expected`, the bytes count as TLS only if its
+    version is there too: a length or a message type of another protocol can have the value of a
+    record's type.
     """
 
     def __init__(self, *, expected: bool) -> None:
@@ -39,7 +40,7 @@ class OpeningReader:
         self._message = bytearray()
 
     def feed(self, data: bytes) -> Opening | None:
-        """None until enough has come."""
+        """Take more bytes. Returns None until enough have come to decide."""
         self.received += data
         first, version = self.received[:1], self.received[1:2]
         if first and first[0] not in _RECORD_TYPES:
@@ -63,6 +64,8 @@ class OpeningReader:
 
 
 class _Fields:
+    """A cursor over the fields of a TLS message. It is true while bytes are left."""
+
     def __init__(self, data: bytes) -> None:
         self._data, self._at = data, 0
 
@@ -75,7 +78,7 @@ class _Fields:
             raise _malformed("its hello is cut short")
         return self._data[self._at - size : self._at]
 
-    def counted(self, length_bytes: int) -> bytes:
+    def length_prefixed(self, length_bytes: int) -> bytes:
         return self.take(int.from_bytes(self.take(length_bytes)))
 
 
@@ -84,14 +87,17 @@ def _server_name_in(message: bytes) -> str | None:
         raise _malformed("its first message is no hello")
     hello = _Fields(message[_MESSAGE_HEADER_BYTES:])
     hello.take(_VERSION_AND_RANDOM_BYTES)
-    hello.counted(1), hello.counted(2), hello.counted(1)  # The session, ciphers and compression.
-    extensions, names = _Fields(hello.counted(2) if hello else b""), []
+    hello.length_prefixed(1)  # The session id.
+    hello.length_prefixed(2)  # The cipher suites.
+    hello.length_prefixed(1)  # The compression methods.
+    extensions = _Fields(hello.length_prefixed(2) if hello else b"")
+    names = []
     while extensions:
-        kind, content = extensions.take(2), extensions.counted(2)
+        kind, content = extensions.take(2), extensions.length_prefixed(2)
         if kind == _SERVER_NAME:
-            entries = _Fields(_Fields(content).counted(2))
+            entries = _Fields(_Fields(content).length_prefixed(2))
             while entries:
-                names.append((entries.take(1), entries.counted(2)))
+                names.append((entries.take(1), entries.length_prefixed(2)))
     if len(names) > 1 or any(kind != _HOST_NAME or not name.isascii() for kind, name in names):
         raise _malformed("its hello names more than one host, or something else")
     return names[0][1].decode() if names else None

@@ -1,4 +1,4 @@
-"""Carrying one connection from a sandbox: as a tunnel, as plain HTTP, or with keys put in."""
+"""One proxied connection from a sandbox: a tunnel, plain HTTP, or TLS with hidden keys put in."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -24,10 +24,10 @@ from gateway.system.sockets import LOOPBACK
 from gateway.system.tcp import TcpStream
 
 OPENING_SECONDS = 30  # For a request's head, or a TLS handshake.
-_PARTING_SECONDS = 1
+_CLOSING_SECONDS = 1
 _HTTP_PORT, _TLS_PORT = 80, 443
-# The user need not be told of these: the program says enough, or goes on in another way.
-_UNREMARKABLE = (
+# Failures that the user is not told of: the program reports them, or falls back on something else.
+_NOT_REPORTED = (
     Reason.UNREACHABLE,
     Reason.UNKNOWN_HOST,
     Reason.BAD_RESPONSE,
@@ -38,42 +38,50 @@ _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
 
 class ConnectionMode(Enum):
-    """How a program said where it wants to go."""
+    """The means by which a program named its destination."""
 
     CONNECT = auto()
     URL = auto()  # A request to the proxy for a whole URL.
     NAME = auto()  # It connected to the address that stands for a name.
-    ADDRESS = auto()  # To another one, most likely in search of a server inside.
+    ADDRESS = auto()  # It connected to another address, most likely seeking a server inside.
 
 
 class ProxiedConnection:
-    """One client of a grant's network. The client of a proxy may name one host after another."""
+    """One client connection to a grant's network.
+
+    A client of the proxy port may name one host after another.
+    """
 
     def __init__(self, network: GrantNetwork, client: TcpStream) -> None:
         self._network, self._client = network, client
         self._arrived_at: tuple[str, int] = client.socket.getsockname()
-        self.way = ConnectionMode.ADDRESS
+        self.mode = ConnectionMode.ADDRESS
         self.route: Route | None = None
-        self.request: h11.Request | None = None  # One that is still to be served.
-        self._http: HttpEnd | None = None  # While a refusal can go to the client as a response.
-        self._sent_as_proxy = 0  # After any further byte, words of ours would pass for the host's.
+        self.request: h11.Request | None = None  # A request that is still to be served.
+        self._http: HttpEnd | None = None  # Set while a refusal can be sent as an HTTP response.
+        # The bytes that the proxy itself has sent. Once the client has had more than these, it
+        # would take a refusal of ours for data from the host.
+        self._sent_as_proxy = 0
 
     @property
     def has_client_finished(self) -> bool:
         return self._client.has_finished and self.route is not None
 
     async def read_destination(self) -> Destination | None:
-        """None if the client of the proxy leaves without a word."""
+        """Find out where the client wants to go.
+
+        None if a client of the proxy port leaves without sending a request.
+        """
         address, port = self._arrived_at
         if port != PROXY_PORT:
             name = self._network.names.name_at(address)
-            self.way = ConnectionMode.NAME if name else ConnectionMode.ADDRESS
+            self.mode = ConnectionMode.NAME if name else ConnectionMode.ADDRESS
             return Destination(name or (LOCALHOST if address == LOOPBACK else address), port)
         self._http = self._http or HttpEnd(self._client, h11.SERVER)
         if not (request := self.request or await self._first_request(self._http)):
             return None
         self.request, self.route = request, None
-        self.way = ConnectionMode.CONNECT if request.method == b"CONNECT" else ConnectionMode.URL
+        self.mode = ConnectionMode.CONNECT if request.method == b"CONNECT" else ConnectionMode.URL
         return forwarding.destination_of(request)
 
     async def _first_request(self, http: HttpEnd) -> h11.Request | None:
@@ -81,23 +89,24 @@ class ProxiedConnection:
             return await forwarding.next_request(http)
         return None
 
-    async def carry(self, authority: Authority, destination: Destination) -> None:
+    async def relay(self, authority: Authority, destination: Destination) -> None:
+        """Check the destination against the rules, connect to it, and pass the traffic on."""
         network = self._network
         try:
             permit = await self._permit(authority, destination)
-            with network.carrying(authority, destination) as connection:
+            with network.tracked_connection(authority, destination) as connection:
                 is_http = destination.port == _HTTP_PORT
-                if self.way is ConnectionMode.URL and self.request:
+                if self.mode is ConnectionMode.URL and self.request:
                     is_http = not forwarding.asks_for_tls(self.request)
                 route = await network.upstream.open(permit, for_http=is_http)
                 self.route = connection.route = route
                 try:
-                    await self._carry(destination, route, is_http)
+                    await self._relay(destination, route, is_http)
                     route.wire.close()
                 finally:
                     route.wire.cut()
         except GatewayError as error:
-            if error.reason not in _UNREMARKABLE:
+            if error.reason not in _NOT_REPORTED:
                 network.questions.note_refusal(destination, error)
             raise
 
@@ -109,12 +118,12 @@ class ProxiedConnection:
                 "it is not in the provider's `network` list; add it there",
                 Rule("providers.network", authority.grant.name, "connect", str(destination)),
             )
-        may_ask = self.way is not ConnectionMode.ADDRESS
+        may_ask = self.mode is not ConnectionMode.ADDRESS
         return await self._network.questions.permit(authority, destination, may_ask=may_ask)
 
-    async def _carry(self, destination: Destination, route: Route, is_http: bool) -> None:
+    async def _relay(self, destination: Destination, route: Route, is_http: bool) -> None:
         request, self.request = self.request, None
-        if self.way is ConnectionMode.URL:
+        if self.mode is ConnectionMode.URL:
             assert self._http and request
             keys = None if is_http else self._network.keys
             route = route if is_http else await self._secured(destination, route)
@@ -141,13 +150,16 @@ class ProxiedConnection:
             keys = self._network.keys if with_keys else None
             await Forwarder(http, destination, route, keys).run(request, is_proxy=False)
 
-    async def _tunnel(self, route: Route, vet: Callable[[], Awaitable[object]] | None) -> None:
-        if not await tcp.copy_both_ways(self._client, route.stream, vet):
+    async def _tunnel(self, route: Route, check: Callable[[], Awaitable[object]] | None) -> None:
+        if not await tcp.copy_both_ways(self._client, route.stream, check):
             self._client.cut()
             route.wire.cut()
 
     async def _intercept_or_tunnel(self, destination: Destination, route: Route) -> None:
-        """Keys go only over TLS."""
+        """Intercept TLS to put hidden keys in.
+
+        Anything else is tunnelled: keys go only over TLS.
+        """
         with trio.move_on_after(OPENING_SECONDS) as opening_time:
             opening = await self._check_opening(destination)
         if opening_time.cancelled_caught:
@@ -163,16 +175,17 @@ class ProxiedConnection:
             await self._first_request(http)  # A client takes no response before it has asked.
             raise
         await self._forward(secured, destination, route, with_keys=True)
-        with trio.move_on_after(_PARTING_SECONDS):
+        with trio.move_on_after(_CLOSING_SECONDS):
             await secured.aclose()
 
     async def _secured(self, destination: Destination, route: Route) -> Route:
-        context = await self._network.trust.verifying()
+        context = await self._network.trust.client_context()
         with trio.move_on_after(CONNECT_SECONDS):
             return Route(await verified(route.stream, destination.host, context), route.wire)
         raise Unavailable(Reason.UNREACHABLE, f"{destination} does not finish its handshake")
 
     async def _answer_as(self, host: str) -> trio.abc.Stream:
+        """Do the server's side of the client's TLS handshake, with a certificate for `host`."""
         context = await self._network.trust.issuer.context_for(host)
         secured = trio.SSLStream(self._client, context, server_side=True, https_compatible=True)
         with trio.move_on_after(OPENING_SECONDS), suppress(trio.BrokenResourceError):
@@ -185,7 +198,7 @@ class ProxiedConnection:
         )
 
     async def _check_opening(self, destination: Destination) -> Opening:
-        """Look at the client's first bytes, which stay to be read."""
+        """Check the server name in the client's first bytes, and put them back to be read again."""
         reader, opening = OpeningReader(expected=destination.port == _TLS_PORT), None
         try:
             while opening is None:
@@ -196,17 +209,20 @@ class ProxiedConnection:
             return Opening(is_tls=False)
         self._client.unread(bytes(reader.received))
         if opening.is_tls:
-            _require_agreement(opening.server_name, destination)
+            _require_matching_server_name(opening.server_name, destination)
         return opening
 
-    async def turn_away(self, error: GatewayError) -> None:
-        """As `refuse`, without waiting for the client."""
+    async def refuse_at_once(self, error: GatewayError) -> None:
+        """Refuse the client, as `refuse` does, but without waiting for anything from it."""
         if self._arrived_at[1] in (PROXY_PORT, _HTTP_PORT):
             await forwarding.refuse(HttpEnd(self._client, h11.SERVER), error)
             self._client.close()
 
     async def refuse(self, error: GatewayError) -> None:
-        """Tell the client, in the protocol that it speaks. A TLS alert has no room for a cause."""
+        """Tell the client of a refusal, in the protocol that it speaks.
+
+        A TLS alert has no room for a cause.
+        """
         client = self._client
         if not self._http and client.sent == self._sent_as_proxy:
             await self._refuse_by_its_first_bytes(error)
@@ -217,26 +233,30 @@ class ProxiedConnection:
             return
         client.finish_sending()
         # Closing with input unread would reset the connection, and the refusal with it.
-        with trio.move_on_after(_PARTING_SECONDS), suppress(trio.BrokenResourceError):
+        with trio.move_on_after(_CLOSING_SECONDS), suppress(trio.BrokenResourceError):
             while await client.receive_some():
                 pass
 
     async def _refuse_by_its_first_bytes(self, error: GatewayError) -> None:
         first = b""
         with suppress(trio.BrokenResourceError):
-            with trio.move_on_after(_PARTING_SECONDS):
+            with trio.move_on_after(_CLOSING_SECONDS):
                 first = await self._client.receive_some()
             if first.startswith(b"\x16") or error.reason == Reason.BAD_TLS:
                 await self._client.send_all(ACCESS_DENIED)
             elif b" HTTP/1." in first.partition(b"\n")[0]:
                 await forwarding.refuse(HttpEnd(self._client, h11.SERVER), error)
             else:
-                with trio.move_on_after(_PARTING_SECONDS):
+                with trio.move_on_after(_CLOSING_SECONDS):
                     await self._client.send_all(f"gatewayd: {error}\r\n".encode())
 
 
-def _require_agreement(server_name: str | None, destination: Destination) -> None:
-    """Hosts that share an address are told apart by this name. An address is never sent as one."""
+def _require_matching_server_name(server_name: str | None, destination: Destination) -> None:
+    """Refuse a TLS hello that names another server than the destination.
+
+    Hosts that share an address are told apart by this name. A client never sends an address as a
+    server name, so a connection to an address may have none.
+    """
     if server_name is None:
         if address_in(destination.host) or is_same_host(destination.host, LOOPBACK):
             return

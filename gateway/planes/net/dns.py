@@ -1,4 +1,4 @@
-"""The name server's codec (RFC 1035). It knows one question a message, and IPv4 answers."""
+"""The name server's codec (RFC 1035). It handles one question per message, and IPv4 answers."""
 
 import socket
 import struct
@@ -18,10 +18,12 @@ _MAX_LABEL_BYTES, _MAX_NAME_BYTES = 63, 255
 
 
 class Query(NamedTuple):
+    """A decoded DNS query."""
+
     id: int
     flags: int
     question: bytes  # As it was sent, since some clients check the case of its letters.
-    name: str | None  # None if no host could be called so.
+    name: str | None  # None if it is not a valid host name.
 
     @property
     def wants_ipv4(self) -> bool:
@@ -29,7 +31,7 @@ class Query(NamedTuple):
 
 
 def decode(message: bytes) -> Query | None:
-    """None for anything but a plain query, which gets no reply."""
+    """Parse a query. None for anything but a plain query; such a message gets no reply."""
     if len(message) < _HEADER.size:
         return None
     number, flags, questions, *_ = _HEADER.unpack_from(message)

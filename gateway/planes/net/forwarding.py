@@ -1,4 +1,4 @@
-"""Passing HTTP requests on to one host, and its responses back, as they stream."""
+"""The HTTP forwarder, which streams requests to one host and its responses back."""
 
 import re
 from collections.abc import Collection
@@ -19,14 +19,14 @@ from gateway.system.reasons import Reason
 
 IDLE_SECONDS = 300  # Between two requests.
 SILENT_SECONDS = 3600  # Within one. A model can think for long before it answers.
-_LAST_WORDS_SECONDS = 1
+_FINAL_WRITE_SECONDS = 1
 _URL = re.compile(rb"(?i)https?://(?:[^/?#@]*@)?([^/?#]*)(.*)")
 _FOR_THE_PROXY = (b"proxy-authorization", b"proxy-connection")
 _STATUSES = {Reason.WEBSOCKET: 426, Reason.TOO_MANY_CONNECTIONS: 503, Reason.REQUEST_TOO_LARGE: 431}
 
 
 async def next_request(client: HttpEnd) -> h11.Request | None:
-    """None if the client has left."""
+    """Read the head of the client's next request. None if the client has left."""
     try:
         event = await client.receive()
     except h11.RemoteProtocolError as error:  # Its text can quote a header.
@@ -39,12 +39,15 @@ async def next_request(client: HttpEnd) -> h11.Request | None:
 
 
 def asks_for_tls(request: h11.Request) -> bool:
-    """Some clients, such as axios, give a proxy an https:// URL and leave the TLS to it."""
+    """Whether a request to the proxy leaves the TLS to the proxy.
+
+    Some clients, such as axios, send it an https:// URL instead of CONNECT.
+    """
     return request.target[:8].lower() == b"https://"
 
 
 def destination_of(request: h11.Request) -> Destination:
-    """Of a request to a proxy."""
+    """The destination that a request to a proxy names."""
     if request.method == b"CONNECT":
         return Destination.parse(request.target.decode())
     if url := _URL.fullmatch(request.target):
@@ -53,8 +56,16 @@ def destination_of(request: h11.Request) -> Destination:
 
 
 async def refuse(client: HttpEnd, error: GatewayError) -> None:
-    """The status line has the cause too, since of a refused CONNECT clients show no more."""
-    usual = 400 if isinstance(error, Invalid) else 502 if isinstance(error, Unavailable) else 403
+    """Answer with an HTTP error.
+
+    The status line has the cause too, since clients show nothing else of a refused CONNECT.
+    """
+    if isinstance(error, Invalid):
+        usual = 400
+    elif isinstance(error, Unavailable):
+        usual = 502
+    else:
+        usual = 403
     text = f"gatewayd: {error}".encode("ascii", "backslashreplace")
     headers = [("Content-Type", "text/plain"), ("Content-Length", str(len(text) + 1))]
     response = h11.Response(
@@ -65,7 +76,7 @@ async def refuse(client: HttpEnd, error: GatewayError) -> None:
     # It is too late if a response has begun, and one to HEAD has no body.
     with (
         suppress(h11.LocalProtocolError, trio.BrokenResourceError),
-        trio.move_on_after(_LAST_WORDS_SECONDS),
+        trio.move_on_after(_FINAL_WRITE_SECONDS),
     ):
         await client.send(response)
         await client.send(h11.Data(data=text + b"\n"), h11.EndOfMessage())
@@ -76,13 +87,16 @@ def _without(headers: Headers, names: Collection[bytes]) -> Headers:
 
 
 def _headers_of(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
-    """With one way to tell where the body ends, so that the next hop cannot choose the other."""
+    """A message's headers, without Content-Length if the body is chunked.
+
+    With two ways to tell where the body ends, the next hop could choose the other one.
+    """
     is_chunked = any(name == b"transfer-encoding" for name, _ in message.headers)
     return _without(message.headers.raw_items(), [b"content-length"] if is_chunked else [])
 
 
 class Forwarder:
-    """It serves a client's requests for one destination, over one connection to that.
+    """The relay of one client's HTTP requests to one destination, over one connection.
 
     With `keys`, the connection to the host is TLS, and its certificate has been verified.
     """
@@ -91,28 +105,39 @@ class Forwarder:
         self, client: HttpEnd, destination: Destination, route: Route, keys: HiddenKeys | None
     ) -> None:
         self._client, self._server = client, HttpEnd(route.stream, h11.CLIENT)
-        self._destination, self._proxy_headers, self._keys = destination, route.proxy_headers, keys
+        self._destination = destination
+        self._proxy_headers = route.proxy_headers
+        self._keys = keys
         self._is_reused = False
         self._secrets: set[bytes] = set()  # In the request that is under way.
 
     async def run(self, request: h11.Request, *, is_proxy: bool) -> h11.Request | None:
-        """Returns a request for another destination, if the client of a proxy goes on to one."""
+        """Forward requests until either side is done.
+
+        Returns the next request if a client of the proxy goes on to another destination.
+        """
         is_tls = asks_for_tls(request)
         while await self._exchange(await self._rewritten(request, is_proxy)):
             if not (following := await self._next_request()):
                 break
             request = following
-            if is_proxy and (asks_for_tls(request) != is_tls or not self._is_for_us(request)):
+            if is_proxy and (
+                asks_for_tls(request) != is_tls or not self._has_same_destination(request)
+            ):
                 return request
         return None
 
-    def _is_for_us(self, request: h11.Request) -> bool:
+    def _has_same_destination(self, request: h11.Request) -> bool:
         with suppress(Invalid):
             return request.method != b"CONNECT" and destination_of(request) == self._destination
         return False
 
     async def _next_request(self) -> h11.Request | None:
-        """None too if the host hangs up meanwhile. The client then does as it would without us."""
+        """Wait for another request.
+
+        None if the client leaves or stays idle, or if the host hangs up meanwhile. The client then
+        sees its connection close, as it would without a proxy.
+        """
 
         async def watch_server() -> None:
             with suppress(trio.BrokenResourceError):
@@ -137,8 +162,9 @@ class Forwarder:
         given = dict(request.headers)
         host = given.get(b"host", str(self._destination).encode())
         if is_proxy and (url := _URL.fullmatch(target)):
-            host, target = url[1], url[2] if url[2].startswith(b"/") else b"/" + url[2]
-        self._require_own(request, host, target)
+            host = url[1]
+            target = url[2] if url[2].startswith(b"/") else b"/" + url[2]
+        self._check_request(request, host, target)
         headers = _without(headers, [b"host"])
         is_websocket = given.get(b"upgrade", b"").lower() == b"websocket"
         if not is_websocket:  # After any other upgrade there would be requests that we cannot see.
@@ -161,7 +187,7 @@ class Forwarder:
         except h11.LocalProtocolError:
             raise Invalid(Reason.INVALID_REQUEST, "a key cannot go in that header") from None
 
-    def _require_own(self, request: h11.Request, host: bytes, target: bytes) -> None:
+    def _check_request(self, request: h11.Request, host: bytes, target: bytes) -> None:
         destination = self._destination
         named = Destination.parse(host.decode("ascii", "replace"))
         if not is_same_host(named.host, destination.host):
@@ -177,9 +203,14 @@ class Forwarder:
             raise Denied(Reason.TRACE, message, Rule("keys", subject=str(destination)))
 
     async def _exchange(self, request: h11.Request) -> bool:
-        """Returns whether both connections can take another request."""
-        client, server, failures = self._client, self._server, list[GatewayError]()
-        head = server.state.send(request)  # Now, since a host may answer before it has heard.
+        """Forward one request and its response.
+
+        Returns whether both connections can take another request.
+        """
+        client, server = self._client, self._server
+        failures: list[GatewayError] = []
+        # h11 must know of the request first, since a host may answer before it has been sent.
+        head = server.state.send(request)
         watching_client = trio.CancelScope()
 
         async def upload() -> None:
@@ -215,7 +246,7 @@ class Forwarder:
                         failures.append(error)
                 watching_client.cancel()
                 # A host that answers early may never read the rest.
-                exchange.cancel_scope.relative_deadline = _LAST_WORDS_SECONDS
+                exchange.cancel_scope.relative_deadline = _FINAL_WRITE_SECONDS
         if silence.cancelled_caught:
             raise Unavailable(
                 Reason.UNREACHABLE, f"{self._destination} is silent for {SILENT_SECONDS} s"
@@ -268,7 +299,7 @@ class Forwarder:
             raise Unavailable(Reason.BAD_RESPONSE, message) from None
 
     async def _pass_through(self) -> None:
-        """After the upgrade to a WebSocket."""
+        """Copy bytes both ways, after the upgrade to a WebSocket."""
         client, server = self._client, self._server
         with suppress(trio.BrokenResourceError):
             for source, sink in (client, server), (server, client):

@@ -1,4 +1,7 @@
-"""Every connection out of a filtered sandbox passes the core's check, and is one log event."""
+"""The server of the proxy and DNS sockets in filtered sandboxes.
+
+Every connection out passes the core's check, and is one log event.
+"""
 
 import os
 import socket
@@ -23,20 +26,25 @@ _CONNECT = "network/connect"
 
 class _Context(NamedTuple):
     authority: Authority
-    carrier: ProxiedConnection
+    connection: ProxiedConnection
 
 
 METHODS: MethodTable[_Context] = MethodTable()
 
 
-# It changes nothing here, and an agent must reach its model while the log's disk is full.
+# A connection counts as a read: it changes nothing in the daemon, and an agent must be able to
+# reach its model while the log's disk is full.
 @METHODS.add(_CONNECT, Who.ANY_GRANT, Effect.READS)
 async def connect(context: _Context, params: Destination) -> None:
-    await context.carrier.carry(context.authority, params)
+    await context.connection.relay(context.authority, params)
 
 
 class NetPlane:
-    """A socket's namespace says whose it is. Only that grant's sandboxes, of our UID, are there."""
+    """The server of the sockets in every grant's network namespace.
+
+    A socket's namespace identifies the caller: only that grant's sandboxes are in it, and they run
+    with our UID.
+    """
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._peer = dispatcher, Peer(os.geteuid(), None)
@@ -51,50 +59,50 @@ class NetPlane:
                     datagrams.sendto(_answer(network, query), client)
 
     async def serve(self, network: GrantNetwork, client: TcpStream) -> None:
-        carrier = ProxiedConnection(network, client)
+        connection = ProxiedConnection(network, client)
         try:
             with network.share.counted():
                 try:
-                    while await self._serve_next(network, carrier):
+                    while await self._serve_next(network, connection):
                         pass
                 except Ended:
                     return
                 except GatewayError as error:
                     with network.grant.hold("a refusal"):
-                        await carrier.refuse(error)
+                        await connection.refuse(error)
             client.close()
-        except Unavailable as error:  # It is one too many.
+        except Unavailable as error:  # The grant has too many connections.
             self._call(network).reject(error)
-            await carrier.turn_away(error)
+            await connection.refuse_at_once(error)
         finally:
             client.cut()
 
-    async def _serve_next(self, network: GrantNetwork, carrier: ProxiedConnection) -> bool:
-        """Returns whether the client has gone on to another destination."""
+    async def _serve_next(self, network: GrantNetwork, connection: ProxiedConnection) -> bool:
+        """Serve one destination. Returns whether the client has gone on to another."""
         try:
             with network.grant.hold("a connection"):
-                destination = await carrier.read_destination()
+                destination = await connection.read_destination()
         except Invalid as error:
             self._call(network).reject(error)
             raise
         if destination:
-            await self._connect(network, carrier, destination)
-        return carrier.request is not None
+            await self._connect(network, connection, destination)
+        return connection.request is not None
 
     async def _connect(
-        self, network: GrantNetwork, carrier: ProxiedConnection, destination: Destination
+        self, network: GrantNetwork, connection: ProxiedConnection, destination: Destination
     ) -> None:
         with self._call(network) as call:
             call.target = str(destination)
             admitted = call.admit(METHODS[_CONNECT], network.grant, destination)
             try:
-                await admitted.run(_Context(admitted.authority, carrier))
+                await admitted.run(_Context(admitted.authority, connection))
             except Ended:  # A command's grant ends before the host has seen the command hang up.
-                if not (network.grant.ended == "finished" and carrier.has_client_finished):
+                if not (network.grant.ended == "finished" and connection.has_client_finished):
                     raise
             finally:
-                if carrier.route:
-                    call.traffic = carrier.route.wire.sent, carrier.route.wire.received
+                if connection.route:
+                    call.traffic = connection.route.wire.sent, connection.route.wire.received
 
     def _call(self, network: GrantNetwork) -> Call:
         call = self._dispatcher.call("net", self._peer, _CONNECT)
@@ -103,7 +111,7 @@ class NetPlane:
 
 
 def _answer(network: GrantNetwork, query: dns.Query) -> bytes:
-    """Nothing is asked outside, so a name carries nothing out."""
+    """The reply to a DNS query. No outside server is asked, so a name cannot carry data out."""
     if query.name is None:
         return dns.encode(query, dns.NO_SUCH_NAME)
     if not query.wants_ipv4:

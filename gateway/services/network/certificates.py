@@ -26,7 +26,7 @@ _AUTHORITY_DAYS, _SERVER_DAYS = 3650, 30
 
 
 def _named(text: str) -> x509.Name:
-    """Without a common name, which some clients would hold against the name constraints."""
+    """An X.509 name without a common name, which some clients test against name constraints."""
     return x509.Name([x509.NameAttribute(NameOID.ORGANIZATION_NAME, text)])
 
 
@@ -45,14 +45,20 @@ def _load_or_make(file: Path) -> ec.EllipticCurvePrivateKey:
 
 
 class CertificateAuthority:
-    """Its key outlasts a restart, because a program reads what it trusts only once."""
+    """The proxy's signing key, and the certificates made with it.
+
+    The key outlasts a restart, because a program reads what it trusts only once.
+    """
 
     def __init__(self, key_file: Path) -> None:
         self._key = _load_or_make(key_file)
         self._name = _named("gatewayd proxy")
 
     def certificate_for(self, hosts: Collection[str]) -> bytes:
-        """Its own, in PEM. It can vouch for `hosts`, and for no other name or address."""
+        """The authority's own certificate, in PEM.
+
+        It can vouch for `hosts`, and for no other name or address.
+        """
         names: list[x509.GeneralName] = [x509.DNSName(h) for h in hosts if not address_in(h)]
         addresses = [x509.IPAddress(ip_network(host)) for host in hosts if address_in(host)]
         # A type of name that is not mentioned would be unconstrained.
@@ -81,7 +87,7 @@ class CertificateAuthority:
         return builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
 
     def context_for(self, host: str) -> ssl.SSLContext:
-        """With which to answer as `host`. Its key never reaches a disk."""
+        """A TLS server context with which to answer as `host`. Its key never reaches a disk."""
         key, address = ec.generate_private_key(ec.SECP256R1()), address_in(host)
         name = x509.IPAddress(address) if address else x509.DNSName(host)
         builder = (
@@ -101,7 +107,7 @@ class CertificateAuthority:
     def _draft(
         self, subject: x509.Name, key: ec.EllipticCurvePrivateKey, days: int
     ) -> x509.CertificateBuilder:
-        """With both key identifiers, without which Python 3.13 refuses it."""
+        """An unsigned certificate with both key identifiers, which Python 3.13 insists on."""
         now, public = datetime.now(UTC), key.public_key()
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         return (

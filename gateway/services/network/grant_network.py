@@ -1,4 +1,4 @@
-"""One grant's network: its namespace, the daemon's listeners in it, and what is under way."""
+"""One grant's network: its namespace, its host names, and the listeners and connections in it."""
 
 import socket
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -49,17 +49,18 @@ _DNS_PORT = 53
 MAX_NAMES = 16384
 # With no other address than 127.0.0.1, the C library takes IPv4 for absent and resolves nothing.
 OWN_ADDRESS = "127.77.0.1"
-_FIRST = int(IPv4Address(OWN_ADDRESS)) + 1
+_FIRST_NAME_ADDRESS = int(IPv4Address(OWN_ADDRESS)) + 1
 
 
-# The addresses that stand for host names inside a grant's namespace.
-#
-# Each name gets a loopback address of its own, without any look-up outside. A program that knows
-# nothing of proxies connects to that, and so tells the daemon which name it means.
+class NameTable:
+    """The addresses that stand for host names inside a grant's namespace.
 
+    Each name gets a loopback address of its own, without any look-up outside. A program that knows
+    nothing of proxies connects to that, and so tells the daemon which name it means.
 
-class Names:
-    """`file` has one name a line, since programs keep their addresses across a restart."""
+    The names are stored in `file`, one on each line, since programs keep their addresses across a
+    restart of the daemon.
+    """
 
     def __init__(self, file: Path) -> None:
         self._file = file
@@ -70,7 +71,10 @@ class Names:
         self._size = sum(len(name) + 1 for name in self._names)
 
     def address_of(self, name: str) -> str | None:
-        """None if there is no room for another name."""
+        """The address of a name, assigned on first use.
+
+        None if there is no room for another name.
+        """
         if name == LOCALHOST:
             return LOOPBACK
         if name not in self._numbers:
@@ -78,14 +82,17 @@ class Names:
                 return None
             self._numbers[name] = len(self._names)
             self._names.append(name)
-        return str(IPv4Address(_FIRST + self._numbers[name]))
+        return str(IPv4Address(_FIRST_NAME_ADDRESS + self._numbers[name]))
 
     def name_at(self, address: str) -> str | None:
-        number = int(IPv4Address(address)) - _FIRST
+        number = int(IPv4Address(address)) - _FIRST_NAME_ADDRESS
         return self._names[number] if 0 <= number < len(self._names) else None
 
     def _store(self, name: str) -> bool:
-        """An address that is not stored could stand for another name after a restart."""
+        """Append a name to the file, and return whether that worked.
+
+        An address that is not stored could stand for another name after a restart.
+        """
         with suppress(OSError):
             with self._file.open("a", encoding="ascii") as file:
                 file.truncate(self._size)  # A full disk may have left half a line.
@@ -96,15 +103,15 @@ class Names:
 
 
 class Plane(Protocol):
-    """What speaks the protocols of the sockets inside."""
+    """The server of the sockets in a namespace, which `planes.net` implements."""
 
     async def answer_names(self, network: "GrantNetwork", datagrams: socket.socket) -> None: ...
 
     async def serve(self, network: "GrantNetwork", client: TcpStream) -> None: ...
 
 
-class Shared(NamedTuple):
-    """What the networks of all grants work with."""
+class SharedServices(NamedTuple):
+    """The services and limits that the networks of all grants work with."""
 
     settings: Settings
     log: AuditLog
@@ -120,7 +127,10 @@ class Shared(NamedTuple):
 
 @dataclass
 class FamilyShare:
-    """What a grant that the owner made shares with its descendants, so that it hurts no other."""
+    """The connection and look-up quotas of a grant that the owner made and its descendants.
+
+    They keep one family of grants from starving another.
+    """
 
     most_connections: int
     connections: int = 0
@@ -142,7 +152,7 @@ class FamilyShare:
 
 @dataclass(eq=False)
 class OpenConnection:
-    """One that was allowed. `route` is set once the host has answered."""
+    """A connection that the rules allowed. `route` is set once the host has answered."""
 
     authority: Authority
     destination: Destination
@@ -152,34 +162,41 @@ class OpenConnection:
 
 
 class GrantNetwork:
-    """`above` are those of its ancestors that have one."""
+    """The network namespace of one grant, with its listeners, keys and open connections.
+
+    `ancestors` are the networks of those of the grant's ancestors that have one.
+    """
 
     def __init__(
-        self, shared: Shared, grant: Grant, share: FamilyShare, above: list["GrantNetwork"]
+        self,
+        shared: SharedServices,
+        grant: Grant,
+        share: FamilyShare,
+        ancestors: list["GrantNetwork"],
     ) -> None:
         self._shared, self.grant, self.share = shared, grant, share
         settings = shared.settings
         self.record = NetworkRecord(settings.paths.network_records / grant.record.key)
-        self.names = Names(self.record.folder / "names")
+        self.names = NameTable(self.record.folder / "names")
         self.keys: HiddenKeys = HiddenKeys(
-            settings, grant, self.record, [each.keys for each in above]
+            settings, grant, self.record, [each.keys for each in ancestors]
         )
         self.trust = Trust(settings, grant, shared.issuer)
-        self.upstream = Upstream(share.lookups, self.trust.verifying)
+        self.upstream = Upstream(share.lookups, self.trust.client_context)
         self.questions = Questions(grant, shared.policy, shared.log, shared.notices)
         self.namespace: NetworkNamespace | None = None
         self.connections: set[OpenConnection] = set()
         # A check provider has only the proxy, and of its hosts only those that it has asked for.
         self.provider_wants: Callable[[Destination], bool] | None = None
-        self.launching = trio.Lock()
+        self.launch_lock = trio.Lock()
         self._listeners: dict[tuple[str, int], socket.socket] = {}
         self._unavailable: set[tuple[str, int]] = set()
-        self._changing = trio.Lock()
+        self._namespace_lock = trio.Lock()
         self._scopes: set[trio.CancelScope] = set()
         self._is_stopped = False
 
     def spawn(self, doing: str, work: Callable[..., Awaitable[object]], *args: object) -> None:
-        """A task that `stop` cancels."""
+        """Start a task that `stop` cancels."""
         scope = trio.CancelScope()
         self._scopes.add(scope)
         if self._is_stopped:
@@ -195,8 +212,8 @@ class GrantNetwork:
         self._shared.tasks.spawn(doing, run)
 
     async def enter(self) -> NetworkNamespace:
-        """Its namespace: that in which its programs are, or else a new one."""
-        async with self._changing:
+        """Return the namespace in which the grant's programs run, or make one if there is none."""
+        async with self._namespace_lock:
             if not self.namespace:
                 launcher = self._shared.launcher
                 await self._open(await self._rejoin() or await NetworkNamespace.make(launcher))
@@ -204,7 +221,7 @@ class GrantNetwork:
         return self.namespace
 
     async def restore(self) -> None:
-        async with self._changing:
+        async with self._namespace_lock:
             if namespace := await self._rejoin():
                 await self._open(namespace)
 
@@ -233,7 +250,7 @@ class GrantNetwork:
             await self._shared.plane.answer_names(self, datagrams)
 
     async def follow_rules(self) -> None:
-        """After a change of them: cut what they now forbid, and open what they allow."""
+        """Apply changed host rules: cut what they now forbid, and listen for what they allow."""
         for connection in self.connections:
             try:
                 self._shared.policy.decide(connection.authority, connection.destination)
@@ -241,7 +258,7 @@ class GrantNetwork:
                 connection.denial = denial
                 connection.scope.cancel()
         self.questions.rules_have_changed()
-        async with self._changing:
+        async with self._namespace_lock:
             if self.namespace:
                 await self._listen_as_the_rules_say(self.namespace)
 
@@ -253,7 +270,7 @@ class GrantNetwork:
             if place in self._listeners:
                 continue
             if len(self._listeners) >= MAX_LISTENERS:
-                self._tell_unavailable(place, rule, f"at most {MAX_LISTENERS} ports")
+                self._report_unavailable(place, rule, f"at most {MAX_LISTENERS} ports")
                 break
             address, port = place
             if address != _EVERY_ADDRESS and not IPv4Address(address).is_loopback:
@@ -266,12 +283,15 @@ class GrantNetwork:
             except OSError as error:
                 if not rule:
                     raise
-                self._tell_unavailable(place, rule, error.strerror)
+                self._report_unavailable(place, rule, error.strerror)
             else:
                 self.spawn("accepting connections", self._accept, sock)
 
     def _places_to_listen(self) -> dict[tuple[str, int], HostRule | None]:
-        """With the rule that asks for each. As far as it can, it leaves 127.0.0.1 to servers."""
+        """The addresses and ports to listen on, each with the rule that asks for it.
+
+        As far as possible, 127.0.0.1 is left to the sandbox's own servers.
+        """
         places: dict[tuple[str, int], HostRule | None] = {(LOOPBACK, PROXY_PORT): None}
         if self.provider_wants:
             return places
@@ -285,7 +305,9 @@ class GrantNetwork:
         for rule in sorted(rules, key=lambda rule: not rule.is_wildcard):
             for port in rule.ports:
                 is_covered = (_EVERY_ADDRESS, port) in places and not address_in(rule.host)
-                if port != PROXY_PORT and not is_covered and (address := self._address_for(rule)):
+                if port == PROXY_PORT or is_covered:
+                    continue
+                if address := self._address_for(rule):
                     places.setdefault((address, port), rule)
         return places
 
@@ -298,7 +320,9 @@ class GrantNetwork:
             return None if ":" in rule.host else rule.host
         return self.names.address_of(rule.host)
 
-    def _tell_unavailable(self, place: tuple[str, int], rule: HostRule | None, why: object) -> None:
+    def _report_unavailable(
+        self, place: tuple[str, int], rule: HostRule | None, why: object
+    ) -> None:
         if place not in self._unavailable:
             self._unavailable.add(place)
             text = f"{self.grant.name!r} reaches {rule} only by its proxy variables ({why})"
@@ -322,9 +346,15 @@ class GrantNetwork:
         return any((address, port) in self._listeners for address in (LOOPBACK, _EVERY_ADDRESS))
 
     @contextmanager
-    def carrying(self, authority: Authority, destination: Destination) -> Iterator[OpenConnection]:
-        """The block is cut short, with the denial, when the rules no longer allow it."""
-        self.connections.add(connection := OpenConnection(authority, destination))
+    def tracked_connection(
+        self, authority: Authority, destination: Destination
+    ) -> Iterator[OpenConnection]:
+        """Register a connection for the length of the block.
+
+        When the rules no longer allow it, the block is cancelled and the denial is raised.
+        """
+        connection = OpenConnection(authority, destination)
+        self.connections.add(connection)
         try:
             with connection.scope:
                 yield connection

@@ -20,7 +20,10 @@ def _too_long() -> h11.RemoteProtocolError:
 
 
 class HttpEnd:
-    """`role` is ours. Bad input raises `h11.RemoteProtocolError`."""
+    """One end of an HTTP/1 connection, in which we play `role`.
+
+    Bad input raises `h11.RemoteProtocolError`.
+    """
 
     def __init__(self, stream: trio.abc.Stream, role: Any) -> None:
         self.stream = stream
@@ -28,16 +31,18 @@ class HttpEnd:
         self._unfed = b""
 
     async def receive(self) -> object:
-        """The next event."""
+        """Read the next h11 event."""
         if (event := self.state.next_event()) is not h11.NEED_DATA or self._unfed:
-            await trio.lowlevel.cancel_shielded_checkpoint()  # One read can hold thousands.
+            await trio.lowlevel.cancel_shielded_checkpoint()  # One read can hold many events.
         lines = 0
         while event is h11.NEED_DATA:
             if lines > MAX_HEAD_LINES:
                 raise _too_long()
             data = self._unfed or bytes(await self.stream.receive_some(_READ_BYTES))
-            end = some.end() if (some := _SOME_LINES.match(data)) else len(data)
-            self._unfed, lines = data[end:], lines + data.count(b"\n", 0, end)
+            some = _SOME_LINES.match(data)
+            end = some.end() if some else len(data)
+            self._unfed = data[end:]
+            lines += data.count(b"\n", 0, end)
             self.state.receive_data(data[:end])
             event = self.state.next_event()
         if isinstance(event, _HEADS):
@@ -47,7 +52,10 @@ class HttpEnd:
         return event
 
     async def hangs_up(self) -> bool:
-        """Wait for that, between two messages. False if more comes instead, which is kept."""
+        """Wait, between two messages, for the peer to hang up.
+
+        Returns False if more input comes instead; that input is kept.
+        """
         if not self.unparsed:
             try:
                 self._unfed = bytes(await self.stream.receive_some(_READ_BYTES))
@@ -61,5 +69,5 @@ class HttpEnd:
 
     @property
     def unparsed(self) -> bytes:
-        """What came after the last event."""
+        """The bytes that were received after the last event."""
         return self.state.trailing_data[0] + self._unfed

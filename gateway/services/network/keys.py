@@ -29,7 +29,7 @@ _KEY = re.compile(r"[!-~]+")
 
 
 class Swap(NamedTuple):
-    """What the proxy exchanges in a request's headers."""
+    """A placeholder that the proxy replaces with the key `name` in a request's headers."""
 
     name: str
     placeholder: bytes
@@ -37,9 +37,11 @@ class Swap(NamedTuple):
 
 
 def keys_of(config: Config, grant: Grant, passed: Container[str]) -> dict[str, Key]:
-    """By name. Of two with one variable, the profile's outranks the kind's.
+    """The keys to hide from a grant, by name.
 
-    One that is hidden from an ancestor, or by a ceiling, counts where its variable is `passed` in.
+    If two use one variable, the profile's key outranks that of the agent's kind. A key that is
+    hidden from an ancestor, or by a ceiling, counts only if its variable is `passed` into the
+    sandbox.
     """
 
     def of_kind(member: Grant) -> tuple[str, ...]:
@@ -58,20 +60,33 @@ def keys_of(config: Config, grant: Grant, passed: Container[str]) -> dict[str, K
 
 
 class HiddenKeys:
-    """Their values are in memory alone. `above` are those of the grant's ancestors."""
+    """The API keys that the proxy holds for one grant, whose sandboxes see only placeholders.
+
+    The values are kept in memory alone. `ancestors` are the hidden keys of the grant's ancestors.
+    """
 
     def __init__(
-        self, settings: Settings, grant: Grant, record: NetworkRecord, above: Sequence["HiddenKeys"]
+        self,
+        settings: Settings,
+        grant: Grant,
+        record: NetworkRecord,
+        ancestors: Sequence["HiddenKeys"],
     ) -> None:
-        self._settings, self._grant, self._record, self._above = settings, grant, record, above
+        self._settings = settings
+        self._grant = grant
+        self._record = record
+        self._ancestors = ancestors
         self.records = record.stored.keys
         self._values: dict[str, str] = {}
-        self._reading = trio.Lock()
+        self._read_lock = trio.Lock()
         self._failed: set[str] = set()  # Not read again, or a sandbox could run a command at will.
 
-    async def take_in(self, environ: Mapping[str, str], passed: Container[str]) -> None:
-        """Those that exist. A placeholder for one that does not would displace a login."""
-        async with self._reading:
+    async def load(self, environ: Mapping[str, str], passed: Container[str]) -> None:
+        """Read the grant's keys, and skip any that is not set.
+
+        A placeholder for a key that does not exist would displace the agent's own login.
+        """
+        async with self._read_lock:
             self.recover(environ)
             for name, key in keys_of(self._settings.config, self._grant, passed).items():
                 if name not in self.records and (value := await self._read(name, key, environ)):
@@ -79,7 +94,7 @@ class HiddenKeys:
                     self._keep(name, value)
 
     def hide_in(self, env: Mapping[str, str]) -> dict[str, str]:
-        """With a placeholder in each key's variable, and wherever else its value is."""
+        """A copy of `env` with a placeholder in each key's variable, and wherever its value is."""
         hidden = dict(env)
         for name, record in self.records.items():
             placeholder = self._placeholder(name)
@@ -89,7 +104,7 @@ class HiddenKeys:
             hidden[record.variable] = placeholder
         return hidden
 
-    def misdirected(self, env: Mapping[str, str]) -> list[str]:
+    def base_url_notices(self, env: Mapping[str, str]) -> list[str]:
         """Notices of the base URLs that would get a placeholder where they expect the key."""
         notices = {}
         for name, record in reversed(self.records.items()):
@@ -130,9 +145,9 @@ class HiddenKeys:
         ]
 
     async def value_of(self, name: str) -> bytes:
-        """After a restart, one that has a file or a command is read again."""
+        """The value of a key. After a restart, a key that has a file or a command is read again."""
         if name not in self._values:
-            async with self._reading:
+            async with self._read_lock:
                 if name not in self._values and (key := self._rereadable(name)):
                     try:
                         self._keep(name, await self._read(name, key, os.environ))
@@ -144,6 +159,7 @@ class HiddenKeys:
         return self._values[name].encode()
 
     def lost(self) -> list[str]:
+        """The names of the keys whose values were lost in a restart, and cannot be read again."""
         return [n for n in self.records if n not in self._values and not self._rereadable(n)]
 
     def describe_loss(self, name: str) -> str:
@@ -155,24 +171,32 @@ class HiddenKeys:
         )
 
     def recover(self, environ: Mapping[str, str]) -> None:
-        """The very keys that were lost. Another value could be that of another account."""
+        """Take lost keys from `environ`, but only where the value is the very same.
+
+        Another value could be that of another account.
+        """
         for name in self.records.keys() - self._values.keys():
             value = environ.get(self.records[name].variable, "").strip()
             if fingerprint(value).hex() == self.records[name].fingerprint:
                 self._values[name] = value
 
     def supply(self, environ: Mapping[str, str]) -> None:
-        """Whatever the user gives for the keys that were lost."""
+        """Take whatever values the user gives for the keys that were lost."""
         for name in self.lost():
-            if value := environ.get(variable := self.records[name].variable, "").strip():
+            variable = self.records[name].variable
+            if value := environ.get(variable, "").strip():
                 self._keep(name, _checked(name, value, variable))
 
     def _placeholder(self, name: str) -> str:
-        """It need be no secret: it is worth something only in this grant's namespace."""
+        """The text that stands for a key.
+
+        It need not be secret: it works only in this grant's namespace.
+        """
         return f"{self._grant.record.key}-{fingerprint(name).hex()[:8]}{PLACEHOLDER_END}"
 
     def _keep(self, name: str, value: str) -> None:
-        self._values[name], self.records[name].fingerprint = value, fingerprint(value).hex()
+        self._values[name] = value
+        self.records[name].fingerprint = fingerprint(value).hex()
         self._record.save()
 
     def _rereadable(self, name: str) -> Key | None:
@@ -180,13 +204,16 @@ class HiddenKeys:
         return key if key and (key.file or key.command) and name not in self._failed else None
 
     async def _read(self, name: str, key: Key, environ: Mapping[str, str]) -> str:
-        """Empty if it comes from a variable that is not set."""
-        inherited = (keys._values[name] for keys in self._above if name in keys._values)  # noqa: SLF001
+        """Read a key from an ancestor, its variable, its file or its command.
+
+        Empty if it comes from a variable that is not set.
+        """
+        inherited = (keys._values[name] for keys in self._ancestors if name in keys._values)  # noqa: SLF001
         if value := next(inherited, ""):
             return value
         if not (key.file or key.command):
             value = environ.get(key.variable, "").strip()
-            return value and _checked(name, value, key.variable)
+            return _checked(name, value, key.variable) if value else ""
         source = key.file or "its command"
         try:
             content = await (self._from_file(key.file) if key.file else self._run(key, environ))
@@ -206,7 +233,7 @@ class HiddenKeys:
         )
 
     async def _run(self, key: Key, environ: Mapping[str, str]) -> bytes:
-        """Nothing that it prints goes into an error."""
+        """Run a key's command and return its output, none of which ever goes into an error."""
         programs, given = self._settings.programs, key.command
         program, *rest = ("/bin/sh", "-c", given) if isinstance(given, str) else given
         argv = [programs.require(os.path.expanduser(program)), *rest]

@@ -21,7 +21,7 @@ _CONNECT_SECONDS = 10
 
 
 class PublishedPorts:
-    """Those of one grant. `ports` has the host's port for each inside."""
+    """The ports that one grant has published. `ports` maps each port inside to the host's."""
 
     def __init__(self, network: GrantNetwork, processes: GrantProcesses) -> None:
         self._network, self._processes = network, processes
@@ -29,7 +29,7 @@ class PublishedPorts:
         self._listeners: dict[int, socket.socket] = {}
 
     def publish(self, port: int) -> int:
-        """At the same number if that is free."""
+        """Offer a port on the host, at the same number if that is free. Returns the host's port."""
         if self._network.answers_at(port):
             message = f"port {port} inside leads out, by one of the grant's host rules"
             raise Refused(Reason.UNUSABLE_PORT, message)
@@ -47,7 +47,7 @@ class PublishedPorts:
         return self.ports[port]
 
     def withdraw(self, port: int) -> int:
-        """Connections that are open go on."""
+        """Stop offering a port, and return the host's port. Open connections go on."""
         if port not in self.ports:
             raise NotFound(Reason.UNKNOWN_PORT, f"port {port} is not published")
         host_port = self.ports[port]

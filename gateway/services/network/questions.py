@@ -1,4 +1,4 @@
-"""Connections to unlisted hosts, which wait for the user's answer."""
+"""Questions to the user about unlisted hosts, and the connections that wait for the answer."""
 
 import os
 import time
@@ -17,18 +17,20 @@ from gateway.services.notices import Notices, Place
 
 ASK_SECONDS = 30
 MAX_QUESTIONS = 16  # Of one grant at once. Past that, an unlisted host is refused without one.
-MAX_TOLD = 64  # Hosts of which one grant's user is told outside the log.
+MAX_REPORTED = 64  # Hosts of one grant that are reported to the user outside the log.
 
 
 @dataclass
 class Question:
+    """A pending question: may the grant connect to this destination?"""
+
     destination: Destination
-    command: str  # It allows the host.
+    command: str  # The command that would allow the host.
     asked_at: float
 
 
 class Questions:
-    """Those of one grant. Connections to one destination share a question."""
+    """The pending questions of one grant. Connections to one destination share a question."""
 
     def __init__(self, grant: Grant, policy: HostPolicy, log: AuditLog, notices: Notices) -> None:
         self._grant, self._policy, self._log, self._notices = grant, policy, log, notices
@@ -45,6 +47,7 @@ class Questions:
     async def permit(
         self, authority: Authority, destination: Destination, *, may_ask: bool
     ) -> Permit:
+        """Decide on a connection. For an unlisted host, first give the user time to allow it."""
         try:
             return self._policy.decide(authority, destination)
         except Unlisted as denial:
@@ -69,8 +72,8 @@ class Questions:
             self._close(destination)
 
     def note_refusal(self, destination: Destination, error: GatewayError) -> None:
-        """For `gatewayd run` to print, since few programs show why a proxy refused them."""
-        if destination not in self._refused and len(self._refused) < MAX_TOLD:
+        """Remember a refusal for `gatewayd run` to print: few programs show a proxy's reason."""
+        if destination not in self._refused and len(self._refused) < MAX_REPORTED:
             self._refused.add(destination)
             place = Place(self._grant.workspace.path, self._grant.root.path)
             later = " (with --always, once it has ended)" if isinstance(error, HostDenied) else ""
@@ -81,8 +84,8 @@ class Questions:
         if destination in self.open:
             return
         self.open[destination] = Question(destination, command, time.time())
-        self._log.warning("host.asked", **self._about(destination), detail=command)
-        if destination not in self._notified and len(self._notified) < MAX_TOLD:
+        self._log.warning("host.asked", **self._log_fields(destination), detail=command)
+        if destination not in self._notified and len(self._notified) < MAX_REPORTED:
             self._notified.add(destination)
             workspace, name = self._grant.workspace.path, self._grant.name
             self._notices.notify(
@@ -96,9 +99,9 @@ class Questions:
         self._waiting[destination] -= 1
         if not self._waiting[destination]:
             del self._waiting[destination], self.open[destination]
-            self._log.info("host.settled", **self._about(destination))
+            self._log.info("host.settled", **self._log_fields(destination))
 
-    def _about(self, destination: Destination) -> dict[str, object]:
+    def _log_fields(self, destination: Destination) -> dict[str, object]:
         record = self._grant.record
         who = {"workspace": record.workspace, "grant": record.name, "generation": record.generation}
         return who | {"target": str(destination)}

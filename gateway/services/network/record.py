@@ -1,4 +1,4 @@
-"""What the next daemon needs in order to take up a grant's network. It holds no secret."""
+"""The stored state from which a restarted daemon restores a grant's network. It has no secret."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +18,8 @@ class KeyRecord(msgspec.Struct):
 
 
 class Stored(msgspec.Struct):
+    """The content of a grant's `network.json`."""
+
     namespace: int = 0  # Its inode.
     published: dict[int, int] = {}  # The host's port, by the one inside.
     keys: dict[str, KeyRecord] = {}
@@ -25,7 +27,10 @@ class Stored(msgspec.Struct):
 
 
 class NetworkRecord:
-    """A folder of the state directory. It is not synced: a namespace does not outlast a crash."""
+    """One grant's folder of network state, in the state directory.
+
+    It is not synced to disk, since a namespace does not outlast a crash of the machine.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._file = folder, folder / "network.json"

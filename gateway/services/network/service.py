@@ -28,7 +28,7 @@ from gateway.services.network.grant_network import (
     FamilyShare,
     GrantNetwork,
     Plane,
-    Shared,
+    SharedServices,
 )
 from gateway.services.network.keys import keys_of
 from gateway.services.network.published_ports import PublishedPorts
@@ -44,7 +44,7 @@ from gateway.system.system_mounts import replaced
 _RESTORED_AT_ONCE = 4
 
 
-class _Kept(NamedTuple):
+class _NetworkAndPorts(NamedTuple):
     network: GrantNetwork
     published: PublishedPorts
 
@@ -66,47 +66,54 @@ def vet_options(profile_name: str, profile: Profile, extras: Extras, *, publishe
 
 
 class Networks(Follower):
-    """A grant gets its network at its first launch, and keeps it until it ends."""
+    """The networks of all filtered grants.
 
-    def __init__(self, shared: Shared, registry: Registry, state: State) -> None:
+    A grant gets its network at its first launch, and keeps it until it ends.
+    """
+
+    def __init__(self, shared: SharedServices, registry: Registry, state: State) -> None:
         self._state = state
         self._shared, self._registry, self.policy = shared, registry, shared.policy
-        self._kept: dict[Grant, _Kept] = {}
+        self._by_grant: dict[Grant, _NetworkAndPorts] = {}
         self._shares: dict[Grant, FamilyShare] = {}
 
     def of(self, grant: Grant) -> GrantNetwork | None:
-        return self._kept[grant].network if grant in self._kept else None
+        return self._by_grant[grant].network if grant in self._by_grant else None
 
     def published_by(self, grant: Grant) -> dict[int, int]:
-        return self._kept[grant].published.ports if grant in self._kept else {}
+        return self._by_grant[grant].published.ports if grant in self._by_grant else {}
 
-    def _keep(self, grant: Grant) -> _Kept:
-        if grant not in self._kept:
+    def _get_or_create(self, grant: Grant) -> _NetworkAndPorts:
+        if grant not in self._by_grant:
             shared = self._shared
             most = min(MAX_CONNECTIONS, shared.descriptors // 8)
             share = self._shares.setdefault(grant.head, FamilyShare(most))
-            above = [network for each in grant.lineage if (network := self.of(each))]
-            network = GrantNetwork(shared, grant, share, above)
-            self._kept[grant] = _Kept(network, PublishedPorts(network, shared.processes))
-        return self._kept[grant]
+            ancestors = [network for each in grant.lineage if (network := self.of(each))]
+            network = GrantNetwork(shared, grant, share, ancestors)
+            self._by_grant[grant] = _NetworkAndPorts(
+                network, PublishedPorts(network, shared.processes)
+            )
+        return self._by_grant[grant]
 
     async def confine(self, grant: Grant, sandbox: Sandbox, environ: Mapping[str, str]) -> Sandbox:
-        """The sandbox in the grant's namespace, without its keys. `environ` is the user's."""
+        """Put a sandbox in the grant's namespace, with its keys hidden. `environ` is the user's."""
         with grant.hold("setting up its network"):
-            network = self._keep(grant).network
-            async with network.launching:
+            network = self._get_or_create(grant).network
+            async with network.launch_lock:
                 environ = {**environ, **grant.rules.env}
                 sandbox = await self._behind_proxy(network, sandbox, environ)
-                notices = await self._take_in_keys(network, environ, sandbox)
+                notices = await self._load_keys(network, environ, sandbox)
         env = network.keys.hide_in(sandbox.env)
         itself = f"{LOCALHOST},{LOOPBACK},::1,0.0.0.0,{socket.gethostname()}"
         env |= dict.fromkeys(("no_proxy", "NO_PROXY"), itself)
-        env |= network.trust.variables if network.keys.records else {}
+
         hosts = f"{LOOPBACK} {LOCALHOST} {socket.gethostname()}\n::1 ip6-localhost\n"
         mounts = replaced("/etc/hosts", hosts)
         mounts += replaced("/etc/resolv.conf", f"nameserver {LOOPBACK}\n")
-        mounts += network.trust.mounts if network.keys.records else []
-        notices += network.keys.misdirected(env) + self._say_if_model_is_unlisted(grant)
+        if network.keys.records:
+            env |= network.trust.variables
+            mounts += network.trust.mounts
+        notices += network.keys.base_url_notices(env) + self._unlisted_model_notices(grant)
         return msgspec.structs.replace(
             sandbox, env=env, mounts=sandbox.mounts + mounts, notices=sandbox.notices + notices
         )
@@ -120,8 +127,8 @@ class Networks(Follower):
     async def confine_provider(
         self, grant: Grant, sandbox: Sandbox, wants: Callable[[Destination], bool]
     ) -> Sandbox:
-        """The sandbox of a check provider, which reaches those of its hosts that it `wants`."""
-        network = self._keep(grant).network
+        """Put a check provider's sandbox behind the proxy, limited to the hosts that it `wants`."""
+        network = self._get_or_create(grant).network
         network.provider_wants = wants
         return await self._behind_proxy(network, sandbox, os.environ)
 
@@ -131,21 +138,21 @@ class Networks(Follower):
         if not network.record.stored.namespace:
             network.upstream.proxies = proxies_in(environ)
             network.record.stored.proxies = without_passwords(network.upstream.proxies)
-        network.trust.take_in(environ)
+        network.trust.find_user_bundles(environ)
         namespace = await network.enter()
         env = {k: v for k, v in sandbox.env.items() if k.lower() not in PROXY_VARIABLES}
         names = "http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"
         env |= dict.fromkeys(names, f"http://{LOOPBACK}:{PROXY_PORT}")
         return msgspec.structs.replace(sandbox, env=env, shared_network=namespace.paths)
 
-    async def _take_in_keys(
+    async def _load_keys(
         self, network: GrantNetwork, environ: Mapping[str, str], sandbox: Sandbox
     ) -> list[str]:
         keys = network.keys
-        await keys.take_in(environ, sandbox.env)
+        await keys.load(environ, sandbox.env)
         if not keys.records:
             return []
-        await network.trust.cover(keys.hosts)
+        await network.trust.write_bundle(keys.hosts)
         return [
             *map(keys.describe_loss, keys.lost()),
             *(
@@ -154,8 +161,8 @@ class Networks(Follower):
             ),
         ]
 
-    def _say_if_model_is_unlisted(self, grant: Grant) -> list[str]:
-        config, network = self._shared.settings.config, self._kept[grant].network
+    def _unlisted_model_notices(self, grant: Grant) -> list[str]:
+        config, network = self._shared.settings.config, self._by_grant[grant].network
         kind, allowed = config.kinds.get(grant.kind or ""), self.policy.own_rules(grant)
         names = [name for name in (kind.keys if kind else ()) if name in network.keys.records]
         hosts = [host for name in names for host in network.keys.records[name].hosts]
@@ -176,7 +183,10 @@ class Networks(Follower):
         return target
 
     async def allow(self, owner: Authority, name: str, rule: HostRule, *, always: bool) -> bool:
-        """False if it was only remembered, because the grant has ended."""
+        """Allow a host for a grant.
+
+        Returns False if the rule was only remembered, because the grant has ended.
+        """
         target = self._registry.by_name(owner.grant, name)
         is_live = bool(target and not target.ended)
         if is_live or not await self._state.has_had_grant(owner.grant.workspace.path, name):
@@ -211,7 +221,10 @@ class Networks(Follower):
                     ) from None
 
     async def deny(self, owner: Authority, name: str, rule: HostRule) -> None:
-        """When it returns, no connection that the rule matches carries another byte."""
+        """Forbid a host for a grant.
+
+        When it returns, no connection that the rule matches carries another byte.
+        """
         self._filtered(owner, name)
         with trio.CancelScope(shield=True):
             refusal = str(rule._replace(refuses=True))
@@ -244,16 +257,20 @@ class Networks(Follower):
         return f"{permit.holder!r} has the rule {permit.rule}{where}"
 
     async def publish(self, owner: Authority, name: str, ports: Sequence[int]) -> dict[int, int]:
-        """By default all that are listening, and then the answer has the earlier ones too."""
+        """Publish ports, and return the host's port for each.
+
+        By default it publishes all that are listening, and the result then has those published
+        earlier too.
+        """
         grant = self._filtered(owner, name).grant
         with grant.hold("publishing"):
-            published = self._keep(grant).published
+            published = self._get_or_create(grant).published
             ports = ports or sorted({*published.ports, *await published.listening()})
             return {port: published.publish(port) for port in ports}
 
     def withdraw(self, owner: Authority, name: str, ports: Sequence[int]) -> dict[int, int]:
-        """By default, all."""
-        published = self._keep(self._filtered(owner, name).grant).published
+        """Withdraw published ports, by default all, and return the host's port for each."""
+        published = self._get_or_create(self._filtered(owner, name).grant).published
         return {port: published.withdraw(port) for port in ports or list(published.ports)}
 
     def supply_keys(self, owner: Authority, environ: Mapping[str, str]) -> None:
@@ -262,29 +279,30 @@ class Networks(Follower):
             network.keys.supply(environ)
 
     async def restore(self) -> None:
-        """Take up the namespaces in which programs are still running, and the published ports."""
-        folder, few = self._shared.settings.paths.network_records, trio.Semaphore(_RESTORED_AT_ONCE)
+        """Rejoin the namespaces in which programs are still running, and publish ports again."""
+        folder = self._shared.settings.paths.network_records
+        slots = trio.Semaphore(_RESTORED_AT_ONCE)
         keys = {each.name for each in folder.glob("*")}
 
-        async def restore(kept: _Kept) -> None:
-            async with few:
+        async def restore(entry: _NetworkAndPorts) -> None:
+            async with slots:
                 try:
-                    with suppress(Ended), kept.network.grant.hold("setting up its network"):
-                        await self._restore(kept)
+                    with suppress(Ended), entry.network.grant.hold("setting up its network"):
+                        await self._restore(entry)
                 except Exception as error:  # One grant must not keep the daemon from starting.
-                    doing = f"taking up the network of {kept.network.grant.name!r}"
+                    doing = f"taking up the network of {entry.network.grant.name!r}"
                     self._shared.log.report_fault(doing, error)
 
         async with trio.open_nursery() as nursery:
             for grant in self._registry.grants():
                 if grant.record.key in keys:
                     keys.remove(grant.record.key)
-                    nursery.start_soon(restore, self._keep(grant))
+                    nursery.start_soon(restore, self._get_or_create(grant))
         for key in keys:
             shutil.rmtree(folder / key, ignore_errors=True)
 
-    async def _restore(self, kept: _Kept) -> None:
-        network, ours = kept.network, proxies_in(os.environ)
+    async def _restore(self, entry: _NetworkAndPorts) -> None:
+        network, ours = entry.network, proxies_in(os.environ)
         theirs = network.record.stored.proxies
         network.upstream.proxies = ours if without_passwords(ours) == theirs else theirs
         network.keys.recover({**os.environ, **network.grant.rules.env})
@@ -293,27 +311,33 @@ class Networks(Follower):
                 "key.lost", network.keys.describe_loss(name), "An agent has lost its key"
             )
         try:
-            kept.published.restore()
+            entry.published.restore()
         finally:
             await network.restore()
 
     def cut_off(self, grant: Grant) -> Tally:
-        """The end of the grant cancels its connections. This only counts them."""
+        """Count the grant's connections. The end of the grant is what cancels them."""
         network = self.of(grant)
-        return +Tally(connections=len(network.connections) if network else 0)
+        if network and network.connections:
+            return Tally(connections=len(network.connections))
+        return Tally()
 
     async def release(self, grant: Grant) -> None:
-        """Only now: a launch names the namespace by a descriptor, whose number can be reused."""
+        """Close the network of a grant that has ended.
+
+        It must not be closed sooner: a launch names the namespace by a descriptor, whose number can
+        be reused.
+        """
         self._shares.pop(grant, None)
-        if kept := self._kept.pop(grant, None):
-            kept.published.close()
-            kept.network.close()
-            shutil.rmtree(kept.network.record.folder, ignore_errors=True)
+        if entry := self._by_grant.pop(grant, None):
+            entry.published.close()
+            entry.network.close()
+            shutil.rmtree(entry.network.record.folder, ignore_errors=True)
 
     def stop(self) -> None:
         """Cut every connection. None could outlast the daemon, so there is no use in waiting."""
-        for kept in self._kept.values():
-            kept.network.stop()
+        for entry in self._by_grant.values():
+            entry.network.stop()
 
 
 @asynccontextmanager
@@ -332,8 +356,17 @@ async def open_networks(
     await policy.restore()
     async with open_tasks(log) as tasks:
         issuer = Issuer(settings.paths.authority_key)
-        shared = Shared(
-            settings, log, policy, launcher, notices, processes, issuer, plane, tasks, descriptors
+        shared = SharedServices(
+            settings=settings,
+            log=log,
+            policy=policy,
+            launcher=launcher,
+            notices=notices,
+            processes=processes,
+            issuer=issuer,
+            plane=plane,
+            tasks=tasks,
+            descriptors=descriptors,
         )
         networks = Networks(shared, registry, state)
         with registry.followed_by(networks):

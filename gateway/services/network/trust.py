@@ -1,4 +1,7 @@
-"""Whom each side trusts: the daemon the user's authorities, and a sandbox the proxy's as well."""
+"""The TLS certificate authorities that each side trusts.
+
+The daemon trusts the user's authorities. A sandbox trusts those, and the proxy's as well.
+"""
 
 import os
 import re
@@ -21,18 +24,25 @@ from gateway.system.system_mounts import place_inside
 if TYPE_CHECKING:
     from gateway.services.network.certificates import CertificateAuthority
 
-# No one of these is read by every program.
+# The variables that name a CA bundle. No one of them is read by every program.
 VARIABLES = (
-    *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO"),
-    *("NODE_EXTRA_CA_CERTS", "CODEX_CA_CERTIFICATE"),
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+    "CODEX_CA_CERTIFICATE",
 )
 MAX_BUNDLE_BYTES = 4 << 20
 _SYSTEM_BUNDLES = (
-    *("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"),
-    *("/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"),
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
 )
 _BUNDLE = "ca-bundle.pem"  # Among the grant's files.
-_THEN_OURS = b"# The authority of gatewayd's proxy:\n"
+_PROXY_CA_HEADING = b"# The authority of gatewayd's proxy:\n"
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 _DAY = 86400
 
@@ -73,12 +83,12 @@ class Trust:
     def __init__(self, settings: Settings, grant: Grant, issuer: Issuer) -> None:
         self._settings, self._grant, self.issuer = settings, grant, issuer
         self._named: list[str] = []  # The user's files.
-        self.left_out: list[str] = []  # Those to which an agent could add.
+        self.left_out: list[str] = []  # The user's files that an agent could write to.
         self._covered: Collection[str] = ()
-        self._verifying: ssl.SSLContext | None = None
-        self._loading = trio.Lock()
+        self._client_context: ssl.SSLContext | None = None
+        self._load_lock = trio.Lock()
 
-    def take_in(self, environ: Mapping[str, str]) -> None:
+    def find_user_bundles(self, environ: Mapping[str, str]) -> None:
         files = dict.fromkeys(environ[n] for n in VARIABLES if environ.get(n, "").startswith("/"))
         self.left_out = [file for file in files if self._settings.writable.holding(file)]
         self._named = [file for file in files if file not in self.left_out]
@@ -89,31 +99,37 @@ class Trust:
 
     @property
     def mounts(self) -> list[Mount]:
-        """The bundle over the system's, for a program that reads no variable, such as wget."""
+        """Mounts of the bundle over the system's, for a program that reads no variable (wget)."""
         bundle = str(self._grant.directory.path / _BUNDLE)
         places = {place_inside(file) for file in _SYSTEM_BUNDLES if os.path.isfile(file)}
         return [Mount("read", place, bundle) for place in sorted(places)]
 
-    async def cover(self, hosts: Collection[str]) -> None:
-        """Write the sandbox's bundle, in which the proxy may speak for `hosts`."""
+    async def write_bundle(self, hosts: Collection[str]) -> None:
+        """Write the sandbox's CA bundle, in which the proxy may speak for `hosts`."""
         if hosts != self._covered:
             roots = await trio.to_thread.run_sync(self._roots)
             ours = await self.issuer.certificate_for(hosts)
-            self._grant.files.write(_BUNDLE, roots + _THEN_OURS + ours)
-            self._covered, self._verifying = hosts, None
+            self._grant.files.write(_BUNDLE, roots + _PROXY_CA_HEADING + ours)
+            self._covered, self._client_context = hosts, None
 
-    async def verifying(self) -> ssl.SSLContext:
-        """With which the daemon checks a host."""
-        async with self._loading:
-            if not self._verifying:
-                self._verifying = await trio.to_thread.run_sync(lambda: _context(self._roots()))
-            return self._verifying
+    async def client_context(self) -> ssl.SSLContext:
+        """The TLS client context with which the daemon verifies a host."""
+        async with self._load_lock:
+            if not self._client_context:
+                self._client_context = await trio.to_thread.run_sync(
+                    lambda: _context(self._roots())
+                )
+            return self._client_context
 
     def _roots(self) -> bytes:
-        """With those of its earlier launches, which a restarted daemon knows only from the file."""
+        """The trusted root certificates, in PEM.
+
+        They include those of the grant's earlier launches, which a restarted daemon knows only from
+        the bundle.
+        """
         texts = []
         with suppress(OSError):
-            texts.append(self._grant.files.read(_BUNDLE).partition(_THEN_OURS)[0])
+            texts.append(self._grant.files.read(_BUNDLE).partition(_PROXY_CA_HEADING)[0])
         system = next(([file] for file in _SYSTEM_BUNDLES if os.path.isfile(file)), [])
         for file in (*self._named, *system):
             with suppress(OSError):

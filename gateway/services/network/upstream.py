@@ -1,4 +1,4 @@
-"""Reaching a host that is allowed: directly, or through the user's own proxy."""
+"""Outgoing connections to allowed hosts, made directly or through the user's own proxy."""
 
 import base64
 import socket
@@ -29,7 +29,7 @@ Headers = list[tuple[bytes, bytes]]
 
 
 def proxies_in(environ: Mapping[str, str]) -> dict[str, str]:
-    """By the variables' names in lower case, which outrank those in upper case."""
+    """The proxy variables that are set, by their lower-case names, which outrank upper case."""
     found = {name: environ.get(name, environ.get(name.upper(), "")) for name in PROXY_VARIABLES}
     return {name: value.strip() for name, value in found.items() if value.strip()}
 
@@ -58,12 +58,15 @@ class _Proxy(NamedTuple):
 
 
 class Upstream:
-    """`lookups` bounds the threads that wait for a name server."""
+    """The opener of one grant's outgoing connections.
+
+    `lookups` bounds the threads that wait for a name server.
+    """
 
     def __init__(
-        self, lookups: trio.CapacityLimiter, verifying: Callable[[], Awaitable[ssl.SSLContext]]
+        self, lookups: trio.CapacityLimiter, client_context: Callable[[], Awaitable[ssl.SSLContext]]
     ) -> None:
-        self._lookups, self._verifying = lookups, verifying
+        self._lookups, self._client_context = lookups, client_context
         self._proxy_lookups = trio.CapacityLimiter(1)  # The others may all be stuck.
         self.proxies: dict[str, str] = {}
 
@@ -118,7 +121,11 @@ class Upstream:
         raise Unavailable(Reason.UNUSABLE_PROXY, message)
 
     async def _through(self, proxy: _Proxy, permit: Permit, for_http: bool) -> Route:
-        """The proxy resolves the name for itself, so what can be seen from here must all pass."""
+        """Connect through the user's proxy.
+
+        That proxy resolves the name for itself, so every address that the name has from here must
+        be permitted.
+        """
         with trio.move_on_after(_LOOKUP_SECONDS_BESIDE_A_PROXY), suppress(Unavailable):
             for address in await self._resolve(permit.destination.host):
                 _permitted(permit, [address])
@@ -127,7 +134,7 @@ class Upstream:
         try:
             stream: trio.abc.Stream = wire
             if proxy.speaks_tls:
-                stream = await verified(wire, proxy.host, await self._verifying())
+                stream = await verified(wire, proxy.host, await self._client_context())
             if for_http:
                 return Route(stream, wire, proxy.headers)
             await _ask_for_tunnel(stream, wire, permit.destination, proxy.headers)

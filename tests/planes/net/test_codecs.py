@@ -72,10 +72,10 @@ def test_any_query_gets_a_reply_or_none(name):
 def test_names_keep_their_addresses_up_to_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr("gateway.services.network.grant_network.MAX_NAMES", 2)
     file = tmp_path / "names"
-    first = grant_network.Names(file).address_of("a.test")
+    first = grant_network.NameTable(file).address_of("a.test")
     file.write_text(file.read_text() + "half")
-    second = grant_network.Names(file).address_of("b.test")
-    again = grant_network.Names(file)
+    second = grant_network.NameTable(file).address_of("b.test")
+    again = grant_network.NameTable(file)
     assert [again.name_at(address) for address in (first, second)] == ["a.test", "b.test"]
     assert again.address_of("c.test") is None and again.name_at("127.0.0.1") is None
 
