@@ -1,1 +1,1 @@
-"""The Nebula Runtime API: terminals and agents."""
+"""The Nebula plane: the Nebula Runtime API, by which clients drive terminals and agents."""

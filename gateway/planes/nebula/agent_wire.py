@@ -25,6 +25,8 @@ StepId = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$(?!\n)")]
 
 
 class LaunchParams(WindowParams, kw_only=True):
+    """The parameters that `agent.start` and `agent.fork` share."""
+
     name: Name
     kind: str
     resume_session_id: str | None = None
@@ -32,11 +34,15 @@ class LaunchParams(WindowParams, kw_only=True):
 
 
 class StartParams(LaunchParams, kw_only=True):
+    """The parameters of `agent.start`."""
+
     pane_id: Id | None = None
     cwd: str | None = None
 
 
 class ForkParams(LaunchParams, kw_only=True):
+    """The parameters of `agent.fork`."""
+
     source_pane_id: Id | None = None
     source_cwd: str | None = None
     branch: str | None = None
@@ -50,25 +56,35 @@ class ForkParams(LaunchParams, kw_only=True):
 
 
 class AgentParams(Closed, kw_only=True):
+    """The parameters that select one agent, by its name or id."""
+
     agent: Annotated[str, Meta(min_length=1, max_length=128)]
     generation: views.Serial | None = None
 
 
 class AgentTextParams(AgentParams):
+    """The parameters of `agent.prompt` and `agent.paste`."""
+
     text: Text
     submit: bool = True
 
 
 class DelegateParams(AgentParams):
+    """The parameters of `agent.delegate`."""
+
     text: Text
     origin_pane_id: views.Serial
 
 
 class AgentReadParams(AgentParams):
+    """The parameters of `agent.read`."""
+
     lines: LineCount = 120
 
 
 class AgentWaitParams(AgentParams):
+    """The parameters of `agent.wait`."""
+
     generation: views.Serial
     state: views.WaitState
     timeout_ms: Milliseconds
@@ -76,6 +92,8 @@ class AgentWaitParams(AgentParams):
 
 
 class AgentPane(Closed):
+    """A pane with an agent in it, as `agents.list` reports it."""
+
     window_id: int
     tab_index: int
     tab_active: bool
@@ -91,41 +109,55 @@ class AgentPane(Closed):
 
 
 class AgentList(Closed):
+    """The result of `agents.list`."""
+
     revision: int
     agents: list[AgentPane]
 
 
 class Started(Place):
+    """The agent that `agent.start` or `agent.fork` started, and its pane."""
+
     agent: ManagedAgent
     worktree: Worktree | UnsetType = UNSET
 
 
 class Addressed(Closed):
+    """The agent that was sent some text."""
+
     agent: ManagedAgent
     input: Literal["paste"] | UnsetType = UNSET
 
 
 class Delegated(Acted[Addressed]):
+    """The result of `agent.delegate`."""
+
     delegation: DelegationView
 
 
 class AgentFound(Closed):
+    """The result of `agent.get`."""
+
     agent: ManagedAgent
     pane: views.PaneView | None
 
 
 class AgentRead(Closed):
+    """The result of `agent.read`."""
+
     agent: ManagedAgent
     read: views.PaneRead
 
 
 class AgentSettled(Closed):
+    """The result of `agent.wait`."""
+
     agent: ManagedAgent
     snapshot: views.Snapshot
 
 
 class Target(Closed):
-    """A pane, or the pane of an earlier step."""
+    """The pane that a step acts on: one given by its id, or the pane of an earlier step."""
 
     step: StepId | UnsetType = UNSET
     field: Literal["pane_id"] | UnsetType = UNSET
@@ -139,31 +171,43 @@ class Target(Closed):
 
 
 class BaseStep(Closed, tag_field="op"):
+    """The base of all steps of a workflow."""
+
     id: StepId
 
 
 class NewTabStep(BaseStep, tag="new_tab"):
+    """A step that opens a tab."""
+
     window_id: Id | None = None
     cwd: str | None = None
 
 
 class FocusStep(BaseStep, tag="focus"):
+    """A step that focuses a pane."""
+
     target: Target
 
 
 class SplitStep(BaseStep, tag="split"):
+    """A step that splits a pane."""
+
     direction: views.Direction
     window_id: Id | None = None
     target: Target | UnsetType = UNSET
 
 
 class PromptStep(BaseStep, tag="prompt"):
+    """A step that types a line into a pane."""
+
     target: Target
     text: Text
     submit: bool = True
 
 
 class RunStep(BaseStep, tag="run"):
+    """A step that runs a command in a pane's shell."""
+
     target: Target
     command: Text
     wait: bool = True
@@ -172,6 +216,8 @@ class RunStep(BaseStep, tag="run"):
 
 
 class LaunchStep(BaseStep, tag="agent_launch"):
+    """A step that starts an agent in a pane, and prompts it once it is ready."""
+
     target: Target
     name: Name
     kind: str
@@ -181,6 +227,8 @@ class LaunchStep(BaseStep, tag="agent_launch"):
 
 
 class WaitStep(BaseStep, tag="wait"):
+    """A step that waits for a pane to reach a state."""
+
     target: Target
     state: views.WaitState
     timeout_ms: Milliseconds = 30_000
@@ -191,11 +239,15 @@ Step = NewTabStep | FocusStep | SplitStep | PromptStep | RunStep | LaunchStep | 
 
 
 class OrchestrateParams(Closed):
+    """The parameters of `runtime.orchestrate`."""
+
     steps: Annotated[list[Step], Meta(min_length=1, max_length=32)]
     on_error: Literal["stop", "continue"] = "stop"
 
 
 class StepReceipt(Closed):
+    """The outcome of one step."""
+
     id: str
     op: str
     ok: bool = True
@@ -205,6 +257,8 @@ class StepReceipt(Closed):
 
 
 class Receipt(Closed):
+    """The result of `runtime.orchestrate`."""
+
     workflow_id: str
     ok: bool
     duration_ms: int

@@ -1,4 +1,4 @@
-"""`agents.list` and `agent.*`."""
+"""The handlers of `agents.list` and the `agent.*` methods."""
 
 from msgspec import UNSET
 
@@ -21,7 +21,7 @@ def _select(context: Context, params: wire.AgentParams, *, closed_too: bool = Fa
     )
 
 
-def _vet(context: Context, params: wire.LaunchParams) -> StartRequest:
+def _start_request(context: Context, params: wire.LaunchParams) -> StartRequest:
     context.call.target = params.name
     return context.agents.vet(
         context.authority, params.name, params.kind, params.resume_session_id, params.profile
@@ -61,7 +61,7 @@ async def list_agents(context: Context, params: NewTabParams) -> wire.AgentList:
 async def start(context: Context, params: wire.StartParams) -> Acted[wire.Started]:
     if params.pane_id is not None and params.cwd is not None:
         raise invalid_params("`cwd` cannot go with `pane_id`")
-    request = _vet(context, params)
+    request = _start_request(context, params)
     if params.pane_id is None:
         agent = await context.agents.start(request, params.cwd, params.window_id)
     else:
@@ -72,7 +72,7 @@ async def start(context: Context, params: wire.StartParams) -> Acted[wire.Starte
 
 @METHODS.add("agent.fork", Action.TERMINAL, Effect.CHANGES)
 async def fork(context: Context, params: wire.ForkParams) -> Acted[wire.Started]:
-    request = _vet(context, params)
+    request = _start_request(context, params)
     source: PaneControl | str = params.source_cwd or ""
     if params.source_pane_id is not None:
         source = context.terminals.control(context.authority, params.source_pane_id)

@@ -1,4 +1,4 @@
-"""Nebula's JSON Lines: one request on each connection."""
+"""Nebula's framing: JSON Lines, with one request on each connection."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ MAX_REQUEST_BYTES = 131072
 
 
 class NebulaCodec(Lines):
-    """The end of input ends a line too."""
+    """A buffer that splits incoming bytes into lines. The end of input ends a line too."""
 
     def __init__(self, limit: int = MAX_REQUEST_BYTES) -> None:
         super().__init__(limit)
@@ -24,12 +24,14 @@ class NebulaCodec(Lines):
 
 
 class Legacy(NamedTuple):
+    """A request in the form that came before JSON: `VERB TOKEN`."""
+
     verb: str
     token: str
 
 
 class Claim(msgspec.Struct):
-    """What is read before the token has been checked."""
+    """The fields of a request that are read before its token has been checked."""
 
     token: object = None
     id: object = None

@@ -1,4 +1,4 @@
-"""What a Nebula method works with."""
+"""The context that Nebula's method handlers get, their table, and the mapping of errors."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -30,6 +30,8 @@ _CODES = {
 
 @dataclass
 class Context:
+    """The call, authority and services that a Nebula method works with."""
+
     call: Call
     authority: Authority
     terminals: Terminals
@@ -43,17 +45,18 @@ class Context:
         return await admitted.run(replace(self, call=step, authority=admitted.authority))
 
     def pane(self, params: wire.PaneParams) -> PaneReader:
-        """A pane to look at."""
+        """The pane that `params` names, for reading."""
         self.call.target = f"pane {params.pane_id}"
         return self.terminals.reader(self.authority, params.pane_id, params.window_id)
 
     def own_pane(self, params: wire.PaneParams | wire.FocusParams) -> PaneControl:
-        """A pane to drive. Where none is named, that is the focused one."""
+        """The pane that `params` names, or else the focused one, for controlling."""
         if params.pane_id is not None:
             self.call.target = f"pane {params.pane_id}"
         return self.terminals.control(self.authority, params.pane_id, params.window_id)
 
     def place(self, pane: PaneReader) -> tuple[int, int]:
+        """The window id and pane id of a pane, which also becomes the call's logged target."""
         self.call.target = f"pane {pane.id}"
         return pane.window_id, pane.id
 
@@ -65,7 +68,10 @@ class Context:
 
 
 def wire_error(error: GatewayError) -> wire.Error:
-    """Where Nebula has no code of its own for a cause, the log's reason is the code."""
+    """The error as Nebula sends it.
+
+    Where Nebula has no code for a cause, the log's reason is the code.
+    """
     return wire.Error(_CODES.get(error.reason, error.reason), readable(str(error)), error.details)
 
 

@@ -1,4 +1,7 @@
-"""`runtime.orchestrate`: several methods in one request, each able to use an earlier one's pane."""
+"""The handler of `runtime.orchestrate`, which runs several methods in one request.
+
+A step can use the pane of an earlier step.
+"""
 
 import os
 import time
@@ -42,7 +45,7 @@ Json = dict[str, Any]
 
 
 def _check(context: Context, params: steps.OrchestrateParams) -> None:
-    """All that can be refused before anything has run."""
+    """Refuse whatever can be found wrong with the steps before any of them has run."""
     if len(msgspec.json.encode(params)) > MAX_PARAMS_BYTES:
         raise invalid_params(f"the steps are larger than {MAX_PARAMS_BYTES} bytes")
     earlier: set[str] = set()
@@ -88,7 +91,10 @@ def _action(action: object, snapshot: Snapshot) -> Json:
 
 
 class _Workflow:
-    """Each step is a call of its own: the dispatcher checks it, and it ends in its own event."""
+    """One run of a list of steps.
+
+    Each step is a call of its own: the dispatcher checks it, and it ends in its own log event.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -188,7 +194,8 @@ class _Workflow:
         return {key: getattr(agent, key) for key in keys}
 
     async def _finish_launch(self, step_id: str) -> None:
-        (step, agent, deadline), receipt = self._unready.pop(step_id), self.receipts[step_id]
+        step, agent, deadline = self._unready.pop(step_id)
+        receipt = self.receipts[step_id]
         context = self._context
         with _recorded_in(receipt), context.call.step(step_id, "agent.prompt") as call:
             assert receipt.action
@@ -236,6 +243,7 @@ def _recorded_in(receipt: steps.StepReceipt) -> Iterator[None]:
 
 
 def _share_budget(tails: list[Json]) -> None:
+    """Shorten the tails to equal shares, if together they are over `MAX_TAIL_BYTES`."""
     texts = [tail["text"].encode() for tail in tails]
     if sum(map(len, texts)) > MAX_TAIL_BYTES:
         share = MAX_TAIL_BYTES // len(tails)

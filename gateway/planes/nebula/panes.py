@@ -1,4 +1,4 @@
-"""`pane.*`."""
+"""The handlers of the `pane.*` methods."""
 
 import codecs
 
@@ -59,7 +59,8 @@ async def paste(context: Context, params: wire.TextParams) -> Acted[wire.Typed]:
 
 @METHODS.add("pane.send_key", Action.TERMINAL, Effect.CHANGES)
 async def send_key(context: Context, params: wire.KeyParams) -> Acted[wire.KeySent]:
-    pane, modifiers = context.own_pane(params), msgspec.structs.asdict(params.modifiers)
+    pane = context.own_pane(params)
+    modifiers = msgspec.structs.asdict(params.modifiers)
     sent = await pane.press(Key(params.key, **modifiers), params.repeat)
     return context.acted(wire.KeySent(*context.place(pane), params.key, params.repeat, sent))
 
@@ -102,7 +103,8 @@ async def exec_(context: Context, params: wire.ExecParams) -> wire.ExecResult:
     done, seconds, execution = await context.own_pane(params).execute(
         params.argv, params.timeout_ms / 1000, params.max_output_bytes
     )
-    (stdout, out), (stderr, err) = _decode(done.stdout), _decode(done.stderr)
+    stdout, stdout_capture = _decode(done.stdout)
+    stderr, stderr_capture = _decode(done.stderr)
     return wire.ExecResult(
         argv=params.argv,
         execution=execution,
@@ -112,12 +114,15 @@ async def exec_(context: Context, params: wire.ExecParams) -> wire.ExecResult:
         duration_ms=round(seconds * 1000),
         stdout=stdout,
         stderr=stderr,
-        capture={"stdout": out, "stderr": err},
+        capture={"stdout": stdout_capture, "stderr": stderr_capture},
     )
 
 
 def _decode(capture: Capture) -> tuple[str, wire.Captured]:
-    """A character that the limit cut in two is left out."""
+    """The text of a captured stream, and its sizes.
+
+    A character that the limit cut in two is left out.
+    """
     try:
         text, size = codecs.utf_8_decode(capture.head, "strict", not capture.truncated)
         return text, wire.Captured("utf-8", capture.total, size, capture.truncated)

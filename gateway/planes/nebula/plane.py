@@ -1,4 +1,4 @@
-"""Serving one Nebula connection: one request, one response, and for a subscription its events."""
+"""The server of Nebula connections: one request, one response, and a subscription's events."""
 
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -41,7 +41,7 @@ LEGACY_VERBS: MethodTable[Context] = MethodTable()
 
 @LEGACY_VERBS.add("PING", Who.ANY_GRANT, Effect.READS)
 async def ping(context: Context, params: None) -> None:
-    """That the token is good is all that it asks."""
+    """Do nothing: a PING only asks whether its token is good."""
 
 
 @LEGACY_VERBS.add("ATTACH", Action.TERMINAL, Effect.CHANGES)
@@ -51,7 +51,7 @@ async def attach(context: Context, params: None) -> None:
 
 
 class NebulaPlane:
-    """It serves `nebula.sock`, and the loopback port if there is one."""
+    """The server of `nebula.sock`, and of the loopback port if there is one."""
 
     def __init__(
         self,
@@ -62,17 +62,17 @@ class NebulaPlane:
         agent_service: Agents,
         inspector: Inspector | None,
     ) -> None:
-        self._dispatcher, self._credentials, self._connections = (
-            dispatcher,
-            credentials,
-            connections,
-        )
-        self._terminals, self._agents, self._inspector = terminals, agent_service, inspector
+        self._dispatcher = dispatcher
+        self._credentials = credentials
+        self._connections = connections
+        self._terminals = terminals
+        self._agents = agent_service
+        self._inspector = inspector
 
     async def serve(self, connection: Connection) -> None:
         channel = Channel(connection, NebulaCodec(), encode_line, self._inspector, IO_SECONDS)
         call = self._dispatcher.call("nebula", connection.peer)
-        response = wire.Response(wire.PROTOCOL, wire.VERSION, "unknown", False)
+        response = wire.Response(wire.PROTOCOL, wire.VERSION, id="unknown", ok=False)
         try:
             call.check_peer()
             line = await channel.receive(IO_SECONDS)
@@ -117,7 +117,7 @@ class NebulaPlane:
                 reply = channel.encode(response, call.method) if is_answered else b"OK\n"
         except GatewayError as error:
             if is_answered or error.reason in _ANSWERED_TO_ANYONE:
-                failure = wire.Response(wire.PROTOCOL, wire.VERSION, response.id, False)
+                failure = wire.Response(wire.PROTOCOL, wire.VERSION, id=response.id, ok=False)
                 failure.error = wire_error(error)
                 await channel.send(channel.encode(failure))
             return
@@ -151,7 +151,10 @@ async def _stream(context: Context, channel: Channel) -> None:
 
 
 async def _discard_input(connection: Connection) -> None:
-    """Closing on unread input would reset the connection, and take our answer with it."""
+    """Read and drop input for a moment.
+
+    Closing with input unread would reset the connection, and the client would lose our answer.
+    """
     with trio.move_on_after(1):
         while await connection.receive():
             pass

@@ -1,4 +1,4 @@
-"""`runtime.describe`, `runtime.snapshot` and `events.subscribe`."""
+"""The handlers of `runtime.describe`, `runtime.snapshot` and `events.subscribe`."""
 
 from itertools import count
 

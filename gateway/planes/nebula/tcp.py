@@ -19,7 +19,10 @@ _PING_SECONDS = 1
 
 
 def stock_port_file(paths: Paths) -> Path | None:
-    """Where Nebula's own clients look. `GATEWAYD_HOME` keeps us out of their default."""
+    """The port file that Nebula's own clients read.
+
+    With `GATEWAYD_HOME` set, their default location is left alone.
+    """
     if given := os.environ.get("PEBREL_CONFIG_DIR") or os.environ.get("NEBULA_CONFIG_DIR"):
         return Path(given).resolve() / _FILE
     import platformdirs
@@ -28,7 +31,7 @@ def stock_port_file(paths: Paths) -> Path | None:
 
 
 class TcpEndpoint(Follower):
-    """The port, and a file with it and the owner's token for each workspace."""
+    """The loopback port, and for each workspace a file with that port and the owner's token."""
 
     def __init__(self, paths: Paths, credentials: Credentials) -> None:
         self._paths, self._credentials = paths, credentials
@@ -37,7 +40,7 @@ class TcpEndpoint(Follower):
         self.port = 0
 
     async def listen(self, state: State) -> Listener:
-        """On the same port as last time if it is free: panes have it in their environment."""
+        """Listen on the last port again if it is free: panes have it in their environment."""
         earlier = await state.records("nebula-port")
         listener = Listener.loopback(int(earlier[0]) if earlier else 0)
         self.port = listener.port
@@ -50,7 +53,7 @@ class TcpEndpoint(Follower):
         return self._paths.runtime / "nebula" / workspace_hash(owner.root.path) / _FILE
 
     def opened(self, grant: Grant) -> None:
-        """Each workspace gets a file, and the first one also gets the stock place."""
+        """Write a workspace's port file. The first workspace also gets the stock port file."""
         if not grant.is_owner:
             return
         files = [self.port_file(grant)]
@@ -68,6 +71,7 @@ class TcpEndpoint(Follower):
         self.withdraw(grant)
 
     def withdraw(self, only: Grant | None = None) -> None:
+        """Remove the port files of one grant, or of all, unless someone has rewritten them."""
         for file, (grant, content) in list(self._written.items()):
             if only in (None, grant):
                 del self._written[file]

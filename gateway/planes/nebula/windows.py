@@ -1,4 +1,4 @@
-"""`window.*` and `tab.*`."""
+"""The handlers of the `window.*` and `tab.*` methods."""
 
 from gateway.core.config import Action
 from gateway.core.methods import Effect
