@@ -1,1 +1,1 @@
-"""The ee daemon RPC: memory."""
+"""The ee plane: the ee daemon's RPC protocol, by which agents store and recall memories."""

@@ -8,6 +8,8 @@ _HEADER = 4
 
 
 class EeCodec(FrameBuffer):
+    """A buffer that splits incoming bytes into ee's length-prefixed frames."""
+
     def __init__(self, limit: int = MAX_FRAME_BYTES) -> None:
         super().__init__(limit)
 

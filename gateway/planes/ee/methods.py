@@ -1,4 +1,4 @@
-"""The ee methods, and the counts and durations of them that `telemetry` reports."""
+"""The handlers of the ee methods, and the call statistics that `telemetry` reports."""
 
 import os
 import time
@@ -30,6 +30,8 @@ _RECENT_CALLS = 1024
 
 
 class Statistics:
+    """The call counts, error counts and recent durations of each method, for one workspace."""
+
     def __init__(self) -> None:
         self._started = time.monotonic()
         self._calls: Counter[str] = Counter()
@@ -40,7 +42,8 @@ class Statistics:
 
     def record(self, method: str, seconds: float, *, failed: bool) -> None:
         self._calls[method] += 1
-        self._errors[method] += failed
+        if failed:
+            self._errors[method] += 1
         self._recent[method].append(round(seconds * 1000, 3))
 
     def uptime_ms(self) -> int:
@@ -57,6 +60,8 @@ class Statistics:
 
 @dataclass
 class Context:
+    """The call, services and authority that an ee method works with."""
+
     call: Call
     memories: Memories
     statistics: Statistics
@@ -73,6 +78,7 @@ METHODS: MethodTable[Context] = MethodTable()
 
 
 def require_workspace(authority: Authority, claimed: str, field: str) -> None:
+    """Refuse a request whose `field` names another workspace than that of its endpoint."""
     roots = authority.grant.workspace.path, authority.root.path
     if claimed in roots:
         return
@@ -94,7 +100,10 @@ def _schema_name(struct: Any) -> str | None:
 async def capabilities(context: Context, params: wire.Params) -> wire.Capabilities:
     methods = [
         wire.MethodInfo(
-            m.name, m.who is not Who.PEER, _schema_name(m.params), _schema_name(m.result)
+            name=m.name,
+            workspace_bound=m.who is not Who.PEER,
+            request_schema=_schema_name(m.params),
+            response_schema=_schema_name(m.result),
         )
         for m in METHODS.values()
     ]
@@ -116,8 +125,13 @@ async def echo(context: Context, params: dict[str, Any]) -> dict[str, Any]:
 @METHODS.add(PREFIX + "write", Action.MEMORY_WRITE, Effect.CHANGES)
 async def write(context: Context, params: wire.WriteParams) -> wire.Written:
     draft = Draft(
-        *(params.content, params.kind, context.agent_id, params.tags, params.anchors),
-        *(params.supersedes, params.idempotency_key),
+        content=params.content,
+        kind=params.kind,
+        agent_id=context.agent_id,
+        tags=params.tags,
+        anchors=params.anchors,
+        supersedes=params.supersedes,
+        idempotency_key=params.idempotency_key,
     )
     stored = await context.memories.write(context.authority, draft)
     context.call.target = stored.id
@@ -127,10 +141,10 @@ async def write(context: Context, params: wire.WriteParams) -> wire.Written:
 @METHODS.add(PREFIX + "write_journal", Action.MEMORY_WRITE, Effect.CHANGES)
 async def write_journal(context: Context, params: wire.JournalParams) -> wire.Journaled:
     draft = Draft(
-        params.text,
-        "journal",
-        context.agent_id,
-        params.tags,
+        content=params.text,
+        kind="journal",
+        agent_id=context.agent_id,
+        tags=params.tags,
         idempotency_key=params.idempotency_key,
     )
     stored = await context.memories.write(context.authority, draft)
@@ -183,11 +197,11 @@ async def search(context: Context, params: wire.SearchParams) -> wire.SearchResu
     sizes = accumulate(len(encode_json(hit)) + 1 for hit in hits)
     fitting = sum(size <= MAX_FRAME_BYTES - _ENVELOPE_BYTES for size in sizes)
     result = wire.SearchResult(
-        "ee.daemon.search.response.v3",
-        mode,
-        context.memories.embedder.state,
-        hits[:fitting],
-        fitting < len(hits),
+        schema="ee.daemon.search.response.v3",
+        mode=mode,
+        embeddings=context.memories.embedder.state,
+        results=hits[:fitting],
+        truncated=fitting < len(hits),
     )
     if params.explain_performance:
         result.performance = {"totalMs": round((time.perf_counter() - started) * 1000, 3)}
@@ -212,7 +226,10 @@ def _refuse_other_store(context: Context, path: str | None, field: str) -> None:
 async def telemetry(context: Context, params: wire.Params) -> wire.Telemetry:
     live, pending = await context.memories.counts(context.authority)
     return wire.Telemetry(
-        context.statistics.uptime_ms(), live, pending, context.statistics.by_method()
+        uptime_ms=context.statistics.uptime_ms(),
+        memories=live,
+        pending_embeddings=pending,
+        methods=context.statistics.by_method(),
     )
 
 

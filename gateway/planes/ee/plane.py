@@ -1,4 +1,4 @@
-"""Serving one ee endpoint. The socket is the credential: each belongs to one grant."""
+"""The server of the ee sockets. Each socket belongs to one grant, and is the credential."""
 
 import time
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from gateway.services.memory.service import Memories
 from gateway.system.reasons import Reason
 from gateway.system.sockets import Connection
 
-_FAREWELL_SECONDS = 1
+_SHUTDOWN_REPLY_SECONDS = 1
 _requests = msgspec.json.Decoder(wire.Request)
 _CODES = {
     Reason.INVALID_REQUEST: "daemon_invalid_request",
@@ -57,7 +57,7 @@ def _response(error: GatewayError | None = None) -> wire.Response:
 
 
 class EePlane:
-    """It serves every grant's ee socket."""
+    """The server of every grant's ee socket."""
 
     def __init__(
         self, dispatcher: Dispatcher, memories: Memories, inspector: Inspector | None
@@ -89,7 +89,7 @@ class EePlane:
                 self._statistics[grant.owner].record(method.name, seconds, failed=failed)
                 if method.name == SHUTDOWN and not failed:
                     close_endpoint()  # This task too is cancelled, so the reply is shielded.
-                    with trio.CancelScope(shield=True, relative_deadline=_FAREWELL_SECONDS):
+                    with trio.CancelScope(shield=True, relative_deadline=_SHUTDOWN_REPLY_SECONDS):
                         await channel.send(reply)
                     return False
             await channel.send(reply)

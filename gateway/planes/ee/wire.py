@@ -31,6 +31,8 @@ Paths = Annotated[list[Annotated[str, Meta(min_length=1, max_length=4096)]], Met
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):
+    """The envelope of a request."""
+
     schema: Literal["ee.daemon.request.v1"]
     request_id: Id
     agent_id: Id
@@ -40,11 +42,15 @@ class Request(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Error(msgspec.Struct, forbid_unknown_fields=True):
+    """The code and message of a failed request."""
+
     code: str
     message: str
 
 
 class Response(msgspec.Struct, forbid_unknown_fields=True):
+    """The envelope of a response, with either `result` or `error`."""
+
     schema: Literal["ee.daemon.response.v1"]
     request_id: str
     agent_id: str
@@ -54,14 +60,16 @@ class Response(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Params(msgspec.Struct, forbid_unknown_fields=True, rename="camel"):
-    pass
+    """The base of all parameters, and the parameters of a method that takes none."""
 
 
 class Result(msgspec.Struct, rename="camel", omit_defaults=True):
-    pass
+    """The base of all results."""
 
 
 class MethodInfo(Result):
+    """One method, as `capabilities` lists it."""
+
     name: str
     workspace_bound: bool
     request_schema: str | None = None
@@ -69,12 +77,16 @@ class MethodInfo(Result):
 
 
 class Capabilities(Result):
+    """The result of `capabilities`."""
+
     methods: list[MethodInfo]
     limits: dict[str, int]
     embeddings: Embeddings
 
 
 class WriteParams(Params):
+    """The parameters of `write`."""
+
     content: Content
     kind: NoteKind = "fact"
     tags: Tags = []
@@ -84,34 +96,46 @@ class WriteParams(Params):
 
 
 class Written(Result):
+    """The result of `write`."""
+
     id: str
     created: bool
     missing_anchors: list[str] = []
 
 
 class JournalParams(Params):
+    """The parameters of `write_journal`."""
+
     text: Content
     tags: Tags = []
     idempotency_key: Label | None = None
 
 
 class Journaled(Result):
+    """The result of `write_journal`."""
+
     id: str
     sequence: int
 
 
 class ContextParams(Params):
+    """The parameters of `context`."""
+
     task: Query
     max_tokens: Budget = 2000
     paths: Paths = []
 
 
 class OrientParams(Params):
+    """The parameters of `orient_hook`."""
+
     schema: Literal["ee.daemon.orient_hook.request.v1"]
     max_tokens: Budget = 800
 
 
 class RecallParams(Params):
+    """The parameters of `recall`."""
+
     schema: Literal["ee.daemon.recall.request.v1"]
     paths: Paths = []
     symbols: Annotated[list[Label], Meta(max_length=256)] = []
@@ -123,6 +147,8 @@ class RecallParams(Params):
 
 
 class Packed(Result):
+    """The result of `context`: memories as one text that fits a token budget."""
+
     text: str
     items: list[Memory]
     tokens: int
@@ -132,10 +158,14 @@ class Packed(Result):
 
 
 class MemoryRead(Packed):
+    """The result of `orient_hook` and `recall`."""
+
     schema: Literal["ee.daemon.memory_read.response.v1"]
 
 
 class SearchParams(Params):
+    """The parameters of `search`."""
+
     schema: Literal["ee.daemon.search.request.v2"]
     query: Query
     workspace_path: AbsolutePath
@@ -149,6 +179,8 @@ class SearchParams(Params):
 
 
 class SearchResult(Result):
+    """The result of `search`."""
+
     schema: Literal["ee.daemon.search.response.v3"]
     mode: Mode
     embeddings: Embeddings
@@ -158,6 +190,8 @@ class SearchResult(Result):
 
 
 class MethodStatistics(Result):
+    """The call counts and recent durations of one method."""
+
     count: int
     errors: int
     p50_ms: float
@@ -165,6 +199,8 @@ class MethodStatistics(Result):
 
 
 class Telemetry(Result):
+    """The result of `telemetry`."""
+
     uptime_ms: int
     memories: int
     pending_embeddings: int
@@ -172,4 +208,6 @@ class Telemetry(Result):
 
 
 class Stopping(Result):
+    """The result of `shutdown`."""
+
     stopping: bool
