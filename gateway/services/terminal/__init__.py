@@ -1,1 +1,1 @@
-"""Terminals, on a private tmux server."""
+"""The terminal service: windows, tabs and panes on a private tmux server."""

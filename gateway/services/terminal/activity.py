@@ -1,4 +1,4 @@
-"""Feeding each shell's state machine from its output and processes. A silent pane costs nothing."""
+"""The tracking of each shell's activity, from its pane's output and its processes."""
 
 import os
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from gateway.services.terminal import escapes
 from gateway.services.terminal.events import CommandEnded, Inspected
 from gateway.services.terminal.pane import Pane, PaneRecord, Shell
 from gateway.services.terminal.pane_table import PaneTable
-from gateway.services.terminal.server import ROOT_OPTION, Server
+from gateway.services.terminal.server import ROOT_OPTION, TmuxServer
 from gateway.services.terminal.shell_state import SETTLE_SECONDS, Front, Next
 from gateway.services.terminal.shells import MARK_VARIABLE, is_bare_shell
 from gateway.system import process_trees
@@ -24,18 +24,25 @@ from gateway.system.tmux_protocol import Output
 
 
 class Activity:
-    """It looks at a pane a moment after output, and no more often. `resync` fetches titles."""
+    """The feeder of every shell's `ShellState`, from escape sequences and process inspections.
+
+    A pane is inspected a moment after it prints, and no more often, so a silent pane costs nothing.
+    `resync` is called to fetch a changed title from tmux.
+    """
 
     def __init__(
         self,
         table: PaneTable,
-        server: Server,
+        server: TmuxServer,
         repositories: Repositories,
         tasks: Tasks,
         resync: Callable[[], None],
     ) -> None:
-        self._table, self._server, self._repositories = table, server, repositories
-        self._tasks, self._resync = tasks, resync
+        self._table = table
+        self._server = server
+        self._repositories = repositories
+        self._tasks = tasks
+        self._resync = resync
         self._due: set[Shell] = set()
         self._retitled: set[Shell] = set()
         self._just_started: set[Shell] = set()
@@ -64,22 +71,22 @@ class Activity:
                 next_step = shell.state.prompt_shown(trio.current_time(), status)
                 if front := process_trees.foreground(shell.pane.pid):
                     self.move_to(shell, front.cwd)
-                self._follow(shell, next_step)
+                self._take_step(shell, next_step)
                 self._table.update(shell.pane)
-                self._has_started(shell, is_news=not was_ready)
+                self._finish_launch(shell, became_ready=not was_ready)
 
     async def cancel_line(self, shell: Shell) -> None:
-        """Press Ctrl-C on a line of ours, which the next one would otherwise be added to."""
+        """Press Ctrl-C on a submitted line that did not run, or the next would be added to it."""
         if not shell.has_ended and shell.state.awaits_start:
             with suppress(HostError):  # The pane or tmux has gone, which the next sync will see.
                 await self._server.write(shell.pane.tmux_id, b"\x03")
 
-    def _has_started(self, shell: Shell, *, is_news: bool) -> None:
+    def _finish_launch(self, shell: Shell, *, became_ready: bool) -> None:
         shell.launch_resources.close()
-        if is_news:
+        if became_ready:
             self._table.notify()
 
-    def _follow(self, shell: Shell, next_step: Next) -> None:
+    def _take_step(self, shell: Shell, next_step: Next) -> None:
         if next_step is Next.ANNOUNCE_END:
             self._table.announce(CommandEnded(shell))
         elif next_step is Next.LOOK_AGAIN:
@@ -109,16 +116,17 @@ class Activity:
         if shell in self._retitled:
             self._retitled.remove(shell)
             self._resync()
-        if shell in self._just_started:  # This look may come before the shell has run the program.
+        if shell in self._just_started:  # The shell may not have run the program yet.
             self._just_started.remove(shell)
             self.inspect_soon(shell)
         if shell.has_ended:
             return
-        found, now = process_trees.foreground(shell.pane.pid), trio.current_time()
+        found = process_trees.foreground(shell.pane.pid)
+        now = trio.current_time()
         next_step = shell.state.looked(now, _front(shell, found) if found else None)
         if found and next_step is Next.COUNT_CHILDREN:
             await self._look_closely(shell, found, now)
-        self._follow(shell, next_step)
+        self._take_step(shell, next_step)
         if not shell.has_ended:
             self._table.announce(Inspected(shell))
             self._table.update(shell.pane)
@@ -128,19 +136,20 @@ class Activity:
         childless = len(await trio.to_thread.run_sync(process_trees.tree, found.pid)) == 1
         if shell.has_ended:
             return
-        now_in_front, was_ready = process_trees.foreground(shell.pane.pid), shell.state.ready
+        now_in_front = process_trees.foreground(shell.pane.pid)
+        was_ready = shell.state.ready
         is_nested = now_in_front is not None and _front(shell, now_in_front).is_nested
         next_step = shell.state.looked_closely(at, childless=childless, is_nested=is_nested)
         if not shell.state.busy and not shell.state.reports:
             self.move_to(shell, found.cwd)
-            self._has_started(shell, is_news=not was_ready)
-        self._follow(shell, next_step)
+            self._finish_launch(shell, became_ready=not was_ready)
+        self._take_step(shell, next_step)
 
     async def _store_if_changed(self, shell: Shell) -> None:
         if (record := shell.record()) != shell.stored:
             shell.stored = record
             with suppress(HostError):  # The pane or tmux has gone, which the next sync will see.
-                await self._server.run(storing(shell.pane.tmux_id, record))
+                await self._server.run(store_record_command(shell.pane.tmux_id, record))
 
 
 def _front(shell: Shell, found: process_trees.Foreground) -> Front:
@@ -151,14 +160,15 @@ def _front(shell: Shell, found: process_trees.Foreground) -> Front:
     return Front(None, is_nested, found.asleep)
 
 
-def storing(tmux_id: str, record: PaneRecord) -> list[str]:
+def store_record_command(tmux_id: str, record: PaneRecord) -> list[str]:
     """The tmux command that stores a record. It is in hex: versions differ in what they escape."""
     return ["set-option", "-p", "-t", tmux_id, "@gatewayd_pane", msgspec.json.encode(record).hex()]
 
 
-def marking_root(tmux_id: str, grant: Grant) -> list[str]:
-    """The tmux command that says where a person's new shell starts, beside this pane.
+def set_root_command(tmux_id: str, grant: Grant) -> list[str]:
+    """The tmux command that sets the directory of a shell that a person opens beside this pane.
 
-    That is not where the pane's own shell is: an agent could lead it into a repository of its own.
+    That is the grant's root and not the current directory of the pane's shell: an agent could move
+    its shell into a repository of its own.
     """
     return ["set-option", "-p", "-t", tmux_id, ROOT_OPTION, readable(grant.root.path)]

@@ -1,4 +1,4 @@
-"""Windows, tabs and splits, as one grant sees them."""
+"""The arrangement of windows, tabs and splits, as one grant sees it."""
 
 from gateway.core.authority import Authority
 from gateway.core.errors import NotFound, Refused, invalid_params
@@ -14,7 +14,7 @@ MAX_LABEL_BYTES = 256
 
 
 class Arrangement:
-    """Finding tabs by their place, and moving, naming, zooming and resizing."""
+    """The operations that find a tab by its position, and move, name, zoom or resize things."""
 
     def __init__(self, tmux_sync: TmuxSync) -> None:
         self._tmux_sync, self._table, self._server = tmux_sync, tmux_sync.table, tmux_sync.server
@@ -29,7 +29,7 @@ class Arrangement:
             return None
 
     def focused_pane(self, authority: Authority, window_id: int | None) -> Pane:
-        """That of the window's active tab."""
+        """The focused pane of the window's active tab."""
         tab = last_used(self._table.tabs_of(authority, window_id))
         return self._table.focused_pane(authority, tab)
 
@@ -40,7 +40,7 @@ class Arrangement:
         return tabs[index]
 
     def own_shells(self, authority: Authority, tabs: list[Tab]) -> list[Shell]:
-        """Those that the grant sees in the tabs. Refused if it cannot drive one of them."""
+        """The shells that the grant sees in the tabs. Refused if it cannot drive one of them."""
         visible = (pane for tab in tabs for pane in self._table.visible_panes(authority, tab))
         return [require_own(authority, pane).shell for pane in visible]
 
@@ -50,7 +50,7 @@ class Arrangement:
         self.own_shells(authority, [tab])
 
         async def set_name() -> None:
-            # A new tmux server may have given its id to another.
+            # A new tmux server may have given this tab's id to another tab.
             if tab not in self._table.tabs or not self.own_shells(authority, [tab]):
                 raise NotFound(Reason.TARGET_NOT_FOUND, "the tab has closed")
             await self._server.run(
@@ -76,7 +76,7 @@ class Arrangement:
         await self._tmux_sync.change(move_window)
 
     async def focus(self, shell: Shell, *, keep_zoom: bool) -> None:
-        """The one call that moves the view of a person who is attached."""
+        """Select the shell's pane. No other call moves the view of a person who is attached."""
         pane = shell.pane
         await self._select(
             shell, pane.tab.zoomed and keep_zoom, ["select-window", "-t", pane.tmux_id]

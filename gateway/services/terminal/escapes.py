@@ -1,4 +1,4 @@
-"""Picks the few escape sequences that matter out of a pane's output, however it is split."""
+"""A scanner for the few escape sequences in a pane's output that gatewayd acts on."""
 
 import re
 from collections.abc import Iterator
@@ -14,32 +14,40 @@ _SEQUENCE = re.compile(
 
 
 class CommandStarted(NamedTuple):
+    """The shell integration's report that a command has begun."""
+
     mark: str
 
 
 class PromptShown(NamedTuple):
+    """The shell integration's report that the shell is at its prompt."""
+
     mark: str
     status: int | None  # Of the command before it.
 
 
 class LineRejected(NamedTuple):
-    """The shell could not parse the line, and keeps it for editing."""
+    """The report that the shell could not parse a line, and keeps it for editing."""
 
     mark: str
 
 
 class BracketedPaste(NamedTuple):
+    """A program's switching of bracketed paste mode."""
+
     on: bool
 
 
 class TitleSet(NamedTuple):
-    pass
+    """A program's change of the pane's title."""
 
 
 Sequence = CommandStarted | PromptShown | LineRejected | BracketedPaste | TitleSet
 
 
 class Scanner:
+    """An incremental scanner of one pane's output. A sequence may be split across chunks."""
+
     def __init__(self) -> None:
         self._tail = b""
 

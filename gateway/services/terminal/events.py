@@ -1,4 +1,4 @@
-"""What the terminal service tells its subscribers. They are called at once, and cannot wait."""
+"""The events of the terminal service. Subscribers are called at once, and cannot wait."""
 
 from dataclasses import dataclass
 
@@ -7,26 +7,28 @@ from gateway.services.terminal.pane import Shell
 
 @dataclass(frozen=True)
 class Submitted:
-    """Enter is about to be sent after some text."""
+    """The event that Enter is about to be sent after some text."""
 
     shell: Shell
 
 
 @dataclass(frozen=True)
 class CommandEnded:
+    """The event that the shell's command has ended."""
+
     shell: Shell
 
 
 @dataclass(frozen=True)
 class Inspected:
-    """The shell's pane has printed something, and its processes have just been looked at."""
+    """The event that a pane's processes have been inspected, after it printed something."""
 
     shell: Shell
 
 
 @dataclass(frozen=True)
 class ShellEnded:
-    """Its pane has ended too, unless that was handed over to another grant."""
+    """The event that a shell has ended. So has its pane, unless another grant was given that."""
 
     shell: Shell
 

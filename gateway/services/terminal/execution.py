@@ -11,7 +11,7 @@ from gateway.core.authority import Authority
 from gateway.core.errors import Refused, invalid_params
 from gateway.core.text import CONTROL_CHARACTER, readable
 from gateway.services.sandbox.service import Sandboxes
-from gateway.services.terminal.pane import Planned, Shell
+from gateway.services.terminal.pane import PlannedSandbox, Shell
 from gateway.system.launcher import Launcher, start_failure
 from gateway.system.processes import Finished
 from gateway.system.reasons import Reason
@@ -21,13 +21,15 @@ MAX_ARGV_BYTES = 32768
 
 
 class Executed(NamedTuple):
+    """The result of one `pane.exec`."""
+
     done: Finished
     seconds: float
     execution: dict[str, str]  # Where it ran, in the protocol's words.
 
 
 class Executor:
-    """It serves `pane.exec`."""
+    """The runner of `pane.exec` programs."""
 
     def __init__(self, launcher: Launcher, sandboxes: Sandboxes) -> None:
         self._launcher, self._sandboxes = launcher, sandboxes
@@ -40,30 +42,27 @@ class Executor:
         if not argv[0].strip() or CONTROL_CHARACTER.search(argv[0]):
             raise invalid_params("argv[0] is blank or has a control character")
         shell.require_open()
-        cwd, execution = shell.cwd, {"environment": "host", "cwd": readable(shell.cwd)}
+        cwd = shell.cwd
+        execution = {"environment": "host", "cwd": readable(cwd)}
         if shell.grant.rules.trusted and not os.path.isdir(cwd):
             raise _no_directory(cwd)
         # The program has the pane's rights, so it ends with the pane's grant as well as ours.
         with shell.grant.hold("pane.exec"):
-            surroundings = await self._surroundings(caller.as_descendant(shell.grant), shell)
+            plan = await self._launch_plan(caller.as_descendant(shell.grant), shell)
             await trio.lowlevel.checkpoint_if_cancelled()
             started = time.monotonic()
             try:
-                done = await self._launcher.run(
-                    surroundings, argv, cwd, seconds=seconds, limit=limit
-                )
+                done = await self._launcher.run(plan, argv, cwd, seconds=seconds, limit=limit)
             except OSError as error:
                 raise _not_started(argv, execution, error.strerror) from None
-        if isinstance(surroundings, Sandbox) and (failure := start_failure(done, argv)):
-            raise (
-                _no_directory(cwd)
-                if failure.in_chdir
-                else _not_started(argv, execution, failure.cause)
-            )
+        if isinstance(plan, Sandbox) and (failure := start_failure(done, argv)):
+            if failure.in_chdir:
+                raise _no_directory(cwd)
+            raise _not_started(argv, execution, failure.cause)
         return Executed(done, time.monotonic() - started, execution)
 
-    async def _surroundings(self, holder: Authority, shell: Shell) -> LaunchPlan:
-        """The shell's own plan while that holds: the same files, and no new search for secrets."""
+    async def _launch_plan(self, holder: Authority, shell: Shell) -> LaunchPlan:
+        """The shell's own plan while it is valid: the same files, and no new search for secrets."""
         planned, rules = shell.planned, holder.rules
         if planned and planned.rules is rules and self._sandboxes.make_ready_again(planned.sandbox):
             return planned.sandbox
@@ -71,7 +70,7 @@ class Executor:
             holder, self._sandboxes.environment_of(holder.grant), pane_id=shell.pane.id
         )
         if isinstance(found, Sandbox):
-            shell.planned = Planned(found, rules)
+            shell.planned = PlannedSandbox(found, rules)
         return found
 
 

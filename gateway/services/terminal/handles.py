@@ -19,23 +19,27 @@ from gateway.services.terminal import screen
 from gateway.services.terminal.arrangement import Arrangement
 from gateway.services.terminal.execution import Executed, Executor
 from gateway.services.terminal.keyboard import Key, Keyboard, Typing
-from gateway.services.terminal.lifecycle import PaneLifecycle, busy_with, inherited_directory
+from gateway.services.terminal.lifecycle import (
+    PaneLifecycle,
+    inherited_directory,
+    program_running_in,
+)
 from gateway.services.terminal.pane import Shell
-from gateway.services.terminal.server import Server
+from gateway.services.terminal.server import TmuxServer
 from gateway.services.terminal.shell_state import Run
 from gateway.services.terminal.views import PaneRead, RunOutcome, Snapshot, TaskState, WaitState
 from gateway.services.terminal.waits import Waits
 from gateway.system import process_trees, ttys
 from gateway.system.reasons import Reason
 
-_PLAINLY = Typing()
+_DEFAULT_TYPING = Typing()
 
 
 @dataclass(frozen=True)
-class Parts:
-    """What does the work that handles ask for."""
+class TerminalParts:
+    """The components of the terminal service to which handles pass their work."""
 
-    server: Server
+    server: TmuxServer
     lifecycle: PaneLifecycle
     arrangement: Arrangement
     keyboard: Keyboard
@@ -45,12 +49,12 @@ class Parts:
 
 
 class PaneReader:
-    """A pane that the grant may look at: its own, a descendant's or a sibling's."""
+    """A handle on a pane that the grant may look at: its own, a descendant's or a sibling's."""
 
-    def __init__(self, authority: Authority, shell: Shell, parts: Parts) -> None:
+    def __init__(self, authority: Authority, shell: Shell, parts: TerminalParts) -> None:
         self._authority: Final = authority
         self._parts: Final = parts
-        self.shell: Final = shell  # What terminal events name it by. It offers no way to drive.
+        self.shell: Final = shell  # Identifies the pane in events. It offers no way to drive.
         self.grant: Final[Grant] = shell.grant
         self.id: Final = shell.pane.id
 
@@ -89,18 +93,22 @@ class PaneReader:
             )
 
     def awaited(self) -> AbstractAsyncContextManager[None]:
-        """For a block that waits on the pane. When it ends, the pane's Git work has come out."""
+        """A context for waiting on the pane.
+
+        By the time that it exits, the Git work done in the pane has been brought out of its
+        sandbox.
+        """
         return self._parts.watch.waiting_for(self.grant)
 
 
 class PanePrompter(PaneReader):
-    """A pane that the grant may also type in. For a delegation, that may be a sibling's."""
+    """A handle on a pane that the grant may also type in. For a delegation, even a sibling's."""
 
-    async def prompt(self, text: str, how: Typing = _PLAINLY) -> Snapshot:
+    async def prompt(self, text: str, how: Typing = _DEFAULT_TYPING) -> Snapshot:
         await self._parts.watch.before_command(self.grant)
         return await self._parts.keyboard.prompt(self._authority, self.shell, text, how)
 
-    async def paste(self, text: str, how: Typing = _PLAINLY) -> Snapshot:
+    async def paste(self, text: str, how: Typing = _DEFAULT_TYPING) -> Snapshot:
         await self._parts.watch.before_command(self.grant)
         return await self._parts.keyboard.paste(self._authority, self.shell, text, how)
 
@@ -111,7 +119,7 @@ class PanePrompter(PaneReader):
         return await self._parts.keyboard.confirm(self._authority, self.shell, key, how)
 
     def reads_by_line(self) -> bool:
-        """As a plain program does, and no full-screen one."""
+        """Whether the terminal is in line mode, as for a plain program and no full-screen one."""
         return ttys.reads_by_line(self.shell.pane.tty)
 
     def has_unread_input(self) -> bool:
@@ -119,7 +127,7 @@ class PanePrompter(PaneReader):
 
 
 class PaneControl(PanePrompter):
-    """A pane that the grant may drive: its own or a descendant's."""
+    """A handle on a pane that the grant may drive: its own or a descendant's."""
 
     async def start_run(self, command: str) -> tuple[Run, Snapshot]:
         await self._parts.watch.before_command(self.grant)
@@ -158,7 +166,7 @@ class PaneControl(PanePrompter):
         await self._parts.arrangement.rename(self._authority, self.shell.pane.tab, name)
 
     async def is_busy(self) -> bool:
-        return bool(self.shell.agent or await busy_with(self.shell))
+        return bool(self.shell.agent or await program_running_in(self.shell))
 
     def directory(self) -> str | None:
         """Where the shell is, if the handle's grant may start a program there."""
@@ -180,5 +188,5 @@ class PaneControl(PanePrompter):
         return PaneControl(authority, shell, self._parts)
 
     def as_its_own_grant(self) -> "PaneControl":
-        """The handle that the shell's own grant would have, which lasts as long as that does."""
+        """The same pane under the authority of the shell's grant, valid while that grant lives."""
         return PaneControl(self._authority.as_descendant(self.grant), self.shell, self._parts)

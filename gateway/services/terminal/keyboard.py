@@ -1,4 +1,4 @@
-"""Typing into a pane. Calls on one pane take turns, so their text never mixes."""
+"""Typing into a pane. Calls on one shell hold its `typing_lock`, so their text never mixes."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -29,7 +29,7 @@ _NOT_PASTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
 class Typing(NamedTuple):
-    """How text is typed."""
+    """The options and callbacks for typing one text."""
 
     submit: bool = True
     guard: Callable[[], None] = lambda: None  # May refuse before the text, and again before Enter.
@@ -38,6 +38,8 @@ class Typing(NamedTuple):
 
 
 class Key(NamedTuple):
+    """One key press, with its modifiers."""
+
     name: str
     shift: bool = False
     alt: bool = False
@@ -45,8 +47,8 @@ class Key(NamedTuple):
     is_character: bool = False  # Then `name` is what it types.
 
 
-def key_called(word: str) -> Key:
-    """From what a person writes: `enter`, `ctrl-c`, `shift+tab`, `2` or `y`."""
+def parse_key(word: str) -> Key:
+    """The key for a word that a person writes: `enter`, `ctrl-c`, `shift+tab`, `2` or `y`."""
     if word.lower() == "space" or (len(word) == 1 and word.isprintable()):
         return Key(word if len(word) == 1 else " ", is_character=True)
     *held, name = word.lower().replace("+", "-").replace("ctrl-", "control-").split("-")
@@ -56,7 +58,7 @@ def key_called(word: str) -> Key:
             f"{word!r} is no key; give one character, or a name such as enter, escape, up, down, "
             "left, right, tab, space or ctrl-c"
         )
-    key = Key(name, "shift" in held, "alt" in held, "control" in held)
+    key = Key(name, shift="shift" in held, alt="alt" in held, control="control" in held)
     _encoded(key, application=False)  # Refuse it now, and not after the keys before it.
     return key
 
@@ -79,52 +81,53 @@ def check_paste(text: str) -> None:
 
 
 class Keyboard:
-    """A submit returns the snapshot in which the pane began running. Any later one might already
-    show the end, and a wait after its `state_change_seq` would hang."""
+    """The sender of text, pastes and keys to shells.
+
+    A submit returns the snapshot in which the pane began running. Any later one might already show
+    the end, and a wait after its `state_change_seq` would hang.
+    """
 
     def __init__(self, tmux_sync: TmuxSync) -> None:
-        self._table, self._server, self._activity = (
-            tmux_sync.table,
-            tmux_sync.server,
-            tmux_sync.activity,
-        )
+        self._table = tmux_sync.table
+        self._server = tmux_sync.server
+        self._activity = tmux_sync.activity
 
     async def prompt(self, typist: Authority, shell: Shell, text: str, how: Typing) -> Snapshot:
         check_line(text)
-        async with shell.typing:
-            await self._first_prompt(shell)
-            await _line_editor(shell)
-            await _require_room(shell, len(text.encode()))
+        async with shell.typing_lock:
+            await self._wait_for_first_prompt(shell)
+            await _wait_for_line_editor(shell)
+            await _require_line_fits(shell, len(text.encode()))
             return await self._type(typist, shell, text.encode(), how)
 
     async def paste(self, typist: Authority, shell: Shell, text: str, how: Typing) -> Snapshot:
         check_paste(text)
         body = text.replace("\r\n", "\r").replace("\n", "\r").encode()
-        async with shell.typing:
-            await self._first_prompt(shell)
-            if not shell.state.busy:  # The line editor turns it on just after the prompt's mark.
-                await _printed_until(shell, lambda: shell.state.bracketed_paste)
+        async with shell.typing_lock:
+            await self._wait_for_first_prompt(shell)
+            if not shell.state.busy:  # The line editor turns the mode on just after the prompt.
+                await _watch_output_until(shell, lambda: shell.state.bracketed_paste)
             if not shell.state.bracketed_paste:
                 raise Refused(
                     Reason.UNSAFE_INPUT_MODE, "the program has not turned bracketed paste on"
                 )
             data = b"\x1b[200~" + body + b"\x1b[201~"
-            await _require_room(shell, max(map(len, data.split(b"\r"))))
+            await _require_line_fits(shell, max(map(len, data.split(b"\r"))))
             return await self._type(typist, shell, data, how)
 
     async def press(self, typist: Authority, shell: Shell, key: Key, repeat: int) -> int:
         """Returns the number of bytes sent."""
-        async with shell.typing:
-            await self._first_prompt(shell)
+        async with shell.typing_lock:
+            await self._wait_for_first_prompt(shell)
             query = ["display-message", "-p", "-t", shell.pane.tmux_id, "#{keypad_cursor_flag}"]
             application = await self._server.run(query) == [[b"1"]]
             data = repeat * _encoded(key, application=application)
-            _require_way_in(typist, shell)
+            _require_can_type(typist, shell)
             await self._server.write(shell.pane.tmux_id, data)
         return len(data)
 
-    async def _first_prompt(self, shell: Shell) -> None:
-        """Start-up files can swallow what is typed ahead, so input waits for the shell."""
+    async def _wait_for_first_prompt(self, shell: Shell) -> None:
+        """Wait for the shell's first prompt: start-up files can swallow what is typed ahead."""
         with trio.move_on_after(FIRST_PROMPT_SECONDS):
             await self._table.until(lambda: True if shell.state.ready or shell.has_ended else None)
         shell.require_open()
@@ -132,7 +135,7 @@ class Keyboard:
 
     async def _type(self, typist: Authority, shell: Shell, data: bytes, how: Typing) -> Snapshot:
         tmux_id = shell.pane.tmux_id
-        _require_way_in(typist, shell)
+        _require_can_type(typist, shell)
         how.guard()
         if not how.submit:
             await self._server.write(tmux_id, data)
@@ -140,18 +143,18 @@ class Keyboard:
         if shell.state.busy or shell.agent:
             shell.printed = trio.Event()
             await self._server.write(tmux_id, data)
-            await _echo_settled(shell)
+            await _wait_for_echo(shell)
             if how.before_enter:
                 await how.before_enter()
-            _require_way_in(typist, shell)
+            _require_can_type(typist, shell)
             how.guard()
             data = b""
         return await self._submit(typist, shell, data + b"\r", how)
 
     async def confirm(self, typist: Authority, shell: Shell, key: Key, how: Typing) -> Snapshot:
         """Press the key that ends a dialog, which counts as a submit."""
-        async with shell.typing:
-            _require_way_in(typist, shell)
+        async with shell.typing_lock:
+            _require_can_type(typist, shell)
             how.guard()
             return await self._submit(typist, shell, _encoded(key, application=False), how)
 
@@ -176,15 +179,18 @@ def _encoded(key: Key, *, application: bool) -> bytes:
     )
 
 
-def _require_way_in(typist: Authority, shell: Shell) -> None:
-    """Nothing is awaited between this and the write, so the input reaches this shell or none."""
+def _require_can_type(typist: Authority, shell: Shell) -> None:
+    """Refuse unless both the grant and the shell are live.
+
+    Nothing may be awaited between this and the write, so that the input reaches this shell or none.
+    """
     typist.require_live()
     shell.require_open()
 
 
-async def _require_room(shell: Shell, line_bytes: int) -> None:
+async def _require_line_fits(shell: Shell, line_bytes: int) -> None:
     if line_bytes >= ttys.MAX_CANONICAL_LINE:
-        await _printed_until(shell, lambda: not ttys.reads_by_line(shell.pane.tty))
+        await _watch_output_until(shell, lambda: not ttys.reads_by_line(shell.pane.tty))
         if ttys.reads_by_line(shell.pane.tty):
             raise Refused(
                 Reason.UNSAFE_INPUT_MODE,
@@ -193,24 +199,31 @@ async def _require_room(shell: Shell, line_bytes: int) -> None:
             )
 
 
-async def _line_editor(shell: Shell) -> None:
-    """It takes the terminal after the prompt's mark. What is typed before is echoed twice."""
+async def _wait_for_line_editor(shell: Shell) -> None:
+    """Wait for the shell's line editor, which takes the terminal only after the prompt's mark.
+
+    What is typed before that is echoed twice.
+    """
     state, tty = shell.state, shell.pane.tty
     if state.reports and not (state.busy or shell.agent):
         if state.edits_lines:
-            await _printed_until(shell, lambda: state.busy or not ttys.reads_by_line(tty))
+            await _watch_output_until(shell, lambda: state.busy or not ttys.reads_by_line(tty))
         state.line_editor_seen(on=not ttys.reads_by_line(tty))
 
 
-async def _printed_until(shell: Shell, condition: Callable[[], bool]) -> None:
+async def _watch_output_until(shell: Shell, condition: Callable[[], bool]) -> None:
     with trio.move_on_after(_LINE_EDITOR_SECONDS):
         while not condition():
             shell.printed = trio.Event()
             await shell.printed.wait()
 
 
-async def _echo_settled(shell: Shell) -> None:
-    """Bounded, so that a program which echoes nothing, or never rests, still gets its Enter."""
+async def _wait_for_echo(shell: Shell) -> None:
+    """Wait until the program has echoed the text and gone quiet.
+
+    The wait is bounded, so that a program which echoes nothing, or never stops printing, still gets
+    its Enter.
+    """
     with trio.move_on_after(_ECHO_SECONDS):
         await shell.printed.wait()
         while shell.printed.is_set():

@@ -1,4 +1,7 @@
-"""Keys as xterm sends them. tmux's own `send-keys` would go to copy mode when a person is in it."""
+"""The bytes that xterm sends for each key.
+
+tmux's own `send-keys` is not used: its keys would go to copy mode when a person is in that.
+"""
 
 from gateway.core.errors import invalid_params
 
@@ -13,7 +16,7 @@ NAMES = (*_PLAIN, *_CURSOR, *_FUNCTION, *_NUMBERED, *"abcdefghijklmnopqrstuvwxyz
 
 
 def encode_key(key: str, *, shift: bool, alt: bool, control: bool, application: bool) -> bytes:
-    """`application` is whether the program asked for application cursor keys."""
+    """The bytes of one key. `application` says that the program wants application cursor keys."""
     modifier = 1 + shift + 2 * alt + 4 * control
     if modifier > 1 and (final := (_CURSOR | _FUNCTION | _EDGE).get(key)):
         text = f"\x1b[1;{modifier}{final}"
@@ -24,7 +27,7 @@ def encode_key(key: str, *, shift: bool, alt: bool, control: bool, application: 
     elif key in _NUMBERED:
         text = f"\x1b[{_NUMBERED[key]}" + (f";{modifier}~" if modifier > 1 else "~")
     else:
-        text = "\x1b" * alt + _character(key, shift=shift, control=control)
+        text = ("\x1b" if alt else "") + _character(key, shift=shift, control=control)
     return text.encode()
 
 

@@ -15,6 +15,8 @@ _MAX_CELLS = 400  # Bounds the depth of every walk below.
 
 @dataclass(frozen=True)
 class Leaf:
+    """One pane of a layout, named by its tmux id."""
+
     width: int
     height: int
     pane: str
@@ -22,6 +24,8 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Split:
+    """An area that is divided in two."""
+
     width: int
     height: int
     across: bool  # Left and right, not top and bottom.
@@ -42,13 +46,15 @@ def _extent(node: Node, across: bool) -> int:
 
 
 def _join(across: bool, first: Node, second: Node) -> Split:
-    """One cell between the two is the border."""
+    """A split of the two nodes, with one cell between them for the border."""
     if across:
         return Split(first.width + 1 + second.width, first.height, across, first, second)
     return Split(first.width, first.height + 1 + second.height, across, first, second)
 
 
 class Layout(NamedTuple):
+    """The layout of one tab."""
+
     tree: Node
     is_exact: bool  # Whether tmux has just this tree, and so could be given a changed one.
 
@@ -56,7 +62,8 @@ class Layout(NamedTuple):
 def of_tab(layout: str, panes: Sequence[Leaf]) -> Layout:
     """A tree that has each of the tab's `panes`, whatever tmux's `layout` says.
 
-    Those that float (tmux 3.7) are shown below the rest. So are all, if the string is not known.
+    Floating panes (tmux 3.7) are put below the rest. If the string cannot be parsed, all panes are
+    stacked in that way.
     """
     try:
         tiled = [parse(layout)]
@@ -72,7 +79,7 @@ def of_tab(layout: str, panes: Sequence[Leaf]) -> Layout:
 
 
 def parse(layout: str) -> Node:
-    """The panes that do not float. Raises ValueError."""
+    """The tree of the panes that do not float. Raises ValueError."""
     if layout.count("x") > _MAX_CELLS:
         raise ValueError("the layout has too many cells")
     # Floating panes are listed at the end, in `<…>`, and are among the others too.
@@ -92,17 +99,22 @@ def _parse_cell(layout: str, at: int, floating: Container[str]) -> tuple[Node | 
         raise ValueError(f"no cell at {at} of the layout")
     size = int(cell[1]), int(cell[2])
     if cell[3]:
-        return None if f"%{cell[3]}" in floating else Leaf(*size, f"%{cell[3]}"), cell.end()
-    across, children, at = cell[4] == "{", list[Node](), cell.end() - 1
+        pane = f"%{cell[3]}"
+        leaf = None if pane in floating else Leaf(*size, pane)
+        return leaf, cell.end()
+    across = cell[4] == "{"
+    children: list[Node] = []
+    at = cell.end() - 1
     while at < cell.end() or layout.startswith(",", at):
         child, at = _parse_cell(layout, at + 1, floating)
-        children += [child] if child else []
+        if child:
+            children.append(child)
     if not layout.startswith("}" if across else "]", at):
         raise ValueError("a split of the layout is not closed")
     node = children.pop() if children else None
     while node and children:
         node = _join(across, children.pop(), node)
-    # While a pane is zoomed, nothing else tells that some float.
+    # While a pane is zoomed, this mismatch is the only sign that some panes float.
     if node and (node.width, node.height) != size:
         raise ValueError("the cells of a split do not fill it")
     return node, at + 1
@@ -129,10 +141,10 @@ def leaves(node: Node) -> list[Leaf]:
     return [node] if isinstance(node, Leaf) else leaves(node.first) + leaves(node.second)
 
 
-def _least(node: Node, across: bool) -> int:
+def _minimum_extent(node: Node, across: bool) -> int:
     if isinstance(node, Leaf):
         return 1
-    first, second = _least(node.first, across), _least(node.second, across)
+    first, second = _minimum_extent(node.first, across), _minimum_extent(node.second, across)
     return first + 1 + second if node.across == across else max(first, second)
 
 
@@ -147,12 +159,10 @@ def _stretch(node: Node, across: bool, size: int) -> Node:
 
 def _divide(split: Split, size: int, ratio: float) -> Split:
     across, room = split.across, size - 1
-    share = max(round(room * ratio), _least(split.first, across))
-    share = min(share, room - _least(split.second, across))
-    first, second = (
-        _stretch(split.first, across, share),
-        _stretch(split.second, across, room - share),
-    )
+    share = max(round(room * ratio), _minimum_extent(split.first, across))
+    share = min(share, room - _minimum_extent(split.second, across))
+    first = _stretch(split.first, across, share)
+    second = _stretch(split.second, across, room - share)
     return _join(across, first, second)
 
 

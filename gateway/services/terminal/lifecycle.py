@@ -18,8 +18,8 @@ from gateway.core.text import readable
 from gateway.services.grant_processes import GrantProcesses
 from gateway.services.sandbox.service import Sandboxes, start_directory
 from gateway.services.terminal import layout
-from gateway.services.terminal.activity import storing
-from gateway.services.terminal.pane import NewShell, Pane, PaneRecord, Planned, Shell
+from gateway.services.terminal.activity import store_record_command
+from gateway.services.terminal.pane import NewShell, Pane, PaneRecord, PlannedSandbox, Shell
 from gateway.services.terminal.server import SESSION
 from gateway.services.terminal.shells import SHELLS, ShellCommand, find_shell, integrate
 from gateway.services.terminal.tmux_panes import list_panes
@@ -48,12 +48,15 @@ class _Prepared(NamedTuple):
     record: PaneRecord
     command: ShellCommand
     cwd: str
-    surroundings: LaunchPlan
-    planned: Planned | None
+    plan: LaunchPlan
+    planned: PlannedSandbox | None
 
 
 class PaneLifecycle:
-    """The slow part of a launch, planning its sandbox, comes before tmux's turn is taken."""
+    """The operations that open, split, hand over and close panes.
+
+    The slow part of a launch, planning its sandbox, is done before the tmux lock is taken.
+    """
 
     def __init__(
         self,
@@ -65,37 +68,53 @@ class PaneLifecycle:
         processes: GrantProcesses,
         tasks: Tasks,
     ) -> None:
-        self._settings, self._state, self._tmux_sync = settings, state, tmux_sync
-        self._launcher, self._sandboxes, self._processes = launcher, sandboxes, processes
-        self._table, self._server, self._tasks = tmux_sync.table, tmux_sync.server, tasks
+        self._settings = settings
+        self._state = state
+        self._tmux_sync = tmux_sync
+        self._table = tmux_sync.table
+        self._server = tmux_sync.server
+        self._launcher = launcher
+        self._sandboxes = sandboxes
+        self._processes = processes
+        self._tasks = tasks
 
     async def _prepare(
         self, authority: Authority, cwd: str | None, shell: str | None, pane_id: int | None = None
     ) -> _Prepared:
-        cwd, mark = start_directory(authority, cwd), secrets.token_hex(6)
+        cwd = start_directory(authority, cwd)
+        mark = secrets.token_hex(6)
         program = find_shell(self._settings.programs, shell, self._settings.config.terminal.shell)
         environ = self._sandboxes.environment_of(authority.grant) if authority.rules.trusted else {}
         command = integrate(program, mark, environ)
         pane_id = pane_id or await self._state.next_number("pane")
-        key = authority.grant.record.key
-        record = PaneRecord(pane_id, key, mark, command.integrated, readable(cwd))
-        return _Prepared(authority, record, command, cwd, *await self._plan(authority, pane_id))
+        record = PaneRecord(
+            id=pane_id,
+            grant=authority.grant.record.key,
+            mark=mark,
+            integrated=command.integrated,
+            cwd=readable(cwd),
+        )
+        plan, planned = await self._plan(authority, pane_id)
+        return _Prepared(authority, record, command, cwd, plan, planned)
 
-    async def _plan(self, authority: Authority, pane_id: int) -> tuple[LaunchPlan, Planned | None]:
+    async def _plan(
+        self, authority: Authority, pane_id: int
+    ) -> tuple[LaunchPlan, PlannedSandbox | None]:
         rules = authority.rules
         environ = self._sandboxes.environment_of(authority.grant)
         found = await self._sandboxes.surroundings(authority, environ, pane_id=pane_id)
-        return found, Planned(found, rules) if isinstance(found, Sandbox) else None
+        return found, PlannedSandbox(found, rules) if isinstance(found, Sandbox) else None
 
     async def _start(self, prepared: _Prepared, before: list[list[str]], *after: list[str]) -> str:
         """Start the shell with the tmux command that `before` ends with. Returns the pane's id."""
-        authority, record, shell, cwd, surroundings, planned = prepared
-        while planned and planned.rules is not authority.rules:  # Amended while it waited its turn.
-            surroundings, planned = await self._plan(authority, record.id)
+        authority, record, shell, cwd, plan, planned = prepared
+        # The grant may have been amended while this waited for the tmux lock.
+        while planned and planned.rules is not authority.rules:
+            plan, planned = await self._plan(authority, record.id)
         marked = f"{PANE_VARIABLE}={record.id}"  # Tells our panes from a person's after a crash.
         with ExitStack() as resources:
             command = self._launcher.for_tmux(
-                msgspec.structs.replace(surroundings, env=surroundings.env | shell.env),
+                msgspec.structs.replace(plan, env=plan.env | shell.env),
                 [marked, *shell.argv],
                 cwd,
                 self._processes.records_for(authority),
@@ -112,14 +131,17 @@ class PaneLifecycle:
         return tmux_id.decode()
 
     def _require_room(self, grant: Grant) -> None:
-        """Asked while changing tmux, or calls made at once would all find room."""
+        """Refuse past the pane limits.
+
+        Call it under the tmux lock, or concurrent calls all pass.
+        """
         panes = self._table.panes.values()
         its_own = sum(pane.shell.grant.head is grant.head for pane in panes)
         if len(panes) >= MAX_PANES or its_own >= MAX_PANES_PER_GRANT:
             message = f"at most {MAX_PANES} panes, and {MAX_PANES_PER_GRANT} for one grant"
             raise Refused(Reason.TOO_MANY_PANES, message)
 
-    def _started(self, record: PaneRecord) -> Shell:
+    def _started_shell(self, record: PaneRecord) -> Shell:
         pane = self._table.panes.get(record.id)
         if pane is None or pane.shell.stored.mark != record.mark:
             raise Refused(Reason.ACTION_FAILED, "the shell exited as soon as it started")
@@ -128,7 +150,7 @@ class PaneLifecycle:
     async def open_tab(
         self, authority: Authority, window_id: int | None, cwd: str | None, shell: str | None
     ) -> Shell:
-        """Without `window_id`, in a new window."""
+        """Open a tab with a new shell. Without `window_id`, it is in a new window."""
         prepared = await self._prepare(authority, cwd, shell)
         window = str(window_id or await self._state.next_number("window"))
 
@@ -136,16 +158,8 @@ class PaneLifecycle:
             self._require_room(authority.grant)
             server, is_first = self._server, not self._table.panes
             await server.connect(create=True)
-            words = [
-                "new-window",
-                "-d",
-                "-a",
-                "-t",
-                f"={SESSION}:{{end}}",
-                "-P",
-                "-F",
-                "#{pane_id}",
-            ]
+            last_tab = f"={SESSION}:{{end}}"
+            words = ["new-window", "-d", "-a", "-t", last_tab, "-P", "-F", "#{pane_id}"]
             try:
                 tmux_id = await self._start(prepared, [words])
                 with suppress(TmuxRefused):
@@ -153,9 +167,10 @@ class PaneLifecycle:
                         ["set-option", "-w", "-t", tmux_id, "@gatewayd_window", window]
                     )
             finally:  # A server that was started for a launch that failed must not stay.
-                for row in await list_panes(server) if is_first else ():
-                    if row.is_placeholder:
-                        await server.run(["kill-pane", "-t", row.pane])
+                if is_first:
+                    for row in await list_panes(server):
+                        if row.is_placeholder:
+                            await server.run(["kill-pane", "-t", row.pane])
 
         for attempts_left in reversed(range(_START_ATTEMPTS)):
             try:
@@ -164,7 +179,7 @@ class PaneLifecycle:
             except TmuxGone:  # The server was leaving with its last pane.
                 if not attempts_left:
                     raise
-        return self._started(prepared.record)
+        return self._started_shell(prepared.record)
 
     async def split(self, authority: Authority, source: Shell, *, across: bool) -> Shell:
         prepared = await self._prepare(authority, inherited_directory(authority, source), None)
@@ -176,7 +191,8 @@ class PaneLifecycle:
             self._require_room(authority.grant)
             if len(beside.tab.panes) >= MAX_PANES_PER_TAB:
                 raise Refused(Reason.TOO_MANY_PANES, f"at most {MAX_PANES_PER_TAB} panes in a tab")
-            before, way = beside.tab.layout, "-h" if across else "-v"
+            before = beside.tab.layout
+            way = "-h" if across else "-v"
             words = ["split-window", way, "-t", beside.tmux_id, "-P", "-F", "#{pane_id}"]
             tmux_id = await self._start(prepared, [words])
             if before.is_exact:
@@ -185,7 +201,7 @@ class PaneLifecycle:
                     await self._server.run(["select-layout", "-t", tmux_id, layout.render(tree)])
 
         await self._tmux_sync.change(create)
-        shell = self._started(prepared.record)
+        shell = self._started_shell(prepared.record)
         fit_terminals(shell.pane)
         self._table.activate(shell.pane.tab)
         return shell
@@ -197,28 +213,40 @@ class PaneLifecycle:
 
         async def respawn() -> None:
             async with self._replacing(old):
-                await self._start(prepared, _respawning(pane), *_wiping(pane, prepared.record))
+                await self._start(
+                    prepared, _respawn_commands(pane), *_wipe_commands(pane, prepared.record)
+                )
 
         await self._tmux_sync.change(respawn)
-        return self._started(prepared.record)
+        return self._started_shell(prepared.record)
 
     async def park(self, old: Shell, holder: Authority) -> Shell:
         """End the pane's shell, and keep the pane for `holder` with nothing in it that reads."""
-        pane, cwd = old.pane, readable(holder.root.path)
-        record = PaneRecord(pane.id, holder.grant.record.key, secrets.token_hex(6), False, cwd)
+        pane = old.pane
+        record = PaneRecord(
+            id=pane.id,
+            grant=holder.grant.record.key,
+            mark=secrets.token_hex(6),
+            integrated=False,
+            cwd=readable(holder.root.path),
+        )
 
         async def respawn() -> None:
             async with self._replacing(old):
-                commands = _respawning(pane, "--", *self._server.placeholder())
-                await self._server.run(*commands, *_wiping(pane, record))
+                commands = _respawn_commands(pane, "--", *self._server.placeholder())
+                await self._server.run(*commands, *_wipe_commands(pane, record))
                 self._tmux_sync.expect(pane.tmux_id, NewShell(record, holder.grant))
 
         await self._tmux_sync.change(respawn)
-        return self._started(record)
+        return self._started_shell(record)
 
     @asynccontextmanager
     async def _replacing(self, old: Shell) -> AsyncIterator[None]:
-        """The shell ends before tmux is told, so all of its input is ahead in the queue."""
+        """End `old` for a block that respawns its pane, and kill the pane if the block fails.
+
+        The shell ends before tmux is told, so all of its input is ahead of the respawn in the
+        queue.
+        """
         old.require_open()
         self._tmux_sync.end_shell(old)
         try:
@@ -234,9 +262,9 @@ class PaneLifecycle:
             self._tasks.spawn("closing a pane", self.close, [shell], None)
 
     async def close(self, shells: Sequence[Shell], details: object) -> None:
-        """Refused if one of them is running something."""
+        """Close the shells' panes. Refused if one of them is running something."""
         for shell in shells:
-            if program := await busy_with(shell):
+            if program := await program_running_in(shell):
                 message = f"pane {shell.pane.id} is running {program}; end that first"
                 raise Refused(Reason.CONFIRMATION_REQUIRED, message, details)
 
@@ -262,7 +290,7 @@ def inherited_directory(authority: Authority, source: Shell) -> str | None:
         return None
 
 
-async def busy_with(shell: Shell) -> str | None:
+async def program_running_in(shell: Shell) -> str | None:
     """The name of something that runs in the pane, other than shells and Git."""
     if shell.state.ready:  # Before that it runs only its start-up files.
         for process in (await trio.to_thread.run_sync(process_trees.tree, shell.pane.pid))[1:]:
@@ -277,8 +305,11 @@ def fit_terminals(pane: Pane) -> None:
         ttys.set_size(member.tty, member.width, member.height)
 
 
-def _respawning(pane: Pane, *words: str) -> list[list[str]]:
-    """tmux crashes if it respawns a pane with output still queued for us. A pause drops that."""
+def _respawn_commands(pane: Pane, *words: str) -> list[list[str]]:
+    """The tmux commands that replace the pane's process.
+
+    tmux crashes if it respawns a pane with output still queued for us. A pause drops that output.
+    """
     return [
         ["refresh-client", "-A", f"{pane.tmux_id}:pause"],
         ["refresh-client", "-A", f"{pane.tmux_id}:continue"],
@@ -286,11 +317,14 @@ def _respawning(pane: Pane, *words: str) -> list[list[str]]:
     ]
 
 
-def _wiping(pane: Pane, record: PaneRecord) -> list[list[str]]:
-    """What the last shell showed is not the next grant's to read. It ends by printing the id."""
+def _wipe_commands(pane: Pane, record: PaneRecord) -> list[list[str]]:
+    """The tmux commands that clear the pane, store its new record, and lastly print its id.
+
+    The next grant must not read what the last shell showed.
+    """
     return [
         ["clear-history", "-t", pane.tmux_id],
         ["select-pane", "-t", pane.tmux_id, "-T", ""],
-        storing(pane.tmux_id, record),
+        store_record_command(pane.tmux_id, record),
         ["display-message", "-p", "-t", pane.tmux_id, "#{pane_id}"],
     ]

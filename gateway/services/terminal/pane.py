@@ -21,7 +21,7 @@ from gateway.system.sandbox import Sandbox
 
 
 class PaneRecord(msgspec.Struct, frozen=True):
-    """Kept in a tmux option of the pane, so that it lasts exactly as long as the pane does."""
+    """A pane's stored state. It is kept in a tmux option, to last exactly as long as the pane."""
 
     id: int
     grant: str
@@ -35,6 +35,8 @@ class PaneRecord(msgspec.Struct, frozen=True):
 
 @dataclass(eq=False)
 class Tab:
+    """One tab, which tmux calls a window. `window` is gatewayd's own grouping of tabs."""
+
     tmux_id: str
     window: int
     layout: Layout
@@ -46,7 +48,7 @@ class Tab:
     panes: list["Pane"] = field(default_factory=list)
 
 
-class Planned(NamedTuple):
+class PlannedSandbox(NamedTuple):
     """A sandbox, with the rules that it was planned from."""
 
     sandbox: Sandbox
@@ -54,19 +56,19 @@ class Planned(NamedTuple):
 
 
 class NewShell(NamedTuple):
-    """What a `Shell` is made from."""
+    """The ingredients of a `Shell` that has been started or adopted."""
 
     record: PaneRecord
     grant: Grant
-    planned: Planned | None = None
+    planned: PlannedSandbox | None = None
     launch_resources: ExitStack | None = None  # What its launch needs until the shell has started.
 
 
 class Shell:
-    """One process in a pane, under one grant. A hand-over ends it, and makes another.
+    """One shell process in a pane, under one grant. A hand-over ends it, and makes another.
 
-    Handles hold the shell and not the pane, so input that waits its turn here can never reach the
-    pane's next shell.
+    Handles hold the shell and not the pane, so input that waits for `typing_lock` can never reach
+    the pane's next shell.
     """
 
     def __init__(self, pane: "Pane", new: NewShell) -> None:
@@ -76,10 +78,12 @@ class Shell:
             integrated=new.record.integrated, bracketed_paste=new.record.bracketed_paste
         )
         self.scanner: Final = Scanner()
-        self.typing: Final = trio.StrictFIFOLock()
+        self.typing_lock: Final = trio.StrictFIFOLock()
         self.launch_resources: Final = new.launch_resources or ExitStack()
-        self.stored, self.planned = new.record, new.planned
-        self.cwd, self.branch = new.record.cwd, ""
+        self.stored = new.record  # As last written to tmux.
+        self.planned = new.planned
+        self.cwd = new.record.cwd
+        self.branch = ""
         self.printed = trio.Event()
         self.agent: views.AgentView | None = None
         self.agent_state: views.TaskState = "idle"
@@ -91,7 +95,11 @@ class Shell:
         self.launch_resources.close()
 
     def require_open(self) -> None:
-        """Ask just before each command to tmux, where the pane's id may mean another shell."""
+        """Refuse if the shell has ended.
+
+        Call this just before each command to tmux, where the pane's id may by now mean another
+        shell.
+        """
         pane = self.pane
         if pane.end:
             raise NotFound(Reason.TARGET_NOT_FOUND, f"pane {pane.id} has {pane.end.event}")
@@ -111,14 +119,15 @@ class Shell:
 
 
 class Pane:
-    """A place in a tab. Its id, and its count of state changes, outlast any one shell."""
+    """One terminal in a tab. Its id, and its count of state changes, outlast any one shell."""
 
     def __init__(self, first: NewShell, tmux_id: str, tab: Tab) -> None:
         self.id: Final = first.record.id
         self.tmux_id: Final = tmux_id
         self.tab = tab
         self.shell = Shell(self, first)
-        self.pid, self.tty, self.title = 0, "", ""
+        self.pid = 0
+        self.tty = self.title = ""
         self.width = self.height = 0
         self.task_state: views.TaskState = "idle"
         self.seq = first.record.seq
@@ -131,13 +140,14 @@ class Pane:
         return {"window_id": self.tab.window, "pane_id": self.id}
 
     def refresh_view(self) -> bool:
-        """Returns whether anything that callers see has changed."""
+        """Rebuild `view`. Returns whether anything that callers see has changed."""
         shell = self.shell
         task_state: views.TaskState = "running" if shell.state.busy else "idle"
         if shell.agent:
             task_state = shell.agent_state
         if task_state != self.task_state:
-            self.task_state, self.seq = task_state, self.seq + 1
+            self.task_state = task_state
+            self.seq += 1
         run, before = shell.state.run, self.view
         active: views.ActiveRun | msgspec.UnsetType = UNSET
         if run and not run.outcome:
@@ -154,7 +164,7 @@ class Pane:
             state_change_seq=self.seq,
             agent=shell.agent or UNSET,
             active_run=active,
-            last_run=(run and run.outcome) or UNSET,
+            last_run=run.outcome if run and run.outcome else UNSET,
         )
         return self.view != before
 

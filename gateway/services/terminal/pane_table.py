@@ -1,4 +1,4 @@
-"""All tabs and panes, who may see which, and waiting for them to change."""
+"""The table of all tabs and panes: who may see which, and waiting for them to change."""
 
 import os
 from collections import deque
@@ -26,7 +26,7 @@ MAX_LIFECYCLES = 256
 
 
 class EndedPane(NamedTuple):
-    """All that is kept of one. The pane itself would keep its grant and its tab alive too."""
+    """What is kept of a pane that has ended. A `Pane` would keep its grant and tab alive too."""
 
     end: views.Lifecycle
     state: views.TaskState
@@ -35,7 +35,7 @@ class EndedPane(NamedTuple):
 
 
 class PaneTable:
-    """What tmux holds, as last seen. Only the terminal service touches it."""
+    """The tabs and panes that tmux holds, as last seen. Only the terminal service touches it."""
 
     def __init__(self) -> None:
         self.tabs: list[Tab] = []
@@ -49,7 +49,7 @@ class PaneTable:
         self._uses, self._endings = count(1), count(1)
 
     def require_known(self) -> None:
-        """Or a pane that is running would be reported as gone."""
+        """Refuse until the panes are adopted, or a running pane would be reported as gone."""
         if self.unknown_because:
             raise TmuxGone(self.unknown_because())
 
@@ -60,7 +60,8 @@ class PaneTable:
     def find(self, viewer: Authority, pane_id: int, window_id: int | None = None) -> Pane:
         """A pane that `viewer` may look at."""
         self.require_known()
-        pane, message = self.panes.get(pane_id), f"there is no pane {pane_id}"
+        pane = self.panes.get(pane_id)
+        message = f"there is no pane {pane_id}"
         if pane and not self.sees(viewer, pane):
             raise Hidden(
                 Reason.TARGET_NOT_FOUND, message, Rule("own_panes", subject=f"pane {pane_id}")
@@ -133,7 +134,7 @@ class PaneTable:
         self.notify()
 
     def notify(self) -> None:
-        """Watchers run here and now, so that none misses a state that passes quickly."""
+        """Run the watchers at once, so that none misses a state that passes quickly."""
         for watcher in list(self._watchers):
             watcher()
 
@@ -182,7 +183,7 @@ class PaneTable:
             app_version=__version__,
             protocol_version=1,
             detached_windows=0,
-            windows=[_window(id, windows[id], id == focused) for id in sorted(windows)],
+            windows=[_window_view(id, windows[id], id == focused) for id in sorted(windows)],
             pane_lifecycles=ends or msgspec.UNSET,
         )
 
@@ -206,16 +207,21 @@ def _focused(tab: Tab, panes: list[Pane]) -> Pane:
     return next((pane for pane in panes if pane.tmux_id == tab.focused), panes[0])
 
 
-def _window(window_id: int, tabs: dict[Tab, list[Pane]], focused: bool) -> views.WindowView:
+def _window_view(window_id: int, tabs: dict[Tab, list[Pane]], focused: bool) -> views.WindowView:
     active = last_used(list(tabs))
-    shown = [_tab(index, tab, tabs[tab], tab is active) for index, tab in enumerate(tabs)]
+    shown = [_tab_view(index, tab, tabs[tab], tab is active) for index, tab in enumerate(tabs)]
     current = next(tab for tab in shown if tab.active)
     return views.WindowView(
-        window_id, focused, False, current.index, current.focused_pane_id, shown
+        id=window_id,
+        focused=focused,
+        session_exempt=False,
+        active_tab=current.index,
+        focused_pane_id=current.focused_pane_id,
+        tabs=shown,
     )
 
 
-def _tab(index: int, tab: Tab, panes: list[Pane], active: bool) -> views.TabView:
+def _tab_view(index: int, tab: Tab, panes: list[Pane], active: bool) -> views.TabView:
     focused = _focused(tab, panes)
     return views.TabView(
         index=index,
@@ -225,7 +231,7 @@ def _tab(index: int, tab: Tab, panes: list[Pane], active: bool) -> views.TabView
         bell=tab.bell,
         focused_pane_id=focused.id,
         zoomed_pane_id=focused.id if tab.zoomed and focused.tmux_id == tab.focused else None,
-        layout=_layout(tab.layout.tree, {pane.tmux_id: pane.id for pane in panes}),
+        layout=_layout_view(tab.layout.tree, {pane.tmux_id: pane.id for pane in panes}),
         panes=[
             pane.view if pane is focused else msgspec.structs.replace(pane.view, active=False)
             for pane in panes
@@ -234,11 +240,11 @@ def _tab(index: int, tab: Tab, panes: list[Pane], active: bool) -> views.TabView
     )
 
 
-def _layout(node: Node, ids: dict[str, int]) -> views.PaneLayout | views.SplitLayout | None:
-    """A split with a hidden side is shown as its other side."""
+def _layout_view(node: Node, ids: dict[str, int]) -> views.PaneLayout | views.SplitLayout | None:
+    """The layout of the panes in `ids`. A split with a hidden side is shown as its other side."""
     if isinstance(node, Leaf):
         return views.PaneLayout(ids[node.pane]) if node.pane in ids else None
-    first, second = _layout(node.first, ids), _layout(node.second, ids)
+    first, second = _layout_view(node.first, ids), _layout_view(node.second, ids)
     if first and second:
         return views.SplitLayout(
             "left_right" if node.across else "top_bottom", node.ratio, first, second

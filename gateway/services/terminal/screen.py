@@ -2,7 +2,7 @@
 
 from gateway.core.errors import NotFound
 from gateway.services.terminal.pane import Shell
-from gateway.services.terminal.server import Server
+from gateway.services.terminal.server import TmuxServer
 from gateway.services.terminal.views import PaneRead
 from gateway.system.reasons import Reason
 from gateway.system.tmux import TmuxGone, TmuxRefused
@@ -12,7 +12,7 @@ MAX_TEXT_BYTES = 1 << 20
 _BLANK_ROWS_SCANNED = 200
 
 
-async def read_pane(server: Server, shell: Shell, lines: int) -> PaneRead:
+async def read_pane(server: TmuxServer, shell: Shell, lines: int) -> PaneRead:
     """The last `lines` rows, counted from the bottom of the screen, with wrapped ones joined."""
     pane, height = shell.pane, 0
     while height != pane.height:  # Again, if it was resized under us.
@@ -46,13 +46,13 @@ async def read_pane(server: Server, shell: Shell, lines: int) -> PaneRead:
     )
 
 
-async def last_lines(server: Server, shell: Shell, lines: int) -> tuple[list[str], int]:
+async def last_lines(server: TmuxServer, shell: Shell, lines: int) -> tuple[list[str], int]:
     """The last `lines` lines above the blank rows at the bottom, and how many rows were read."""
     read = await read_pane(server, shell, min(lines + _BLANK_ROWS_SCANNED, MAX_LINES))
     return read.text.rstrip().splitlines()[-lines:], read.returned_lines
 
 
-async def on_view(server: Server, shell: Shell) -> tuple[list[str], str]:
+async def visible_screen(server: TmuxServer, shell: Shell) -> tuple[list[str], str]:
     """The screen's rows, with wrapped ones joined, and the pane's title at the same moment."""
     shell.require_open()
     try:

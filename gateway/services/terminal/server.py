@@ -26,8 +26,8 @@ from gateway.system.tmux_protocol import Notice, Output, Word
 SESSION = "gatewayd"
 PERSON_MARK = "person"  # Of the shells that a person starts while attached.
 # A session needs a window, and a pane's first output is lost unless we are attached already.
-PLACEHOLDER_SECONDS = "59.017"  # It is known by this number.
-FIRST_SESSION = "$0"  # The id of the one that we start the server with.
+PLACEHOLDER_SECONDS = "59.017"  # A placeholder pane is recognised by this number.
+FIRST_SESSION = "$0"  # The id of the session that we start the server with.
 _LEAVING_SECONDS = 2  # What a server may need to exit after its last pane.
 _IN_OWN_SCOPE = ("--user", "--scope", "--quiet", "--collect", "--description=gatewayd's panes")
 ROOT_OPTION = "@gatewayd_root"
@@ -50,18 +50,23 @@ _OPTIONS = {
 }
 
 
-class Server:
-    """Our control connection to it. tmux itself gets no search path that an agent can write."""
+class TmuxServer:
+    """The control connection to the private tmux server.
+
+    tmux itself gets no search path that an agent can write.
+    """
 
     def __init__(
         self, settings: Settings, tasks: Tasks, on_event: Callable[[Output | Notice], None]
     ) -> None:
-        self._settings, self._socket, self._tasks = settings, settings.paths.tmux_socket, tasks
+        self._settings = settings
+        self._socket = settings.paths.tmux_socket
+        self._tasks = tasks
         self._on_event = on_event
         self._client: ControlClient | None = None
         self._process: Identity | None = None
         self._has_looked = False  # For a server that outlived the last daemon.
-        self._program = ""  # That of the client.
+        self._program = ""  # The tmux program that the client runs.
         self._is_configured = False
         self._paste_options = ["-d", "-r"]
         self.escapes_dollars = False
@@ -72,7 +77,7 @@ class Server:
         return self._client is not None and not self._client.gone
 
     def command_line(self, *words: str) -> list[str]:
-        """Its own socket and no config file: the user's tmux is never touched."""
+        """A tmux command line with our socket and no config file, so the user's is untouched."""
         return [self._program, "-u", "-S", str(self._socket), "-f", os.devnull, *words]
 
     def placeholder(self) -> list[str]:
@@ -97,7 +102,10 @@ class Server:
         )
 
     async def write(self, pane: str, data: bytes) -> None:
-        """A pasted buffer arrives exactly, whatever its size and even in copy mode."""
+        """Send input to a pane as a pasted buffer, which arrives exactly, even in copy mode.
+
+        A buffer can also have any size.
+        """
         await self.run(
             ["set-buffer", "-b", SESSION, "--", data],
             ["paste-buffer", *self._paste_options, "-b", SESSION, "-t", pane],
@@ -115,14 +123,17 @@ class Server:
         return self.connected
 
     async def restore_socket(self) -> None:
-        """If it has been deleted under a running server. A second server would hide that one."""
+        """Have a running server make its socket again, if that has been deleted.
+
+        Otherwise a second server would be started, and would hide the first.
+        """
         if not self._has_looked:
             await self._look_for_earlier_server()
         if not is_served(self._socket) and self._process and is_running(self._process):
             await tmux_server.reopen_socket(self._process, self._socket)
 
     async def _look_for_earlier_server(self) -> None:
-        """The last daemon may have had another runtime directory."""
+        """Find the last daemon's server, whose runtime directory may have been another."""
         socket = tmux_server.last_socket(self._settings.paths)
         found = await trio.to_thread.run_sync(tmux_server.started_for, socket)
         if found and not self._has_looked:
@@ -134,9 +145,10 @@ class Server:
         self._process = server = tmux_server.serving(self._socket) or self._process
         if server is None or not is_running(server):
             return
-        for program in self._programs_for(server) if is_served(self._socket) else ():
+        programs = self._programs_for(server) if is_served(self._socket) else []
+        for program in programs:
             client = await self._attach(program, "attach-session", "-E", "-t", f"={SESSION}")
-            if client.has_answered and not self.connected:  # A person may have renamed it.
+            if client.has_answered and not self.connected:  # A person may have renamed the session.
                 client = await self._attach(program, "attach-session", "-E", "-t", FIRST_SESSION)
             if client.has_answered:  # It refuses if our session has ended and another keeps it up.
                 return
@@ -146,7 +158,10 @@ class Server:
         raise TmuxSilent(self.describe_silence())
 
     def _programs_for(self, server: Identity) -> list[str]:
-        """The server's own comes first: after an upgrade, the installed one may hang on it."""
+        """The tmux programs to attach with, the server's own first.
+
+        After an upgrade, the installed one may hang on the older server.
+        """
         installed = self._settings.programs.find("tmux")
         programs = [installed] if installed else []
         if own := tmux_server.program_of(server):
@@ -199,7 +214,7 @@ class Server:
         )
         # Newer versions would show control characters as text.
         escapes = b"S" in b"".join(usage).partition(b"]")[0]
-        self._paste_options = ["-d", "-r", *["-S"] * escapes]
+        self._paste_options = ["-d", "-r", "-S"] if escapes else ["-d", "-r"]
         self.escapes_dollars = version.endswith(b"\\$x")  # As 3.4 does, in all that it prints.
         if re.match(rb"3\.2\D", version):  # It sizes windows for us, as for a screen of 80 by 24.
             terminal = self._settings.config.terminal

@@ -21,12 +21,12 @@ from gateway.services.sandbox.watch import SandboxWatch
 from gateway.services.terminal.arrangement import Arrangement
 from gateway.services.terminal.events import TerminalEvent
 from gateway.services.terminal.execution import Executor
-from gateway.services.terminal.handles import PaneControl, PanePrompter, PaneReader, Parts
+from gateway.services.terminal.handles import PaneControl, PanePrompter, PaneReader, TerminalParts
 from gateway.services.terminal.keyboard import Keyboard
 from gateway.services.terminal.lifecycle import PaneLifecycle
 from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.pane_table import EndedPane, require_own
-from gateway.services.terminal.screen import on_view
+from gateway.services.terminal.screen import visible_screen
 from gateway.services.terminal.server import SESSION
 from gateway.services.terminal.tmux_sync import TmuxSync
 from gateway.services.terminal.views import AgentView, Snapshot, TaskState
@@ -40,13 +40,13 @@ _ANSWER_SECONDS = 5
 
 
 class Window(NamedTuple):
-    """Where a grant may put a new tab. Without an id, that is a new window."""
+    """The window in which a grant may put a new tab. Without an id, that is a new window."""
 
     id: int | None
 
 
 class Observation:
-    """What a subscriber may do with any grant's shells: look at them, and label them."""
+    """A view of every grant's shells, through which a subscriber may read and label them."""
 
     def __init__(self, tmux_sync: TmuxSync) -> None:
         self._tmux_sync, self._table = tmux_sync, tmux_sync.table
@@ -61,13 +61,13 @@ class Observation:
         self._tmux_sync.when_adopted(then)
 
     def shells(self) -> dict[int, Shell]:
-        """By the id of their pane."""
+        """All shells, by the id of their pane."""
         self._table.require_known()
         return {pane_id: pane.shell for pane_id, pane in self._table.panes.items()}
 
     async def screen(self, shell: Shell) -> tuple[list[str], str]:
         """The rows that are on view, without scrollback, and the title that goes with them."""
-        return await on_view(self._tmux_sync.server, shell)
+        return await visible_screen(self._tmux_sync.server, shell)
 
     def inspect_soon(self, shell: Shell) -> None:
         self._tmux_sync.activity.inspect_soon(shell)
@@ -80,9 +80,12 @@ class Observation:
 
 
 class Terminals:
-    """Each method that takes an authority sees only what that grant may."""
+    """The terminal service, which gives out handles on panes.
 
-    def __init__(self, tmux_sync: TmuxSync, parts: Parts) -> None:
+    Each method that takes an authority sees only what that grant may.
+    """
+
+    def __init__(self, tmux_sync: TmuxSync, parts: TerminalParts) -> None:
         self._tmux_sync, self._table, self._parts = tmux_sync, tmux_sync.table, parts
         self._arrangement = parts.arrangement
 
@@ -90,7 +93,7 @@ class Terminals:
         return PaneReader(viewer, self._table.find(viewer, pane_id, window_id).shell, self._parts)
 
     def prompter(self, delegator: Authority, pane_id: int) -> PanePrompter:
-        """Only for a delegation, which is the one thing that a sibling may type."""
+        """A handle for typing a delegation, which is the one thing that a sibling may type."""
         return PanePrompter(delegator, self._table.find(delegator, pane_id).shell, self._parts)
 
     def control(
@@ -107,12 +110,12 @@ class Terminals:
         return next((p for p in self._table.ended_panes(viewer) if p.end.pane_id == pane_id), None)
 
     def workspace_owner_of(self, pane_id: int) -> Grant:
-        """For the admin socket, where a pane's id is all that names the workspace."""
+        """The owner of a pane's workspace, for admin calls that name only the pane."""
         if pane := self._table.panes.get(pane_id):
             return pane.shell.grant.owner
         raise NotFound(Reason.TARGET_NOT_FOUND, f"there is no pane {pane_id}")
 
-    def very_own(self, authority: Authority, pane_id: int) -> PaneReader:
+    def own_pane_reader(self, authority: Authority, pane_id: int) -> PaneReader:
         """A pane of the grant itself, and not of a descendant."""
         pane = self.reader(authority, pane_id)
         if pane.grant is not authority.grant:
@@ -121,7 +124,7 @@ class Terminals:
         return pane
 
     def has_panes(self, grant: Grant) -> bool:
-        """Or may have, while tmux has not said."""
+        """Whether the grant or a descendant has a pane. True too until the panes are adopted."""
         holders = (pane.shell.grant for pane in self._table.panes.values())
         return bool(self._table.unknown_because) or any(map(grant.governs, holders))
 
@@ -143,7 +146,7 @@ class Terminals:
     async def new_tab_in(
         self, window: Window, holder: Authority, cwd: str | None, shell: str | None = None
     ) -> PaneControl:
-        """The window may have been found for an ancestor, and may have closed since."""
+        """Open a tab in `window`, which may have been found for an ancestor, or have closed."""
         started = await self._parts.lifecycle.open_tab(holder, window.id, cwd, shell)
         self._table.activate(started.pane.tab)
         return PaneControl(holder, started, self._parts)
@@ -226,11 +229,11 @@ async def open_terminals(
     watch: SandboxWatch,
     processes: GrantProcesses,
 ) -> AsyncIterator[Terminals]:
-    """It adopts the panes that outlived the last daemon, and at the end leaves them running."""
+    """Run the service. It adopts the last daemon's panes, and at the end leaves all running."""
     async with open_tasks(log) as tasks:
         tmux_sync = TmuxSync(settings, registry, state, repositories, processes, tasks)
         keyboard = Keyboard(tmux_sync)
-        parts = Parts(
+        parts = TerminalParts(
             server=tmux_sync.server,
             lifecycle=PaneLifecycle(
                 settings, state, tmux_sync, launcher, sandboxes, processes, tasks

@@ -44,7 +44,7 @@ class Front(NamedTuple):
 
 
 class Next(Enum):
-    """What the caller must do after a look."""
+    """The step that the caller must take after reporting a prompt or an inspection."""
 
     NOTHING = auto()
     LOOK_AGAIN = auto()
@@ -53,6 +53,8 @@ class Next(Enum):
 
 
 class ShellState:
+    """The state machine of one shell. The module's docstring has the diagram."""
+
     def __init__(self, *, integrated: bool, bracketed_paste: bool = False) -> None:
         self.integrated: Final = integrated
         self._ready = not integrated
@@ -72,7 +74,7 @@ class ShellState:
 
     @property
     def busy(self) -> bool:
-        """From a submit, or a command's start, until its end."""
+        """True from a submit, or a command's start, until the command's end."""
         return self._busy
 
     @property
@@ -100,7 +102,7 @@ class ShellState:
 
     @property
     def run(self) -> Run | None:
-        """The latest, ended or not."""
+        """The latest run, ended or not."""
         return self._run
 
     @property
@@ -111,7 +113,9 @@ class ShellState:
     # What the caller did.
 
     def submitted(self, now: float, run: Run | None = None) -> None:
-        self._busy, self._in_doubt_since, self._submitted_at = True, None, now
+        self._busy = True
+        self._in_doubt_since = None
+        self._submitted_at = now
         self._run = run or self._run
 
     def enter_arrived(self, now: float) -> None:
@@ -135,7 +139,8 @@ class ShellState:
             self._run.started = True
 
     def prompt_shown(self, now: float, status: int | None) -> Next:
-        had_started, self._ready = self._started, True
+        had_started = self._started
+        self._ready = True
         if self._busy and not self._started and not self._nested:
             self._in_doubt_since = now
         else:
@@ -145,7 +150,7 @@ class ShellState:
     # What was seen of its processes.
 
     def adopted(self, front: Front | None) -> None:
-        """The shell outlived a daemon, so its marks were missed."""
+        """Guess the state of a shell that outlived a daemon, and whose marks were missed."""
         self._ready = True
         if front and front.program is None:
             self._nested = front.is_nested
@@ -169,30 +174,41 @@ class ShellState:
         return Next.NOTHING
 
     def looked_closely(self, looked_at: float, *, childless: bool, is_nested: bool) -> Next:
-        """For a shell without marks that was asleep in front at `looked_at`."""
+        """Take the count of children of a shell without marks that was asleep at `looked_at`."""
         if looked_at - self._submitted_at < SETTLE_SECONDS:  # A line was submitted meanwhile.
             return Next.LOOK_AGAIN
-        if not childless or (self.integrated and not is_nested):  # Or it has exited meanwhile.
+        # Either it is running something, or the nested shell has exited meanwhile.
+        if not childless or (self.integrated and not is_nested):
             return Next.NOTHING
         was_busy = self._busy
         self._end_command(None, "exit_code_not_reported")
-        # If the start-up files ran this shell, no first prompt will come.
-        self._nested, self._ready = self.integrated, True
+        self._nested = self.integrated
+        self._ready = True  # If the start-up files ran this shell, no first prompt will come.
         return Next.ANNOUNCE_END if was_busy else Next.NOTHING
 
     def gone(self) -> None:
         self._end_command(None, "pane_or_run_disappeared")
 
     def _end_command(self, status: int | None, unknown_because: str) -> None:
-        """An exit code that is not known is never passed off as 0."""
+        """Go back to idle, and settle the run. An unknown exit code is never passed off as 0."""
         self._busy = self._started = self._nested = False
         self._in_doubt_since = self._program = None
-        run, self._status = self._run, status
+        self._status = status
+        run = self._run
         if run is None or run.outcome:
             return
         if status is None:
-            run.outcome = RunOutcome(run.id, "unavailable", None, "unavailable", unknown_because)
+            run.outcome = RunOutcome(
+                run_id=run.id,
+                state="unavailable",
+                exit_code=None,
+                exit_code_capability="unavailable",
+                unavailable_reason=unknown_because,
+            )
         else:
             run.outcome = RunOutcome(
-                run.id, "failed" if status else "finished", status, "supported"
+                run_id=run.id,
+                state="failed" if status else "finished",
+                exit_code=status,
+                exit_code_capability="supported",
             )

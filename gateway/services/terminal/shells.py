@@ -15,13 +15,15 @@ INTEGRATION = Path(__file__).resolve().parent / "integration"
 
 
 class ShellCommand(NamedTuple):
+    """The command that starts a shell, and whether that loads the shell integration."""
+
     argv: list[str]
     env: dict[str, str]
     integrated: bool
 
 
 def find_shell(programs: Programs, wanted: str | None, default: str) -> str:
-    """A client may name a shell, never a path or a command line."""
+    """The path of the wanted shell. A client may give a name, never a path or a command line."""
     default = default or os.environ.get("SHELL") or "bash"
     name = default if wanted in (None, os.path.basename(default)) else wanted
     if name and (name == default or name in SHELLS) and (found := programs.find(name)):
@@ -33,7 +35,10 @@ def find_shell(programs: Programs, wanted: str | None, default: str) -> str:
 
 
 def integrate(program: str, mark: str, environ: Mapping[str, str]) -> ShellCommand:
-    """The shell repeats `mark` in its reports, so that no program's output passes for one."""
+    """The command that starts `program` with the shell integration, if there is one for it.
+
+    The shell repeats `mark` in its reports, so that no program's output passes for one.
+    """
     env = {MARK_VARIABLE: mark}
     match os.path.basename(program):
         case "bash":

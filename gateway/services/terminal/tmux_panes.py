@@ -1,16 +1,18 @@
-"""Asking tmux what panes it has."""
+"""The listing of panes that tmux gives, and the format that asks for it."""
 
 import re
 import secrets
 
 import msgspec
 
-from gateway.services.terminal.server import FIRST_SESSION, PLACEHOLDER_SECONDS, SESSION, Server
+from gateway.services.terminal.server import FIRST_SESSION, PLACEHOLDER_SECONDS, SESSION, TmuxServer
 from gateway.system.paths import PANE_VARIABLE
 from gateway.system.tmux import TmuxRefused
 
 
 class Row(msgspec.Struct):
+    """One pane as tmux lists it. The fields are in the order of `_FORMATS`."""
+
     pane: str
     pid: int
     tty: str
@@ -31,13 +33,22 @@ class Row(msgspec.Struct):
 
 
 _FORMATS = (
-    *("#{pane_id}", "#{pane_pid}", "#{pane_tty}", "#{pane_width}", "#{pane_height}"),
-    *("#{pane_active}", "#{@gatewayd_pane}"),
+    "#{pane_id}",
+    "#{pane_pid}",
+    "#{pane_tty}",
+    "#{pane_width}",
+    "#{pane_height}",
+    "#{pane_active}",
+    "#{@gatewayd_pane}",
     f"#{{m:*{PANE_VARIABLE}=*,#{{pane_start_command}}}}",
     f"#{{m:*sleep* {PLACEHOLDER_SECONDS},#{{pane_start_command}}}}",
     "#{?#{==:#{pane_title},#{host}},,#{pane_title}}",
-    *("#{window_id}", "#{@gatewayd_window}", "#{window_layout}", "#{window_active}"),
-    *("#{window_zoomed_flag}", "#{window_bell_flag}"),
+    "#{window_id}",
+    "#{@gatewayd_window}",
+    "#{window_layout}",
+    "#{window_active}",
+    "#{window_zoomed_flag}",
+    "#{window_bell_flag}",
     # A person's own renaming turns the automatic name off.
     "#{?automatic-rename,#{@gatewayd_name},#{window_name}}",
 )
@@ -46,7 +57,7 @@ _ESCAPED_DOLLAR = re.compile(rb"\\\$(?=[A-Za-z_{])")
 _FORMAT = _SEPARATOR.join(_FORMATS)
 
 
-async def list_panes(server: Server) -> list[Row]:
+async def list_panes(server: TmuxServer) -> list[Row]:
     listing = ["list-panes", "-s", "-t", f"={SESSION}:", "-F", _FORMAT]
     try:
         (lines,) = await server.run(listing)

@@ -1,4 +1,4 @@
-"""Keeps the world the same as tmux, which a person may change at any time."""
+"""Keeping the pane table the same as tmux, which a person may change at any time."""
 
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
@@ -18,11 +18,11 @@ from gateway.core.tasks import Tasks
 from gateway.services.grant_processes import GrantProcesses
 from gateway.services.repo.service import Repositories
 from gateway.services.terminal import layout
-from gateway.services.terminal.activity import Activity, marking_root, storing
+from gateway.services.terminal.activity import Activity, set_root_command, store_record_command
 from gateway.services.terminal.events import ShellEnded
 from gateway.services.terminal.pane import NewShell, Pane, PaneRecord, Shell, Tab
 from gateway.services.terminal.pane_table import PaneTable, last_used
-from gateway.services.terminal.server import PERSON_MARK, Server
+from gateway.services.terminal.server import PERSON_MARK, TmuxServer
 from gateway.services.terminal.tmux_panes import Row, list_panes
 from gateway.system.kill import Targets, end_processes
 from gateway.system.process_identity import identify
@@ -37,7 +37,11 @@ _IRRELEVANT = ("%begin", "%end", "%paste-buffer", "%pane-mode", "%client")
 
 
 class TmuxSync(Follower):
-    """It makes one change to tmux at a time, and takes in whatever tmux then shows."""
+    """The synchronizer of the `PaneTable` with tmux.
+
+    It makes one change to tmux at a time, under the tmux lock, and then reads back whatever tmux
+    shows.
+    """
 
     def __init__(
         self,
@@ -48,18 +52,20 @@ class TmuxSync(Follower):
         processes: GrantProcesses,
         tasks: Tasks,
     ) -> None:
-        self._registry, self._state, self._processes = registry, state, processes
+        self._registry = registry
+        self._state = state
+        self._processes = processes
         self._tasks = tasks
         self.table = PaneTable()
-        self.server = Server(settings, tasks, self._on_event)
+        self.server = TmuxServer(settings, tasks, self._on_event)
         self.activity = Activity(self.table, self.server, repositories, tasks, self._sync_soon)
         self._by_tmux_id: dict[str, Pane] = {}
         self._expected: dict[str, NewShell] = {}
         # What a shell printed before we knew of it.
-        self._early: defaultdict[str, deque[Output]] = defaultdict(
+        self._early_output: defaultdict[str, deque[Output]] = defaultdict(
             lambda: deque(maxlen=_EARLY_OUTPUTS)
         )
-        self._turn = trio.Semaphore(1)  # Unlike a lock, it can pass to another task.
+        self._lock = trio.Semaphore(1)  # Unlike a `trio.Lock`, another task can release it.
         self._sync_due = False
         self._after_adoption: list[Callable[[], None]] = []
         self._current_tab = ""
@@ -72,7 +78,7 @@ class TmuxSync(Follower):
         elif (pane := self._by_tmux_id.get(event.pane)) and not pane.shell.has_ended:
             self.activity.on_output(pane.shell, event)
         else:
-            self._early[event.pane].append(event)
+            self._early_output[event.pane].append(event)
 
     def _sync_soon(self) -> None:
         if not self._sync_due:
@@ -80,7 +86,7 @@ class TmuxSync(Follower):
             self._tasks.spawn("following tmux", self._sync_in_background)
 
     async def _sync_in_background(self) -> None:
-        async with self._turn:
+        async with self._lock:
             self._sync_due = False
             await self.sync()
 
@@ -90,7 +96,8 @@ class TmuxSync(Follower):
         If tmux fails or is slow, the daemon starts without them. Calls about panes are then
         refused with the cause, until tmux answers.
         """
-        self.table.unknown_because, tried = self.server.describe_silence, trio.Event()
+        self.table.unknown_because = self.server.describe_silence
+        tried = trio.Event()
 
         async def first_sync() -> None:
             try:
@@ -114,7 +121,7 @@ class TmuxSync(Follower):
             then()
 
     async def refresh(self) -> None:
-        await self._in_turn(self.sync)
+        await self._with_lock(self.sync)
 
     async def change(self, work: Callable[[], Awaitable[T]]) -> T:
         """Change tmux, then take in the result.
@@ -131,18 +138,18 @@ class TmuxSync(Follower):
             finally:
                 await self.sync()
 
-        return await self._in_turn(change_and_sync)
+        return await self._with_lock(change_and_sync)
 
-    async def _in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def _with_lock(self, work: Callable[[], Awaitable[T]]) -> T:
         async def run() -> T:
             try:
                 return await work()
             finally:
-                self._turn.release()
+                self._lock.release()
 
-        if not self._turn.value:  # The adoption may be what holds it.
+        if not self._lock.value:  # The adoption may be what holds it.
             self.table.require_known()
-        await self._turn.acquire()
+        await self._lock.acquire()
         return await self._tasks.see_through("changing tmux", run)
 
     def expect(self, tmux_id: str, shell: NewShell) -> None:
@@ -150,13 +157,13 @@ class TmuxSync(Follower):
         self._expected[tmux_id] = shell
 
     def end_shell(self, shell: Shell) -> None:
-        """From now on no handle of it works. Its pane is about to get another."""
+        """End a shell whose pane is about to get another. From now on no handle on it works."""
         shell.end()
         self.table.announce(ShellEnded(shell))
         self.table.notify()
 
     def cut_off(self, grant: Grant) -> Tally:
-        """Its panes are gone from now on. tmux will find that they are, once they are killed."""
+        """Drop an ended grant's panes from the table. tmux loses them once they are killed."""
         panes = [pane for pane in self.table.panes.values() if pane.shell.grant is grant]
         for pane in panes:
             self.table.remove(pane)
@@ -166,13 +173,13 @@ class TmuxSync(Follower):
         return Tally(panes=len(panes))
 
     def ignore_next_selection(self) -> None:
-        """For a command that makes tmux change its current tab as a side effect."""
+        """Do not count tmux's next change of current tab, a side effect, as a person's choice."""
         self._current_tab = "moved"
 
     async def sync(self) -> None:
-        """Only within `change`, or with the turn held."""
+        """Update the table from tmux. Call it only within `change`, or with the lock held."""
         try:
-            await self._take_in_all()
+            await self._read_all_panes()
         except Exception as error:
             if self.table.unknown_because:
                 self.table.unknown_because = partial(str, explain(error))
@@ -181,7 +188,7 @@ class TmuxSync(Follower):
         while self._after_adoption:
             self._after_adoption.pop(0)()
 
-    async def _take_in_all(self) -> None:
+    async def _read_all_panes(self) -> None:
         rows = await self._rows()
         known = {pane.tmux_id: pane for pane in self.table.panes.values()}
         tabs = {tab.tmux_id: tab for tab in self.table.tabs}
@@ -190,20 +197,21 @@ class TmuxSync(Follower):
             # A pane that is parked has a record, and a session's first window has none.
             if row.pane not in known and (row.record or not row.is_placeholder):
                 with suppress(TmuxGone, TmuxRefused):  # It has gone again.
-                    if pane := await self._take_in(row, tabs):
+                    if pane := await self._pane_for(row, tabs):
                         fresh[row.pane] = pane
             elif row.pane in known and row.tab not in tabs:  # A person broke it out.
                 await self._make_tab(row, known[row.pane].tab.window, tabs)
         self._apply(rows, known | fresh, tabs)
 
     async def _rows(self) -> list[Row]:
-        for _ in range(2):  # Only our client may have been ended.
+        for _ in range(2):  # If only our client was ended, the second try attaches again.
             with suppress(TmuxGone, TmuxRefused):
                 is_there = await self.server.connect(create=False)
                 return await list_panes(self.server) if is_there else []
         return []
 
-    async def _take_in(self, row: Row, tabs: dict[str, Tab]) -> Pane | None:
+    async def _pane_for(self, row: Row, tabs: dict[str, Tab]) -> Pane | None:
+        """The `Pane` for a row that is not in the table. A pane of no live grant is killed."""
         neighbours = tabs[row.tab].panes if row.tab in tabs else []
         last = last_used(self.table.tabs) if self.table.tabs else None
         new = self._expected.get(row.pane)
@@ -227,25 +235,33 @@ class TmuxSync(Follower):
             or new.grant.ended
             or any(p.end.pane_id == new.record.id for p in self.table.ended)
         ):
-            with trio.move_on_after(_STRAY_SECONDS):  # Everyone's turn at tmux is waiting.
+            with trio.move_on_after(_STRAY_SECONDS):  # Everyone else is waiting for the lock.
                 await end_processes(Targets(identify([row.pid])))
             await self.server.run(["kill-pane", "-t", row.pane])
             return None
         if row.tab not in tabs:
-            window = int(row.window) if row.window.isdigit() else last.window if last else 0
+            window = last.window if last else 0
+            if row.window.isdigit():
+                window = int(row.window)
             await self._make_tab(row, window or await self._state.next_number("window"), tabs)
         pane = Pane(new, row.pane, tabs[row.tab])
         pane.pid = row.pid
         if not row.record:
-            await self.server.run(storing(row.pane, new.record), marking_root(row.pane, new.grant))
+            await self.server.run(
+                store_record_command(row.pane, new.record), set_root_command(row.pane, new.grant)
+            )
         elif row.pane not in self._expected:
             self.activity.adopt(pane)
         return pane
 
     async def _record_for_person(self, owner: Grant) -> PaneRecord:
-        pane_id = await self._state.next_number("pane")
-        integrated = self.server.default_shell_is_integrated
-        return PaneRecord(pane_id, owner.record.key, PERSON_MARK, integrated, owner.root.path)
+        return PaneRecord(
+            id=await self._state.next_number("pane"),
+            grant=owner.record.key,
+            mark=PERSON_MARK,
+            integrated=self.server.default_shell_is_integrated,
+            cwd=owner.root.path,
+        )
 
     async def _make_tab(self, row: Row, window: int, tabs: dict[str, Tab]) -> None:
         tabs[row.tab] = Tab(row.tab, window, _layout_of([row]))
@@ -256,7 +272,7 @@ class TmuxSync(Follower):
                 )
 
     def _apply(self, rows: list[Row], panes: dict[str, Pane], tabs: dict[str, Tab]) -> None:
-        """Not async, so that nobody sees the world half changed."""
+        """Write the rows into the table. Not async, so that nobody sees it half changed."""
         table = self.table
         for tmux_id in self._expected.keys() & panes.keys():
             pane, new = panes[tmux_id], self._expected[tmux_id]
@@ -268,7 +284,8 @@ class TmuxSync(Follower):
             self._sync_soon()
         rows = [row for row in rows if row.pane in alive]
         shape = [(r.pane, r.tab, r.layout, r.focused, r.zoomed, r.bell, r.name) for r in rows]
-        changed, self._shape = shape != self._shape, shape
+        changed = shape != self._shape
+        self._shape = shape
         if changed:
             self._arrange(rows, panes, tabs)
         self._by_tmux_id = {row.pane: panes[row.pane] for row in rows}
@@ -293,15 +310,17 @@ class TmuxSync(Follower):
             if current and (not self._current_tab or any(r.tab == self._current_tab for r in rows)):
                 table.activate(tabs[current])
             self._current_tab = current
-        while self._expected:  # It ended before we knew it.
+        while self._expected:  # These shells ended before a sync saw them.
             if resources := self._expected.popitem()[1].launch_resources:
                 resources.close()
-        for tmux_id in [key for key in self._early if key in self._by_tmux_id]:
-            for output in self._early.pop(tmux_id):
+        for tmux_id in [key for key in self._early_output if key in self._by_tmux_id]:
+            for output in self._early_output.pop(tmux_id):
                 self.activity.on_output(self._by_tmux_id[tmux_id].shell, output)
         newest = max((int(row.pane[1:]) for row in rows), default=None)
-        for tmux_id in [key for key in self._early if newest is None or int(key[1:]) < newest]:
-            del self._early[tmux_id]  # It ended before we knew it.
+        for tmux_id in [
+            key for key in self._early_output if newest is None or int(key[1:]) < newest
+        ]:
+            del self._early_output[tmux_id]  # The pane ended before a sync saw it.
 
     def _arrange(self, rows: list[Row], panes: dict[str, Pane], tabs: dict[str, Tab]) -> None:
         self.table.tabs = []
@@ -321,5 +340,5 @@ class TmuxSync(Follower):
 
 
 def _layout_of(rows: list[Row]) -> layout.Layout:
-    """Of the tab that has these panes."""
+    """The layout of the tab that has these panes."""
     return layout.of_tab(rows[0].layout, [layout.Leaf(r.width, r.height, r.pane) for r in rows])

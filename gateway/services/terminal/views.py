@@ -1,4 +1,4 @@
-"""What callers are shown of the terminals. A field that is UNSET is left out."""
+"""The structs in which callers are shown the terminals. A field that is UNSET is left out."""
 
 from typing import Annotated, Literal
 
@@ -14,10 +14,12 @@ Serial = Annotated[int, Meta(ge=1)]
 
 
 class View(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+    """The base of the immutable structs that callers are shown."""
 
 
 class AgentView(View, frozen=True):
+    """The agent that is running in a pane."""
+
     kind: str
     display_name: str
     session_id: str | None
@@ -31,11 +33,15 @@ class AgentView(View, frozen=True):
 
 
 class ActiveRun(View, frozen=True):
+    """A command that has been submitted and has not ended."""
+
     run_id: Serial
     phase: Literal["submitted", "started"]
 
 
 class RunOutcome(View, frozen=True):
+    """The end of a command, with its exit code if that is known."""
+
     run_id: Serial
     state: Literal["finished", "failed", "unavailable"]
     exit_code: int | None
@@ -44,6 +50,8 @@ class RunOutcome(View, frozen=True):
 
 
 class PaneView(View, frozen=True):
+    """One pane of a snapshot."""
+
     id: Serial
     active: bool
     title: str
@@ -59,10 +67,14 @@ class PaneView(View, frozen=True):
 
 
 class PaneLayout(View, frozen=True, tag="pane"):
+    """A leaf of a tab's layout."""
+
     pane_id: Serial
 
 
 class SplitLayout(View, frozen=True, tag="split"):
+    """An area of a tab that is divided in two."""
+
     direction: Direction
     ratio: Annotated[float, Meta(ge=0, le=1)]
     first: "PaneLayout | SplitLayout"
@@ -70,6 +82,8 @@ class SplitLayout(View, frozen=True, tag="split"):
 
 
 class TabView(View, frozen=True):
+    """One tab of a snapshot."""
+
     index: int
     active: bool
     label: str
@@ -82,6 +96,8 @@ class TabView(View, frozen=True):
 
 
 class WindowView(View, frozen=True):
+    """One window of a snapshot."""
+
     id: Serial
     focused: bool
     session_exempt: bool
@@ -91,6 +107,8 @@ class WindowView(View, frozen=True):
 
 
 class Lifecycle(View, frozen=True):
+    """The end of a pane."""
+
     sequence: Serial
     window_id: Serial
     pane_id: Serial
@@ -98,6 +116,8 @@ class Lifecycle(View, frozen=True):
 
 
 class Snapshot(View, frozen=True):
+    """All the windows, tabs and panes that one grant sees, at one revision."""
+
     revision: Serial
     process_id: int
     app_version: str
@@ -112,6 +132,8 @@ class Snapshot(View, frozen=True):
 
 
 class PaneRead(View, frozen=True):
+    """The text at the bottom of a pane."""
+
     window_id: Serial
     pane_id: Serial
     text: str
@@ -124,6 +146,8 @@ class PaneRead(View, frozen=True):
 
 
 class ProcessView(View, frozen=True):
+    """One process in a pane."""
+
     pid: int
     parent_pid: int | None
     executable: str

@@ -38,11 +38,14 @@ def has_ended(end: Lifecycle) -> Refused:
 
 
 class Waits:
-    """Everything that waits on the world."""
+    """The operations that wait for the `PaneTable` to change."""
 
     def __init__(self, tmux_sync: TmuxSync, keyboard: Keyboard) -> None:
-        self._table, self._server, self._keyboard = tmux_sync.table, tmux_sync.server, keyboard
-        self._activity, self._run_ids = tmux_sync.activity, count(1)
+        self._table = tmux_sync.table
+        self._server = tmux_sync.server
+        self._activity = tmux_sync.activity
+        self._keyboard = keyboard
+        self._run_ids = count(1)
 
     async def for_state(
         self,
@@ -52,7 +55,7 @@ class Waits:
         after_seq: int | None,
         seconds: float,
     ) -> Snapshot:
-        """It goes on across a hand-over only if the viewer may see the new shell too."""
+        """Wait for the pane's state. After a hand-over, the viewer must see the new shell too."""
         pane = shell.pane
 
         def check() -> Snapshot | None:
@@ -92,7 +95,7 @@ class Waits:
         return run, await self._keyboard.prompt(typist, shell, command, how)
 
     async def finish_run(self, shell: Shell, run: Run, deadline: float) -> RunOutcome:
-        """No error here cancels the command."""
+        """Wait for the run's exit code. No error here cancels the command."""
         pane = shell.pane
         with trio.move_on_at(deadline):
             with trio.move_on_after(START_SECONDS):
@@ -101,11 +104,8 @@ class Waits:
                 await self._require_movement(shell, run, deadline)
             await self._table.until(lambda: run.outcome)
         if run.outcome is None:
-            reason, phase = (
-                (Reason.TIMEOUT, "started")
-                if run.started
-                else (Reason.RUN_START_TIMEOUT, "submitted")
-            )
+            reason = Reason.TIMEOUT if run.started else Reason.RUN_START_TIMEOUT
+            phase = "started" if run.started else "submitted"
             details = {**pane.place, "run_id": run.id, "phase": phase}
             raise Refused(reason, f"run {run.id} has not ended; it goes on", details)
         if run.outcome.unavailable_reason:
@@ -114,6 +114,7 @@ class Waits:
         return run.outcome
 
     async def _require_movement(self, shell: Shell, run: Run, deadline: float) -> None:
+        """Refuse a run that has not started, unless the screen is still changing."""
         before, _ = await last_lines(self._server, shell, 8)
         await trio.sleep(_STILL_SECONDS)
         if run.started or run.outcome or (await last_lines(self._server, shell, 8))[0] != before:
