@@ -1,4 +1,4 @@
-"""Following which agent is in which pane, and what it is doing."""
+"""The detection of which agent is in which pane and what it is doing, and the events of that."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ from gateway.hook import MAX_MISSED_BYTES, missed_name
 from gateway.services.agents.hooks import Report, read_report
 from gateway.services.agents.kinds import identify
 from gateway.services.agents.roster import MAX_REASON_CHARACTERS, Agent, Roster
-from gateway.services.agents.state import AgentState, ScreenMatch, TurnEnd, classify
+from gateway.services.agents.state import AgentState, ScreenMatch, TurnEnd, classify_screen
 from gateway.services.sandbox import private
 from gateway.services.terminal import events
 from gateway.services.terminal.pane import Shell
@@ -32,24 +32,30 @@ from gateway.system.paths import Paths
 
 @dataclass(frozen=True)
 class StateChanged:
+    """The event that a pane's agent has another task state."""
+
     shell: Shell
     agent_state: AgentState
 
 
 @dataclass(frozen=True)
 class TurnEnded:
+    """The event that an agent which gatewayd started has ended a turn."""
+
     agent: Agent
     end: TurnEnd
 
 
 @dataclass(frozen=True)
 class AgentClosed:
+    """The event that an agent's record has been closed."""
+
     agent: Agent
 
 
 @dataclass(frozen=True)
 class HookReceived:
-    """A hook of the shell's agent, after the change of state that it brought."""
+    """The event that a hook has come. It follows the change of state that the hook brought."""
 
     shell: Shell
     report: Report
@@ -57,13 +63,15 @@ class HookReceived:
 
 @dataclass(frozen=True)
 class ScreenRead:
+    """The event that an agent's screen has been read."""
+
     shell: Shell
     rows: list[str]
 
 
 @dataclass(frozen=True)
 class AgentLeft:
-    """The shell's agent has exited, whoever started it."""
+    """The event that the shell's agent has exited, whoever started it."""
 
     shell: Shell
 
@@ -75,23 +83,26 @@ class ScreenLook(NamedTuple):
     """An agent's screen, and what the rules make of it."""
 
     rows: list[str]
-    sighting: ScreenMatch | None
+    screen_match: ScreenMatch | None
 
     @property
     def state(self) -> str | None:
-        return self.sighting.state if self.sighting else None
+        return self.screen_match.state if self.screen_match else None
 
     @property
     def typed(self) -> str | None:
-        return self.sighting.typed if self.sighting else None
+        return self.screen_match.typed if self.screen_match else None
 
     @property
     def is_panel(self) -> bool:
-        return bool(self.sighting and self.sighting.is_panel)
+        return bool(self.screen_match and self.screen_match.is_panel)
 
 
 class Detection:
-    """It turns hooks and terminal events into agents' states. Idle agents cost nothing."""
+    """The tracker that turns hooks and terminal events into an `AgentState` for each shell.
+
+    Idle agents cost nothing.
+    """
 
     def __init__(
         self,
@@ -102,11 +113,15 @@ class Detection:
         roster: Roster,
         tasks: Tasks,
     ) -> None:
-        self._settings, self._log, self._registry = settings, log, registry
-        self._terminals, self._roster, self._tasks = terminals, roster, tasks
-        self.present: dict[Shell, AgentState] = {}
+        self._settings = settings
+        self._log = log
+        self._registry = registry
+        self._terminals = terminals
+        self._roster = roster
+        self._tasks = tasks
+        self.states: dict[Shell, AgentState] = {}
         self.launching: set[Shell] = set()  # The agent's command was typed, and has not ended.
-        self._leaving: set[Shell] = set()  # Its agent has said goodbye, and not exited yet.
+        self._leaving: set[Shell] = set()  # The agent's last hook has come, but not its exit.
         self._subscribers: list[Callable[[AgentEvent], None]] = []
 
     @contextmanager
@@ -123,7 +138,8 @@ class Detection:
 
     def restore(self) -> None:
         for live in self._registry.grants():
-            if live.record.agent_kind and not self._roster.of_grant(live):  # A crash came between.
+            # The daemon crashed between making the grant and storing its agent.
+            if live.record.agent_kind and not self._roster.of_grant(live):
                 self._registry.begin_ending(live, "finished")
         shells = self._terminals.shells()
         for agent in self._roster:
@@ -135,29 +151,30 @@ class Detection:
             elif not shell.state.busy and agent.observed:
                 self.close(agent, "agent_exited")
             elif shell.state.busy and not agent.closed_reason:
-                agent_state = self._arrive(shell, agent.kind)
-                agent_state.state, agent_state.session_id = agent.state, agent.session_id
-                agent_state.starting, agent_state.had_turn = False, agent.state != "idle"
-                agent_state.in_turn = agent.state in ("running", "attention") and bool(
-                    agent.session_id
-                )
+                agent_state = self._track(shell, agent.kind)
+                agent_state.state = agent.state
+                agent_state.session_id = agent.session_id
+                agent_state.starting = False
+                agent_state.had_turn = agent.state != "idle"
+                was_working = agent.state in ("running", "attention")
+                agent_state.in_turn = was_working and bool(agent.session_id)
                 agent_state.was_restored = True
                 if agent.outcome:
                     agent_state.last_turn = TurnEnd(agent.outcome, agent.failure or "")
                 self._terminals.show_agent(shell, agent_state.view(), agent_state.state)
-                self._hear_missed(shell, agent_state)
+                self._apply_missed_hook(shell, agent_state)
 
-    def _hear_missed(self, shell: Shell, agent_state: AgentState) -> None:
-        """The last hook that found no daemon. One that was heard since has outdated it."""
+    def _apply_missed_hook(self, shell: Shell, agent_state: AgentState) -> None:
+        """Apply the last hook that found no daemon, unless a newer one has come since."""
         if agent_state.was_restored:
-            report = take_missed(self._settings.paths, shell.grant, shell.pane.id)
+            report = take_missed_hook(self._settings.paths, shell.grant, shell.pane.id)
             if report and not agent_state.hooks:
                 agent_state.session_id = report.session_id or agent_state.session_id
                 self.on_hook(shell, agent_state.kind, report)
 
     def is_still_launching(self, shell: Shell) -> bool:
         """Whether an agent's command was typed there, and has been neither seen nor ended."""
-        return shell in self.launching and shell not in self.present
+        return shell in self.launching and shell not in self.states
 
     def agent_in(self, shell: Shell) -> Agent | None:
         """The agent that was started in the shell, ended or not."""
@@ -177,7 +194,7 @@ class Detection:
                 "agent.ended", workspace=agent.workspace, grant=agent.name, reason=reason
             )
 
-    def _arrive(self, shell: Shell, kind: str) -> AgentState:
+    def _track(self, shell: Shell, kind: str) -> AgentState:
         agent = self._active_in(shell)
         if agent and agent.kind != kind:
             self.close(agent, "agent_replaced")
@@ -188,21 +205,21 @@ class Detection:
         known = self._settings.config.kinds.get(kind)
         is_bare_gemini = known and known.wiring == "gemini" and shell.grant.rules.trusted
         is_wired = bool(agent and known and known.wiring and not is_bare_gemini)
-        self.present[shell] = AgentState(
+        self.states[shell] = AgentState(
             kind, known.display_name if known else kind, agent, is_wired
         )
-        return self.present[shell]
+        return self.states[shell]
 
-    def _leave(self, shell: Shell) -> None:
-        if agent_state := self.present.pop(shell, None):
+    def _untrack(self, shell: Shell) -> None:
+        if agent_state := self.states.pop(shell, None):
             self.close(agent_state.agent, "agent_exited")
             self._terminals.show_agent(shell, None)
             self._announce(AgentLeft(shell))
             agent_state.wake()
 
-    def show(self, shell: Shell) -> None:
-        """Pass on what has changed in the shell's presence."""
-        agent_state = self.present[shell]
+    def publish(self, shell: Shell) -> None:
+        """Pass on the shell's `AgentState` to the roster, the pane and the subscribers."""
+        agent_state = self.states[shell]
         if (
             not agent_state.starting
             and agent_state.first_sign_at is None
@@ -226,9 +243,9 @@ class Detection:
             agent.failure = failure
             self._roster.save_soon(agent)
 
-    def _show_and_tell(self, shell: Shell, earlier_turn: TurnEnd | None) -> None:
-        self.show(shell)
-        agent_state = self.present[shell]
+    def _publish_with_turn_end(self, shell: Shell, earlier_turn: TurnEnd | None) -> None:
+        self.publish(shell)
+        agent_state = self.states[shell]
         if (
             agent_state.agent
             and agent_state.last_turn
@@ -238,23 +255,23 @@ class Detection:
 
     def on_hook(self, shell: Shell, kind: str, report: Report) -> None:
         """Take in a hook. One from another program than the shell's agent is ignored."""
-        agent_state = self.present.get(shell)
+        agent_state = self.states.get(shell)
         if agent_state is None:
             if not shell.state.busy or report.effect in ("end", "none"):
                 return
             self._leaving.discard(shell)
-            agent_state = self._arrive(shell, kind)
+            agent_state = self._track(shell, kind)
         if agent_state.kind != kind or agent_state.is_another_programs(report):
             return
         if agent_state.fully_hooked and kind == "codex" and not report.native:
             return  # Its `notify` repeats the hook, and may come after the next prompt.
         if report.effect == "end":
             self._leaving.add(shell)
-            self._leave(shell)
+            self._untrack(shell)
             return
         earlier_turn = agent_state.last_turn
         agent_state.on_hook(report)
-        self._show_and_tell(shell, earlier_turn)
+        self._publish_with_turn_end(shell, earlier_turn)
         self._announce(HookReceived(shell, report))
         agent_state.wake()
         if agent_state.has_box:  # The screen may have shown already what will last.
@@ -263,9 +280,9 @@ class Detection:
     def on_terminal_event(self, event: events.TerminalEvent) -> None:
         shell = event.shell
         match event:
-            case events.Submitted() if agent_state := self.present.get(shell):
+            case events.Submitted() if agent_state := self.states.get(shell):
                 agent_state.submitted()
-                self.show(shell)
+                self.publish(shell)
             case events.CommandEnded():
                 self._command_ended(shell)
             case events.ShellEnded():
@@ -278,7 +295,7 @@ class Detection:
     def _command_ended(self, shell: Shell) -> None:
         self.launching.discard(shell)
         self._leaving.discard(shell)
-        self._leave(shell)
+        self._untrack(shell)
 
     def _pane_ended(self, shell: Shell, reason: str) -> None:
         self.close(self._active_in(shell), reason)
@@ -287,36 +304,34 @@ class Detection:
                 self._registry.begin_ending(grant, "finished")
 
     def _inspected(self, shell: Shell) -> None:
-        if shell not in self.present:
+        if shell not in self.states:
             if not (kind := self._kind_in_front(shell)):
                 return
-            self._arrive(shell, kind)
-            self.show(shell)
-        agent_state = self.present[shell]
+            self._track(shell, kind)
+            self.publish(shell)
+        agent_state = self.states[shell]
         agent_state.wake()
-        self._hear_missed(shell, agent_state)
+        self._apply_missed_hook(shell, agent_state)
         if rules := self._settings.config.kinds.get(agent_state.kind):
             self._tasks.spawn("reading a screen", self._read_screen, shell, agent_state, rules)
 
     async def look(self, shell: Shell, kind: AgentKind) -> ScreenLook:
         rows, title = await self._terminals.screen(shell)
         self._announce(ScreenRead(shell, rows))
-        return ScreenLook(rows, classify(self._settings.config.agents, kind, rows, title))
+        return ScreenLook(rows, classify_screen(self._settings.config.agents, kind, rows, title))
 
     async def _read_screen(self, shell: Shell, agent_state: AgentState, kind: AgentKind) -> None:
         before = shell.pane.seq, agent_state.hooks
         try:
-            sighting = (await self.look(shell, kind)).sighting
+            screen_match = (await self.look(shell, kind)).screen_match
         except (NotFound, HostError):  # The pane or tmux has gone.
             return
-        if self.present.get(shell) is agent_state:
-            earlier_turn, is_outdated = (
-                agent_state.last_turn,
-                before != (shell.pane.seq, agent_state.hooks),
-            )
-            if is_outdated or agent_state.saw(sighting, trio.current_time()):
+        if self.states.get(shell) is agent_state:
+            earlier_turn = agent_state.last_turn
+            is_outdated = before != (shell.pane.seq, agent_state.hooks)
+            if is_outdated or agent_state.saw(screen_match, trio.current_time()):
                 self._terminals.inspect_soon(shell)
-            self._show_and_tell(shell, earlier_turn)
+            self._publish_with_turn_end(shell, earlier_turn)
 
     def _kind_in_front(self, shell: Shell) -> str | None:
         front = process_trees.foreground(shell.pane.pid) if shell.state.busy else None
@@ -327,10 +342,11 @@ class Detection:
         return identify(self._settings.config, front.argv)
 
 
-# The last hook that an agent sent while no daemon was running. `gateway/hook.py` leaves it.
+def take_missed_hook(paths: Paths, grant: Grant, pane_id: int) -> Report | None:
+    """Read and remove the last hook that an agent sent while no daemon was running.
 
-
-def take_missed(paths: Paths, grant: Grant, pane_id: int) -> Report | None:
+    `gateway/hook.py` leaves it in a file.
+    """
     folder = grant.directory.path if grant.rules.trusted else private.tmp_of(paths, grant)
     file = f"{os.path.realpath(folder)}/{missed_name(pane_id)}"
     with suppress(OSError, GatewayError):

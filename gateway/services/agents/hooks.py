@@ -1,4 +1,8 @@
-"""What a hook's payload means. There are three dialects, and any agent may speak any."""
+"""The parser of agents' hook payloads, and the replies to them.
+
+There are three dialects, and any agent may speak any: the programs' native hooks, Codex's `notify`,
+and that of gatewayd's own extensions.
+"""
 
 import json
 from collections.abc import Sequence
@@ -20,7 +24,7 @@ Effect = Literal[
     "done",
     "failed",
     "interrupted",
-    "ended",  # A turn has, and the hook does not say how.
+    "ended",  # A turn has ended, and the hook does not say how.
     "end",
     "none",
 ]
@@ -65,6 +69,8 @@ class ToolUse(NamedTuple):
 
 
 class Report(NamedTuple):
+    """The meaning of one hook, in any dialect."""
+
     effect: Effect
     session_id: str | None
     message: str  # A prompt, or at the end of a turn the agent's last words or its error.
@@ -73,9 +79,9 @@ class Report(NamedTuple):
     replaces_session: bool = False  # Its session is the pane's from now on, even within a turn.
     is_resumed: bool = False
     tool: ToolUse | None = None
-    transcript: str = ""  # Its path.
-    only_asks: bool = False  # For the rules that are new, before a turn.
-    event: str = ""  # Its name, in the native dialect.
+    transcript: str = ""  # The path of the session's transcript.
+    only_asks: bool = False  # It only asks for new memory rules, before a turn.
+    event: str = ""  # The hook's name, in the native dialect.
 
 
 def read_report(payload: bytes) -> Report:
@@ -107,18 +113,18 @@ def read_report(payload: bytes) -> Report:
             transcript=text("transcript_path"),
             event=name,
         )
-    effect = (
-        "done" if text("type") == "agent-turn-complete" else _EXTENSION.get(text("kind"), "none")
-    )
+    if text("type") == "agent-turn-complete":
+        effect = "done"
+    else:
+        effect = _EXTENSION.get(text("kind"), "none")
     if effect == "done" and (reason := text("stop_reason")) not in ("", "stop"):
         effect = "interrupted" if reason == "aborted" else "failed"
-    message, replaces = text("message", "last-assistant-message"), "replaces_session" in fields
     return Report(
         effect,
         session_id,
-        message,
+        text("message", "last-assistant-message"),
         native=False,
-        replaces_session=replaces,
+        replaces_session="replaces_session" in fields,
         tool=_tool_use(fields) if text("kind") == "tool" else None,
         transcript=text("transcript_path"),
         only_asks=text("kind") == "news",

@@ -24,9 +24,9 @@ def identify(config: Config, argv: Sequence[str]) -> str | None:
         name = os.path.basename(word)
         if word.startswith("-") or "=" in word or _RUNNER.fullmatch(name):
             continue
-        package = (
-            word.split("/node_modules/")[-1].split("/")[:2] if "/node_modules/" in word else []
-        )
+        package = []
+        if "/node_modules/" in word:
+            package = word.split("/node_modules/")[-1].split("/")[:2]
         return next(filter(None, (kind_called(config, n) for n in (name, *package))), None)
     return None
 

@@ -46,17 +46,23 @@ class Removal(msgspec.Struct, kw_only=True):
 
 
 class Discard(Removal, kw_only=True):
+    """The result, or the plan, of discarding a fork."""
+
     changes: Summary | None = None
     uncommitted: str | None = None  # A commit of what it had not committed.
     lost: list[Noted] = []  # What the last checkpoint cannot hold, apart from ignored files.
 
 
 class Obstacle(msgspec.Struct):
+    """The reason why a merge would be refused."""
+
     code: str
     message: str
 
 
 class Merge(Removal, kw_only=True):
+    """The result, or the plan, of merging a fork."""
+
     workspace: str
     started_at: str  # Of the agent.
     into: str  # A branch,
@@ -73,6 +79,8 @@ class Merge(Removal, kw_only=True):
 
 
 class MergeOptions(msgspec.Struct, frozen=True):
+    """The user's choices for one merge."""
+
     squash: bool = False
     allow_gitlinks: bool = False
     skip_checks: bool = False
@@ -81,7 +89,10 @@ class MergeOptions(msgspec.Struct, frozen=True):
 
 
 class MergeAndDiscard:
-    """Once either has begun to change something, it goes on even if the caller leaves."""
+    """The service behind merging and discarding an agent's fork.
+
+    Once either has begun to change something, it goes on even if the caller leaves.
+    """
 
     def __init__(
         self,
@@ -94,10 +105,15 @@ class MergeAndDiscard:
         history: History,
         tasks: Tasks,
     ) -> None:
-        self._log, self._registry, self._repositories = log, registry, repositories
-        self._agents, self._checks, self._history, self._tasks = agents, checks, history, tasks
         self._settings = settings
-        self._changing = trio.Lock()
+        self._log = log
+        self._registry = registry
+        self._repositories = repositories
+        self._agents = agents
+        self._checks = checks
+        self._history = history
+        self._tasks = tasks
+        self._lock = trio.Lock()
 
     def _find(self, owner: Authority, name: str) -> tuple[Agent, FinishedFork]:
         agent = self._agents.select(owner, name, None, closed_too=True)
@@ -134,7 +150,10 @@ class MergeAndDiscard:
         merged: str | None = None,
         also: str | None = None,
     ) -> None:
-        """Its agent has stopped. Refs keep its commits, unless they are `merged`, and one more."""
+        """Remove the worktree and branch of a fork whose agent has stopped.
+
+        Refs are made to keep its commits, apart from `merged`, and to keep the commit `also`.
+        """
         tip, branch_at = await fork.tip(), await fork.branch_commit()
         commits = {commit for commit in (tip and tip.commit, branch_at, also) if commit} - {merged}
         removal.checkpoint, removal.kept_refs = await self._history.last_checkpoint(
@@ -155,19 +174,18 @@ class MergeAndDiscard:
             raise Refused(
                 Reason.NOT_A_FORK, f"nothing that gatewayd made for {agent.name!r} is left"
             )
-        done.changes = (await self._history.summaries(owner, {agent.name: fork.root})).get(
-            agent.name
-        )
+        summaries = await self._history.summaries(owner, {agent.name: fork.root})
+        done.changes = summaries.get(agent.name)
         done.lost = await self._history.would_be_lost(owner, agent.name, fork.root)
         limit = self._settings.config.checkpoints.max_file_mb << 20
-        with suppress(Refused):  # It is told below, when they cannot be kept.
+        with suppress(Refused):  # `carry_out` reports it if the files cannot be kept.
             secrets = (await fork.files_to_keep(owner.policy, limit)).secrets
             done.lost += [Noted(readable(path), "a secret") for path in secrets]
         if await fork.work_left() == HOLDS_REPOSITORY:
             done.lost.append(Noted(".git", "the history of each repository inside it"))
 
         async def carry_out() -> None:
-            async with self._changing:
+            async with self._lock:
                 await self._stop(agent)
                 try:
                     if files := (await fork.files_to_keep(owner.policy, limit)).files:
@@ -185,13 +203,16 @@ class MergeAndDiscard:
         return done
 
     async def merge(self, owner: Authority, name: str, options: MergeOptions) -> Merge:
-        """Into the caller's checkout or, from the fork's own, into the one it was made from."""
+        """Merge a fork into the caller's checkout.
+
+        If that is the fork's own, it is merged into the checkout that it was made from.
+        """
         agent, fork = self._find(owner, name)
         assert agent.worktree
         root = agent.worktree.source_root if owner.root.path == fork.root else owner.root.path
         await self._repositories.bring_out(root)
-        merging = self._repositories.merging_into(owner, root)
-        source, target = await fork.tip(), await merging.tip()
+        merger = self._repositories.merging_into(owner, root)
+        source, target = await fork.tip(), await merger.tip()
         if not (source and source.commit):
             message = (
                 f"the worktree of {agent.name!r} has gone. If its branch is left, use `git merge`"
@@ -201,14 +222,14 @@ class MergeAndDiscard:
             raise Refused(
                 Reason.MERGE_FAILED, f"{root} is on no branch, so nothing can be merged into it"
             )
-        if not (base := await merging.base_of(target.commit, source.commit)):
+        if not (base := await merger.base_of(target.commit, source.commit)):
             raise Refused(Reason.MERGE_FAILED, f"it has no commit in common with {target.branch}")
         if options.confirmed not in (None, (target.commit, source.commit)):
             message = "a branch has moved since the changes were shown; run it again"
             raise Refused(Reason.CHANGED_MEANWHILE, message)
-        changed = await merging.states.changed_paths(base, source.commit)
-        counts = await merging.line_counts(base, source.commit)
-        commits = await merging.states.commits(target.commit, source.commit) or []
+        changed = await merger.states.changed_paths(base, source.commit)
+        counts = await merger.line_counts(base, source.commit)
+        commits = await merger.states.commits(target.commit, source.commit) or []
         lines = [count or (0, 0) for count in counts.values()]
         started_at = await self._history.started_at(owner, agent.name)
         plan = Merge(
@@ -228,8 +249,8 @@ class MergeAndDiscard:
         )
         try:
             _require_allowed(changed, options)
-            await self._require_committed(agent, fork, merging, source, _gitlinks(changed))
-            merged = await merging.merge_aside(target, source, squash=options.squash)
+            await self._require_committed(agent, fork, merger, source, _gitlinks(changed))
+            merged = await merger.merge_aside(target, source, squash=options.squash)
             if not options.skip_checks:
                 plan.check = await self._checks.check_commits(owner, base, source.commit)
             if plan.check and not plan.check.passed:
@@ -244,16 +265,20 @@ class MergeAndDiscard:
             plan.obstacle = Obstacle(error.reason, readable(str(error)))
         if not options.dry_run:
             work = partial(
-                self._carry_out, owner, agent, fork, merging, target, merged, plan, options
+                self._carry_out_merge, owner, agent, fork, merger, target, merged, plan, options
             )
             await self._tasks.see_through("merging a fork", work)
             await self._repositories.bring_in(root)
         return plan
 
     async def _require_committed(
-        self, agent: Agent, fork: FinishedFork, merging: Merger, source: Tip, gitlinks: list[str]
+        self, agent: Agent, fork: FinishedFork, merger: Merger, source: Tip, gitlinks: list[str]
     ) -> None:
-        """Its gitlinks never come out into the user's index, so they count as changes there."""
+        """Refuse if the merge would leave out work, or the target has uncommitted changes.
+
+        `gitlinks` are ignored. A fork's gitlinks are never brought out into the user's index, so
+        they always look like changes there.
+        """
         assert source.commit
         self._require_alone(agent, fork)
         if names := await fork.uncommitted(but=gitlinks):
@@ -266,37 +291,35 @@ class MergeAndDiscard:
             message = f"{fork.path} has {work}. Nothing was changed. See `git status` there"
             raise Refused(Reason.UNCOMMITTED_WORK, message)
         branch_at = await fork.branch_commit()
-        if branch_at and await merging.base_of(branch_at, source.commit) != branch_at:
+        if branch_at and await merger.base_of(branch_at, source.commit) != branch_at:
             raise Refused(
                 Reason.MERGE_FAILED,
                 f"its worktree has left {fork.branch}, which has commits that would be left out. "
                 f"Nothing was changed. Run `git merge {shlex.quote(fork.branch)}` there first",
             )
-        await merging.require_clean()
+        await merger.require_clean()
 
-    async def _carry_out(
+    async def _carry_out_merge(
         self,
         owner: Authority,
         agent: Agent,
         fork: FinishedFork,
-        merging: Merger,
+        merger: Merger,
         target: Tip,
         merged: Merged,
         plan: Merge,
         options: MergeOptions,
     ) -> None:
-        async with self._changing:
-            if await merging.tip() != target:
+        async with self._lock:
+            if await merger.tip() != target:
                 raise Refused(Reason.CHANGED_MEANWHILE, f"{plan.into} has moved; run it again")
-            await merging.take_in(merged)
-            changed = await merging.states.changed_paths(plan.onto, merged.commit)
+            await merger.take_in(merged)
+            changed = await merger.states.changed_paths(plan.onto, merged.commit)
             _require_allowed(changed, options)
-            await merging.require_room_for(changed)
+            await merger.require_room_for(changed)
             with trio.CancelScope(shield=True):  # A daemon that stops must not leave half of it.
                 if merged.commit != plan.onto:
-                    await merging.move_forward(
-                        target, merged.commit, f"gatewayd merge {agent.name}"
-                    )
+                    await merger.move_forward(target, merged.commit, f"gatewayd merge {agent.name}")
             plan.commit, plan.is_unsigned = merged.commit, merged.is_unsigned
             self._log.info(
                 "agent.merged", workspace=agent.workspace, grant=agent.name, target=merged.commit
@@ -338,8 +361,7 @@ def _require_allowed(changed: list[ChangedPath], options: MergeOptions) -> None:
 
 def _describe(change: ChangedPath, count: tuple[int, int] | None) -> FileChange:
     more, less = count or (None, None)
+    path = readable(change.path)
     if change.status in "AD":
-        return FileChange(
-            readable(change.path), "added" if change.status == "A" else "deleted", more, less
-        )
-    return FileChange(readable(change.path), "modified", more, less)
+        return FileChange(path, "added" if change.status == "A" else "deleted", more, less)
+    return FileChange(path, "modified", more, less)

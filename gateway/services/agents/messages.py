@@ -29,7 +29,7 @@ from gateway.services.agents.roster import Agent, ManagedAgent, Outcome
 from gateway.services.agents.state import AgentState
 from gateway.services.agents.turns import Turns
 from gateway.services.terminal.handles import PaneControl, PanePrompter, PaneReader
-from gateway.services.terminal.keyboard import Typing, check_line, check_paste, key_called
+from gateway.services.terminal.keyboard import Typing, check_line, check_paste, parse_key
 from gateway.services.terminal.pane import Shell
 from gateway.services.terminal.service import Terminals
 from gateway.services.terminal.views import PaneView, Snapshot, View, WaitState
@@ -41,6 +41,8 @@ _OUTCOMES = {"completed": "completed", "interrupted": "needs attention", "failed
 
 
 class Party(View, frozen=True):
+    """The agent at one end of a delegation."""
+
     window_id: int
     pane_id: int
     kind: str
@@ -50,6 +52,8 @@ class Party(View, frozen=True):
 
 
 class DelegationView(View, frozen=True):
+    """A task that one agent has given to another."""
+
     task_id: str
     origin: Party
     target: Party
@@ -70,7 +74,7 @@ class _Delegation:
     task_id: str
     origin: PaneControl  # As its own grant, under which the result is typed.
     target: PaneReader
-    agent_state: AgentState  # The origin's. Another program in that pane is another Presence.
+    agent_state: AgentState  # The origin's. A later program in that pane has another.
     session_id: str | None
     submitted: bool = False
 
@@ -78,12 +82,21 @@ class _Delegation:
 def _party(pane: PaneReader) -> Party:
     agent = pane.shell.agent
     assert agent
-    session_id = agent.session_id or UNSET
-    return Party(pane.window_id, pane.id, agent.kind, agent.agent_id, agent.generation, session_id)
+    return Party(
+        window_id=pane.window_id,
+        pane_id=pane.id,
+        kind=agent.kind,
+        agent_id=agent.agent_id,
+        generation=agent.generation,
+        session_id=agent.session_id or UNSET,
+    )
 
 
 class AgentMessages:
-    """Each method finds the agent's pane anew, through the caller's authority."""
+    """The operations that prompt agents, wait for them, and delegate between them.
+
+    Each method finds the agent's pane anew, through the caller's authority.
+    """
 
     def __init__(
         self,
@@ -94,8 +107,12 @@ class AgentMessages:
         turns: Turns,
         tasks: Tasks,
     ) -> None:
-        self._settings, self._log, self._tasks = settings, log, tasks
-        self._terminals, self._detection, self._turns = terminals, detection, turns
+        self._settings = settings
+        self._log = log
+        self._terminals = terminals
+        self._detection = detection
+        self._turns = turns
+        self._tasks = tasks
         self._delegations: dict[Agent, _Delegation] = {}
         self._undelivered: list[_Delegation] = []
         self._numbers = count(1)
@@ -104,8 +121,8 @@ class AgentMessages:
         agent.require_active()
         return self._terminals.reader(viewer, agent.pane_id)
 
-    async def _presence_of(self, agent: Agent, shell: Shell) -> AgentState:
-        """Once its program runs, so that no text reaches the shell."""
+    async def _state_once_running(self, agent: Agent, shell: Shell) -> AgentState:
+        """The agent's state, once its program is running, so that no text reaches the shell."""
         detection = self._detection
 
         def has_come_or_gone() -> bool | None:
@@ -114,9 +131,12 @@ class AgentMessages:
 
         with trio.move_on_after(STARTUP_SECONDS):
             await self._terminals.until(has_come_or_gone)
-        if agent_state := detection.present.get(shell):
+        if agent_state := detection.states.get(shell):
             return agent_state
         raise Refused(Reason.INVALID_TARGET, f"{agent.name!r} is not running; read its pane")
+
+    def _prompter(self, pane: PanePrompter, agent_state: AgentState) -> Prompter:
+        return Prompter(self._settings, self._detection, self._turns, pane, agent_state)
 
     async def _prompt(
         self,
@@ -125,7 +145,7 @@ class AgentMessages:
         text: str,
         on_submit: Callable[[], None] = lambda: None,
     ) -> Snapshot:
-        prompter = Prompter(self._settings, self._detection, self._turns, pane, agent_state)
+        prompter = self._prompter(pane, agent_state)
         return await prompter.prompt(text, submit=True, paste=False, on_submit=on_submit)
 
     async def type(
@@ -133,10 +153,13 @@ class AgentMessages:
     ) -> Snapshot:
         agent.require_active()
         pane = self._terminals.control(typist, agent.pane_id)
-        check_paste(text) if paste else check_line(text)
-        agent_state = await self._presence_of(agent, pane.shell)
-        async with agent_state.prompting:
-            prompter = Prompter(self._settings, self._detection, self._turns, pane, agent_state)
+        if paste:
+            check_paste(text)
+        else:
+            check_line(text)
+        agent_state = await self._state_once_running(agent, pane.shell)
+        async with agent_state.prompt_lock:
+            prompter = self._prompter(pane, agent_state)
             if SHORT_ANSWER.fullmatch(text) and not paste and await prompter.is_asking():
                 if submit:
                     return await prompter.answer(text)
@@ -144,13 +167,13 @@ class AgentMessages:
             return await prompter.prompt(text, submit=submit, paste=paste, on_submit=lambda: None)
 
     async def answer(self, typist: Authority, agent: Agent, words: Sequence[str]) -> None:
-        """Press keys in its dialog. When this returns, the state is that after the answer."""
+        """Press keys in the agent's dialog. On return, its state is that after the answer."""
         agent.require_active()
-        pane, keys = self._terminals.control(typist, agent.pane_id), list(map(key_called, words))
-        agent_state = await self._presence_of(agent, pane.shell)
-        async with agent_state.prompting:
-            prompter = Prompter(self._settings, self._detection, self._turns, pane, agent_state)
-            await prompter.press(keys)
+        pane = self._terminals.control(typist, agent.pane_id)
+        keys = [parse_key(word) for word in words]
+        agent_state = await self._state_once_running(agent, pane.shell)
+        async with agent_state.prompt_lock:
+            await self._prompter(pane, agent_state).press(keys)
 
     async def wait(
         self,
@@ -189,13 +212,17 @@ class AgentMessages:
         *,
         any_one: bool,
     ) -> list[Settled]:
-        """Those that are in the state: all at one moment or, with `any_one`, at least one."""
+        """Wait until all the agents are in the state at once or, with `any_one`, one of them.
+
+        Returns those that are.
+        """
 
         def live() -> list[Agent]:
             """With `any_one`, the others are still worth waiting for when one has ended."""
             remaining = [agent for agent in agents if not agent.closed_reason]
-            for agent in () if any_one and remaining else agents:
-                agent.require_active()
+            if not (any_one and remaining):
+                for agent in agents:
+                    agent.require_active()
             return remaining
 
         readers = {agent: self.reader(viewer, agent) for agent in live()}
@@ -219,7 +246,7 @@ class AgentMessages:
         raise Refused(Reason.TIMEOUT, f"{states}, not {state}")
 
     async def wait_ready(self, viewer: Authority, agent: Agent, deadline: float) -> None:
-        """Until it has started and is idle, so that a first prompt is safe to send."""
+        """Wait until the agent has started and is idle, so that a first prompt is safe to send."""
         pane = self.reader(viewer, agent)
 
         def outcome() -> Reason | Literal["ready"] | None:
@@ -250,7 +277,7 @@ class AgentMessages:
             )
         if origin.id == target.pane_id:
             raise invalid_params("an agent cannot delegate to itself")
-        agent_state = self._detection.present.get(origin.shell)
+        agent_state = self._detection.states.get(origin.shell)
         if agent_state is None:
             raise Refused(
                 Reason.ORIGIN_NOT_AGENT, f"pane {origin.id} holds no agent to report back to"
@@ -270,19 +297,24 @@ class AgentMessages:
             )
         target.require_active()
         pane = self._terminals.prompter(caller, target.pane_id)
-        task_id, source = f"delegation-{os.getpid()}-{next(self._numbers)}", _party(origin)
+        task_id = f"delegation-{os.getpid()}-{next(self._numbers)}"
+        source = _party(origin)
         delegation = _Delegation(
-            task_id, origin.as_its_own_grant(), pane, agent_state, agent_state.session_id
+            task_id=task_id,
+            origin=origin.as_its_own_grant(),
+            target=pane,
+            agent_state=agent_state,
+            session_id=agent_state.session_id,
         )
         self._delegations[target] = delegation
         try:
-            worker = await self._presence_of(target, pane.shell)
+            worker = await self._state_once_running(target, pane.shell)
             destination = _party(pane)
 
             def submitted() -> None:
                 delegation.submitted = True
 
-            async with worker.prompting:
+            async with worker.prompt_lock:
                 snapshot = await self._prompt(pane, worker, text, submitted)
         except BaseException:
             self._delegations.pop(target, None)
@@ -311,13 +343,12 @@ class AgentMessages:
             self._tasks.spawn("delivering a result", self._deliver, delegation, text)
 
     async def _deliver(self, delegation: _Delegation, text: str) -> None:
-        origin, agent_state, reason = delegation.origin, delegation.agent_state, None
+        origin, agent_state = delegation.origin, delegation.agent_state
+        reason = None
 
         def is_gone() -> bool:
             is_another_session = delegation.session_id not in (None, agent_state.session_id)
-            return (
-                self._detection.present.get(origin.shell) is not agent_state or is_another_session
-            )
+            return self._detection.states.get(origin.shell) is not agent_state or is_another_session
 
         def is_free() -> bool | None:
             return True if is_gone() or origin.task_state in ("idle", "finished") else None
@@ -328,21 +359,18 @@ class AgentMessages:
                     await self._terminals.until(is_free)
                 while True:
                     await self._terminals.until(is_free)
-                    async with (
-                        agent_state.prompting
-                    ):  # Another result may have begun a turn by then.
+                    # Another result may have begun a turn by the time that the lock is free.
+                    async with agent_state.prompt_lock:
                         if is_gone():
                             raise Refused(
                                 Reason.ORIGIN_CHANGED, "the agent that delegated has gone"
                             )
-                        news = agent_state.news
-                        prompter = Prompter(
-                            self._settings, self._detection, self._turns, origin, agent_state
-                        )
+                        next_activity = agent_state.next_activity
+                        prompter = self._prompter(origin, agent_state)
                         if is_free() and await prompter.is_ready():
                             await self._prompt(origin, agent_state, text)
                             break
-                    await news.wait()  # A person may have a menu or the transcript open.
+                    await next_activity.wait()  # A person may have a menu or the transcript open.
         except Exception as error:
             reason = explain(error).reason
         finally:

@@ -7,11 +7,11 @@ from gateway.services.agents.detection import AgentEvent, StateChanged
 from gateway.services.agents.roster import MAX_REASON_CHARACTERS
 from gateway.services.notices import Notices
 
-_NEWS = {"attention": "needs your attention", "finished": "has finished"}
+_HEADLINES = {"attention": "needs your attention", "finished": "has finished"}
 
 
 class Notifier:
-    """It logs each change of an agent's state, and runs the user's command for some."""
+    """The subscriber that logs each change of an agent's state, and notifies the user of some."""
 
     def __init__(self, settings: Settings, log: AuditLog, notices: Notices) -> None:
         self._settings, self._log, self._notices = settings, log, notices
@@ -20,16 +20,15 @@ class Notifier:
         if not isinstance(event, StateChanged):
             return
         grant, pane_id, agent_state = event.shell.grant, event.shell.pane.id, event.agent_state
-        name, state = (
-            agent_state.agent.name if agent_state.agent else agent_state.kind,
-            agent_state.state,
-        )
+        name = agent_state.agent.name if agent_state.agent else agent_state.kind
+        state = agent_state.state
         workspace, notify = grant.workspace.path, self._settings.config.notify
         self._log.info(
             "agent.state", workspace=workspace, grant=grant.name, target=name, state=state
         )
         facts = {"AGENT": name, "STATE": state, "PANE": str(pane_id), "WORKSPACE": workspace}
-        hint, end = f"gatewayd attach {pane_id}", agent_state.last_turn
+        hint = f"gatewayd attach {pane_id}"
+        end = agent_state.last_turn
         if state == "idle" and end and end.outcome == "failed":
             reason = CONTROL_CHARACTER.sub(" ", end.message[:MAX_REASON_CHARACTERS])
             self._log.warning(
@@ -39,4 +38,4 @@ class Notifier:
                 text = f"{hint}: {reason}"
                 self._notices.notify(f"Agent {name} has failed", text, facts | {"STATE": "failed"})
         elif state in notify.states:
-            self._notices.notify(f"Agent {name} {_NEWS[state]}", hint, facts)
+            self._notices.notify(f"Agent {name} {_HEADLINES[state]}", hint, facts)

@@ -1,4 +1,4 @@
-"""Getting a prompt into an agent's input box, and never into one of its dialogs."""
+"""Delivering a prompt to an agent's input box, never to a dialog, and answering its dialogs."""
 
 import math
 import re
@@ -24,30 +24,34 @@ from gateway.system.reasons import Reason
 STARTUP_SECONDS = 30
 REACTION_SECONDS = 10  # For an agent that has started to show its box, or what was put there.
 # A program that has sent a hook and shows no box that we know may be of another version.
-UNKNOWN_BOX_SECONDS, UNKNOWN_BOX_BY_LINE_SECONDS = 10, 3
-ENTER_SECONDS, ENTERS = 3, 4  # A program may take Enter for a line break, or for a completion.
+UNKNOWN_BOX_SECONDS = 10
+UNKNOWN_BOX_BY_LINE_SECONDS = 3
+ENTER_SECONDS = 3
+ENTERS = 4  # A program may take Enter for a line break, or for a completion.
 SHOWN_ROWS = 20
 _KEY_PAUSE_SECONDS = 0.15  # Keys that arrive together are taken for a paste, or for one sequence.
-_DEAF_SECONDS, _STEADY_SECONDS = 0.7, 1
-_ANSWER_SECONDS = 3  # After that it is asking the next thing.
+_KEYS_IGNORED_SECONDS = 0.7
+_STEADY_SECONDS = 1
+_ANSWER_SECONDS = 3  # An agent that still shows a dialog after this is asking the next thing.
 _COMPARED_CHARACTERS = 12
 _NO_PROMPTS = ("/", "!")  # These begin a command of the program's own, or of a shell.
 # After these, Enter would choose a completion or continue the line.
 _CHANGES_ENTER = re.compile(r"((^|\s)[@$]\S*|\\)\Z")
 _ENTER, _ESCAPE = Key("enter"), Key("escape")
 SHORT_ANSWER = re.compile(r"y|yes|n|no|\d", re.IGNORECASE)
-_ROWS = 24
+_MENU_ROWS = 24
 _SELECTED = re.compile(r"[\s│]*[❯›→●>] +(?=\S)")
 _NUMBER = re.compile(r"\d+\. +")
 _NO = re.compile(r"(no|don't|do not|deny|reject|cancel|block)\b", re.IGNORECASE)
 _YES = re.compile(r"(yes|allow|approve|accept|trust|proceed|continue)\b", re.IGNORECASE)
 
 
-# Choosing in an agent's menu. Typing `no` and Enter there would choose what is selected: yes.
-
-
 class Menu(NamedTuple):
-    """The choices, one to a row, and the index of the selected one."""
+    """A menu on an agent's screen: its choices, one to a row, and the index of the selected one.
+
+    An answer must be turned into a choice. Typing `no` and Enter in a menu would choose whatever is
+    selected, which is yes.
+    """
 
     choices: list[str]
     selected: int
@@ -60,8 +64,11 @@ class Menu(NamedTuple):
 
 
 def menu_on(screen: Sequence[str]) -> Menu | None:
-    """The lowest one. Its other choices are the adjoining rows that begin in the same column."""
-    rows = "\n".join(screen).rstrip().split("\n")[-_ROWS:]
+    """The lowest menu on the screen.
+
+    Its choices are the selected row, and the adjoining rows that begin in the same column.
+    """
+    rows = "\n".join(screen).rstrip().split("\n")[-_MENU_ROWS:]
     marks = [(at, mark) for at, row in enumerate(rows) if (mark := _SELECTED.match(row))]
     if not marks:
         return None
@@ -84,11 +91,14 @@ def menu_on(screen: Sequence[str]) -> Menu | None:
 
 
 class _Dropped(Exception):
-    """The program has read the text, and its input box has stayed as it was."""
+    """The sign that the program has read the text, and its input box has stayed as it was."""
 
 
 class Prompter:
-    """One prompt or answer for the agent that is in a pane now. Only one is under way at a time."""
+    """The delivery of one prompt or answer to the agent that is in a pane now.
+
+    The caller holds the agent's `prompt_lock`, so only one is under way at a time.
+    """
 
     def __init__(
         self,
@@ -98,16 +108,18 @@ class Prompter:
         pane: PanePrompter,
         agent_state: AgentState,
     ) -> None:
+        self._detection = detection
         self._turns = turns
-        self._detection, self._pane, self._presence = detection, pane, agent_state
+        self._pane = pane
+        self._agent_state = agent_state
         self._kind = settings.config.kinds.get(agent_state.kind) or AgentKind()
         self._name = agent_state.agent.name if agent_state.agent else agent_state.kind
         self._last = ScreenLook([], None)
 
     def _require_present(self) -> None:
-        if self._presence.agent:
-            self._presence.agent.require_active()
-        if self._detection.present.get(self._pane.shell) is not self._presence:
+        if self._agent_state.agent:
+            self._agent_state.agent.require_active()
+        if self._detection.states.get(self._pane.shell) is not self._agent_state:
             raise Refused(Reason.INVALID_TARGET, f"{self._name!r} is not running; read its pane")
 
     async def _look(self) -> ScreenLook:
@@ -116,16 +128,19 @@ class Prompter:
         return self._last
 
     async def _until(self, seconds: float, holds: Callable[[ScreenLook], bool]) -> bool:
-        """It looks now, after each hook or output, and when the time is up."""
+        """Wait for a screen for which `holds` is true, and return whether one came.
+
+        The screen is read now, after each hook or output, and when the time is up.
+        """
         deadline = trio.current_time() + seconds
         while True:
-            news = self._presence.news
+            next_activity = self._agent_state.next_activity
             if holds(await self._look()):
                 return True
             if trio.current_time() >= deadline:
                 return False
             with trio.move_on_at(deadline):
-                await news.wait()
+                await next_activity.wait()
 
     def _refuse(self, reason: Reason, why: str) -> NoReturn:
         screen = "\n".join([row for row in self._last.rows if row.strip()][-SHOWN_ROWS:])
@@ -141,21 +156,24 @@ class Prompter:
         )
 
     def _asks(self, look: ScreenLook) -> bool:
-        is_known = self._presence.has_box or not self._presence.hooks
-        return self._presence.state == "attention" or (look.state == "attention" and is_known)
+        is_known = self._agent_state.has_box or not self._agent_state.hooks
+        return self._agent_state.state == "attention" or (look.state == "attention" and is_known)
 
     async def is_asking(self) -> bool:
-        """Its state lags behind its screen, so the two are given time to agree."""
+        """Whether the agent shows a dialog.
+
+        Its state lags its screen, so they get time to agree.
+        """
 
         def is_settled(look: ScreenLook) -> bool:
-            agrees = look.typed is None and self._presence.state == "attention"
+            agrees = look.typed is None and self._agent_state.state == "attention"
             return agrees or not self._asks(look)
 
         await self._until(2 * AGAINST_A_HOOK_SECONDS, is_settled)
         return self._asks(self._last)
 
     async def _wait_for_box(self) -> None:
-        pane, agent_state, kind = self._pane, self._presence, self._kind
+        pane, agent_state, kind = self._pane, self._agent_state, self._kind
 
         def has_given_sign(look: ScreenLook) -> bool:
             if self._asks(look) or not (kind.wiring or kind.idle):
@@ -183,14 +201,14 @@ class Prompter:
                     0 if pane.reads_by_line() else left_of(UNKNOWN_BOX_SECONDS), shows_box
                 )
             is_new = not agent_state.had_turn and left_of(REACTION_SECONDS) > 0
-            if has_given_sign(self._last) and not (is_new and await self._box_goes_again()):
+            if has_given_sign(self._last) and not (is_new and await self._box_is_unsteady()):
                 break
         if await self.is_asking():
             self._refuse_to_answer()
-        await self._clear_the_way()
+        await self._clear_input_box()
         if agent_state.has_box and self._last.typed is None:
             self._refuse(Reason.AGENT_NOT_READY, "does not show its input box")
-        if self._last.sighting and self._last.sighting.is_shell:
+        if self._last.screen_match and self._last.screen_match.is_shell:
             self._refuse(
                 Reason.AGENT_NOT_READY, "would run the text as a shell command; leave that mode"
             )
@@ -205,15 +223,19 @@ class Prompter:
             return False
         return True
 
-    async def _box_goes_again(self) -> bool:
-        """A program may show it, and then take it away to load a session or to ask something."""
-        hooks = self._presence.hooks
+    async def _box_is_unsteady(self) -> bool:
+        """Whether the input box vanishes, or a hook comes, within a moment.
+
+        A program may show its box, and then take it away to load a session or to ask something.
+        """
+        hooks = self._agent_state.hooks
         return self._last.typed is not None and await self._until(
-            _STEADY_SECONDS, lambda look: look.typed is None or self._presence.hooks != hooks
+            _STEADY_SECONDS, lambda look: look.typed is None or self._agent_state.hooks != hooks
         )
 
-    async def _clear_the_way(self) -> None:
-        last_turn, left = self._presence.last_turn, self._last.typed
+    async def _clear_input_box(self) -> None:
+        """Close an open panel, or clear an interrupted prompt that is back in the input box."""
+        last_turn, left = self._agent_state.last_turn, self._last.typed
         was_interrupted = last_turn and last_turn.outcome == "interrupted"
         if self._last.is_panel:
             await self._pane.press(_ESCAPE, 1)
@@ -223,16 +245,19 @@ class Prompter:
             await self._until(REACTION_SECONDS, lambda look: look.typed != left)
 
     def _shows_last_prompt(self) -> bool:
-        return bool(self._last.sighting and self._presence.shows_last_prompt(self._last.sighting))
+        return bool(
+            self._last.screen_match and self._agent_state.shows_last_prompt(self._last.screen_match)
+        )
 
     async def prompt(
         self, text: str, *, submit: bool, paste: bool, on_submit: Callable[[], None]
     ) -> Snapshot:
-        """When it returns, a program whose input box or hooks are known has taken the prompt."""
+        """Type a prompt. On return, a program whose input box or hooks are known has taken it."""
         attempt = partial(self._attempt, text, submit=submit, paste=paste, on_submit=on_submit)
-        with self._turns.prompting(self._pane.grant, self._presence):
-            with suppress(_Dropped):  # A program that is loading its session can show a deaf box.
-                return await attempt(may_repeat=not self._presence.had_turn)
+        with self._turns.prompting(self._pane.grant, self._agent_state):
+            # A program that is loading its session can show an input box that ignores input.
+            with suppress(_Dropped):
+                return await attempt(may_repeat=not self._agent_state.had_turn)
             return await attempt(may_repeat=False)
 
     async def _attempt(
@@ -244,16 +269,14 @@ class Prompter:
         on_submit: Callable[[], None],
         may_repeat: bool,
     ) -> Snapshot:
-        pane, agent_state = self._pane, self._presence
+        pane, agent_state = self._pane, self._agent_state
         await self._wait_for_box()
         if submit:
             await self._turns.before_prompt(pane.grant)
-        before, shown = self._last.typed, ""
-        hooks, prompts, was_at_rest = (
-            agent_state.hooks,
-            agent_state.prompts,
-            agent_state.state != "running",
-        )
+        before = self._last.typed
+        shown = ""
+        hooks, prompts = agent_state.hooks, agent_state.prompts
+        was_at_rest = agent_state.state != "running"
 
         def guard() -> None:
             self._require_present()
@@ -274,15 +297,22 @@ class Prompter:
                 self._refuse(
                     Reason.PROMPT_NOT_DELIVERED, "did not take the text into its input box"
                 )
-            shown, hooks, prompts = self._last.typed or "", agent_state.hooks, agent_state.prompts
+            shown = self._last.typed or ""
+            hooks, prompts = agent_state.hooks, agent_state.prompts
 
         is_full_screen = not pane.reads_by_line()
         paste |= is_full_screen and pane.shell.state.bracketed_paste and bool(text.strip())
         if submit and before is not None and _CHANGES_ENTER.search(text[-200:]):
             text += " "
         is_blank = not text.strip()
-        how = Typing(submit, guard, on_submit, None if is_blank else before_enter)
-        snapshot = await (pane.paste if paste else pane.prompt)(text, how)
+        how = Typing(
+            submit=submit,
+            guard=guard,
+            on_submit=on_submit,
+            before_enter=None if is_blank else before_enter,
+        )
+        send = pane.paste if paste else pane.prompt
+        snapshot = await send(text, how)
         if not submit or is_blank:
             return snapshot
         if before is not None:
@@ -298,7 +328,7 @@ class Prompter:
         ends = shown[:_COMPARED_CHARACTERS], shown[-_COMPARED_CHARACTERS:]
 
         def is_taken(look: ScreenLook) -> bool:
-            if self._presence.prompts > prompts or look.is_panel or self._asks(look):
+            if self._agent_state.prompts > prompts or look.is_panel or self._asks(look):
                 return True
             typed = look.typed
             return typed is not None and (typed == before or not any(end in typed for end in ends))
@@ -308,7 +338,7 @@ class Prompter:
                 if await self._until(ENTER_SECONDS, is_taken) or self._last.typed is None:
                     return
             except Refused:  # It has exited, as `/exit` makes it.
-                if shown.startswith("/") or self._presence.prompts > prompts:
+                if shown.startswith("/") or self._agent_state.prompts > prompts:
                     return
                 raise
             if enters_left and not self._pane.has_unread_input():
@@ -316,7 +346,7 @@ class Prompter:
         self._refuse(Reason.PROMPT_NOT_DELIVERED, "has left the text in its input box")
 
     async def _confirm_by_hook(self, hooks: int) -> None:
-        agent_state = self._presence
+        agent_state = self._agent_state
 
         def has_begun(look: ScreenLook) -> bool:
             return agent_state.hooks > hooks or self._asks(look)
@@ -328,20 +358,24 @@ class Prompter:
             return
         if self._last.state != "running":
             agent_state.not_taken()
-            self._detection.show(self._pane.shell)
+            self._detection.publish(self._pane.shell)
             self._refuse(Reason.PROMPT_NOT_DELIVERED, "has not reported that it took the prompt")
 
     async def _wait_for_dialog(self) -> None:
-        """The hook comes before it is drawn, and at first it ignores keys, against accidents."""
-        if self._presence.has_box:
+        """Wait until the dialog takes keys.
+
+        Its hook comes before it is drawn, and at first it ignores keys, to prevent accidents.
+        """
+        if self._agent_state.has_box:
             await self._until(_ANSWER_SECONDS, lambda look: look.state == "attention")
         if not self._pane.reads_by_line():
-            await trio.sleep(_DEAF_SECONDS)
+            await trio.sleep(_KEYS_IGNORED_SECONDS)
 
     async def answer(self, word: str) -> Snapshot:
         """Give a short answer, such as `no` or `2`, the meaning that it has to a person."""
         await self._wait_for_dialog()
-        pane, menu = self._pane, menu_on((await self._look()).rows)
+        pane = self._pane
+        menu = menu_on((await self._look()).rows)
         how = Typing(guard=self._require_present)
         if pane.reads_by_line() or not self._kind.input_box:
             return await pane.prompt(word, how)
@@ -360,7 +394,7 @@ class Prompter:
         return await pane.confirm(_ENTER, how)
 
     async def press(self, keys: Sequence[Key]) -> None:
-        """Keys that a person has chosen. It returns once the state shows what came of them."""
+        """Press keys that a person has chosen, and wait until the state shows what came of them."""
         if not await self.is_asking() and self._last.typed is not None:
             self._refuse(Reason.AGENT_NOT_ASKING, "is not asking anything")
         await self._wait_for_dialog()
@@ -369,4 +403,4 @@ class Prompter:
             await self._pane.press(key, 1)
             await trio.sleep(_KEY_PAUSE_SECONDS)
         with suppress(Refused):  # The answer has made it exit.
-            await self._until(_ANSWER_SECONDS, lambda _: self._presence.state != "attention")
+            await self._until(_ANSWER_SECONDS, lambda _: self._agent_state.state != "attention")

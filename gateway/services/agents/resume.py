@@ -14,12 +14,15 @@ from gateway.system.reasons import Reason
 
 
 def has_same_rights(sibling: Grant, record: GrantRecord) -> bool:
-    """Then the sibling can resume the agent as a child of its own, which widens nothing."""
+    """Whether `sibling` has the rights in `record`.
+
+    If so, it can resume the agent as a child of its own, which widens nothing.
+    """
     keys = "parent", "root", "profile", "amendment", "ceilings"
     return all(getattr(sibling.record, key) == getattr(record, key) for key in keys)
 
 
-def as_it_was(
+def original_grant(
     settings: Settings,
     registry: Registry,
     caller: Authority,

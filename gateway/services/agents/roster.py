@@ -32,6 +32,8 @@ Outcome = Literal["completed", "failed", "interrupted"]
 
 
 class ManagedAgent(View, frozen=True):
+    """An agent that gatewayd started, as callers are shown it."""
+
     agent_id: str
     generation: Serial
     name: str
@@ -46,7 +48,11 @@ class ManagedAgent(View, frozen=True):
 
 
 class Agent(msgspec.Struct, kw_only=True, eq=False):
-    """The stored form too. A field may be added with a default. Else it needs a migration."""
+    """The record of an agent that gatewayd started.
+
+    It is stored in this form. A field may be added with a default; any other change needs a
+    migration.
+    """
 
     agent_id: str
     name: str
@@ -66,7 +72,7 @@ class Agent(msgspec.Struct, kw_only=True, eq=False):
     closed_reason: str | None = None
     outcome: Outcome | None = None  # Of its last turn, unless another is under way.
     failure: str | None = None
-    changed_at: float | None = None  # When its state last did, in Unix time.
+    changed_at: float | None = None  # When its state last changed, in Unix time.
 
     @property
     def grant_key(self) -> str:
@@ -144,7 +150,7 @@ class Roster:
                 await self._state.delete_record(_RECORD_KIND, agent.grant_key)
 
     def save_soon(self, agent: Agent) -> None:
-        """A hook or a wait never waits for the disk."""
+        """Save the agent in the background, so that no hook or wait is held up by the disk."""
         agent.changed_at = time.time()
         if agent not in self._unsaved:
             self._unsaved.add(agent)
@@ -165,7 +171,7 @@ class Roster:
     def select(
         self, viewer: Authority, selector: str, generation: int | None, *, closed_too: bool = False
     ) -> Agent:
-        """By id, else by name and generation, else the name's newest."""
+        """The agent with this id, else with this name and generation, else the name's newest."""
         if not selector.strip() or len(selector.encode()) > 128:
             raise invalid_params("`agent` is not blank, and at most 128 bytes")
         named = [a for a in self if selector in (a.agent_id, a.name) and a.pane_id]

@@ -23,7 +23,7 @@ from gateway.services.agents.hooks import Report, read_report, reply_with
 from gateway.services.agents.kinds import identify, kind_called, launch_command
 from gateway.services.agents.messages import AgentMessages, DelegationView, Settled
 from gateway.services.agents.notifications import Notifier
-from gateway.services.agents.resume import as_it_was, has_same_rights
+from gateway.services.agents.resume import has_same_rights, original_grant
 from gateway.services.agents.roster import Agent, Roster
 from gateway.services.agents.start import Starter, StartOptions, StartRequest, root_for
 from gateway.services.agents.state import AgentState
@@ -46,7 +46,10 @@ from gateway.system.reasons import Reason
 
 
 class Agents:
-    """Every method acts for the authority that it is given, and sees only what that may."""
+    """The agents service, which is the planes' one way to the rest of this package.
+
+    Every method acts for the authority that it is given, and sees only what that may.
+    """
 
     def __init__(
         self,
@@ -64,8 +67,11 @@ class Agents:
         history: History,
         tasks: Tasks,
     ) -> None:
-        self._settings, self._registry, self._state = settings, registry, state
-        self._terminals, self._repositories = terminals, repositories
+        self._settings = settings
+        self._registry = registry
+        self._state = state
+        self._terminals = terminals
+        self._repositories = repositories
         self._briefings = Briefings(memories)
         self._observation = terminals.observation()
         self._roster = Roster(registry, state, tasks)
@@ -105,10 +111,8 @@ class Agents:
 
     def _restore(self) -> None:
         self._detection.restore()
-        for (
-            shell,
-            agent_state,
-        ) in self._detection.present.items():  # A crash may have hidden an end.
+        # A crash may have kept the end of a turn from being recorded.
+        for shell, agent_state in self._detection.states.items():
             if agent_state.state != "running":
                 self._turns.follow(shell.grant, agent_state)
         for agent in self._roster:
@@ -124,7 +128,7 @@ class Agents:
         launch_command(self._settings.config, kind, session_id)
 
     def unused_name(self, caller: Authority, kind: str) -> str:
-        """The kind's, with a number if an agent that can still be resumed has had that."""
+        """The kind's name, with a number if an agent that can still be resumed has had that."""
         kind, _ = launch_command(self._settings.config, kind, None)
         workspace = caller.grant.workspace.path
         names = (f"{kind}-{number}" if number > 1 else kind for number in count(1))
@@ -140,7 +144,7 @@ class Agents:
         profile: str | None,
         options: StartOptions | None = None,
     ) -> StartRequest:
-        """What `start` and `fork` take. Nothing is made or ended yet."""
+        """Check and build the request for `start` or `fork`. Nothing is made or ended yet."""
         return self._starter.vet(caller, name, kind, session_id, profile, options or StartOptions())
 
     async def start(self, request: StartRequest, cwd: str | None, window_id: int | None) -> Agent:
@@ -184,11 +188,12 @@ class Agents:
             message = f"{name!r} cannot be resumed, since its folder {agent.cwd} is gone"
             raise Refused(Reason.ACTION_FAILED, message)
         record = await self._state.find_grant(agent.grant_key)
-        options = options if caller.grant.is_owner else options._replace(environ=None)
+        if not caller.grant.is_owner:
+            options = options._replace(environ=None)
         if profile or (record and has_same_rights(caller.grant, record)):
             request = self.vet(caller, agent.name, agent.kind, agent.session_id, profile, options)
             return await self.start(request, agent.cwd, None)
-        parent, grant = as_it_was(self._settings, self._registry, caller, agent, record)
+        parent, grant = original_grant(self._settings, self._registry, caller, agent, record)
         request = self._starter.vet(
             parent, agent.name, agent.kind, agent.session_id, grant, options
         )
@@ -200,7 +205,7 @@ class Agents:
         return self._roster.select(viewer, selector, generation, closed_too=closed_too)
 
     def newest_of_each_name(self, viewer: Authority) -> list[Agent]:
-        """Ended or not."""
+        """The newest agent of each name that the viewer sees, ended or not."""
         seen = (
             agent for agent in self._roster if agent.pane_id and self._roster.sees(viewer, agent)
         )
@@ -267,7 +272,7 @@ class Agents:
 
         Under `gatewayd run` it has no pane, and `pane_id` is 0.
         """
-        pane = self._terminals.very_own(reporter, pane_id) if pane_id else None
+        pane = self._terminals.own_pane_reader(reporter, pane_id) if pane_id else None
         kind = kind_called(self._settings.config, kind_name)
         if kind is None:
             raise invalid_params("the hook names no known kind of agent")
@@ -275,18 +280,20 @@ class Agents:
         if pane and not report.only_asks:
             self._detection.on_hook(pane.shell, kind, report)
         elif not pane:
-            self._turns.heard_in_run(reporter.grant, report)
-        agent_state, context = self._detection.present.get(pane.shell) if pane else None, ""
+            self._turns.on_hook_in_run(reporter.grant, report)
+        agent_state = self._detection.states.get(pane.shell) if pane else None
+        context = ""
         session = pane_id, kind
         if _is_time_to_brief(self._settings.config.kinds[kind], report, agent_state):
             parts = read_briefing(reporter.grant), await self._briefings.first(reporter, session)
             context = "\n\n".join(filter(None, parts))
         elif report.only_asks or (report.native and report.effect == "prompt"):
-            with suppress(
-                GatewayError, sqlite3.Error, HostError
-            ):  # The turn still needs its checkpoint.
-                context = await self._briefings.news(reporter, session)
-        return reply_with(report, context, await self._turns.hold_back(reporter.grant, report))
+            # Even if the memories fail, the turn still needs its checkpoint.
+            with suppress(GatewayError, sqlite3.Error, HostError):
+                context = await self._briefings.rule_changes(reporter, session)
+        return reply_with(
+            report, context, await self._turns.wait_for_checkpoint(reporter.grant, report)
+        )
 
     async def processes_in(self, pane: PaneReader) -> list[ProcessView]:
         """The pane's shell and its descendants, with those that are agents marked."""
@@ -307,7 +314,7 @@ class Agents:
         return await self._repositories.survey_worktrees(owner, self.folders_in_use, clean=clean)
 
     def folders_in_use(self, but: Grant | None = None) -> list[str]:
-        """Those that grants and panes are in, apart from one grant and its descendants."""
+        """The folders that grants and panes are in, apart from one grant and its descendants."""
         roots = [(grant, grant.root.path) for grant in self._registry.grants()]
         panes = [(shell.grant, shell.cwd) for shell in self._observation.shells().values()]
         return [folder for grant, folder in roots + panes if not (but and but.governs(grant))]
@@ -319,8 +326,11 @@ class Agents:
 
 
 def _is_time_to_brief(kind: AgentKind, report: Report, agent_state: AgentState | None) -> bool:
-    """Once in each session. Of a resumed one, Codex and Gemini CLI have kept the last briefing.
-    Gemini CLI drops what it is given at a start after `/clear`, so it gets it with a prompt."""
+    """Whether to answer this hook with the briefing, which is given once in each session.
+
+    In a resumed session, Codex and Gemini CLI have kept the last briefing. Gemini CLI drops what it
+    is given at a start after `/clear`, so it gets the briefing with a prompt.
+    """
     is_kept = report.is_resumed and kind.wiring in ("codex", "gemini")
     is_start = report.effect == "start" and not is_kept
     if agent_state and kind.wiring == "gemini" and agent_state.session_id == report.session_id:
@@ -347,7 +357,7 @@ async def open_agents(
     notices: Notices,
     history: History,
 ) -> AsyncIterator[Agents]:
-    """With the agents in the adopted panes known again, and half-made forks undone."""
+    """Run the service, with the agents in adopted panes known again and half-made forks undone."""
     async with open_tasks(log) as tasks:
         agents = Agents(
             settings,

@@ -1,4 +1,7 @@
-"""Starting an agent: a child grant, a shell under that grant, and the command typed into it."""
+"""Starting an agent: a child grant, a shell under that grant, and the command typed into it.
+
+In a new worktree, the project's `setup` command runs first.
+"""
 
 import codecs
 import os
@@ -41,13 +44,14 @@ from gateway.system.reasons import Reason
 _MAX_TYPED_CHARACTERS = 600
 _LAUNCH_SECONDS = 10
 _NOT_RUNNABLE = (126, 127)  # The shell's exit codes.
-
-_KEPT_CHARACTERS = 2000  # Of its output, for a caller who was not shown that.
+_SETUP_OUTPUT_CHARACTERS = (
+    2000  # Of the `setup` command's output, for a caller who was not shown that.
+)
 _PIPE_GRACE_SECONDS = 0.5
 
 
 class StartOptions(NamedTuple):
-    """What the command line can choose beyond the Nebula API."""
+    """The options that the command line has for starting an agent, beyond the Nebula API's."""
 
     arguments: Sequence[str] = ()
     read: Sequence[str] = ()
@@ -57,12 +61,12 @@ class StartOptions(NamedTuple):
     must_run: bool = False  # Fail, and leave nothing, if the program cannot be run.
     extras: Extras = Extras()  # Only the owner may give any.
     progress: Progress = untold
-    publishes: bool = False  # Ports, as soon as it has started.
+    publishes: bool = False  # Ports will be published as soon as it has started.
 
 
 @dataclass(frozen=True)
 class StartRequest:
-    """A request to start an agent, found sound. The grant's root is chosen later."""
+    """A request to start an agent that has been vetted. The grant's root is chosen later."""
 
     parent: Authority
     grant: NewGrant
@@ -73,7 +77,7 @@ class StartRequest:
 
 
 class Starter:
-    """It vets a request, and then carries it out or leaves nothing of it."""
+    """The starter of agents. It vets a request, and then carries it out or leaves nothing of it."""
 
     def __init__(
         self,
@@ -87,9 +91,15 @@ class Starter:
         roster: Roster,
         detection: Detection,
     ) -> None:
-        self._settings, self._registry, self._state = settings, registry, state
-        self._terminals, self._roster, self._detection = terminals, roster, detection
-        self._sandboxes, self._launcher, self._history = sandboxes, launcher, history
+        self._settings = settings
+        self._registry = registry
+        self._state = state
+        self._terminals = terminals
+        self._sandboxes = sandboxes
+        self._launcher = launcher
+        self._history = history
+        self._roster = roster
+        self._detection = detection
         self._numbers = count(1)
         self._claimed: set[int] = set()  # An agent is being started in each of these panes.
 
@@ -120,7 +130,10 @@ class Starter:
         rights: NewGrant | str | None,
         options: StartOptions,
     ) -> StartRequest:
-        """`rights` is the grant itself, or else the name of the profile that the caller wants."""
+        """Check a request to start an agent.
+
+        `rights` is the grant itself, or else the name of the profile that the caller wants.
+        """
         check_name(name)
         kind, command = launch_command(self._settings.config, kind, session_id)
         parent.require_kind(kind)
@@ -131,7 +144,8 @@ class Starter:
             grant = grant._replace(profile=grant.profile.narrowed(options.read, options.write))
         if options.extras or options.publishes:
             parent.require_owner("giving an agent a mount, a secret, a host or a port")
-            (more := Amendment(extras=options.extras)).check()
+            more = Amendment(extras=options.extras)
+            more.check()
             grant = grant._replace(amendment=more.applied_to(grant.amendment))
             profile = grant.amendment.applied_to(grant.profile)
             vet_options(grant.profile_name, profile, options.extras, publishes=options.publishes)
@@ -141,7 +155,7 @@ class Starter:
             options = options._replace(environ=None)
         environ = without_terminal(options.environ or self._sandboxes.environment_of(parent.grant))
         if grant.profile.trusted and parent.rules.trusted:
-            command[0] = self._unplanted(command[0], environ)
+            command[0] = self._trusted_program(command[0], environ)
         elif options.must_run and "/" not in command[0]:
             path = grant.profile.env.get("PATH", environ.get("PATH", os.defpath))
             is_absolute = all(entry.startswith("/") for entry in path.split(":"))
@@ -150,8 +164,11 @@ class Starter:
         grant = grant._replace(agent_kind=kind, ttl=options.ttl or grant.ttl)
         return StartRequest(parent, grant, kind, command, session_id, options)
 
-    def _unplanted(self, program: str, environ: Mapping[str, str]) -> str:
-        """For a shell without a sandbox, whose PATH may lead into what agents can write."""
+    def _trusted_program(self, program: str, environ: Mapping[str, str]) -> str:
+        """The word that runs `program`, and not a copy that an agent has planted.
+
+        This is for a shell without a sandbox, whose PATH may lead into what agents can write.
+        """
         programs = self._settings.programs
         path = programs.environment(environ)["PATH"]
         if "/" not in program and path == environ.get("PATH"):
@@ -162,7 +179,7 @@ class Starter:
         return program  # The shell's start-up files may know of it.
 
     def _require_replaceable(self, parent: Grant, earlier: Grant) -> None:
-        """Starting ends the name's earlier grant, which may only be that of an ended agent."""
+        """Refuse unless `earlier` is an ended agent's grant: starting under its name ends it."""
         agent = self._roster.of_grant(earlier)
         has_ended = earlier.ended or (agent and agent.closed_reason)
         if earlier is parent or not parent.governs(earlier) or not has_ended:
@@ -190,7 +207,7 @@ class Starter:
             return await self._start(request, root, cwd, worktree, open_pane)
 
     async def start_in_pane(self, request: StartRequest, pane: PaneControl) -> Agent:
-        """The pane's shell is replaced by one of the agent's grant."""
+        """Start the agent in an existing pane, whose shell gives way to one of the new grant."""
         with ExitStack() as claims:
             self._claim(pane, claims)
             if await pane.is_busy():
@@ -237,7 +254,9 @@ class Starter:
                 progress = request.options.progress
                 project = self._settings.config.project(grant.workspace.path)
                 if worktree and project.setup:
-                    await run_setup(self._launcher, self._sandboxes, made, project, progress)
+                    await run_project_setup(
+                        self._launcher, self._sandboxes, made, project, progress
+                    )
                 made.require(Action.TERMINAL)
                 await self._history.before_work(grant, progress, continues=bool(request.session_id))
                 agent = await self._record(request, grant, cwd, worktree)
@@ -255,7 +274,7 @@ class Starter:
         return agent
 
     def _command_line(self, request: StartRequest, grant: Grant) -> str:
-        """What is long, or is quoted differently by each shell, goes into a script."""
+        """The line to type. What is long, or is quoted differently by each shell, is a script."""
         environ, arguments = self._sandboxes.environment_of(grant), request.options.arguments
         wiring = Wiring(self._settings.paths, grant, request.kind, environ)
         wired = wiring.of(self._settings.config.kinds[request.kind], arguments)
@@ -314,8 +333,11 @@ class Starter:
 
 def root_for(parent: Authority, cwd: str) -> str:
     """The root of an agent that starts in `cwd`. Only a trusted grant may change checkout."""
-    roamed = parent.rules.trusted and layout.checkout_within(parent.grant.workspace.path, cwd)
-    return roamed or parent.grant.root.path
+    if parent.rules.trusted:
+        checkout = layout.checkout_within(parent.grant.workspace.path, cwd)
+        if checkout:
+            return checkout
+    return parent.grant.root.path
 
 
 def _occupied(pane: PaneControl) -> Refused:
@@ -327,30 +349,31 @@ def _not_installed(kind: str, cause: str) -> Refused:
     return Refused(Reason.AGENT_NOT_INSTALLED, message)
 
 
-# Running a project's `setup` command in a new worktree, in the sandbox of the agent to come.
-
-
-async def run_setup(
+async def run_project_setup(
     launcher: Launcher, sandboxes: Sandboxes, agent: Authority, project: Project, progress: Progress
 ) -> None:
-    """Whatever it leaves running ends with it."""
-    surroundings = await sandboxes.surroundings(agent, sandboxes.environment_of(agent.grant))
-    last_words = ""
+    """Run the project's `setup` command in a new worktree, in the sandbox of the agent to come.
+
+    Whatever the command leaves running ends with it.
+    """
+    plan = await sandboxes.surroundings(agent, sandboxes.environment_of(agent.grant))
+    output_tail = ""
 
     async def pass_on(stream: FdStream) -> None:
-        nonlocal last_words
+        nonlocal output_tail
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         while chunk := await stream.receive_some():
             text = decoder.decode(chunk)
-            last_words = (last_words + text)[-_KEPT_CHARACTERS:]
-            async with one_at_a_time:
-                with trio.CancelScope(shield=child.has_exited()):  # Not half of a frame.
+            output_tail = (output_tail + text)[-_SETUP_OUTPUT_CHARACTERS:]
+            async with progress_lock:
+                with trio.CancelScope(shield=child.has_exited()):  # Never send half of a frame.
                     await progress(text)
 
     await progress(f"gatewayd: setting up {agent.root.path}: {project.setup}\n")
-    argv, one_at_a_time = ["/bin/sh", "-c", project.setup], trio.Lock()
+    argv = ["/bin/sh", "-c", project.setup]
+    progress_lock = trio.Lock()
     async with (
-        launcher.spawn(surroundings, argv, agent.root.path) as child,
+        launcher.spawn(plan, argv, agent.root.path) as child,
         trio.open_nursery() as pipes,
     ):
         child.stdin.close()
@@ -359,11 +382,11 @@ async def run_setup(
         with trio.move_on_after(project.setup_seconds) as timer:
             await child.wait_exited()
         child.kill_group()
-        async with one_at_a_time:
+        async with progress_lock:
             pipes.cancel_scope.relative_deadline = _PIPE_GRACE_SECONDS
     if timer.cancelled_caught or child.status:
         how = f"exited with {child.status}"
         if timer.cancelled_caught:
             how = f"took over {project.setup_seconds:g} s (`setup_seconds`)"
         message = f"the workspace's `setup` command {how}, so the agent was not started"
-        raise Refused(Reason.SETUP_FAILED, message, {"output": last_words})
+        raise Refused(Reason.SETUP_FAILED, message, {"output": output_tail})

@@ -1,8 +1,9 @@
-"""The state of the agent in one pane: a state machine, told of hooks and of the screen.
+"""The state of the agent in one pane: a classifier of its screen, and a state machine.
 
-A hook outranks the screen, which outranks the process. But no program has a hook for everything:
-Escape, a slash command or a start-up dialog may bring none. So what the screen shows counts too,
-once it has lasted, where the program's input box can be told from its dialogs.
+`AgentState` is told of hooks, and of what `classify_screen` makes of the screen. A hook outranks
+the screen, which outranks the process. But no program has a hook for everything: Escape, a slash
+command or a start-up dialog may bring none. So what the screen shows counts too, once it has
+lasted, where the program's input box can be told from its dialogs.
 """
 
 import math
@@ -38,25 +39,26 @@ _OUTCOMES: dict[Effect, Outcome] = {
     "failed": "failed",
     "interrupted": "interrupted",
 }
-ROWS = 12
-_WORKING_ROWS, _IDLE_ROWS, _HINT_ROWS, _MENU_ROWS = 10, 4, 3, 16
+# How many rows from the bottom each kind of pattern is looked for in.
+_BLOCKED_ROWS = 12
+_WORKING_ROWS = 10
+_IDLE_ROWS = 4
+_HINT_ROWS = 3
+_MENU_ROWS = 16
 _EMPTY_PROMPT = re.compile(r"[\s│]*[❯›>][\s│]*")
-_RULE = re.compile(r"^ *╹▀+", re.MULTILINE)
+_BOX_BORDER = re.compile(r"^ *╹▀+", re.MULTILINE)
 _FLAGS = re.IGNORECASE | re.MULTILINE
 
 
-# Reading an agent's state from its screen. The patterns are config.
-
-
 class ScreenMatch(NamedTuple):
-    """What one look at the screen has shown."""
+    """The state that one reading of the screen shows, and the rule that matched."""
 
     state: Literal["attention", "running", "idle"]
     rule: str
     typed: str | None = None  # What is in the input box, or its hint. None if no box is on view.
     above: str = ""  # The conversation above the box.
     failure: str | None = None  # The error with which that ends.
-    was_interrupted: bool = False  # Or that it ends with such a note.
+    was_interrupted: bool = False  # The conversation ends with a note of an interruption.
     is_panel: bool = False
     is_shell: bool = False  # What goes into the box would be run as a command, unasked.
 
@@ -69,11 +71,13 @@ def _anywhere(patterns: Sequence[str], text: str) -> re.Match[str] | None:
     return next(filter(None, (re.search(pattern, text, _FLAGS) for pattern in patterns)), None)
 
 
-def classify(
+def classify_screen(
     common: Agents, kind: AgentKind, screen: Sequence[str], title: str = ""
 ) -> ScreenMatch | None:
+    """The agent's state as its screen shows it, by the config's patterns. None if none fits."""
     rows = [row for row in screen if row.strip()]
-    whole, working = "\n".join(rows), (*kind.working, *common.working)
+    whole = "\n".join(rows)
+    working = (*kind.working, *common.working)
     if _anywhere(kind.loading, whole):
         return None
     if found := _anywhere(kind.panels, whole):
@@ -81,12 +85,12 @@ def classify(
     if found := _anywhere(kind.overlays, whole):
         return ScreenMatch("attention", f"overlays: {found.re.pattern}")
     if kind.input_box and (box := re.search(kind.input_box, whole, _FLAGS)):
-        return _beside_box(common, kind, box, title)
+        return _classify_with_box(common, kind, box, title)
     prompts = [at for at, row in enumerate(rows) if _EMPTY_PROMPT.fullmatch(row)]
     # A question is live only below the input box and beside the way to answer it. Else it is prose.
     live = rows[prompts[-1] + 1 :] if prompts else rows
     asks = _on_a_row(common.key_hints, live[-_HINT_ROWS:]) or _on_a_row(common.questions, live[-1:])
-    if asks and (rule := _on_a_row((*kind.blocked, *common.blocked), live[-ROWS:])):
+    if asks and (rule := _on_a_row((*kind.blocked, *common.blocked), live[-_BLOCKED_ROWS:])):
         return ScreenMatch("attention", f"blocked: {rule}")
     if kind.input_box and (rule := _on_a_row(common.dialogs, live[-_MENU_ROWS:])):
         return ScreenMatch("attention", f"dialogs: {rule}")
@@ -97,9 +101,11 @@ def classify(
     return None
 
 
-def _beside_box(common: Agents, kind: AgentKind, box: re.Match[str], title: str) -> ScreenMatch:
-    rule_below = _RULE.search(box.string, box.end("text"))  # Beyond its end is a sidebar.
-    width = len(rule_below[0]) if rule_below else None
+def _classify_with_box(
+    common: Agents, kind: AgentKind, box: re.Match[str], title: str
+) -> ScreenMatch:
+    border_below = _BOX_BORDER.search(box.string, box.end("text"))  # Beyond its end is a sidebar.
+    width = len(border_below[0]) if border_below else None
     inside = " ".join(row[:width] for row in box["text"].split("\n"))
     typed = " ".join(re.sub("[│┃]", " ", inside).split())
     is_shell = box.groupdict().get("shell") is not None
@@ -112,17 +118,27 @@ def _beside_box(common: Agents, kind: AgentKind, box: re.Match[str], title: str)
     failure = " ".join(failed[1 if failed.re.groups else 0].split()) if failed else None
     was_interrupted = bool(_on_a_row(common.interrupted, above.split("\n")[-_IDLE_ROWS:]))
     return ScreenMatch(
-        "idle", "input_box", typed, above, failure, was_interrupted, is_shell=is_shell
+        state="idle",
+        rule="input_box",
+        typed=typed,
+        above=above,
+        failure=failure,
+        was_interrupted=was_interrupted,
+        is_shell=is_shell,
     )
 
 
 class TurnEnd(NamedTuple):
+    """The way in which an agent's turn ended."""
+
     outcome: Outcome
     message: str  # The agent's last words, or why it failed.
 
 
 @dataclass(eq=False)
 class AgentState:
+    """The state machine of one run of an agent program in a pane."""
+
     kind: str
     display_name: str
     agent: Agent | None  # None for one that was started by hand.
@@ -137,55 +153,68 @@ class AgentState:
     awaiting_work: bool = False  # The idle prompt on the screen is from before our submit.
     was_restored: bool = False  # It may have sent a hook while no daemon was running.
 
-    hooks: int = 0  # How many have been heard.
+    hooks: int = 0  # How many hooks have come.
     prompts: int = 0  # How many of those said that a prompt was taken.
     last_effect: Effect = "none"
     last_prompt: str = ""
-    fully_hooked: bool = False
+    fully_hooked: bool = False  # A hook has come in the native dialect.
     hooks_begin_turns: bool = False
     in_turn: bool = False
     owes_briefing: bool = False
     has_queued: bool = False  # A prompt came within the turn. Claude Code begins it with no hook.
     # A turn's end, of which only the screen tells whether it failed, or another turn follows.
-    unjudged: Report | None = None
+    pending_end: Report | None = None
 
     has_box: bool = False  # Its input box has been seen.
-    last_sighting: ScreenMatch | None = None
-    sighted_since: float | None = None
-    doubted: bool = False  # The last sighting contradicted a hook, and may be an old frame.
+    last_match: ScreenMatch | None = None
+    matched_since: float | None = None
+    doubted: bool = False  # The last screen contradicted a hook, and may be an old frame.
     dialog_seen: bool = False
     prompt_has_left_box: bool = False  # Until then, a box that shows it is an old frame.
 
     first_sign_at: float | None = None
-    news: trio.Event = field(default_factory=trio.Event)  # Set at the next hook or output.
-    prompting: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
+    next_activity: trio.Event = field(default_factory=trio.Event)  # Set at a hook or output.
+    prompt_lock: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
 
     def view(self) -> AgentView:
         view = AgentView(
-            self.kind, self.display_name, self.session_id, self.source, self.hooks > 0,
-            self.rule or msgspec.UNSET,
-        )  # fmt: skip
+            kind=self.kind,
+            display_name=self.display_name,
+            session_id=self.session_id,
+            state_source=self.source,
+            hook_seen=self.hooks > 0,
+            state_rule=self.rule or msgspec.UNSET,
+        )
         if agent := self.agent:
-            named = {"agent_id": agent.agent_id, "generation": agent.generation, "name": agent.name}
-            return msgspec.structs.replace(view, **named, worktree=agent.worktree or msgspec.UNSET)
+            return msgspec.structs.replace(
+                view,
+                agent_id=agent.agent_id,
+                generation=agent.generation,
+                name=agent.name,
+                worktree=agent.worktree or msgspec.UNSET,
+            )
         return view
 
     def wake(self) -> None:
-        self.news.set()
-        self.news = trio.Event()
+        self.next_activity.set()
+        self.next_activity = trio.Event()
 
     def submitted(self) -> None:
         self.state, self.source, self.rule = "running", "process", None
         self.had_turn = self.awaiting_work = True
-        self.starting, self.last_turn, self.sighted_since = False, None, None
+        self.starting = False
+        self.last_turn = self.matched_since = None
 
     def not_taken(self) -> None:
-        """What was submitted has begun no turn."""
+        """Go back to idle, because what was submitted has begun no turn."""
         if self.awaiting_work:
             self.state, self.awaiting_work = "idle", False
 
     def is_another_programs(self, report: Report) -> bool:
-        """Whether it comes from a copy that the agent runs, and not after a `/clear` or `/new`."""
+        """Whether the hook is from a second copy of the program, which the agent itself runs.
+
+        The agent's own new session, after a `/clear` or `/new`, does not count as that.
+        """
         if not self.session_id or report.session_id in (None, self.session_id):
             return False
         return not report.replaces_session and (
@@ -194,28 +223,35 @@ class AgentState:
 
     def on_hook(self, report: Report) -> None:
         effect = report.effect
-        self.hooks, self.starting = self.hooks + 1, False
+        self.hooks += 1
+        self.starting = False
         if effect == "prompt":
-            self.prompts, self.last_prompt = self.prompts + 1, report.message
+            self.prompts += 1
+            self.last_prompt = report.message
             self.prompt_has_left_box = False
         self.fully_hooked |= report.native
         self.hooks_begin_turns |= effect in ("prompt", "work")
-        self.doubted, self.sighted_since = False, None
+        self.doubted = False
+        self.matched_since = None
         self.session_id = report.session_id or self.session_id
         # A late start must not pass for the end of our first turn, or of a start-up dialog.
         is_asking = self.state == "attention" and self.source == "screen"
         late_start = effect == "start" and (self.awaiting_work or is_asking)
         if effect == "none" or report.keeps_state or late_start:
             return
-        self.last_effect, self.unjudged, self.awaiting_work = effect, None, False
+        self.last_effect = effect
+        self.pending_end = None
+        self.awaiting_work = False
         self.has_queued |= effect == "prompt" and self.in_turn
         if self.has_box and (effect == "ended" or (effect == "done" and self.has_queued)):
-            self.unjudged, self.has_queued = report, False
+            self.pending_end = report
+            self.has_queued = False
         elif effect in _STATE_AFTER:
             self._become(_STATE_AFTER[effect], "hook", None)
             self.dialog_seen &= effect == "attention"
             if effect != "attention":
-                self.in_turn, self.last_turn = self.state == "running", None
+                self.in_turn = self.state == "running"
+                self.last_turn = None
         else:
             self._end_turn(_OUTCOMES.get(effect, "completed"), report.message, "hook", None)
 
@@ -228,102 +264,116 @@ class AgentState:
         self, outcome: Outcome, message: str, source: Literal["hook", "screen"], rule: str | None
     ) -> None:
         self._become("finished" if outcome == "completed" else "idle", source, rule)
-        self.last_turn, self.unjudged = TurnEnd(outcome, message), None
+        self.last_turn = TurnEnd(outcome, message)
+        self.pending_end = None
         self.in_turn = self.awaiting_work = self.dialog_seen = self.has_queued = False
 
-    def saw(self, sighting: ScreenMatch | None, now: float) -> bool:
-        """Returns whether another look is needed."""
-        before, self.last_sighting = self.last_sighting, sighting
-        again = sighting == before
-        is_alike = sighting and before and sighting.state == before.state
+    def saw(self, screen_match: ScreenMatch | None, now: float) -> bool:
+        """Take in one reading of the screen. Returns whether another is needed."""
+        before, self.last_match = self.last_match, screen_match
+        again = screen_match == before
+        is_alike = screen_match and before and screen_match.state == before.state
         # An answer that is still growing is work, whatever the rest of the screen says.
-        is_growing = self.in_turn and not again and sighting and sighting.state == "idle"
-        if not is_alike or is_growing or self.sighted_since is None:
-            self.sighted_since = now
-        if sighting is None:
+        is_growing = self.in_turn and not again and screen_match and screen_match.state == "idle"
+        if not is_alike or is_growing or self.matched_since is None:
+            self.matched_since = now
+        if screen_match is None:
             return False
-        self.has_box |= sighting.typed is not None
-        self.prompt_has_left_box |= sighting.state != "idle" or not self.shows_last_prompt(sighting)
-        is_start_up_dialog = sighting.state == "attention" and not self.had_turn
+        self.has_box |= screen_match.typed is not None
+        self.prompt_has_left_box |= screen_match.state != "idle" or not self.shows_last_prompt(
+            screen_match
+        )
+        is_start_up_dialog = screen_match.state == "attention" and not self.had_turn
         if self.has_box or (is_start_up_dialog and not self.in_turn):
-            return self._saw_beside_box(sighting, now - self.sighted_since)
-        return self._saw_rows(sighting, again=again)
+            return self._saw_with_box(screen_match, now - self.matched_since)
+        return self._saw_rows(screen_match, again=again)
 
-    def _saw_beside_box(self, sighting: ScreenMatch, lasted: float) -> bool:
-        """For a program whose screens are known."""
-        if sighting.state != "attention" and sighting.typed is None and not sighting.is_panel:
+    def _saw_with_box(self, screen_match: ScreenMatch, lasted: float) -> bool:
+        """`saw`, for a program whose input box and dialogs are known."""
+        if (
+            screen_match.state != "attention"
+            and screen_match.typed is None
+            and not screen_match.is_panel
+        ):
             return False
-        needed = self._seconds_to_believe(sighting)
+        needed = self._seconds_to_believe(screen_match)
         if needed is None:
             return False
         if lasted < needed:
             return True
-        if sighting.state != "idle" and lasted > WITHOUT_A_TRACE_SECONDS:
-            self.unjudged = None  # Another turn has followed, which will have its own end.
-        if sighting.state == "idle":
-            self._came_to_rest(sighting)
+        if screen_match.state != "idle" and lasted > WITHOUT_A_TRACE_SECONDS:
+            self.pending_end = None  # Another turn has followed, which will have its own end.
+        if screen_match.state == "idle":
+            self._came_to_rest(screen_match)
             return False
-        if sighting.state != self.state:
-            self._become(sighting.state, "screen", sighting.rule)
-        self.dialog_seen = sighting.state == "attention"
-        if sighting.state == "running":
+        if screen_match.state != self.state:
+            self._become(screen_match.state, "screen", screen_match.rule)
+        self.dialog_seen = screen_match.state == "attention"
+        if screen_match.state == "running":
             self.in_turn |= not (self.hooks or self.is_wired or self.starting)
             self.last_turn = None
         return False
 
-    def _seconds_to_believe(self, sighting: ScreenMatch) -> float | None:
-        """None if it is no news, or is never believed."""
+    def _seconds_to_believe(self, screen_match: ScreenMatch) -> float | None:
+        """How long this screen must last to change the state. None if it never changes it."""
         is_at_rest = self.state in ("idle", "finished")
-        if sighting.state == "attention":
+        if screen_match.state == "attention":
             return 0 if self.state == "attention" else TWO_LOOKS_SECONDS
-        if sighting.state == "running":
+        if screen_match.state == "running":
             if is_at_rest and self.source == "hook":
                 return None  # An answer may look like work, and a hook would have begun the turn.
             is_early = self.state == "attention" and not self.dialog_seen  # It is yet to be drawn.
             return AGAINST_A_HOOK_SECONDS if is_early or is_at_rest else TWO_LOOKS_SECONDS
-        if is_at_rest or self.last_effect == "background" or (sighting.is_panel and self.in_turn):
+        if (
+            is_at_rest
+            or self.last_effect == "background"
+            or (screen_match.is_panel and self.in_turn)
+        ):
             return None
         is_answered = self.dialog_seen and not self.in_turn and not self.awaiting_work
-        if self.unjudged and self.unjudged.effect == "done":
+        if self.pending_end and self.pending_end.effect == "done":
             return AGAINST_A_HOOK_SECONDS
-        if self.starting or self.unjudged or is_answered:
+        if self.starting or self.pending_end or is_answered:
             return TWO_LOOKS_SECONDS
         if not self.in_turn:  # While a prompt is being delivered, its hook is still expected.
-            is_delivering = self.awaiting_work and self.prompting.locked()
+            is_delivering = self.awaiting_work and self.prompt_lock.locked()
             return math.inf if is_delivering else AGAINST_A_HOOK_SECONDS
-        has_returned = self.prompt_has_left_box and self.shows_last_prompt(sighting)
-        has_trace = sighting.failure or sighting.was_interrupted or has_returned
+        has_returned = self.prompt_has_left_box and self.shows_last_prompt(screen_match)
+        has_trace = screen_match.failure or screen_match.was_interrupted or has_returned
         is_own_report_due = self.hooks and not self.fully_hooked  # Our extensions report every end.
         if (has_trace and not is_own_report_due) or not (self.hooks or self.is_wired):
             return AGAINST_A_HOOK_SECONDS
         return WITHOUT_A_TRACE_SECONDS
 
-    def shows_last_prompt(self, sighting: ScreenMatch) -> bool:
-        """In its input box, and not a hint or what a person has typed since."""
-        typed, last = ("".join(text.split()) for text in (sighting.typed or "", self.last_prompt))
+    def shows_last_prompt(self, screen_match: ScreenMatch) -> bool:
+        """Whether the input box holds the last prompt, and not a hint or a person's new text."""
+        typed, last = (
+            "".join(text.split()) for text in (screen_match.typed or "", self.last_prompt)
+        )
         return bool(typed) and (typed in last or typed.startswith("[Pasted"))
 
-    def _came_to_rest(self, sighting: ScreenMatch) -> None:
+    def _came_to_rest(self, screen_match: ScreenMatch) -> None:
         self.starting = False
-        if not self.in_turn and not self.unjudged:  # After a start, a slash command or a menu.
+        if not self.in_turn and not self.pending_end:  # After a start, a slash command or a menu.
             was_finished = self.last_turn and self.last_turn.outcome == "completed"
-            self._become("finished" if was_finished else "idle", "screen", sighting.rule)
+            self._become("finished" if was_finished else "idle", "screen", screen_match.rule)
             self.awaiting_work = self.dialog_seen = False
-        elif sighting.failure:
-            self._end_turn("failed", sighting.failure, "screen", "failed")
-        elif self.unjudged:
-            self._end_turn("completed", self.unjudged.message, "hook", None)
+        elif screen_match.failure:
+            self._end_turn("failed", screen_match.failure, "screen", "failed")
+        elif self.pending_end:
+            self._end_turn("completed", self.pending_end.message, "hook", None)
         elif self.hooks or self.was_restored:  # A turn that is completed has its hook.
-            self._end_turn("interrupted", "", "screen", sighting.rule)
+            self._end_turn("interrupted", "", "screen", screen_match.rule)
         else:
-            self._end_turn("completed", "", "screen", sighting.rule)
+            self._end_turn("completed", "", "screen", screen_match.rule)
 
-    def _saw_rows(self, sighting: ScreenMatch, *, again: bool) -> bool:
-        """For a program of which only single rows are known, so that hooks always outrank them."""
-        confirmed, self.doubted = self.doubted and again, False
+    def _saw_rows(self, screen_match: ScreenMatch, *, again: bool) -> bool:
+        """`saw`, for a program of which only single rows are known. Hooks always outrank those."""
+        confirmed = self.doubted and again
+        self.doubted = False
         if self.fully_hooked:
             return False
-        state: TaskState = sighting.state
+        state: TaskState = screen_match.state
         if state != "idle":
             if self.hooks and again and not confirmed:  # Old text does not overrule a hook.
                 return False
@@ -341,7 +391,8 @@ class AgentState:
         elif not again:
             return True
         else:
-            state, self.starting = "finished" if self.had_turn else "idle", False
+            state = "finished" if self.had_turn else "idle"
+            self.starting = False
         if state != self.state or self.source == "process":
-            self._become(state, "screen", sighting.rule)
+            self._become(state, "screen", screen_match.rule)
         return False

@@ -22,15 +22,25 @@ from gateway.services.history.recording import Recording
 from gateway.services.history.records import ToolCall
 from gateway.services.history.service import History
 
-MAX_COMMAND_CHARACTERS, MAX_PROMPT_CHARACTERS, MAX_PATH_CHARACTERS = 2000, 500, 1000
+MAX_COMMAND_CHARACTERS = 2000
+MAX_PROMPT_CHARACTERS = 500
+MAX_PATH_CHARACTERS = 1000
 _MAX_TOOL_NAME_CHARACTERS = 64
 _WAIT_SECONDS = hook.SECONDS - 0.5
-_OUTCOMES = {"done": "completed", "ended": "completed", "failed": "failed"}
-_OUTCOMES |= {"interrupted": "interrupted", "end": "interrupted"}
+_OUTCOMES = {
+    "done": "completed",
+    "ended": "completed",
+    "failed": "failed",
+    "interrupted": "interrupted",
+    "end": "interrupted",
+}
 
 
 class Turns:
-    """A turn begins with the first sign of it: our own prompt, the agent's hook, or its state."""
+    """The recorder of agents' turns in the history.
+
+    A turn begins with the first sign of it: our own prompt, the agent's hook, or its state.
+    """
 
     def __init__(self, history: History) -> None:
         self._history = history
@@ -39,14 +49,12 @@ class Turns:
         match event:
             case StateChanged(shell, agent_state):
                 self.follow(shell.grant, agent_state)
-            case HookReceived(shell, report) if recording := self._history.recording_of(
-                shell.grant
-            ):
-                _note(recording, report, may_begin_turn=False)
-            case ScreenRead(shell, rows) if recording := self._history.recording_if_any(
-                shell.grant
-            ):
-                recording.saw(rows)
+            case HookReceived(shell, report):
+                if recording := self._history.recording_of(shell.grant):
+                    _record_hook(recording, report, may_begin_turn=False)
+            case ScreenRead(shell, rows):
+                if recording := self._history.recording_if_any(shell.grant):
+                    recording.saw(rows)
             case AgentLeft(shell):
                 self.agent_left(shell.grant)
 
@@ -57,14 +65,12 @@ class Turns:
     def follow(self, grant: Grant, agent_state: AgentState) -> None:
         if agent_state.state in ("idle", "finished"):
             if recording := self._history.recording_if_any(grant):
-                by_screen = (
-                    "completed"
-                    if agent_state.state == "finished" and not agent_state.hooks
-                    else None
-                )
-                recording.end_turn(
-                    agent_state.last_turn.outcome if agent_state.last_turn else by_screen
-                )
+                if agent_state.last_turn:
+                    recording.end_turn(agent_state.last_turn.outcome)
+                elif agent_state.state == "finished" and not agent_state.hooks:
+                    recording.end_turn("completed")  # Only the screen has said so.
+                else:
+                    recording.end_turn(None)
         elif (
             agent_state.state == "running"
             and (agent_state.in_turn or (agent_state.had_turn and not agent_state.starting))
@@ -73,14 +79,14 @@ class Turns:
             recording.begin_turn()
 
     async def before_prompt(self, grant: Grant) -> None:
-        """Return once the checkpoint of the turn that it will begin has been taken."""
+        """Begin the turn of a prompt that is about to be typed, and wait for its checkpoint."""
         if recording := self._history.recording_of(grant):
             recording.begin_turn()
             await recording.ready.wait()
 
     @contextmanager
     def prompting(self, grant: Grant, agent_state: AgentState) -> Iterator[None]:
-        """A prompt that was not delivered has begun no turn."""
+        """A context for delivering a prompt. One that is not delivered has begun no turn."""
         try:
             yield
         except BaseException:
@@ -89,15 +95,18 @@ class Turns:
                 recording.end_turn(None)
             raise
 
-    def heard_in_run(self, grant: Grant, report: Report) -> None:
-        """Under `gatewayd run` there is no pane to watch, so only the hooks tell."""
+    def on_hook_in_run(self, grant: Grant, report: Report) -> None:
+        """Record a hook from `gatewayd run`, which has no pane to watch, so only hooks tell."""
         if (recording := self._history.recording_if_any(grant)) and recording.series.is_run:
-            _note(recording, report, may_begin_turn=True)
+            _record_hook(recording, report, may_begin_turn=True)
             if report.effect in _OUTCOMES:
                 recording.end_turn(_OUTCOMES[report.effect])
 
-    async def hold_back(self, grant: Grant, report: Report) -> list[str]:
-        """An agent waits for its hook, and so for the checkpoint. Returns what to tell the user."""
+    async def wait_for_checkpoint(self, grant: Grant, report: Report) -> list[str]:
+        """Delay a hook's reply, and so the agent, until the turn's checkpoint has been taken.
+
+        Returns the warnings to show the user.
+        """
         recording = self._history.recording_if_any(grant)
         if not recording or not (report.effect == "prompt" or report.tool):
             return []
@@ -108,22 +117,22 @@ class Turns:
         return recording.take_warnings() if report.native else []
 
 
-def _note(recording: Recording, report: Report, *, may_begin_turn: bool) -> None:
+def _record_hook(recording: Recording, report: Report, *, may_begin_turn: bool) -> None:
     if report.transcript:
         recording.series.transcript = report.transcript[:MAX_PATH_CHARACTERS]
     if report.effect == "prompt":
-        prompt = _safe(report.message, MAX_PROMPT_CHARACTERS)
+        prompt = _redacted(report.message, MAX_PROMPT_CHARACTERS)
         recording.prompted(prompt, is_new_turn=report.native)  # Pi says it again at each retry.
     if (tool := report.tool) and (recording.in_turn or may_begin_turn):
-        name = _safe(tool.name, _MAX_TOOL_NAME_CHARACTERS) or ""
-        command = _safe(tool.command, MAX_COMMAND_CHARACTERS)
+        name = _redacted(tool.name, _MAX_TOOL_NAME_CHARACTERS) or ""
+        command = _redacted(tool.command, MAX_COMMAND_CHARACTERS)
         recording.called(
-            ToolCall(time.time(), name, command, _safe(tool.path, MAX_PATH_CHARACTERS))
+            ToolCall(time.time(), name, command, _redacted(tool.path, MAX_PATH_CHARACTERS))
         )
 
 
-def _safe(text: str | None, limit: int) -> str | None:
-    """It is cut after credentials are removed, so that no half of one stays."""
+def _redacted(text: str | None, limit: int) -> str | None:
+    """The text without credentials, and only then cut to `limit`, so that no half of one stays."""
     if not text:
         return None
     redacted = redact(text[: 2 * limit + 256])

@@ -1,4 +1,4 @@
-"""What an agent is given at launch: hooks and tools, and nothing in the user's settings."""
+"""The wiring of an agent to gatewayd at launch: hooks and tools, with no edit to its settings."""
 
 import hashlib
 import json
@@ -18,8 +18,16 @@ from gateway.system.paths import GRANT_DIR_VARIABLE, PANE_VARIABLE, Paths
 
 _HERE = Path(__file__).parent
 _CLAUDE_EVENTS = (
-    *("SessionStart", "SessionEnd", "UserPromptSubmit", "PreToolUse", "PostToolUse"),
-    *("PostToolUseFailure", "PermissionRequest", "Notification", "Stop", "StopFailure"),
+    "SessionStart",
+    "SessionEnd",
+    "UserPromptSubmit",
+    "PreToolUse",
+    "PostToolUse",
+    "PostToolUseFailure",
+    "PermissionRequest",
+    "Notification",
+    "Stop",
+    "StopFailure",
 )
 # With their timeouts, which Codex caps for two.
 _CODEX_EVENTS = dict.fromkeys(
@@ -31,7 +39,7 @@ _MCP_VARIABLES = (GRANT_DIR_VARIABLE, PANE_VARIABLE)
 
 
 class AgentLaunch(NamedTuple):
-    """What is added to an agent's command, and to its environment."""
+    """The additions to an agent's command line and environment."""
 
     arguments: list[str] = []
     env: dict[str, str] = {}
@@ -41,12 +49,15 @@ class Wiring:
     """The options that connect one launch of an agent to gatewayd."""
 
     def __init__(self, paths: Paths, grant: Grant, name: str, environ: Mapping[str, str]) -> None:
-        self._grant, self._environ, self._is_sandboxed = grant, environ, not grant.rules.trusted
+        self._grant = grant
+        self._environ = environ
+        self._is_sandboxed = not grant.rules.trusted
         self._hook = [str(paths.hook), name]
-        self._hook_line, self._mcp = hook_line(paths, name), mcp_server(paths)
+        self._hook_line = hook_line(paths, name)
+        self._mcp = mcp_server(paths)
 
     def of(self, kind: AgentKind, arguments: Sequence[str] = ()) -> AgentLaunch:
-        """`arguments` are the user's own, which will follow."""
+        """The additions for this kind of agent. The user's own `arguments` will follow them."""
         match kind.wiring:
             case "claude":
                 return self._claude(is_last=not arguments)
@@ -56,7 +67,8 @@ class Wiring:
                 return self._opencode()
             case "gemini":
                 return self._gemini()
-            case "pi" if not arguments or arguments[0] not in _PI_COMMANDS:  # They must come first.
+            # A subcommand of Pi's must be its first argument, so nothing can be put before one.
+            case "pi" if not arguments or arguments[0] not in _PI_COMMANDS:
                 return self._pi()
         return AgentLaunch()
 
@@ -124,7 +136,7 @@ class Wiring:
         return AgentLaunch([], env | {"GATEWAYD_OPENCODE_VARIABLES": json.dumps(for_its_commands)})
 
     def _fork_of(self) -> str | None:
-        """Only in a sandbox does the trust in a project extend to an agent's fork of it."""
+        """The project whose trust extends to the agent's fork of it. Only a sandbox allows that."""
         workspace = self._grant.workspace.path
         return workspace if self._is_sandboxed and self._grant.root.path != workspace else None
 
@@ -134,7 +146,7 @@ class Wiring:
         return AgentLaunch(["-e", str(_HERE / "pi-extension.ts")])
 
     def _gemini(self) -> AgentLaunch:
-        """Its hooks and tools come with the sandbox: see `gemini_extension`."""
+        """Only variables: its hooks and tools come with the sandbox (`sandbox/agent_files.py`)."""
         if not self._is_sandboxed:
             return AgentLaunch()
         # Its shell tool turns Git's system config off, which is where a sandbox has the user's.
@@ -146,14 +158,17 @@ class Wiring:
 
 
 def _codex_hook_digest(event: str, line: str, timeout: int) -> str:
-    """Codex runs a hook only if it is told this. Its switch for all would run a project's too."""
+    """The hash by which Codex is told to trust one hook.
+
+    Codex runs no hook without it. Its switch for trusting all hooks would run a project's too.
+    """
     hook = {"async": False, "command": line, "timeout": timeout, "type": "command"}
     identity = msgspec.json.encode({"event_name": event, "hooks": [hook]}, order="sorted")
     return f"sha256:{hashlib.sha256(identity).hexdigest()}"
 
 
 def _toml(value: object) -> str:
-    """On one line. JSON's strings, numbers and booleans are TOML too."""
+    """The value as TOML on one line. JSON's strings, numbers and booleans are TOML too."""
     if isinstance(value, dict):
         return "{" + ",".join(f"{_toml(key)}={_toml(each)}" for key, each in value.items()) + "}"
     if isinstance(value, list | tuple):
@@ -168,7 +183,7 @@ def _json_object(file: Path) -> dict[str, Any]:
 
 
 def _gemini_trusts(project: str) -> bool:
-    """The nearest of the user's rules decides."""
+    """Whether the user has told Gemini CLI to trust the project. The nearest rule decides."""
     rules = _json_object(Path.home() / ".gemini/trustedFolders.json")
     covering = {
         len(path): level != "DO_NOT_TRUST"

@@ -5,7 +5,7 @@ import pytest
 from gateway.core.config import AgentKind, Config
 from gateway.services.agents.kinds import identify
 from gateway.services.agents.prompts import menu_on
-from gateway.services.agents.state import classify
+from gateway.services.agents.state import classify_screen
 from gateway.services.repo.fork_plans import slug
 from tests.support.real_agents import KINDS
 
@@ -31,7 +31,7 @@ PROSE = "This step needs approval first (y/n)."
     ],
 )
 def test_screens(kind, screen, state):
-    sighting = classify(CONFIG.agents, CONFIG.kinds[kind], screen.split("|"))
+    sighting = classify_screen(CONFIG.agents, CONFIG.kinds[kind], screen.split("|"))
     assert (sighting and sighting.state) == state
 
 
@@ -58,7 +58,7 @@ def test_slugs():
 
 def captured(kind, name):
     title, *rows = (SCREENS / kind / f"{name}.txt").read_text().split("\n")
-    return rows, classify(CONFIG.agents, CONFIG.kinds[kind], rows, title)
+    return rows, classify_screen(CONFIG.agents, CONFIG.kinds[kind], rows, title)
 
 
 @pytest.mark.parametrize("kind", KINDS)
