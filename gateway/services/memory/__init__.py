@@ -1,1 +1,1 @@
-"""What agents remember, in one SQLite store per workspace."""
+"""The memory service: what agents remember, in one SQLite store per workspace."""

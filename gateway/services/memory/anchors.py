@@ -1,4 +1,7 @@
-"""Anchors tie a memory to files, and tell when those have changed. It blocks: use a thread."""
+"""Anchors, which tie a memory to files and tell when those have changed.
+
+These functions read the disk, so call them in a worker thread.
+"""
 
 import hashlib
 import os
@@ -17,7 +20,7 @@ _FOLDER, _ABSENT = "folder", "absent"
 
 
 def relative_path(authority: Authority, path: str) -> str:
-    """Callers may give a path as they have it: absolute, or with a leading `./`."""
+    """The path relative to the root. Callers may give it absolute, or with a leading `./`."""
     path = os.path.normpath(path)
     if os.path.isabs(path):
         roots = authority.root.path, authority.grant.workspace.path
@@ -29,6 +32,7 @@ def relative_path(authority: Authority, path: str) -> str:
 
 
 def pin(authority: Authority, place: Place) -> StoredAnchor:
+    """The anchor to store for a place, with the fingerprint that its file has now."""
     path = relative_path(authority, place.path)
     fingerprint = _fingerprint(authority, path)
     authority.require_read(path, directory=fingerprint == _FOLDER)
@@ -43,16 +47,26 @@ def may_see(authority: Authority, anchor: StoredAnchor) -> bool:
     return authority.can_read(parse_path(anchor.path), directory=anchor.fingerprint == _FOLDER)
 
 
-def present(authority: Authority, record: Record) -> Memory:
-    """Anchors outside the grant's read scope are left out: staleness tells about the file."""
+def to_memory(authority: Authority, record: Record) -> Memory:
+    """The memory as this grant is shown it, with each anchor marked stale or not.
+
+    Anchors outside the grant's read scope are left out, since staleness tells about the file.
+    """
     anchors = [
         Anchor(a.path, a.symbol, stale=_fingerprint(authority, parse_path(a.path)) != a.fingerprint)
         for a in record.anchors
         if may_see(authority, a)
     ]
     return Memory(
-        *(record.id, record.content, record.kind, record.tags, anchors, record.created_at),
-        *(record.agent_id, record.grant, record.generation),
+        id=record.id,
+        content=record.content,
+        kind=record.kind,
+        tags=record.tags,
+        anchors=anchors,
+        created_at=record.created_at,
+        agent_id=record.agent_id,
+        grant=record.grant,
+        generation=record.generation,
     )
 
 

@@ -27,7 +27,7 @@ _LOADED_AT_ONCE = 2048
 
 
 class OpenStore:
-    """One workspace's open store."""
+    """One workspace's open database, and the state of its vectors."""
 
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -35,11 +35,11 @@ class OpenStore:
         self.behind = True  # Some memory may have no vector.
         self.catching_up: trio.Event | None = None
         self.closed = False
-        self._turns: WeakValueDictionary[tuple[Grant, bool], trio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[tuple[Grant, bool], trio.Lock] = WeakValueDictionary()
 
-    def turn_of(self, grant: Grant, *, write: bool) -> trio.Lock:
-        """Held while it queues for the store, so that its many calls count there as one."""
-        return self._turns.setdefault((grant.head, write), trio.Lock())
+    def lock_for(self, grant: Grant, *, write: bool) -> trio.Lock:
+        """The lock to hold while queuing for the store, so a grant's many calls count as one."""
+        return self._locks.setdefault((grant.head, write), trio.Lock())
 
 
 def _model_of(settings: MemorySettings) -> tuple[bool, str, bool]:
@@ -47,6 +47,8 @@ def _model_of(settings: MemorySettings) -> tuple[bool, str, bool]:
 
 
 class Embedder:
+    """The owner of the embedding model, which keeps each store's vectors up to date."""
+
     def __init__(self, settings: Settings, log: AuditLog, tasks: Tasks) -> None:
         self._settings, self._log, self._tasks = settings, log, tasks
         self._installed = find_spec("onnxruntime") is not None
@@ -63,10 +65,12 @@ class Embedder:
             self._in_use, self._encoder, self._retry_at = wanted, None, 0.0
         if not (self._installed and self._in_use.semantic) or trio.current_time() < self._retry_at:
             return "off"
-        return "ready" if self._encoder else "cold" if self._loading is None else "warming"
+        if self._encoder:
+            return "ready"
+        return "cold" if self._loading is None else "warming"
 
     def vectors_of(self, open_store: OpenStore) -> "Vectors | None":
-        """What there is now. It sets going whatever is missing."""
+        """The store's vectors so far. Any loading or embedding that is due is started."""
         if self.state == "off":
             return None
         current = open_store.vectors is not None and open_store.vectors.encoder is self._encoder
@@ -134,7 +138,8 @@ class Embedder:
         database = open_store.database
         while not current:
             current = await database.read(lambda db: vectors.load(db, _LOADED_AT_ONCE) == 0)
-        open_store.vectors, open_store.behind = vectors, True
+        open_store.vectors = vectors
+        open_store.behind = True
 
         def next_texts(db: Connection) -> list[tuple[int, str]]:
             query = "SELECT seq, content FROM memories WHERE seq > ? ORDER BY seq LIMIT ?"

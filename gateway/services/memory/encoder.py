@@ -40,10 +40,12 @@ def _files(model: str, on_download: Callable[[], None] | None) -> tuple[str, str
 
 
 class Encoder:
+    """An ONNX model and its tokenizer, which turn a text into a unit vector."""
+
     def __init__(self, model: str, on_download: Callable[[], None] | None) -> None:
         """`model` is a Hugging Face name or a folder. Without `on_download` nothing is fetched."""
         weights, vocabulary = _files(model, on_download)
-        # By content, so that vectors of different models are never compared.
+        # The id is a hash of the files, so that vectors of different models are never compared.
         digest = hashlib.sha256(Path(vocabulary).read_bytes())
         with open(weights, "rb") as file:
             self.id = hashlib.file_digest(file, lambda: digest).hexdigest()[:16]
@@ -56,7 +58,7 @@ class Encoder:
         self.dimensions = len(self.embed("warm up"))
 
     def embed(self, text: str) -> Vector:
-        """One text at a time: in a batch, quantization makes each depend on the others."""
+        """The vector of one text. In a batch, quantization would make each depend on the rest."""
         limit = Truncation(MAX_TOKENS)
         ids = np.array(
             [self._tokenizer.encode(text[:_MAX_CHARACTERS], padding=None, truncation=limit).ids],

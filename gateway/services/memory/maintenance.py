@@ -1,4 +1,7 @@
-"""Listing, forgetting, exporting and importing. Every function runs in a transaction."""
+"""Listing, forgetting, exporting and importing memories, and their JSON Lines form.
+
+Every function that takes a connection runs in a transaction.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
@@ -25,14 +28,15 @@ MemoryId = Annotated[str, Meta(pattern=r"^[\w-]{1,64}$(?!\n)")]
 Timestamp = Annotated[datetime, Meta(tz=True)]
 
 
-# The JSON Lines form of memories. `import` needs only `content`.
-
-
 class LineAnchor(Place):
+    """An anchor in the JSON Lines form."""
+
     fingerprint: Annotated[str, Meta(max_length=128)] = ""
 
 
 class Line(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+    """One memory in the JSON Lines form. An import needs only `content`."""
+
     content: Content
     id: MemoryId | None = None
     kind: Kind = "fact"
@@ -48,7 +52,7 @@ class Line(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
 
 
 def read_lines(text: Iterable[str]) -> dict[int, Line]:
-    """By line number. Blank lines are passed over."""
+    """The decoded memories, by line number. Blank lines are passed over."""
     lines, decoder = {}, msgspec.json.Decoder(Line)
     for number, line in enumerate(text, 1):
         if line.strip():
@@ -95,14 +99,17 @@ def _mark_one(db: Connection, grant: Grant, memory_id: str, *, forget: bool) -> 
     if row is None:
         raise NotFound(Reason.UNKNOWN_MEMORY, f"there is no memory {memory_id}")
     seq, state, hidden = row
-    is_owner, is_author = (
-        grant.is_owner,
-        Author.of(grant).is_or_succeeds(store.fetch(db, seq).author),
-    )
+    is_owner = grant.is_owner
+    is_author = Author.of(grant).is_or_succeeds(store.fetch(db, seq).author)
     if not is_owner and (not is_author or state in ("removed", "revoked")):
         raise _not_yours()
     if forget == (state is None):
-        state = None if state else "forgotten" if is_author else "removed"
+        if state:
+            state = None
+        elif is_author:
+            state = "forgotten"
+        else:
+            state = "removed"
         db.execute("UPDATE memories SET forgotten = ? WHERE id = ?", (state, memory_id))
         return True
     if is_owner and hidden and not forget:
@@ -153,7 +160,7 @@ def import_lines(
     lines: dict[int, Line],
     check: Callable[[Draft], None],
 ) -> int:
-    """Returns how many were new."""
+    """Store the imported memories. Returns how many were new."""
     added = 0
     for number, line in lines.items():
         try:
@@ -171,15 +178,15 @@ def _import_line(
     places = [Place(anchor.path, anchor.symbol) for anchor in line.anchors]
     labels = [line.id, line.grant, line.superseded_by, *line.parents]
     labels += [anchor.fingerprint for anchor in line.anchors]
-    screened = [*line.tags, *filter(None, labels)]
-    check(Draft(line.content, line.kind, line.agent_id, screened, places))
-    if line.id and (
-        known := db.execute("SELECT content FROM memories WHERE id = ?", (line.id,)).fetchone()
-    ):
-        if known[0] != line.content:
-            raise invalid_params(f"the memory {line.id} exists, with other content")
-        return False
-    # Who wrote a memory is the core's word. Only the owner may vouch for a file's.
+    all_labels = [*line.tags, *filter(None, labels)]  # As tags, so that each is checked too.
+    check(Draft(line.content, line.kind, line.agent_id, tags=all_labels, anchors=places))
+    if line.id:
+        known = db.execute("SELECT content FROM memories WHERE id = ?", (line.id,)).fetchone()
+        if known:
+            if known[0] != line.content:
+                raise invalid_params(f"the memory {line.id} exists, with other content")
+            return False
+    # The author is the importing grant. Only the owner may vouch for the one that the file names.
     vouched = grant.is_owner
     author = Author.of(grant)
     if vouched and line.grant:

@@ -26,10 +26,14 @@ class Place(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 
 class Anchor(Place, kw_only=True):
+    """A place that a memory is about, and whether it has changed since that was written."""
+
     stale: bool
 
 
 class Memory(msgspec.Struct, rename="camel"):
+    """A stored memory, as callers are shown it."""
+
     id: str
     content: str
     kind: Kind
@@ -42,10 +46,14 @@ class Memory(msgspec.Struct, rename="camel"):
 
 
 class Hit(Memory):
+    """A memory that a search has found, with its score."""
+
     score: float
 
 
 class Draft(msgspec.Struct):
+    """A memory that a caller wants to store."""
+
     content: str
     kind: Kind
     agent_id: str
@@ -56,6 +64,8 @@ class Draft(msgspec.Struct):
 
 
 class Stored(msgspec.Struct):
+    """The result of storing a draft."""
+
     id: str
     created: bool
     sequence: int | None  # The place of a journal entry in the journal.

@@ -26,6 +26,7 @@ def estimate_tokens(text: str) -> int:
 
 
 def _fence(memory: Memory) -> str:
+    """The memory as a `<memory>` or `<rule>` element, which its content cannot close."""
     tag, facts = "memory", {"id": memory.id, "kind": memory.kind, "by": memory.grant}
     if is_instruction(memory.grant, memory.kind):
         tag, facts = "rule", {"id": memory.id}
@@ -34,9 +35,9 @@ def _fence(memory: Memory) -> str:
     attributes = " ".join(
         f'{name}="{html.escape(value)}"' for name, value in facts.items() if value
     )
-    return _CONTROL.sub("", f"<{tag} {attributes}>\n") + (
-        _FENCE.sub("&lt;", _CONTROL.sub("", memory.content)) + f"\n</{tag}>\n"
-    )
+    opening = _CONTROL.sub("", f"<{tag} {attributes}>\n")
+    content = _FENCE.sub("&lt;", _CONTROL.sub("", memory.content))
+    return f"{opening}{content}\n</{tag}>\n"
 
 
 def _heading(memory: Memory | Record) -> str:
@@ -50,10 +51,12 @@ def as_text(memories: Iterable[Memory]) -> str:
     return "".join(heading + "".join(blocks) for heading, blocks in sections.items() if blocks)
 
 
-def pack(candidates: Iterable[Record], present: Callable[[Record], Memory], budget: int) -> Pack:
-    """Whole memories only, in the order given. One that does not fit is passed over."""
-    packed = Pack("", [], 0, False)
-    room, seen, headings = budget, list[set[str]](), set[str]()
+def pack(candidates: Iterable[Record], to_memory: Callable[[Record], Memory], budget: int) -> Pack:
+    """As many whole memories as fit the budget, in order. One that does not fit is passed over."""
+    packed = Pack(text="", items=[], tokens=0, truncated=False)
+    room = budget
+    seen: list[set[str]] = []
+    headings: set[str] = set()
     for record in candidates:
         if estimate_tokens(record.content) > room:
             packed.truncated = True
@@ -65,7 +68,7 @@ def pack(candidates: Iterable[Record], present: Callable[[Record], Memory], budg
             len(terms & other) >= _NEAR_DUPLICATE * len(terms | other) for other in seen
         ):
             continue
-        memory = present(record)
+        memory = to_memory(record)
         cost = estimate_tokens(_fence(memory) if heading in headings else heading + _fence(memory))
         if cost > room:
             packed.truncated = True

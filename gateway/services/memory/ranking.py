@@ -22,6 +22,8 @@ _NEIGHBOUR_SHARES = {1: 0.35, -1: 0.2, 2: 0.2, -2: 0.2}
 
 
 class Query(NamedTuple):
+    """A search: its text, how many results it wants, and its filters."""
+
     text: str
     limit: int
     kinds: Sequence[str] = ()
@@ -77,22 +79,25 @@ def _lexical(db: Connection, query: Query, count: int) -> dict[int, float]:
 def _with_neighbours(
     db: Connection, scores: dict[int, float], own: Callable[[int], float | None] | None
 ) -> dict[int, float]:
-    """With `own`, which scores any memory, a neighbour that matched nothing can be found too."""
+    """The scores, with each journal entry raised by a share of its neighbours'.
+
+    With `own`, which scores any memory, a neighbour that matched nothing can be found too.
+    """
     listed = "IN (SELECT value FROM json_each(?))"
     query = f"SELECT journal, seq FROM memories WHERE seq {listed} AND +journal IS NOT NULL"
     entries = db.execute(query, (msgspec.json.encode(list(scores)).decode(),)).fetchall()
     if not entries:
         return scores
     entries.sort(key=lambda entry: -scores[entry[1]])
-    help_for: defaultdict[int, float] = defaultdict(float)
+    boosts: defaultdict[int, float] = defaultdict(float)
     for place, seq in entries[:_SEEDS]:
         for offset, share in _NEIGHBOUR_SHARES.items():
-            help_for[place + offset] += share * scores[seq]
+            boosts[place + offset] += share * scores[seq]
     query = f"SELECT journal, seq FROM live WHERE journal IS NOT NULL AND journal {listed}"
-    helped = {seq: scores[seq] for _, seq in entries}
-    for place, seq in db.execute(query, (msgspec.json.encode(list(help_for)).decode(),)):
+    boosted = {seq: scores[seq] for _, seq in entries}
+    for place, seq in db.execute(query, (msgspec.json.encode(list(boosts)).decode(),)):
         if (alone := own(seq) if own else scores.get(seq)) is not None:
-            helped[seq] = alone + help_for[place]
-    # The help orders the journal. It must not lift the journal above notes, which get none.
-    scale = scores[entries[0][1]] / (max(helped.values()) or 1)
-    return scores | {seq: score * scale for seq, score in helped.items()}
+            boosted[seq] = alone + boosts[place]
+    # The boost orders the journal. It must not lift the journal above notes, which get none.
+    scale = scores[entries[0][1]] / (max(boosted.values()) or 1)
+    return scores | {seq: score * scale for seq, score in boosted.items()}

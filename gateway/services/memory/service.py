@@ -1,4 +1,4 @@
-"""Writing and finding memories."""
+"""The memory service: writing memories, finding them, and keeping credentials out of them."""
 
 import re
 import sqlite3
@@ -47,34 +47,35 @@ class Memories(Follower):
     def __init__(
         self, settings: Settings, embedder: Embedder, is_token: Callable[[str], bool]
     ) -> None:
-        self._settings, self._paths = settings, settings.paths
-        self.embedder, self._is_token = embedder, is_token
-        self._shelves: dict[str, OpenStore] = {}
+        self._settings = settings
+        self._paths = settings.paths
+        self.embedder = embedder
+        self._is_token = is_token
+        self._stores: dict[str, OpenStore] = {}
         self._opening = trio.Lock()
 
     def store_path(self, workspace: str) -> Path:
         return self._paths.memory_store(workspace)
 
-    async def _shelf(self, authority: Authority) -> OpenStore:
-        return await self._shelf_of(authority.grant.workspace.path)
+    async def _store_for(self, authority: Authority) -> OpenStore:
+        return await self._open_store(authority.grant.workspace.path)
 
-    async def _shelf_of(self, workspace: str) -> OpenStore:
-        """A store that has been deleted or replaced gives way to what is at its path now."""
-        if (open_store := self._shelves.get(workspace)) and open_store.database.is_in_place():
+    async def _open_store(self, workspace: str) -> OpenStore:
+        """The workspace's open store. One that was deleted or replaced on disk is opened anew."""
+        if (open_store := self._stores.get(workspace)) and open_store.database.is_in_place():
             return open_store
         async with self._opening:
-            if (
-                open_store := self._shelves.get(workspace)
-            ) and not open_store.database.is_in_place():
+            open_store = self._stores.get(workspace)
+            if open_store and not open_store.database.is_in_place():
                 with suppress(sqlite3.Error):  # Or its journal would be laid over another file.
                     await trio.to_thread.run_sync(open_store.database.shrink)
                 await self._close(workspace)
-            if workspace not in self._shelves:
+            if workspace not in self._stores:
                 make_private_directory(self._paths.memory_stores)
                 path = self.store_path(workspace)
                 opening = partial(Database, path, store.MIGRATIONS, reads_apart=True)
-                self._shelves[workspace] = OpenStore(await trio.to_thread.run_sync(opening))
-        return self._shelves[workspace]
+                self._stores[workspace] = OpenStore(await trio.to_thread.run_sync(opening))
+        return self._stores[workspace]
 
     async def carry_over(self, old: str, new: str, *, keep_old: bool) -> None:
         """Give a workspace the memories from its former path, beside any that it has."""
@@ -83,7 +84,7 @@ class Memories(Follower):
             return
         with closing(await trio.to_thread.run_sync(Database, source, store.MIGRATIONS)) as former:
             if target.exists():
-                open_store = await self._shelf_of(new)
+                open_store = await self._open_store(new)
                 await open_store.database.write(partial(maintenance.merge, other=former))
                 open_store.behind = True
             else:
@@ -96,26 +97,26 @@ class Memories(Follower):
             await self._close(grant.workspace.path)
 
     async def _close(self, workspace: str) -> None:
-        if open_store := self._shelves.pop(workspace, None):
+        if open_store := self._stores.pop(workspace, None):
             open_store.closed = True
             await trio.to_thread.run_sync(
                 open_store.database.close, limiter=trio.CapacityLimiter(1)
             )
 
     def close(self) -> None:
-        for open_store in self._shelves.values():
+        for open_store in self._stores.values():
             open_store.database.close()
 
     async def _read(self, authority: Authority, work: Callable[[Connection], T]) -> T:
         authority.require(Action.MEMORY_READ)
-        open_store = await self._shelf(authority)
-        async with open_store.turn_of(authority.grant, write=False):
+        open_store = await self._store_for(authority)
+        async with open_store.lock_for(authority.grant, write=False):
             return await open_store.database.read(work)
 
     async def _change(self, authority: Authority, work: Callable[[Connection], T]) -> T:
-        """Returns once the change is durable."""
+        """Run `work` in a write transaction, and return once the change is durable."""
         authority.require(Action.MEMORY_WRITE)
-        open_store = await self._shelf(authority)
+        open_store = await self._store_for(authority)
 
         def commit(db: Connection) -> T:
             result = work(db)
@@ -125,7 +126,7 @@ class Memories(Follower):
                 raise Refused(Reason.STORE_DELETED, _DELETED)
             return result
 
-        async with open_store.turn_of(authority.grant, write=True):
+        async with open_store.lock_for(authority.grant, write=True):
             if open_store.closed:
                 raise Refused(Reason.STORE_DELETED, _DELETED)
             result = await open_store.database.write(commit)
@@ -164,7 +165,7 @@ class Memories(Follower):
 
         def work(db: Connection) -> list[Memory]:
             found = maintenance.latest(db, kinds, limit, forgotten=forgotten)
-            return [anchors.present(authority, store.fetch(db, seq)) for seq in found]
+            return [anchors.to_memory(authority, store.fetch(db, seq)) for seq in found]
 
         return await self._read(authority, work)
 
@@ -203,7 +204,7 @@ class Memories(Follower):
         self, authority: Authority, wanted: Mode
     ) -> tuple[Mode, Callable[[Connection, Query], list[tuple[int, float]]]]:
         """The mode that can be had now, and the ranking in it."""
-        open_store = await self._shelf(authority)
+        open_store = await self._store_for(authority)
         vectors = None if wanted == "lexical" else self.embedder.vectors_of(open_store)
         mode = wanted if vectors else "lexical"
         return mode, partial(rank, vectors=vectors, lexical=mode != "semantic")
@@ -215,7 +216,7 @@ class Memories(Follower):
 
         def work(db: Connection) -> list[Hit]:
             found = [
-                (anchors.present(authority, store.fetch(db, seq)), s)
+                (anchors.to_memory(authority, store.fetch(db, seq)), s)
                 for seq, s in ranked(db, query)
             ]
             return [Hit(**msgspec.structs.asdict(memory), score=score) for memory, score in found]
@@ -225,25 +226,25 @@ class Memories(Follower):
     async def context(
         self, authority: Authority, task: str, paths: Sequence[str], budget: int
     ) -> tuple[Mode, Pack]:
-        """What is anchored at the paths and what ranks best, by turns."""
+        """A pack that alternates the memories anchored at the paths with those that rank best."""
         mode, ranked = await self._ranker(authority, "hybrid")
 
         def choose(db: Connection) -> list[int]:
             best = [seq for seq, _ in ranked(db, Query(task, MAX_PACK_CANDIDATES))]
-            return _by_turns(_anchored(db, authority, paths, ()), best)
+            return _interleave(_anchored(db, authority, paths, ()), best)
 
         return mode, await self._pack(authority, choose, budget)
 
     async def orientation(
         self, authority: Authority, budget: int, *, instructions: bool = True
     ) -> Pack:
-        """The owner's rules come first, so that no grant can crowd them out."""
+        """A pack of rules and recent memories. The owner's rules lead, so none is crowded out."""
 
         def choose(db: Connection) -> list[int]:
             first = store.instructions(db, MAX_PACK_CANDIDATES + 1) if instructions else []
             kinds = "decision", "failure", "journal", "fact"
             recent = [store.newest(db, kind, _RECENT_OF_EACH_KIND) for kind in kinds]
-            return first + store.rules_of_grants(db, MAX_PACK_CANDIDATES + 1) + _by_turns(*recent)
+            return first + store.rules_of_grants(db, MAX_PACK_CANDIDATES + 1) + _interleave(*recent)
 
         return await self._pack(authority, choose, budget)
 
@@ -256,7 +257,7 @@ class Memories(Follower):
         return await self._pack(authority, choose, budget)
 
     async def withdrawn(self, authority: Authority, ids: Sequence[str]) -> list[str]:
-        """Those of the memories that have been forgotten or superseded."""
+        """The ids, among these, of memories that have been forgotten or superseded."""
 
         def work(db: Connection) -> list[str]:
             query = "SELECT seq FROM live WHERE id = ?"
@@ -277,7 +278,7 @@ class Memories(Follower):
         def work(db: Connection) -> Pack:
             chosen = choose(db)
             records = (store.fetch(db, seq) for seq in chosen[:MAX_PACK_CANDIDATES])
-            packed = packs.pack(records, partial(anchors.present, authority), budget)
+            packed = packs.pack(records, partial(anchors.to_memory, authority), budget)
             packed.truncated |= len(chosen) > MAX_PACK_CANDIDATES
             return packed
 
@@ -285,11 +286,9 @@ class Memories(Follower):
 
     async def counts(self, authority: Authority) -> tuple[int, int]:
         """How many memories are live, and how many wait to be embedded."""
-        vectors = (
-            self.embedder.vectors_of(await self._shelf(authority))
-            if self.embedder.state == "ready"
-            else None
-        )
+        vectors = None
+        if self.embedder.state == "ready":
+            vectors = self.embedder.vectors_of(await self._store_for(authority))
         off = self.embedder.state == "off"
 
         def work(db: Connection) -> tuple[int, int]:
@@ -301,7 +300,7 @@ class Memories(Follower):
     async def warm_up(self, authority: Authority) -> bool:
         """Wait a little for the model to load. Returns whether search by meaning now works."""
         authority.require(Action.MEMORY_READ)
-        open_store = await self._shelf(authority)
+        open_store = await self._store_for(authority)
         self.embedder.vectors_of(open_store)
         with trio.move_on_after(WARM_UP_SECONDS):
             if open_store.catching_up is not None:
@@ -313,14 +312,14 @@ class Memories(Follower):
 async def open_memories(
     settings: Settings, log: AuditLog, is_token: Callable[[str], bool]
 ) -> AsyncIterator[Memories]:
-    """`is_token` tells a live credential, which no memory may hold."""
+    """Run the service. `is_token` recognises a live token, which no memory may hold."""
     with ExitStack() as stores:
         async with open_tasks(log) as tasks:
             memories = Memories(settings, Embedder(settings, log, tasks), is_token)
             yield stores.enter_context(closing(memories))
 
 
-def _by_turns(*rankings: list[int]) -> list[int]:
+def _interleave(*rankings: list[int]) -> list[int]:
     return [seq for seq in dict.fromkeys(chain(*zip_longest(*rankings))) if seq]
 
 
@@ -350,10 +349,8 @@ def _anchored(
     return list(found)
 
 
-# Keeping real credentials out of memory. A note that only talks about them is fine.
-
-
 def refuse_credentials(texts: Iterable[str], is_token: Callable[[str], bool]) -> None:
+    """Refuse texts that hold a real credential. A note that only talks about them is fine."""
     text = "\n".join(texts)
     found = name_of_secret_in(text)
     if not found and any(map(is_token, _MAYBE_TOKEN.findall(text))):

@@ -77,13 +77,15 @@ MIGRATIONS = [
 
 
 class StoredAnchor(msgspec.Struct, forbid_unknown_fields=True):
+    """An anchor as it is stored."""
+
     path: str
     symbol: str | None = None
     fingerprint: str = ""  # Of the file when the memory was written.
 
 
 class Record(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
-    """All that is stored of a memory."""
+    """One memory with all that is stored of it."""
 
     id: str
     content: str
@@ -104,7 +106,7 @@ class Record(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
 
 
 class Author(NamedTuple):
-    """Who wrote a memory."""
+    """The grant and generation that wrote a memory."""
 
     grant: str
     generation: int
@@ -113,12 +115,12 @@ class Author(NamedTuple):
     @classmethod
     def of(cls, grant: Grant) -> "Author":
         parents, head = [above.name for above in reversed(grant.lineage[1:-1])], grant.head
-        if UNNAMED_RUN.fullmatch(head.name):  # Unrelated commands get this name in turn.
+        if UNNAMED_RUN.fullmatch(head.name):  # Unrelated commands get this name one after another.
             parents[:1] = [f"{head.name}#{head.generation}"]
         return cls(grant.name, grant.generation, tuple(parents))
 
     def is_or_succeeds(self, writer: "Author") -> bool:
-        """A later generation of a name is the same author only under the same parents."""
+        """Whether this is `writer`, or a later generation of its name under the same parents."""
         return self.grant == writer.grant and (
             self.generation == writer.generation or self.parents == writer.parents
         )
@@ -133,13 +135,13 @@ def _digest(content: str) -> bytes:
 
 
 class Quota(NamedTuple):
-    """What a grant that the owner made may store, together with its descendants."""
+    """The limit on what a grant that the owner made may store, together with its descendants."""
 
     holder: Grant
     megabytes: int
 
     def charge(self, db: Connection, stored: object) -> None:
-        """Forgetting gives nothing back, since it frees nothing on disk."""
+        """Count `stored` against the quota. Forgetting gives nothing back: it frees no disk."""
         if self.holder.is_owner:
             return
         key = self.holder.name, self.holder.generation
@@ -171,9 +173,17 @@ def add(
     created = seq is None
     if seq is None:
         quota.charge(db, (draft.content, draft.tags, anchors, draft.agent_id))
-        fields = draft.content, draft.kind, draft.tags, anchors, timestamp(), draft.agent_id
         record = Record(
-            new_id(), *fields, author.grant, author.generation, parents=author.parents or UNSET
+            id=new_id(),
+            content=draft.content,
+            kind=draft.kind,
+            tags=draft.tags,
+            anchors=anchors,
+            created_at=timestamp(),
+            agent_id=draft.agent_id,
+            grant=author.grant,
+            generation=author.generation,
+            parents=author.parents or UNSET,
         )
         seq = insert(db, record)
     stored = _stored(db, seq, created=created)
@@ -207,12 +217,15 @@ def _supersede(db: Connection, author: Author, old_id: str, successor: Record) -
 
 
 def is_instruction(grant: str, kind: Kind) -> bool:
-    """Only the owner's rules are. All other memories are quoted to agents as data."""
+    """Whether a memory is a rule of the owner's. All others are quoted to agents as data."""
     return (grant, kind) == (OWNER, "rule")
 
 
 def find_same(db: Connection, author: Author, kind: Kind, content: str) -> int | None:
-    """A note that has the words of the owner's new rule does not stand in for that."""
+    """The `seq` of a live memory with this content.
+
+    For a rule of the owner's, only another such rule counts, and not a note with the same words.
+    """
     query = "SELECT seq FROM live WHERE digest = ? AND journal IS NULL"
     if is_instruction(author.grant, kind):
         query += f" AND +kind = 'rule' AND +grant_name = '{OWNER}'"
@@ -226,9 +239,18 @@ def insert(db: Connection, record: Record) -> int:
         last = "SELECT max(journal) FROM memories WHERE journal IS NOT NULL"
         journal = (db.execute(last).fetchone()[0] or 0) + 1
     row = (
-        *(record.id, record.kind, journal, record.superseded_by, record.forgotten),
-        *(record.grant, record.generation, record.agent_id, record.created_at),
-        *(_digest(record.content), msgspec.json.encode(record.tags).decode(), record.content),
+        record.id,
+        record.kind,
+        journal,
+        record.superseded_by,
+        record.forgotten,
+        record.grant,
+        record.generation,
+        record.agent_id,
+        record.created_at,
+        _digest(record.content),
+        msgspec.json.encode(record.tags).decode(),
+        record.content,
         msgspec.json.encode(record.parents or ()).decode(),
     )
     seq = db.execute(f"INSERT INTO memories VALUES (NULL{', ?' * len(row)})", row).lastrowid
@@ -247,7 +269,7 @@ def insert(db: Connection, record: Record) -> int:
 
 def _stored(db: Connection, seq: int, *, created: bool) -> Stored:
     row = db.execute("SELECT id, journal FROM memories WHERE seq = ?", (seq,)).fetchone()
-    return Stored(row[0], created, row[1])
+    return Stored(id=row[0], created=created, sequence=row[1])
 
 
 def fetch(db: Connection, seq: int) -> Record:
@@ -258,9 +280,20 @@ def fetch(db: Connection, seq: int) -> Record:
     ).fetchone()
     query = "SELECT path, symbol, fingerprint FROM anchors WHERE seq = ? ORDER BY rowid"
     anchors = [StoredAnchor(*anchor) for anchor in db.execute(query, (seq,))]
-    record = Record(row[0], row[1], row[2], msgspec.json.decode(row[3]), anchors, *row[4:10])
-    record.parents = tuple(msgspec.json.decode(row[10])) or UNSET
-    return record
+    return Record(
+        id=row[0],
+        content=row[1],
+        kind=row[2],
+        tags=msgspec.json.decode(row[3]),
+        anchors=anchors,
+        created_at=row[4],
+        agent_id=row[5],
+        grant=row[6],
+        generation=row[7],
+        superseded_by=row[8],
+        forgotten=row[9],
+        parents=tuple(msgspec.json.decode(row[10])) or UNSET,
+    )
 
 
 def last_seq(db: Connection) -> int:

@@ -49,5 +49,5 @@ def query_terms(text: str) -> list[str]:
 
 
 def match_expression(text: str) -> str | None:
-    """Any of the query's terms. They are quoted and hold no quote, so none is ever syntax."""
+    """An FTS5 query for any term. Terms are quoted and hold no quote, so none is ever syntax."""
     return " OR ".join(f'"{term}"' for term in query_terms(text)) or None

@@ -10,11 +10,15 @@ from gateway.services.memory.encoder import Encoder, Vector
 
 MIN_SIMILARITY = 0.25  # Below this, texts that share no word have nothing to do with each other.
 # A small store says little about how similar texts usually are, so a prior is mixed in.
-_PRIOR_SIMILARITY, _PRIOR_WEIGHT = 0.1, 20
+_PRIOR_SIMILARITY = 0.1
+_PRIOR_WEIGHT = 20
 
 
 class Vectors:
-    """Row n is the memory with `seq` n. Rows are only added, so searches need no lock."""
+    """A matrix of embeddings, in which row n is the memory with `seq` n.
+
+    Rows are only added, so searches need no lock.
+    """
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
