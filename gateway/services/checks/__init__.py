@@ -1,1 +1,1 @@
-"""The ASP host: providers report, and only this decides and writes."""
+"""The checks service, which is the ASP host. Providers report; only the host decides and writes."""

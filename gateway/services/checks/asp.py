@@ -27,21 +27,25 @@ def blob_id(content: bytes) -> str:
 
 
 def digest(value: object) -> str:
-    """Of the JSON with its keys sorted and no spaces."""
+    """The SHA-256 of the value's JSON, with its keys sorted and no spaces."""
     return "sha256:" + hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
 
 
 class Closed(msgspec.Struct, forbid_unknown_fields=True, rename="camel"):
-    pass
+    """The base of messages that have camelCase keys and refuse unknown ones."""
 
 
 class Baseline(Closed):
+    """The name of the tree that a request or an answer is about."""
+
     rev: str
     dirty: str | UnsetType = UNSET
     stamped_at: str | UnsetType = UNSET
 
 
 class Change(Closed):
+    """The change of one file, with its content named by blob ids."""
+
     path: str
     kind: Literal["create", "modify", "delete", "rename"]
     before: BlobId | UnsetType = UNSET
@@ -50,17 +54,23 @@ class Change(Closed):
 
 
 class ChangeSet(Closed):
+    """A baseline and the changes laid over it."""
+
     baseline: Baseline
     changes: Annotated[list[Change], Meta(max_length=MAX_ITEMS)]
 
 
 class Destination(Closed):
+    """A host that a provider may reach, or asks to."""
+
     host: str
     port: int | UnsetType = UNSET
     proto: Literal["https", "http", "tcp"] | UnsetType = UNSET
 
 
 class Permissions(Closed):
+    """The rights that a provider asks for, or is granted."""
+
     read: list[str] = []
     write: bool = False
     network: bool = False
@@ -69,12 +79,16 @@ class Permissions(Closed):
 
 
 class ServerInfo(msgspec.Struct):
+    """A provider's own account of its name and version."""
+
     name: str
     version: str
     fingerprint: str
 
 
 class CheckCapability(Closed):
+    """The kinds of check that a provider offers."""
+
     capability_version: Literal["check/1.0"]
     diagnostic_sources: Annotated[list[str], Meta(min_length=1, max_length=64)]
     scopes: Annotated[list[Literal["changeset", "workspace"]], Meta(min_length=1)]
@@ -86,17 +100,23 @@ class CheckCapability(Closed):
 
 
 class EditCapability(msgspec.Struct, rename="camel"):
+    """The edit operations that a provider offers."""
+
     capability_version: Literal["edit/1.0"]
     operations: Annotated[list[str], Meta(min_length=1)]
     precondition_support: Literal["required"]
 
 
 class InspectCapability(msgspec.Struct):
+    """The questions about code that a provider answers."""
+
     verbs: list[str] = []
     query: list[str] = []
 
 
 class Capabilities(Closed):
+    """All that a provider offers. `sense`, `judge` and `act` are older names."""
+
     inspect: InspectCapability | UnsetType = UNSET
     check: CheckCapability | UnsetType = UNSET
     edit: EditCapability | UnsetType = UNSET
@@ -108,10 +128,13 @@ class Capabilities(Closed):
 
     def __post_init__(self) -> None:  # The old names stand for the new ones.
         self.inspect = self.inspect or self.sense
-        self.check, self.edit = self.check or self.judge, self.edit or self.act
+        self.check = self.check or self.judge
+        self.edit = self.edit or self.act
 
 
 class Hello(Closed):
+    """A provider's reply to `initialize`."""
+
     server_info: ServerInfo
     capability_families: Annotated[list[Family], Meta(min_length=1)]
     capabilities: Capabilities
@@ -121,21 +144,29 @@ class Hello(Closed):
 
 
 class Position(Closed):
+    """A line and a character in it, both counted from 0."""
+
     line: Natural
     char: Natural
 
 
 class Range(Closed):
+    """A span of text in a file."""
+
     start: Position
     end: Position
 
 
 class Location(Closed):
+    """A file, and perhaps a span in it."""
+
     path: str
     range: Range | UnsetType = UNSET
 
 
 class Diagnostic(Closed):
+    """One problem that a provider reports."""
+
     code: str
     severity: Literal["error", "warning", "info"]
     source: str
@@ -152,6 +183,8 @@ Diagnostics = Annotated[list[Diagnostic], Meta(max_length=MAX_ITEMS)]
 
 
 class Degradation(Closed):
+    """One gap in what was checked, and its cause."""
+
     source: str
     reason: str
     detail: str
@@ -161,6 +194,8 @@ class Degradation(Closed):
 
 
 class Extent(Closed):
+    """The scope, sources and rules of a check."""
+
     scope: Any
     diagnostic_sources: list[str]
     rules: list[str]
@@ -168,6 +203,8 @@ class Extent(Closed):
 
 
 class Coverage(Closed):
+    """A provider's account of what it was asked to check, and what it did check."""
+
     requested: Extent
     covered: Extent
     degraded: list[Degradation]
@@ -177,12 +214,16 @@ class Coverage(Closed):
 
 
 class ValidAsOf(Closed):
+    """The baseline and the content that an answer rests on."""
+
     baseline: Baseline
     blobs: list[BlobId]
     changeset_digest: str | UnsetType = UNSET
 
 
 class ProviderIdentity(Closed):
+    """The provider, version and configuration behind an answer."""
+
     id: str
     version: str
     config_digest: str
@@ -193,6 +234,8 @@ class ProviderIdentity(Closed):
 
 
 class Assessment(Closed):
+    """A provider's reply to `check/evaluate`."""
+
     status: Status
     diagnostics: Diagnostics
     coverage: Coverage
@@ -204,11 +247,15 @@ class Assessment(Closed):
 
 
 class Precondition(Closed):
+    """The state that a file must be in for an edit to apply."""
+
     expected_absence: bool | UnsetType = UNSET
     expected_digest: BlobId | UnsetType = UNSET
 
 
 class TextEdit(Closed):
+    """The replacement of one span of a file."""
+
     range: Range
     range_basis: BlobId
     coordinate_system: Literal["utf16"]
@@ -216,6 +263,8 @@ class TextEdit(Closed):
 
 
 class Touched(Closed):
+    """A file that an edit plan changes, and the kind of change."""
+
     path: str
     kind: Literal["create", "modify", "delete", "rename", "move"]
     precondition: Precondition
@@ -223,17 +272,23 @@ class Touched(Closed):
 
 
 class DocumentChange(Touched):
+    """One file's change in an edit plan, with its new content or its text edits."""
+
     after: BlobId | UnsetType = UNSET
     edits: Annotated[list[TextEdit], Meta(max_length=MAX_ITEMS)] | UnsetType = UNSET
     annotations: list[Json] | UnsetType = UNSET
 
 
 class WorkspaceEdit(Closed):
+    """All the changes of an edit plan."""
+
     baseline: Baseline
     document_changes: list[DocumentChange]
 
 
 class EditPlan(Closed):
+    """A provider's reply to `edit/propose`."""
+
     proposal_id: str
     provider: ProviderIdentity
     status: Status
@@ -253,11 +308,15 @@ class EditPlan(Closed):
 
 
 class Revision(Closed):
+    """The baseline that an inspection or published diagnostics are about."""
+
     rev: str
     blobs: list[str] = []
 
 
 class Upload(Closed):
+    """One blob that a provider sends to the host."""
+
     encoding: Literal["utf-8", "base64"]
     text: str = msgspec.field(name="bytes")
 
@@ -270,43 +329,57 @@ class Upload(Closed):
 
 
 class ListTree(Closed):
+    """The parameters of `workspace/listTree`."""
+
     globs: list[str] | UnsetType = UNSET
     paths: list[str] | UnsetType = UNSET
     baseline: Baseline | UnsetType = UNSET
 
 
 class FindPaths(Closed):
+    """The parameters of `gatewayd/findPaths`."""
+
     paths: Annotated[list[str], Meta(max_length=10 * MAX_ITEMS)] = []
     under: Annotated[list[str], Meta(max_length=MAX_ITEMS)] = []
 
 
 class ReadBlob(Closed):
+    """The parameters of `workspace/readBlob` and `gatewayd/readSome`."""
+
     blobs: Annotated[list[BlobId], Meta(max_length=MAX_ITEMS)]
 
 
 class PutBlob(Closed):
+    """The parameters of `workspace/putBlob`."""
+
     blobs: Annotated[list[Upload], Meta(max_length=MAX_ITEMS)]
 
 
 class LogMessage(Closed):
+    """The parameters of `window/logMessage`."""
+
     level: Literal["error", "warn", "info", "debug"]
     message: str
 
 
 class Published(Closed):
+    """The parameters of `judge/publishDiagnostics`."""
+
     uri: str
     valid_as_of: Revision
     diagnostics: Diagnostics
 
 
 class RpcError(Closed):
+    """The `error` of a JSON-RPC reply."""
+
     code: int
     message: str
     data: Json = {}
 
 
 class Frame(Closed):
-    """With `method` it is a call, without it a reply: the two sides' ids collide."""
+    """One JSON-RPC message. Only `method` tells a call from a reply: the two sides' ids collide."""
 
     jsonrpc: Literal["2.0"]
     id: int | str | UnsetType = UNSET

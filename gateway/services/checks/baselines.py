@@ -30,7 +30,7 @@ _MAX_LISTING_BYTES = 256 << 20
 
 
 def _remember(recent: OrderedDict[object, T], key: object, value: T) -> T:
-    """Returns what was there, if anything was."""
+    """Add to a least-recently-used cache. Returns the key's earlier value if it had one."""
     value = recent.setdefault(key, value)
     recent.move_to_end(key)
     if len(recent) > _KEPT:
@@ -39,7 +39,10 @@ def _remember(recent: OrderedDict[object, T], key: object, value: T) -> T:
 
 
 class Baselines:
-    """Makes the trees. The same content keeps its stamp, and what was learnt of it."""
+    """The maker and cache of one workspace's trees.
+
+    A tree with the same content keeps its timestamp, and the blob ids that were worked out for it.
+    """
 
     def __init__(self, repositories: Repositories, launcher: Launcher, programs: Programs) -> None:
         self._repositories, self._launcher, self._programs = repositories, launcher, programs
@@ -66,7 +69,7 @@ class Baselines:
         )
 
     def stored(self, caller: Authority, contents: Contents, tree_id: str = "") -> GitTree:
-        """Without an id it is empty, and can be given objects."""
+        """A tree in Git's store. Without an id it is empty, and can be given objects."""
         if len(self._blob_of_object) > MAX_FILES:
             self._blob_of_object = {}
         return GitTree(caller.root, contents, tree_id, self._blob_of_object)
@@ -78,16 +81,15 @@ class Baselines:
         return tree.seen_through(caller.root, contents)
 
     def on_disk(self, caller: Authority) -> DiskTree:
-        """It costs only what is asked of it, and its baseline holds for one request."""
-        rev, lister = f"disk:{os.urandom(16).hex()}", partial(self._list_files, caller)
+        """The working tree, hashed only where it is read. Its baseline holds for one request."""
+        rev = f"disk:{os.urandom(16).hex()}"
+        lister = partial(self._list_files, caller)
         return DiskTree(caller.root, rev, lister, self._hashes_of(caller))
 
     async def snapshot(self, caller: Authority) -> Tree:
-        root, known, lister = (
-            caller.root,
-            self._hashes_of(caller),
-            partial(self._list_files, caller),
-        )
+        root = caller.root
+        known = self._hashes_of(caller)
+        lister = partial(self._list_files, caller)
         listing = await lister()
 
         def scan() -> tuple[dict[str, Hashed], Snapshot]:
@@ -110,12 +112,13 @@ class Baselines:
         return hashed
 
     async def _list_files(self, caller: Authority) -> bytes:
-        """Those that Git tracks or would add."""
+        """A NUL-separated list of the files that Git tracks or would add."""
         contents = self._repositories.contents(caller)
         if contents and await self._has_sandbox():
             return await contents.list_working()
         options = "--no-config", "--files", "-0", "--hidden", "--no-require-git", "--glob=!.git"
-        argv, env = [self._programs.require("rg"), *options], self._programs.environment()
+        argv = [self._programs.require("rg"), *options]
+        env = self._programs.environment()
         found = await processes.run(
             Command(argv, env, caller.root.path), seconds=_LISTING_SECONDS, limit=_MAX_LISTING_BYTES
         )
@@ -124,7 +127,10 @@ class Baselines:
         return bytes(found.stdout.head)
 
     async def _has_sandbox(self) -> bool:
-        """Without one neither Git nor any provider runs, but `host/status` can still say so."""
+        """Whether sandboxes work.
+
+        If not, neither Git nor a provider runs, but `host/status` must.
+        """
         try:
             await self._launcher.require_sandbox()
         except HostError:

@@ -1,4 +1,4 @@
-"""The ids of content, on disk. A file is hashed again only if it changed."""
+"""The blob ids of files on disk. A file is hashed again only if it has changed."""
 
 import errno
 import hashlib
@@ -20,18 +20,23 @@ _SETTLED_NS = 50_000_000  # A file newer than this could change again within one
 
 
 class Hashed(NamedTuple):
+    """A file's blob id, and its `stat` signature if that can be trusted to show a change."""
+
     signature: tuple[int, ...] | None
     blob: str
 
 
 async def blobs_on_disk(root: Root, paths: Iterable[str]) -> dict[str, str | None]:
-    """By content, never by time. None for a path that holds no file."""
+    """Each path's blob id, from its content and never its times. None if it holds no file."""
     hashed = await trio.to_thread.run_sync(hash_all, root, list(paths), {})
     return {path: hashed[path].blob if path in hashed else None for path in paths}
 
 
 def is_content(path: str) -> bool:
-    """Not a write's temporary file, and not a way out of the root that a forged index names."""
+    """Whether a path is a real file's: not a write's temporary file, nor outside the root.
+
+    A forged Git index can name a path that leads out of the root.
+    """
     *folders, name = path.split("/")
     is_temporary = name.startswith(STAGING_PREFIX) and name.endswith(".tmp")
     return is_clean(path) or not (is_temporary or {"", ".", ".."} & {*folders, name})
@@ -43,7 +48,8 @@ def unknown_blob(name: str) -> str:
 
 
 def hash_all(root: Root, paths: list[str], known: dict[str, Hashed]) -> dict[str, Hashed]:
-    hashed, settled = {}, time.time_ns() - _SETTLED_NS
+    hashed = {}
+    settled = time.time_ns() - _SETTLED_NS
     for path in paths:
         found = None
         try:

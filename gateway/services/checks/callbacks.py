@@ -1,4 +1,4 @@
-"""What a provider may ask of the host. Each call is authorized and logged by the core."""
+"""The methods that a provider may call on the host. The core authorizes and logs each call."""
 
 import os
 import re
@@ -20,7 +20,7 @@ from gateway.core.grants import Grant
 from gateway.core.methods import Effect, MethodTable
 from gateway.services.checks import asp
 from gateway.services.checks.check_input import CheckInput
-from gateway.services.checks.sanitize import Failure, contain, contain_diagnostic
+from gateway.services.checks.sanitize import Failure, sanitize_diagnostic, sanitize_text
 from gateway.services.checks.trees import MAX_BLOB_BYTES, GitTree, Tree
 from gateway.system.peers import Peer
 from gateway.system.reasons import Reason
@@ -32,7 +32,7 @@ _MAX_GLOBS = 64
 
 
 def provider_globs(patterns: list[str]) -> Globs:
-    """Stricter than a user's: these are matched against every path, and may be hostile."""
+    """A provider's globs, compiled. They may be hostile and meet every path, hence the limits."""
     if len(patterns) > _MAX_GLOBS or any(len(re.findall(r"\*+", p)) > 3 for p in patterns):
         raise invalid_params(f"at most {_MAX_GLOBS} globs, with 3 wildcards each")
     return compiled(tuple(patterns))
@@ -51,19 +51,23 @@ class Job:
 
 
 class Callbacks:
-    """The host's side of one provider's pipe."""
+    """The host's handler for the calls of one running provider."""
 
     def __init__(self, dispatcher: Dispatcher, name: str, grant: Grant, peer: Peer) -> None:
-        self._dispatcher, self._name, self._grant, self._peer = dispatcher, name, grant, peer
+        self._dispatcher = dispatcher
+        self._name = name
+        self._grant = grant
+        self._peer = peer
         self.job: Job | None = None
-        self.asked = compiled(())  # The globs that it requested. Policy is the grant's.
+        self.asked = compiled(())  # The globs that the provider asked for. Its grant limits it too.
         self.may_push = False
         self.messages: deque[dict[str, str]] = deque(maxlen=_KEPT_MESSAGES)
         self.published: OrderedDict[str, list[asp.Diagnostic]] = OrderedDict()
 
     async def answer(self, frame: asp.Frame) -> asp.Json:
         """The `result` or `error` of the reply."""
-        call, job = self._dispatcher.call("asp", self._peer, str(frame.method)), self.job
+        call = self._dispatcher.call("asp", self._peer, str(frame.method))
+        job = self.job
         call.request_id = None if frame.id is UNSET else str(frame.id)
         call.record = self._grant.record
         try:
@@ -86,11 +90,11 @@ class Callbacks:
         try:
             admitted = call.admit(method, self._grant, params, root=root)
         except Invalid as error:  # It may quote the provider.
-            raise invalid_params(contain(str(error))) from None
+            raise invalid_params(sanitize_text(str(error))) from None
         return await admitted.run(_Context(self, call, admitted.authority, job))
 
     def authority_for(self, job: Job) -> Authority:
-        """The provider's own, in the root of the caller whose job it is."""
+        """The provider's own authority, in the root of the caller whose job it is."""
         return self._dispatcher.authorize(self._grant, job.check_input.caller.root)
 
     def may_read(self, authority: Authority, job: Job, path: str) -> bool:
@@ -115,27 +119,28 @@ class Callbacks:
             raise Unavailable(Reason.STALE_BASELINE, "that is not the baseline of this request")
         globs = None if params.globs is UNSET else provider_globs(params.globs)
         if params.paths is UNSET:
-            files = await tree.files_under((globs.subtrees() if globs else None) or [""])
+            subtrees = globs.subtrees() if globs else None
+            files = await tree.files_under(subtrees or [""])
         else:
             files = (await tree.find(params.paths)).files
         paths = await self._readable(authority, job, files, globs) if files else []
         await tree.identify(paths)
         left_out = await _left_out_of_clone(tree)
         paths = [path for path in paths if path in tree.blobs and path not in left_out]
-        _spend(job, 128 * len(paths))
+        _count_bytes(job, 128 * len(paths))
         return {
             "entries": [{"path": p, "blobId": tree.blobs[p], "kind": "file"} for p in paths],
             "truncated": False,
         }
 
     async def find_paths(self, authority: Authority, job: Job, params: asp.FindPaths) -> object:
-        """What exists. Unlike `list_tree` it reads no file."""
+        """The files and folders that exist among those named. Unlike `list_tree` it reads none."""
         tree, caller = job.check_input.tree, job.check_input.caller
         files, folders = await tree.find(params.paths)
         if params.under:
             files.update(await tree.files_under(params.under))
         shown = await self._readable(authority, job, files) if files else []
-        _spend(job, 128 * (len(shown) + len(params.paths)))
+        _count_bytes(job, 128 * (len(shown) + len(params.paths)))
         return {
             "files": shown,
             "folders": [
@@ -149,7 +154,7 @@ class Callbacks:
     async def read_some(
         self, call: Call, authority: Authority, job: Job, blobs: list[str]
     ) -> dict[str, bytes]:
-        """As many as can be read and fit in one reply."""
+        """The contents of as many of the blobs as can be read and fit in one reply."""
         for blob in dict.fromkeys(blobs):  # One bad id fails the batch, before any read.
             places = job.check_input.paths_of(blob)
             call.target = places[0] if places else blob
@@ -192,7 +197,7 @@ class Callbacks:
             )
         ids = []
         for content in (upload.content() for upload in params.blobs):
-            _spend(job, len(content) + 128)
+            _count_bytes(job, len(content) + 128)
             ids.append(asp.blob_id(content))
             job.uploads[ids[-1]] = content
         return {"ids": ids}
@@ -204,15 +209,15 @@ class Callbacks:
                 "it did not declare `watch.push`",
                 Rule("provider_capabilities", self._name),
             )
-        uri = contain(params.uri)
+        uri = sanitize_text(params.uri)
         self.published.pop(uri, None)
         shown = [
             d
             for d in params.diagnostics[:_KEPT_DIAGNOSTICS]
-            if d.location.path == contain(d.location.path)
+            if d.location.path == sanitize_text(d.location.path)
         ]
         if shown:
-            self.published[uri] = [contain_diagnostic(d, self._name, [self._name]) for d in shown]
+            self.published[uri] = [sanitize_diagnostic(d, self._name, [self._name]) for d in shown]
         if len(self.published) > _KEPT_FILES:
             self.published.popitem(last=False)
 
@@ -231,7 +236,9 @@ METHODS: MethodTable[_Context] = MethodTable()
 @METHODS.add("window/logMessage", Action.FILES_READ, Effect.READS)
 async def log_message(context: _Context, params: asp.LogMessage) -> None:
     context.call.target = params.level  # The text may quote a file, so it stays out of the log.
-    context.callbacks.messages.append({"level": params.level, "message": contain(params.message)})
+    context.callbacks.messages.append(
+        {"level": params.level, "message": sanitize_text(params.message)}
+    )
 
 
 @METHODS.add("judge/publishDiagnostics", Action.FILES_READ, Effect.READS)
@@ -241,39 +248,39 @@ async def publish_diagnostics(context: _Context, params: asp.Published) -> None:
 
 @METHODS.add("$/progress", Action.FILES_READ, Effect.READS)
 async def progress(context: _Context, params: Any) -> None:
-    """The final reply replaces it."""
+    """Ignore a progress report: the final reply replaces it."""
 
 
 @METHODS.add("workspace/listTree", Action.FILES_READ, Effect.READS)
 async def list_tree(context: _Context, params: asp.ListTree) -> object:
-    return await context.callbacks.list_tree(context.authority, _busy(context.job), params)
+    return await context.callbacks.list_tree(context.authority, _require_job(context.job), params)
 
 
 @METHODS.add("workspace/readBlob", Action.FILES_READ, Effect.READS)
 async def read_blob(context: _Context, params: asp.ReadBlob) -> object:
-    job = _busy(context.job)
+    job = _require_job(context.job)
     return await context.callbacks.read_blobs(context.call, context.authority, job, params)
 
 
 # These two are for the shipped providers, whose cost must not follow the size of the repository.
 @METHODS.add("gatewayd/findPaths", Action.FILES_READ, Effect.READS)
 async def find_paths(context: _Context, params: asp.FindPaths) -> object:
-    return await context.callbacks.find_paths(context.authority, _busy(context.job), params)
+    return await context.callbacks.find_paths(context.authority, _require_job(context.job), params)
 
 
 @METHODS.add("gatewayd/readSome", Action.FILES_READ, Effect.READS)
 async def read_some(context: _Context, params: asp.ReadBlob) -> object:
-    job = _busy(context.job)
+    job = _require_job(context.job)
     found = await context.callbacks.read_some(context.call, context.authority, job, params.blobs)
     return _as_reply(job, list(found.items()))
 
 
 @METHODS.add("workspace/putBlob", Action.FILES_READ, Effect.READS)
 async def put_blob(context: _Context, params: asp.PutBlob) -> object:
-    return context.callbacks.put_blobs(_busy(context.job), params)
+    return context.callbacks.put_blobs(_require_job(context.job), params)
 
 
-def _busy(job: Job | None) -> Job:
+def _require_job(job: Job | None) -> Job:
     if job is None:
         raise Unavailable(Reason.NOT_READY, "content is served only during a request")
     return job
@@ -290,11 +297,11 @@ async def _left_out_of_clone(tree: Tree) -> Collection[str]:
 
 
 def _as_reply(job: Job, blobs: list[tuple[str, bytes]]) -> object:
-    _spend(job, sum(len(content) + 128 for _, content in blobs))
+    _count_bytes(job, sum(len(content) + 128 for _, content in blobs))
     return {"blobs": [{"id": blob, "encoding": "base64", "bytes": data} for blob, data in blobs]}
 
 
-def _spend(job: Job, size: int) -> None:
+def _count_bytes(job: Job, size: int) -> None:
     job.volume += size
     if job.volume > MAX_BYTES_PER_REQUEST:
         raise invalid_params(f"a request moves at most {MAX_BYTES_PER_REQUEST} bytes")

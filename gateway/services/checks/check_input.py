@@ -31,7 +31,10 @@ def _invalid(message: str) -> Invalid:
 
 
 class CheckInput:
-    """`caller` is whose request it is. A provider sees nothing that the caller may not."""
+    """The input of one request to the providers: a tree, and the changes laid over it.
+
+    `caller` is whose request it is. A provider sees nothing that the caller may not.
+    """
 
     def __init__(self, caller: Authority, tree: Tree) -> None:
         self.caller, self.tree = caller, tree
@@ -39,7 +42,9 @@ class CheckInput:
         self.not_files: list[str] = []  # Changed symlinks and submodules, which no provider sees.
         self.withheld = 0  # Changed paths that the caller may not read.
         self._new: dict[str, bytes] = {}
-        self._later: list[Tree] = []  # What the changes were found in, if they were found.
+        self._changed_trees: list[
+            Tree
+        ] = []  # The trees that hold the new content of Git's changes.
         self._paths: defaultdict[str, list[str]] = defaultdict(list)
 
     @property
@@ -53,12 +58,14 @@ class CheckInput:
         return caller.root.path, caller.policy, Action.FILES_READ in caller.rules.actions, limits
 
     def supply(self, content: bytes) -> str:
+        """Hold new content for providers to read. Returns its blob id."""
         self._new[blob := blob_id(content)] = content
         return blob
 
     async def lay_over(self, changes: list[Change]) -> None:
         """Take a caller's changes, if they fit the baseline and the baseline fits the disk."""
-        tree, named = self.tree, set[str]()
+        tree = self.tree
+        named: set[str] = set()
         for change in changes:
             given = {
                 key for key in ("before", "after", "source") if getattr(change, key) is not UNSET
@@ -91,7 +98,11 @@ class CheckInput:
                 self._paths[blob].append(change.path)
 
     async def take_from_git(self, changed: Changed, disk: DiskTree, stored: GitTree) -> None:
-        """The changes are Git's, among the files that the caller may read. `stored` is empty."""
+        """Take the changes that Git has found, among the files that the caller may read.
+
+        `stored` must be empty. It is given the changed files that are in Git's store and not on
+        disk.
+        """
         if len(changed) > MAX_ITEMS:
             raise _invalid(f"over {MAX_ITEMS} files have changed")
         real = sorted(filter(is_content, changed))
@@ -106,7 +117,7 @@ class CheckInput:
             if changed[path].object_id and path not in disk.blobs:
                 stored.objects[path] = changed[path].object_id
         await stored.identify(list(stored.objects))
-        self._later = [disk, stored]
+        self._changed_trees = [disk, stored]
         before = {path: self.tree.blobs[path] for path in paths if path in self.tree.blobs}
         after = disk.blobs | stored.blobs
         self.not_files = [path for path in paths if changed[path].exists and path not in after]
@@ -133,9 +144,12 @@ class CheckInput:
         return self._paths.get(blob, []) + self.tree.paths_of(blob)
 
     async def read(self, blobs: Collection[str], limit: int) -> dict[str, bytes]:
-        """Those that can be read, within `limit` bytes. Each run of Git costs a sandbox."""
+        """The blobs that can be read within `limit` bytes.
+
+        They are read in one batch for each tree, since each run of Git costs a sandbox.
+        """
         found = {blob: self._new[blob] for blob in blobs if blob in self._new}
-        for tree in (*self._later, self.tree):
+        for tree in (*self._changed_trees, self.tree):
             places = (tree.paths_of(blob) for blob in blobs if blob not in found)
             if paths := [paths[0] for paths in places if paths]:
                 found |= await tree.read(paths, limit - sum(map(len, found.values())))

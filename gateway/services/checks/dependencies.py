@@ -16,17 +16,22 @@ MAX_FOLDERS = 512
 
 
 class Dependencies(NamedTuple):
-    """Those of one root. They are no longer equal once a folder has been made anew."""
+    """The dependency folders of one root. Two values differ once a folder has been made anew."""
 
     root: str = ""
     inodes: dict[str, int] = {}  # By absolute path.
 
 
 def find(caller: Authority, settings: ProviderSettings) -> Dependencies:
-    """Only folders that both the caller and the provider may read whole. It blocks."""
-    root, inodes = caller.root, dict[str, int]()
+    """The dependency folders that both the caller and the provider may read whole.
+
+    It reads the disk, so call it in a worker thread.
+    """
+    root = caller.root
+    inodes: dict[str, int] = {}
     scopes = [compiled(settings.read), *(globs for _, globs in caller.rules.read)]
-    for pattern in settings.dependencies if Action.FILES_READ in caller.rules.actions else ():
+    patterns = settings.dependencies if Action.FILES_READ in caller.rules.actions else ()
+    for pattern in patterns:
         for folder in sorted(glob.glob(f"{pattern.rstrip('/')}/", root_dir=root.path)):
             path = os.path.normpath(f"{root.path}/{folder}")
             relative = os.path.relpath(path, root.path)
@@ -52,7 +57,11 @@ def _covers_whole(globs: Globs, folder: str) -> bool:
 
 
 def mounts(caller: Authority, found: Dependencies, scratch_bytes: int) -> list[Mount]:
-    """At their own paths, which their scripts and symlinks name, in an empty root. It blocks."""
+    """The mounts that show the folders, in an otherwise empty root, with secrets hidden.
+
+    Each is at its own path, which its scripts and symlinks name. This reads the disk, so call it in
+    a worker thread.
+    """
     if not found.inodes:
         return []
     protection = walk(caller.policy, caller.root, list(found.inodes)).protection

@@ -1,4 +1,7 @@
-"""Edit plans: asked for, held, and applied only on request and only if the checks allow."""
+"""Edit plans: asking a provider for one, holding it, and turning it into writes.
+
+A plan is applied only on request, and only if the checks allow it.
+"""
 
 import re
 import secrets
@@ -21,7 +24,7 @@ from gateway.services.checks.callbacks import Job
 from gateway.services.checks.check_input import CheckInput
 from gateway.services.checks.evaluation import deadline_for, judge, require_fresh
 from gateway.services.checks.provider import Provider
-from gateway.services.checks.sanitize import Failure, contain_all, malformed, read_reply
+from gateway.services.checks.sanitize import Failure, malformed, read_reply, sanitize_json
 from gateway.services.checks.trees import MAX_BLOB_BYTES, Tree
 from gateway.services.checks.verdicts import APPLYING, CallSite, ReceiptBuilder
 from gateway.services.files.paths import is_clean
@@ -35,15 +38,12 @@ _REFUSALS = {
     "changed_meanwhile": "conflict",
     "invalid_changeset": "malformed",
 }
-MAX_FILES = 1000
-MAX_BYTES = 256 << 20
-
-
-# Turning an edit plan into the changes that it means. Nothing here writes.
+MAX_PLAN_FILES = 1000
+MAX_PLAN_BYTES = 256 << 20
 
 
 class PlanRejected(Exception):
-    """The plan cannot be applied. `reason` is ASP's word."""
+    """The error that a plan cannot be applied. `reason` is ASP's word for why."""
 
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)
@@ -51,7 +51,7 @@ class PlanRejected(Exception):
 
 
 def apply_text_edits(content: bytes, edits: list[asp.TextEdit]) -> bytes:
-    """All ranges refer to `content`, and count UTF-16 units."""
+    """The content after the edits. All ranges refer to `content`, and count UTF-16 units."""
     try:
         lines = [
             line.encode("utf-16-le")
@@ -70,11 +70,12 @@ def apply_text_edits(content: bytes, edits: list[asp.TextEdit]) -> bytes:
             ((offset(e.range.start), offset(e.range.end), e.new_text) for e in edits),
             key=lambda s: s[:2],
         )
-        if any(start > end for start, end, _ in spans) or any(
-            a[1] > b[0] for a, b in pairwise(spans)
-        ):
+        is_reversed = any(start > end for start, end, _ in spans)
+        if is_reversed or any(a[1] > b[0] for a, b in pairwise(spans)):
             raise IndexError
-        whole, at, pieces = b"".join(lines), 0, []
+        whole = b"".join(lines)
+        at = 0
+        pieces = []
         for start, end, text in spans:
             pieces += [whole[at:start].decode("utf-16-le"), text]
             at = end
@@ -85,14 +86,19 @@ def apply_text_edits(content: bytes, edits: list[asp.TextEdit]) -> bytes:
         ) from None
 
 
-async def resolve(
+async def resolve_plan(
     edit: asp.WorkspaceEdit, scope: list[str], uploads: dict[str, bytes], check_input: CheckInput
 ) -> tuple[list[asp.Change], list[FileChange]]:
-    """The plan as a changeset over `check_input`, and as the writes that make it so."""
-    if len(edit.document_changes) > MAX_FILES:
-        raise PlanRejected("unsupported", f"a plan changes at most {MAX_FILES} files")
-    changes, writes, tree = [], [], check_input.tree
-    asked, size = set(scope), 0
+    """The plan as a changeset over `check_input`, and as the writes that it means.
+
+    Nothing is written here.
+    """
+    if len(edit.document_changes) > MAX_PLAN_FILES:
+        raise PlanRejected("unsupported", f"a plan changes at most {MAX_PLAN_FILES} files")
+    changes, writes = [], []
+    tree = check_input.tree
+    asked = set(scope)
+    size = 0
     named = {path for step in edit.document_changes for path in (step.path, step.to or step.path)}
     await tree.identify(list(filter(is_clean, named)))
     for step in edit.document_changes:
@@ -112,18 +118,17 @@ async def resolve(
         ):
             raise PlanRejected("malformed", f"the {step.kind} of {step.path} has the wrong fields")
         before = tree.blobs.get(step.path)
-        expected = (
-            asp.Precondition(True)
-            if step.kind == "create"
-            else asp.Precondition(expected_digest=before or "")
-        )
-        if step.precondition != expected or (
-            target in tree.blobs and (moves or step.kind == "create")
-        ):
+        if step.kind == "create":
+            expected = asp.Precondition(expected_absence=True)
+        else:
+            expected = asp.Precondition(expected_digest=before or "")
+        would_overwrite = target in tree.blobs and (moves or step.kind == "create")
+        if step.precondition != expected or would_overwrite:
             raise PlanRejected("precondition-failed", f"{target} is not as the plan expects")
         content = await _new_content(step, before, uploads, check_input)
-        if (size := size + len(content or b"")) > MAX_BYTES:
-            raise PlanRejected("unsupported", f"a plan writes at most {MAX_BYTES} bytes")
+        size += len(content or b"")
+        if size > MAX_PLAN_BYTES:
+            raise PlanRejected("unsupported", f"a plan writes at most {MAX_PLAN_BYTES} bytes")
         await trio.lowlevel.checkpoint()
         digest = before and before.rpartition(":")[2]
         after = UNSET if content is None else check_input.supply(content)
@@ -141,7 +146,7 @@ async def resolve(
 
 
 def _with_folders(path: str) -> list[str]:
-    """The root is the empty path."""
+    """The path and every folder above it. The root is the empty path."""
     names = path.split("/")
     return ["/".join(names[:end]) for end in range(len(names) + 1)]
 
@@ -188,7 +193,7 @@ class EditPlans:
         call_site: CallSite,
         params: asp.Json,
     ) -> asp.Json:
-        """From the first provider that may edit and knows the operation."""
+        """Get and hold a plan from the first provider that may edit and knows the operation."""
         params = params | {"baseline": check_input.tree.baseline}
         params.setdefault("proposalId", f"proposal-{secrets.token_hex(8)}")
         builder = ReceiptBuilder(params, providers, call_site)
@@ -243,11 +248,12 @@ class EditPlans:
     def _hold(self, key: tuple[Grant, str], proposal: _Proposal) -> None:
         self._held[key] = proposal
         while len(self._held) > MAX_HELD or (
-            len(self._held) > 1
-            and sum(len(b) for p in self._held.values() for b in p.uploads.values())
-            > MAX_HELD_BYTES
+            len(self._held) > 1 and self._held_bytes() > MAX_HELD_BYTES
         ):
             self._held.popitem(last=False)
+
+    def _held_bytes(self) -> int:
+        return sum(len(blob) for held in self._held.values() for blob in held.uploads.values())
 
     async def apply(
         self,
@@ -260,7 +266,11 @@ class EditPlans:
         *,
         names_baselines: bool,
     ) -> asp.Json:
-        """Baselines that a client can name later cost a look at every file."""
+        """Check a held plan, and write it if the checks allow.
+
+        With `names_baselines` the outcome has baselines that a client can name later, which costs a
+        look at every file.
+        """
 
         async def working_tree() -> Tree:
             if names_baselines:
@@ -279,14 +289,14 @@ class EditPlans:
             outcome: asp.Json = {"applied": False, "proposalId": proposal_id, "assurance": APPLYING}
             outcome |= {"baselineBefore": tree.baseline, "baselineAfter": None}
             try:
-                writes = await self._judged(
+                writes = await self._checked_writes(
                     proposal, edit, providers, check_input, call_site, outcome
                 )
                 await writer.apply(caller, writes)
                 outcome |= {"applied": True, "baselineAfter": (await working_tree()).baseline}
                 proposal.applied, proposal.uploads = outcome, {}
-            except PlanRejected as unfit:
-                outcome["refusal"] = {"reason": unfit.reason, "detail": str(unfit)}
+            except PlanRejected as rejection:
+                outcome["refusal"] = {"reason": rejection.reason, "detail": str(rejection)}
             except GatewayError as error:
                 if error.reason not in _REFUSALS:
                     raise
@@ -298,7 +308,7 @@ class EditPlans:
             )
             return outcome
 
-    async def _judged(
+    async def _checked_writes(
         self,
         proposal: _Proposal,
         edit: asp.WorkspaceEdit | None,
@@ -313,7 +323,7 @@ class EditPlans:
             raise PlanRejected("unsupported", f"the plan is `{plan.status}`")
         if edit not in (None, plan.workspace_edit):
             raise PlanRejected("malformed", "`edit` is not the plan's")
-        changes, writes = await resolve(
+        changes, writes = await resolve_plan(
             plan.workspace_edit, proposal.scope, proposal.uploads, check_input
         )
         await check_input.lay_over(changes)
@@ -330,14 +340,14 @@ class EditPlans:
 
 
 def _shown(plan: asp.EditPlan) -> asp.Json:
-    """All of its text is contained but the edit, which is content and must come back exactly."""
+    """The plan for the caller, all sanitized but the edit itself, which must come back exactly."""
     edit = plan.workspace_edit
-    shown: asp.Json = contain_all(
+    shown: asp.Json = sanitize_json(
         msgspec.to_builtins(msgspec.structs.replace(plan, workspace_edit=msgspec.UNSET))
     )
     if edit:
         for step in edit.document_changes:
-            step.annotations = contain_all(step.annotations)
+            step.annotations = sanitize_json(step.annotations)
         shown["workspaceEdit"] = edit
     return shown
 

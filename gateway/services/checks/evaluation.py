@@ -1,4 +1,4 @@
-"""From the providers' assessments to the host's decision."""
+"""The evaluation of a change: asking each provider, and deciding from their assessments."""
 
 import trio
 
@@ -11,10 +11,10 @@ from gateway.services.checks.process import Running
 from gateway.services.checks.provider import Provider
 from gateway.services.checks.sanitize import (
     Failure,
-    contain,
-    contain_diagnostic,
     malformed,
     read_reply,
+    sanitize_diagnostic,
+    sanitize_text,
 )
 from gateway.services.checks.verdicts import (
     ISOLATED,
@@ -31,7 +31,7 @@ NO_PROVIDER = (
 
 
 def deadline_for(settings: Settings, call_site: CallSite, seconds: float | None = None) -> float:
-    """A caller may shorten the call site's budget, but not lengthen it."""
+    """The request's deadline. A caller may shorten the call site's budget, but not lengthen it."""
     budget: float = getattr(settings.config.checks, f"{call_site}_seconds")
     return trio.current_time() + min(seconds or budget, budget)
 
@@ -39,7 +39,10 @@ def deadline_for(settings: Settings, call_site: CallSite, seconds: float | None 
 def require_fresh(
     running: Running, job: Job, valid: asp.ValidAsOf, changeset_digest: str | None
 ) -> None:
-    """A warm provider may name blobs that it cached, but only ones that it could read now."""
+    """Fail unless the answer is about this baseline, this changeset and the blobs served.
+
+    A warm provider may also name blobs that it cached, but only ones that it could read now.
+    """
     check_input, authority = job.check_input, running.callbacks.authority_for(job)
     if (
         valid.baseline != check_input.tree.baseline
@@ -56,7 +59,7 @@ def require_fresh(
 
 
 def _visible(running: Running, job: Job) -> asp.ChangeSet:
-    """A provider is not told of paths that it may not read."""
+    """The changeset without the paths that the provider may not read."""
     authority, check_input = running.callbacks.authority_for(job), job.check_input
     changes = []
     for change in check_input.changes:
@@ -70,7 +73,7 @@ def _visible(running: Running, job: Job) -> asp.ChangeSet:
 async def assess(
     provider: Provider, check_input: CheckInput, comparison: asp.Comparison, deadline: float
 ) -> asp.Assessment | None:
-    """None from a provider that does not check."""
+    """One provider's validated assessment, or None if the provider offers no checks."""
     job, settings = Job(check_input), provider.settings
     async with provider.working(job, deadline) as running:
         assert running.hello
@@ -87,7 +90,7 @@ async def assess(
             _require_consistent(assessment, changeset, comparison, settings.config_digest)
             sources = capability.diagnostic_sources
             assessment.diagnostics = [
-                contain_diagnostic(d, provider.name, sources) for d in assessment.diagnostics
+                sanitize_diagnostic(d, provider.name, sources) for d in assessment.diagnostics
             ]
     if capability and not assessment:
         raise Failure("unsupported", "health", f"it cannot compare a changeset by `{comparison}`")
@@ -146,6 +149,7 @@ async def judge(
     comparison: asp.Comparison = "introduced",
     seconds: float | None = None,
 ) -> Report:
+    """Ask all providers at once about the changes, and decide."""
     deadline = deadline_for(settings, call_site, seconds)
     builder = ReceiptBuilder([call_site, comparison, check_input.changeset], providers, call_site)
     outcomes: dict[str, asp.Assessment | Failure | None] = {}
@@ -169,8 +173,8 @@ async def judge(
             findings += [_finding(provider, evidence, d) for d in outcome.diagnostics]
             blobs.update(outcome.valid_as_of.blobs)
             if outcome.status == "complete":
-                checked[provider.name] = looked_at(outcome, check_input.changes)
-    gaps = _cover(builder, outcomes)
+                checked[provider.name] = checked_paths(outcome, check_input.changes)
+    gaps = _fill_coverage(builder, outcomes)
     present = {change.path for change in check_input.changes if change.kind != "delete"}
     unchecked = sorted(present.difference(*checked.values()).union(check_input.not_files))
     builder.coverage.exhaustive &= not (unchecked or check_input.withheld)
@@ -196,8 +200,8 @@ async def judge(
     )
 
 
-def looked_at(assessment: asp.Assessment, changes: list[asp.Change]) -> list[str]:
-    """The changed files that it says it has checked, or else those that it has read."""
+def checked_paths(assessment: asp.Assessment, changes: list[asp.Change]) -> list[str]:
+    """The changed files that a provider says it has checked, or else those that it has read."""
     blobs = set(assessment.valid_as_of.blobs)
     read = [c.path for c in changes if c.kind != "delete" and (c.after or c.before) in blobs]
     for evidence in assessment.evidence:
@@ -208,7 +212,7 @@ def looked_at(assessment: asp.Assessment, changes: list[asp.Change]) -> list[str
     return read
 
 
-def _cover(
+def _fill_coverage(
     builder: ReceiptBuilder, outcomes: dict[str, asp.Assessment | Failure | None]
 ) -> list[tuple[str, Failure]]:
     """Fill in the coverage. Returns the gaps in what is required."""
@@ -226,7 +230,7 @@ def _cover(
             builder.degrade(name, gap.reason, str(gap), provider.state)
             gaps.append((name, gap))
         else:
-            detail = contain(f"{gap.reason}: {gap}")
+            detail = sanitize_text(f"{gap.reason}: {gap}")
             builder.degrade(name, "optional-degraded", detail, provider.state)
     if not coverage.required:
         builder.degrade("host", "missing-required-provider", NO_PROVIDER)
@@ -236,6 +240,7 @@ def _cover(
 
 
 def shortfall(assessment: asp.Assessment) -> Failure | None:
+    """Why the assessment is not complete, or None if it is."""
     status, coverage = assessment.status, assessment.coverage
     if status == "complete":
         return None

@@ -7,7 +7,7 @@ from gateway.services.checks.callbacks import Job
 from gateway.services.checks.check_input import CheckInput
 from gateway.services.checks.evaluation import deadline_for
 from gateway.services.checks.provider import Provider
-from gateway.services.checks.sanitize import Failure, contain_all, read_reply
+from gateway.services.checks.sanitize import Failure, read_reply, sanitize_json
 from gateway.services.checks.verdicts import CallSite, ReceiptBuilder
 from gateway.system.reasons import Reason
 
@@ -21,15 +21,15 @@ async def inspect(
     params: asp.Json,
     seconds: float | None,
 ) -> asp.Json:
-    if (
-        scopes := check_input.caller.rules.read
-    ):  # A warm provider remembers what others let it read.
+    # A warm provider remembers what other callers let it read.
+    if scopes := check_input.caller.rules.read:
         raise Denied(
             Reason.OUT_OF_SCOPE,
             "an inspection needs the whole root (rule: no `--read` globs)",
             Rule("read", scopes[0].holder, "read", "."),
         )
-    baseline, results = check_input.tree.baseline, []
+    baseline = check_input.tree.baseline
+    results = []
     builder = ReceiptBuilder([method, params], providers, call_site)
     deadline = deadline_for(settings, call_site, seconds)
     for provider in builder.providers:
@@ -39,7 +39,7 @@ async def inspect(
             builder.degrade(provider.name, failure.reason, str(failure), provider.state)
             continue
         if result is not None:
-            results.append({"provider": provider.name, "result": contain_all(result)})
+            results.append({"provider": provider.name, "result": sanitize_json(result)})
             builder.coverage.ran.append(provider.name)
     if not results:  # A gap must not look like an empty answer.
         builder.degrade("host", "unsupported", f"no provider answered {method}")
@@ -54,12 +54,18 @@ async def inspect(
 async def _ask(
     provider: Provider, check_input: CheckInput, method: str, params: asp.Json, deadline: float
 ) -> asp.Json | None:
-    """None from a provider that does not offer the verb."""
-    baseline, verb, result = check_input.tree.baseline, method.removeprefix("sense/"), None
+    """One provider's answer, or None if it does not offer the verb."""
+    baseline = check_input.tree.baseline
+    verb = method.removeprefix("sense/")
+    result = None
     async with provider.working(Job(check_input), deadline) as running:
         assert running.hello
         offered = running.hello.capabilities.inspect or asp.InspectCapability()
-        if params.get("verb") in offered.query if verb == "query" else verb in offered.verbs:
+        if verb == "query":
+            is_offered = params.get("verb") in offered.query
+        else:
+            is_offered = verb in offered.verbs
+        if is_offered:
             reply = await running.link.request(method, params | {"baseline": baseline})
             result = read_reply(reply, asp.Json)
             if read_reply(result.get("validAsOf"), asp.Revision).rev != baseline.rev:

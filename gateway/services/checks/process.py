@@ -1,4 +1,4 @@
-"""One process of a provider: its grant, its sandbox and its handshake."""
+"""One process of a provider: its grant, its sandbox, its JSON-RPC connection and its handshake."""
 
 import os
 import re
@@ -26,7 +26,7 @@ from gateway.services.checks import asp
 from gateway.services.checks.callbacks import Callbacks, provider_globs
 from gateway.services.checks.check_input import View
 from gateway.services.checks.sandbox import claimed_limits, launch_of
-from gateway.services.checks.sanitize import Failure, malformed, read_reply, screen
+from gateway.services.checks.sanitize import Failure, malformed, read_reply, require_safe_reply
 from gateway.services.network.service import Networks
 from gateway.system.launcher import Launcher
 from gateway.system.peers import Peer
@@ -49,10 +49,9 @@ _HEALTH_CODES = {
 _frames = msgspec.json.Decoder(asp.Frame)
 
 
-# JSON-RPC with one running provider.
+class RpcConnection:
+    """The JSON-RPC connection with one running provider, over its standard input and output."""
 
-
-class Link:
     def __init__(self, child: Child, on_call: Callable[[asp.Frame], Awaitable[asp.Json]]) -> None:
         self._child, self._on_call = child, on_call
         self._ids = count(1)
@@ -69,12 +68,12 @@ class Link:
         self._answered.set()
 
     async def pump(self) -> None:
-        """Until the provider exits or breaks the protocol. Then `failure` says which."""
+        """Read until the provider exits or breaks the protocol. Then `failure` says which."""
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._drain_stderr)
                 await self._read_frames()
-                nursery.cancel_scope.relative_deadline = 0.2  # For its last words.
+                nursery.cancel_scope.relative_deadline = 0.2  # Time for the rest of its stderr.
         except* Failure as failures:
             assert isinstance(failures.exceptions[0], Failure)
             self.fail(failures.exceptions[0])
@@ -149,7 +148,7 @@ class Link:
         return reply.result
 
     async def cancel(self) -> None:
-        """Ask it to give up the pending request, and wait until it has."""
+        """Ask the provider to give up the pending request, and wait until it has."""
         if (request_id := self.pending) is not None and not self.failure:
             await self.notify("$/cancelRequest", {"id": request_id})
             await self._answered.wait()
@@ -157,7 +156,10 @@ class Link:
 
 
 def _failure_of(error: asp.RpcError) -> Failure:
-    """`health` fails open, so the provider's word for it is taken only with a code that fits."""
+    """The failure that an error reply stands for.
+
+    The class `health` fails open, so a provider's claim of it counts only with a code that fits.
+    """
     claimed = error.data.get("failClass")
     if error.code == -32014:
         return Failure("skewed", "contract", f"it does not speak {asp.VERSION}: {error.message}")
@@ -170,7 +172,10 @@ def _failure_of(error: asp.RpcError) -> Failure:
 
 @dataclass
 class Services:
-    """What a provider's process needs of the daemon. Its pipe is a plane, hence the dispatcher."""
+    """The parts of the daemon that a provider's process needs.
+
+    Its pipe is a plane, hence the dispatcher.
+    """
 
     settings: Settings
     log: AuditLog
@@ -183,9 +188,11 @@ class Services:
 
 @dataclass
 class Running:
+    """A provider's running process, and what was agreed with it."""
+
     grant: Grant
     pid: int
-    link: Link
+    link: RpcConnection
     callbacks: Callbacks
     scope: trio.CancelScope
     tasks: trio.Nursery
@@ -202,7 +209,10 @@ class Running:
 async def launch(
     name: str, settings: ProviderSettings, project: list[Mount], owner: Grant, services: Services
 ) -> Running:
-    """It runs until its scope is cancelled or its grant ends, and needs `initialize` first."""
+    """Start a provider's process, which needs `initialize` before any other request.
+
+    It runs until its scope is cancelled or its grant ends.
+    """
     try:
         await services.launcher.require_sandbox()
         running = await services.tasks.start(
@@ -293,7 +303,7 @@ async def _serve(
         trio.open_nursery() as tasks,
     ):
         callbacks = Callbacks(dispatcher, name, grant, Peer(os.geteuid(), child.pid))
-        link = Link(child, callbacks.answer)
+        link = RpcConnection(child, callbacks.answer)
         running = Running(grant, child.pid, link, callbacks, scope, tasks)
         announce(running)
         try:
@@ -304,7 +314,7 @@ async def _serve(
 
 
 def _read_hello(reply: object) -> asp.Hello:
-    screen(reply)
+    require_safe_reply(reply)
     if _DRAFT_VERSION.search(msgspec.json.encode(reply)):
         raise Failure("skewed", "contract", f"it speaks the 0.1 draft, not {asp.VERSION}")
     hello = read_reply(reply, asp.Hello)
@@ -314,7 +324,7 @@ def _read_hello(reply: object) -> asp.Hello:
 
 
 def _permissions(hello: asp.Hello, settings: ProviderSettings) -> asp.Permissions:
-    """What it asked for, cut down by policy."""
+    """The permissions that the provider asked for, cut down by policy."""
     asked = hello.requested_permissions
     named = None if asked.network_allowlist is UNSET else asked.network_allowlist
     allowlist = _destinations(settings.network, named) if asked.network else []

@@ -1,4 +1,4 @@
-"""One provider of one workspace: started on demand, kept warm, and restarted or quarantined."""
+"""The supervision of one provider's process in one workspace."""
 
 import time
 from collections.abc import AsyncIterator
@@ -9,7 +9,7 @@ import trio
 from gateway.core.config import ProviderSettings
 from gateway.core.errors import GatewayError
 from gateway.core.grants import Grant
-from gateway.services.checks import dependencies, sandbox
+from gateway.services.checks import asp, dependencies, sandbox
 from gateway.services.checks.callbacks import Job
 from gateway.services.checks.check_input import CheckInput, View
 from gateway.services.checks.process import Running, Services, initialize, launch
@@ -29,21 +29,32 @@ _BLAMELESS = ("stale-baseline", "unavailable", "cancelled", "missing")
 
 
 class Provider:
+    """One provider of one workspace: started on demand, kept warm, restarted or quarantined."""
+
     def __init__(
         self, name: str, settings: ProviderSettings, owner: Grant, services: Services
     ) -> None:
-        self.name, self.settings, self._owner, self._services = name, settings, owner, services
+        self.name = name
+        self.settings = settings
+        self._owner = owner
+        self._services = services
         self.running: Running | None = None
         self.state = "exited"
         self.requests = self.failures = self.last_ms = 0
         self._last_failure: tuple[Failure, View] | None = None
-        self._in_a_row, self._not_before = 0, 0.0
+        self._failures_in_a_row = 0
+        self._not_before = 0.0
         self._retired = False
         self._mounted: object = None  # The dependencies that it has, and for whom.
-        self._turn = trio.StrictFIFOLock()
+        self._lock = trio.StrictFIFOLock()
+
+    @property
+    def hello(self) -> asp.Hello | None:
+        """The running process's reply to `initialize`, if there is one."""
+        return self.running.hello if self.running else None
 
     def retire(self) -> None:
-        """Its settings have changed. Requests that wait for it must not start it again."""
+        """Stop for good, as the settings have changed. Waiting requests must not restart it."""
         self._retired = True
         self._stop()
 
@@ -56,16 +67,21 @@ class Provider:
     async def working(
         self, job: Job, deadline: float, *, counts: bool = True
     ) -> AsyncIterator[Running]:
-        """Its turn at `job`, within `deadline` and its limits. What goes wrong is a `Failure`."""
-        async with self._taking_turn(deadline):
+        """A context with sole use of the provider for `job`, within `deadline` and its limits.
+
+        Whatever goes wrong is raised as a `Failure`.
+        """
+        async with self._locked(deadline):
             await self._wait_out_back_off(deadline, job.check_input.view)
-            self.requests += counts
+            if counts:
+                self.requests += 1
             own_deadline = trio.current_time() + self.settings.wallclock_seconds
             failure = None
             try:
                 with trio.move_on_at(min(deadline, own_deadline)) as timer:
-                    running = await self._ready(job.check_input)
-                    running.callbacks.job, self.state = job, "active"
+                    running = await self._ensure_running(job.check_input)
+                    running.callbacks.job = job
+                    self.state = "active"
                     self._watch(running, until_quiet=False)
                     yield running
             except Failure as raised:
@@ -74,21 +90,21 @@ class Provider:
                 failure = Failure("unavailable", "health", str(error))
 
             if failure := job.violation or failure:
-                self._record(failure, job, blame=failure.reason not in _BLAMELESS)
+                self._record_failure(failure, job, blame=failure.reason not in _BLAMELESS)
                 raise failure
             if timer.cancelled_caught:
-                # Or a caller could quarantine it for everyone, just by being impatient.
                 failure = Failure("timed-out", "health", "it did not answer in time")
-                self._record(failure, job, blame=own_deadline <= deadline)
+                # Only its own limit counts, or an impatient caller could quarantine it for all.
+                self._record_failure(failure, job, blame=own_deadline <= deadline)
                 raise failure
             self.state = "initialized"
             if counts:
-                self._in_a_row = 0
+                self._failures_in_a_row = 0
 
     @asynccontextmanager
-    async def _taking_turn(self, deadline: float) -> AsyncIterator[None]:
+    async def _locked(self, deadline: float) -> AsyncIterator[None]:
         with trio.move_on_at(deadline) as queued:
-            await self._turn.acquire()
+            await self._lock.acquire()
         if queued.cancelled_caught:
             raise Failure("timed-out", "health", "it was busy with other requests")
         started = time.monotonic()
@@ -99,8 +115,8 @@ class Provider:
             if self.state in ("initializing", "active"):  # The caller has gone.
                 self.state = "cancelled"
             with trio.CancelScope(shield=True):
-                await self._rest()
-            self._turn.release()
+                await self._finish_request()
+            self._lock.release()
 
     async def _wait_out_back_off(self, deadline: float, view: View) -> None:
         if not self._last_failure or self._not_before <= trio.current_time():
@@ -113,25 +129,26 @@ class Provider:
         reason = "quarantined" if self.state == "quarantined" else "unavailable"
         raise Failure(reason, failure.fail_class, f"it failed before: {why}")
 
-    def _record(self, failure: Failure, job: Job, *, blame: bool) -> None:
+    def _record_failure(self, failure: Failure, job: Job, *, blame: bool) -> None:
         self.failures += 1
         self.state = _STATE_AFTER.get(failure.reason, "degraded")
         if blame:
             self._last_failure = failure, job.check_input.view
-            self._in_a_row += 1
-            if self._in_a_row >= QUARANTINE_AFTER:
-                self.state, pause = "quarantined", float(QUARANTINE_SECONDS)
+            self._failures_in_a_row += 1
+            if self._failures_in_a_row >= QUARANTINE_AFTER:
+                self.state = "quarantined"
+                pause = float(QUARANTINE_SECONDS)
             else:
-                pause = BACK_OFF_SECONDS * 2 ** (self._in_a_row - 1)
+                pause = BACK_OFF_SECONDS * 2 ** (self._failures_in_a_row - 1)
             self._not_before = trio.current_time() + pause
-            if failure.reason != "timed-out":  # That one is first asked to give up.
+            if failure.reason != "timed-out":  # A slow provider is first asked to give up.
                 self._stop()
         fields = {"provider": self.name, "workspace": self._owner.root.path, "state": self.state}
         self._services.log.warning(
             "provider.failed", **fields, reason=failure.reason, fail_class=failure.fail_class
         )
 
-    async def _rest(self) -> None:
+    async def _finish_request(self) -> None:
         if running := self.running:
             running.callbacks.job = None
             with trio.move_on_after(_GRACE_SECONDS):
@@ -155,7 +172,7 @@ class Provider:
         if not running.link.failure:
             running.tasks.start_soon(watch, running.usage_watch)
 
-    async def _ready(self, check_input: CheckInput) -> Running:
+    async def _ensure_running(self, check_input: CheckInput) -> Running:
         running, baseline = self.running, check_input.tree.baseline
         if self._retired:
             raise Failure("unavailable", "health", "its settings have just changed")
@@ -176,7 +193,7 @@ class Provider:
             )
             await initialize(running, self.settings, baseline)
         elif running.shown != (baseline, check_input.view):
-            # To a provider, the same baseline through another caller's eyes is another tree.
+            # Another caller may read other files, so to a provider the baseline has changed.
             await running.link.notify("workspace/baselineChanged", {"baseline": baseline})
         running.shown = baseline, check_input.view
         return running

@@ -11,7 +11,7 @@ _FAMILIES = ("inspect", "check", "edit")
 
 
 def _families(provider: Provider) -> list[str]:
-    hello = provider.running.hello if provider.running else None
+    hello = provider.hello
     offered: list[str] = list(hello.capability_families) if hello else []
     return [family for family in offered if family != "edit" or provider.settings.edit]
 
@@ -38,7 +38,7 @@ def _describe(provider: Provider, *, is_owner: bool) -> Json:
             "lastMs": provider.last_ms,
         },
     }
-    if running and is_owner:  # They may quote any file.
+    if running and is_owner:  # Messages and diagnostics may quote any file.
         described |= {
             "messages": list(running.callbacks.messages),
             "diagnostics": dict(running.callbacks.published),
@@ -48,7 +48,12 @@ def _describe(provider: Provider, *, is_owner: bool) -> Json:
 
 def status(builder: ReceiptBuilder, check_input: CheckInput, budgets: CheckBudgets) -> Json:
     caller, baseline, coverage = check_input.caller, check_input.tree.baseline, builder.coverage
-    state = "unavailable" if not coverage.ran else "degraded" if coverage.degraded else "ready"
+    if not coverage.ran:
+        state = "unavailable"
+    elif coverage.degraded:
+        state = "degraded"
+    else:
+        state = "ready"
     return {
         "host": HOST | {"state": state},
         "workspace": {"root": caller.root.path, "baseline": baseline},

@@ -25,7 +25,7 @@ _USERS_RUFF_SETTINGS = "~/.config/ruff"
 
 
 def enrolled(config: Config) -> dict[str, ProviderSettings]:
-    """The built-in ruff entry counts only where ruff is installed."""
+    """The enabled providers. The built-in ruff entry counts only where ruff is installed."""
     return {
         name: settings
         for name, settings in config.providers.items()
@@ -34,7 +34,11 @@ def enrolled(config: Config) -> dict[str, ProviderSettings]:
 
 
 def _program(word: str, settings: ProviderSettings) -> str:
-    """A linter may be among the project's dependencies, and is needed only for some files."""
+    """The path of a provider's program.
+
+    A linter that is not found is no failure yet: it may be among the project's dependencies, and is
+    needed only for some files.
+    """
     if found := shutil.which(os.path.expanduser(word)):
         return os.path.abspath(found)
     if not settings.command and (settings.linter or settings.dependencies):
@@ -43,6 +47,7 @@ def _program(word: str, settings: ProviderSettings) -> str:
 
 
 def _shipped(module: str, name: str, settings: ProviderSettings, **more: object) -> list[str]:
+    """The command line of one of the providers in `gateway.providers`."""
     keys = "files", "settings_files", "project_files"
     told = msgspec.json.encode({key: getattr(settings, key) for key in keys} | more).decode()
     return [*installation.module_command(f"gateway.providers.{module}"), name, told]
@@ -70,12 +75,13 @@ def launch_of(
     closed: Sequence[str],
     project: Sequence[Mount],
 ) -> tuple[Sandbox, list[str]]:
-    """Its sandbox and its command line.
+    """A provider's sandbox and command line.
 
     `closed` are the workspaces and gatewayd's directories. `project` mounts its dependencies.
     """
     words = settings.command or settings.sarif or (settings.linter or settings.ruff,)
-    program, home = _program(words[0], settings), str(Path.home())
+    program = _program(words[0], settings)
+    home = str(Path.home())
     if settings.command and any(is_within(os.path.realpath(program), place) for place in closed):
         raise Failure(
             "missing-authority",
@@ -84,7 +90,12 @@ def launch_of(
         )
     argv = [program, *words[1:], *settings.arguments]
     if not settings.command:
-        module = "sarif" if settings.sarif else "linters" if settings.linter else "ruff"
+        if settings.sarif:
+            module = "sarif"
+        elif settings.linter:
+            module = "linters"
+        else:
+            module = "ruff"
         root = project[0].path if project else None
         mounted = [os.path.relpath(mount.path, root) for mount in project[1:]]
         argv = _shipped(module, name, settings, command=argv, root=root, dependencies=mounted)
@@ -93,8 +104,9 @@ def launch_of(
     path = f"{os.path.dirname(program)}:{env.get('PATH', '')}"
     tools = toolchains.for_path(path, home, [*closed, *host.writable.given()])
     named = [*host.config.sandbox.toolchains, *settings.mounts]
-    named += [_USERS_RUFF_SETTINGS] if settings.ruff else []
-    # Unless an agent chose where one leads.
+    if settings.ruff:
+        named.append(_USERS_RUFF_SETTINGS)
+    # A path is left out if an agent chose where it leads.
     tools += filter(host.targets.follow, map(os.path.expanduser, named))
     tools = [path for path in tools if not any(is_within(path, place) for place in closed)]
     tools += installation.needed_paths()
@@ -110,7 +122,7 @@ def launch_of(
 
 
 def claimed_limits(settings: ProviderSettings) -> dict[Limit, int]:
-    """Only what is enforced as ASP means it."""
+    """The limits to declare to a provider: only those that are enforced as ASP means them."""
     wallclock = round(settings.wallclock_seconds * 1000)
     return {"wallclockMs": wallclock, "memoryMb": settings.memory_mb, "fd": settings.descriptors}
 

@@ -1,4 +1,7 @@
-"""A provider is untrusted: its text is cleaned and cut, and it may not speak for the host."""
+"""The sanitizing of a provider's replies.
+
+A provider is untrusted: its text is cleaned and cut, and it may not speak for the host.
+"""
 
 import re
 from typing import Any, TypeVar
@@ -23,10 +26,13 @@ _COMMANDS = frozenset({"command", "commands", "script"})
 
 
 class Failure(Exception):
-    """Why a provider gave no usable answer. `reason` is ASP's word; `fail_class` sets policy."""
+    """The error that a provider gave no usable answer.
+
+    `reason` is ASP's word for why, and `fail_class` decides whether the check may fail open.
+    """
 
     def __init__(self, reason: str, fail_class: FailClass, detail: str) -> None:
-        super().__init__(contain(detail))
+        super().__init__(sanitize_text(detail))
         self.reason, self.fail_class = reason, fail_class
 
 
@@ -34,39 +40,39 @@ def malformed(detail: str) -> Failure:
     return Failure("malformed", "contract", detail)
 
 
-def contain(text: str) -> str:
-    """One line, without control or direction characters."""
+def sanitize_text(text: str) -> str:
+    """The text as one short line, without control or direction characters."""
     cut = _UNSAFE.sub(" ", text[: MAX_TEXT + 1])
     return cut if len(text) <= MAX_TEXT else cut[: MAX_TEXT - 1] + "…"
 
 
-def contain_all(value: Any) -> Any:
+def sanitize_json(value: Any) -> Any:
     match value:
         case str():
-            return contain(value)
+            return sanitize_text(value)
         case list():
-            return [contain_all(item) for item in value]
+            return [sanitize_json(item) for item in value]
         case dict():
-            return {contain(key): contain_all(item) for key, item in value.items()}
+            return {sanitize_text(key): sanitize_json(item) for key, item in value.items()}
     return value
 
 
-def contain_diagnostic(diagnostic: Diagnostic, provider: str, sources: list[str]) -> Diagnostic:
-    """Its source becomes the name that the host knows. Links and fixes are not passed on."""
+def sanitize_diagnostic(diagnostic: Diagnostic, provider: str, sources: list[str]) -> Diagnostic:
+    """The diagnostic with clean text, the provider's name as its source, and no link or fix."""
     declared = diagnostic.code.startswith(tuple(f"{source}/" for source in sources))
     return msgspec.structs.replace(
         diagnostic,
-        code=contain(diagnostic.code if declared else f"{provider}/{diagnostic.code}")[:200],
+        code=sanitize_text(diagnostic.code if declared else f"{provider}/{diagnostic.code}")[:200],
         source=provider,
-        message=contain(diagnostic.message),
-        fingerprint=contain(diagnostic.fingerprint),
-        help=contain(diagnostic.help) if diagnostic.help else UNSET,
+        message=sanitize_text(diagnostic.message),
+        fingerprint=sanitize_text(diagnostic.fingerprint),
+        help=sanitize_text(diagnostic.help) if diagnostic.help else UNSET,
         code_description=UNSET,
         fix=UNSET,
     )
 
 
-def screen(result: object, banned: frozenset[str] = _HOST_OWNED) -> None:
+def require_safe_reply(result: object, banned: frozenset[str] = _HOST_OWNED) -> None:
     """Refuses a reply that speaks for the host, or that would be slow to walk."""
     level, values = [result], 0
     for _ in range(MAX_DEPTH):
@@ -87,7 +93,7 @@ def screen(result: object, banned: frozenset[str] = _HOST_OWNED) -> None:
 
 
 def read_reply(result: object, kind: type[T], *, is_edit: bool = False) -> T:
-    screen(result, _HOST_OWNED | _COMMANDS if is_edit else _HOST_OWNED)
+    require_safe_reply(result, _HOST_OWNED | _COMMANDS if is_edit else _HOST_OWNED)
     try:
         return msgspec.convert(result, kind)
     except msgspec.ValidationError as error:

@@ -36,7 +36,7 @@ Uncommitted = Callable[[Contents], Awaitable[Changed]]
 @dataclass
 class _WorkspaceChecks:
     baselines: Baselines
-    proposals: EditPlans
+    edit_plans: EditPlans
     providers: dict[str, Provider]
 
 
@@ -49,7 +49,11 @@ class Checked(msgspec.Struct):
 
 
 class Checks(Follower):
-    """The checks service. What changes files is given the writer, which in turn asks this."""
+    """The checks service, which holds each workspace's providers, baselines and edit plans.
+
+    A method that changes files is passed the `Writer`, because the writer itself calls this service
+    for `gate_writes`.
+    """
 
     def __init__(self, services: Services, repositories: Repositories) -> None:
         self._services, self._repositories = services, repositories
@@ -70,11 +74,9 @@ class Checks(Follower):
         return self._by_workspace[owner]
 
     def providers(self, authority: Authority) -> list[Provider]:
-        """As the config has them now. One whose settings changed starts afresh."""
-        known, enrolled = (
-            self._checks_for(authority).providers,
-            sandbox.enrolled(self._settings.config),
-        )
+        """The providers that the config enrols now. One whose settings changed starts afresh."""
+        known = self._checks_for(authority).providers
+        enrolled = sandbox.enrolled(self._settings.config)
         for name in [name for name in known if known[name].settings != enrolled.get(name)]:
             known.pop(name).retire()
         for name in enrolled.keys() - known.keys():
@@ -88,7 +90,7 @@ class Checks(Follower):
     async def check_input(
         self, authority: Authority, baseline: asp.Baseline | None = None
     ) -> CheckInput:
-        """Over a baseline that was issued, or else over the working tree as it is now."""
+        """An input over a baseline that was issued, or else over the working tree as it is now."""
         baselines = self._checks_for(authority).baselines
         if baseline:
             return CheckInput(authority, baselines.issued(authority, baseline))
@@ -103,7 +105,8 @@ class Checks(Follower):
         """What the commit `tip`, with anything uncommitted on top of it, changes in `base`."""
         baselines = self._checks_for(authority).baselines
         contents = baselines.repository(authority)
-        tree, changed = await baselines.committed(authority, contents, base), Changed()
+        tree = await baselines.committed(authority, contents, base)
+        changed = Changed()
         if tip != base:
             changed = await contents.changed_between(tree.tree_id, await contents.tree_id(tip))
         if uncommitted:
@@ -147,8 +150,8 @@ class Checks(Follower):
     async def plan_edit(
         self, check_input: CheckInput, call_site: CallSite, asked: asp.Json
     ) -> asp.Json:
-        proposals = self._checks_for(check_input.caller).proposals
-        return await proposals.request(
+        edit_plans = self._checks_for(check_input.caller).edit_plans
+        return await edit_plans.request(
             self.providers(check_input.caller), check_input, call_site, asked
         )
 
@@ -160,8 +163,8 @@ class Checks(Follower):
         edit: asp.WorkspaceEdit | None,
         writer: Writer,
     ) -> asp.Json:
-        proposals, providers = self._checks_for(authority).proposals, self.providers(authority)
-        return await proposals.apply(
+        edit_plans, providers = self._checks_for(authority).edit_plans, self.providers(authority)
+        return await edit_plans.apply(
             providers, authority, call_site, proposal_id, edit, writer, names_baselines=True
         )
 
@@ -178,9 +181,8 @@ class Checks(Follower):
         authority.require(Action.FILES_READ)
         start = "HEAD"
         if base:
-            start = (
-                await self._checks_for(authority).baselines.repository(authority).merge_base(base)
-            )
+            contents = self._checks_for(authority).baselines.repository(authority)
+            start = await contents.merge_base(base)
 
         def uncommitted(contents: Contents) -> Awaitable[Changed]:
             return contents.changed_in_index(index_file) if staged else contents.changed_on_disk()
@@ -193,10 +195,12 @@ class Checks(Follower):
         if not (fix_with and verdict.findings):
             return Checked(verdict, [], None)
         fixed, problem = await self._fix(authority, verdict, fix_with)
-        return Checked(await judge_changes() if fixed and not staged else verdict, fixed, problem)
+        if fixed and not staged:
+            verdict = await judge_changes()
+        return Checked(verdict, fixed, problem)
 
     async def try_providers(self, authority: Authority) -> list[Trial]:
-        """Have each lint a few files of the working tree, to see whether it works here."""
+        """Have each provider lint a few files of the working tree, to see whether it works."""
         return [
             await try_out(self._settings, provider, self._on_disk(authority))
             for provider in self.providers(authority)
@@ -218,8 +222,8 @@ class Checks(Follower):
             plan = (await self.plan_edit(self._on_disk(authority), "gate", asked))["proposal"]
         except Refused as error:
             return [], str(error)
-        proposals, providers = self._checks_for(authority).proposals, self.providers(authority)
-        outcome = await proposals.apply(
+        edit_plans, providers = self._checks_for(authority).edit_plans, self.providers(authority)
+        outcome = await edit_plans.apply(
             providers, authority, "gate", plan["proposalId"], None, writer, names_baselines=False
         )
         if not outcome["applied"]:
@@ -231,7 +235,8 @@ class Checks(Follower):
         authority.require_read(path)  # Or the providers would not be shown it.
         check_input = self._on_disk(authority)
         await check_input.tree.identify([path])
-        before, after = check_input.tree.blobs.get(path), check_input.supply(content)
+        before = check_input.tree.blobs.get(path)
+        after = check_input.supply(content)
         check_input.adopt(
             [asp.Change(path, "modify" if before else "create", before or msgspec.UNSET, after)]
         )

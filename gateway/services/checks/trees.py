@@ -28,6 +28,8 @@ Lister = Callable[[], Awaitable[bytes]]
 
 
 class Found(NamedTuple):
+    """The files and the folders that exist among some paths."""
+
     files: set[str]  # Regular ones.
     folders: set[str]
 
@@ -97,10 +99,13 @@ class GitTree(Tree):
         self.objects: dict[str, str] = {}  # Git's id of each file that has been found.
         self.missing: set[str] = set()  # Files whose content a partial clone has not fetched.
         self._folders: set[str] = set()
-        self._asked = set[str]() if tree_id else {""}  # The root stands for all.
+        self._asked = set[str]() if tree_id else {""}  # The root, "", stands for all paths.
 
     def seen_through(self, root: Root, source: Contents) -> Self:
-        """For another caller. What either learns, both know."""
+        """A copy for another caller.
+
+        The two share their caches, so what either learns both know.
+        """
         twin = copy.copy(self)
         twin.root, twin._source = root, source  # noqa: SLF001
         return twin
@@ -160,7 +165,7 @@ class GitTree(Tree):
         def begin(_name: str, size: int) -> Receiver:
             nonlocal limit
             if size > min(limit, MAX_BLOB_BYTES):
-                return len  # It is passed over.
+                return len  # A receiver that keeps nothing.
             limit -= size
             contents.append(bytearray())
             return contents[-1].extend
@@ -192,7 +197,7 @@ class DiskTree(Tree):
         return await trio.to_thread.run_sync(look)
 
     async def _all_files(self) -> Collection[str]:
-        """Those that Git tracks or would add. Some may turn out not to be there."""
+        """The files that Git tracks or would add. Some may turn out not to be there."""
         listing = await self._lister()
         return await trio.to_thread.run_sync(lambda: set(filter(is_clean, rows_of(listing))))
 
@@ -236,7 +241,7 @@ class Snapshot(DiskTree):
         return self.blobs.keys()
 
     async def identify(self, paths: Collection[str]) -> None:
-        """All are."""
+        """Do nothing: every file was identified when the snapshot was made."""
 
 
 def _folders_of(paths: Iterable[str]) -> Iterable[str]:

@@ -9,7 +9,7 @@ from gateway.core.globs import compiled
 from gateway.core.settings import Settings
 from gateway.services.checks import asp
 from gateway.services.checks.check_input import CheckInput
-from gateway.services.checks.evaluation import assess, deadline_for, looked_at, shortfall
+from gateway.services.checks.evaluation import assess, checked_paths, deadline_for, shortfall
 from gateway.services.checks.provider import Provider
 from gateway.services.checks.sanitize import Failure
 
@@ -17,7 +17,7 @@ _SAMPLE_FILES = 8
 
 
 class Trial(msgspec.Struct):
-    """How one provider did."""
+    """The result of trying one provider."""
 
     provider: str
     given: int = 0
@@ -49,5 +49,5 @@ async def try_out(settings: Settings, provider: Provider, check_input: CheckInpu
     if assessment and (gap := shortfall(assessment)):
         trial.failure = str(gap)
     elif assessment:
-        trial.checked = len(looked_at(assessment, check_input.changes))
+        trial.checked = len(checked_paths(assessment, check_input.changes))
     return trial

@@ -10,7 +10,7 @@ from msgspec import UNSET, UnsetType
 from gateway import __version__
 from gateway.services.checks.asp import Baseline, Closed, Degradation, Diagnostic, Json, digest
 from gateway.services.checks.provider import Provider
-from gateway.services.checks.sanitize import contain
+from gateway.services.checks.sanitize import sanitize_text
 from gateway.system.timestamps import timestamp
 
 CallSite = Literal["interactive", "gate", "sweep"]
@@ -22,6 +22,8 @@ APPLYING = {"mode": "isolated", "transactionGuarantee": "rollback_attempted"}
 
 
 class Finding(Closed):
+    """A provider's diagnostic, with the host's ruling on whether it blocks."""
+
     diagnostic: Diagnostic
     authority: Json
     disposition: Literal["gating", "advisory"]
@@ -30,6 +32,8 @@ class Finding(Closed):
 
 
 class HostCoverage(Closed):
+    """The providers that were required and that ran, and the gaps in what was checked."""
+
     exhaustive: bool = True
     required: list[str] = []
     enrolled: list[str] = []
@@ -38,6 +42,8 @@ class HostCoverage(Closed):
 
 
 class Verdict(Closed):
+    """The host's decision about a changeset, in ASP's form."""
+
     passed: bool = msgspec.field(name="pass")
     decision: Decision
     call_site: CallSite
@@ -53,7 +59,7 @@ class Verdict(Closed):
 
 
 class Report(Verdict):
-    """A verdict, with what it rests on. ASP's own has no place for that."""
+    """A verdict, with the files that it rests on. ASP's own form has no place for those."""
 
     checked: dict[str, list[str]]  # The changed files that each provider has looked at.
     unchecked: list[str]  # Those that none has.
@@ -68,7 +74,7 @@ def policy_digest(providers: list[Provider]) -> str:
 
 
 class ReceiptBuilder:
-    """Collects what happens during one request, for its receipt."""
+    """A collector of what happens during one request, for its receipt."""
 
     def __init__(
         self, request: object, providers: list[Provider], call_site: CallSite | None = None
@@ -86,27 +92,34 @@ class ReceiptBuilder:
         self.coverage.exhaustive &= reason == "blocking-diagnostic"
 
     def evidence(self, provider: Provider) -> Json:
-        """Authority comes from the user's config. The fingerprint is only the provider's word."""
-        hello = provider.running.hello if provider.running else None
-        translate_os_errors = hello.server_info if hello else None
-        authority = {"granted": provider.settings.required, "requirement": provider.name}
-        authority |= {"policyDigest": self.policy_digest} | (
-            {"callSite": self.call_site} if self.call_site else {}
-        )
+        """A provider's authority evidence.
+
+        Its authority comes from the user's config. Its fingerprint is only the provider's own
+        claim.
+        """
+        hello = provider.hello
+        identity, integrity = provider.name, "unknown"
+        if hello:
+            identity = sanitize_text(f"{provider.name}@{hello.server_info.version}")
+            integrity = sanitize_text(f"self-reported {hello.server_info.fingerprint}")
+        authority = {
+            "granted": provider.settings.required,
+            "requirement": provider.name,
+            "policyDigest": self.policy_digest,
+        }
+        if self.call_site:
+            authority["callSite"] = self.call_site
         return {
-            "identity": contain(f"{provider.name}@{translate_os_errors.version}")
-            if translate_os_errors
-            else provider.name,
-            "integrity": contain(f"self-reported {translate_os_errors.fingerprint}")
-            if translate_os_errors
-            else "unknown",
+            "identity": identity,
+            "integrity": integrity,
             "conformance": "not assessed",
             "isolation": "isolated",
             "authority": authority,
         }
 
     def receipt(self, kind: str, family: str, baseline: Baseline, **more: str) -> Json:
-        evidence, ended = [self.evidence(provider) for provider in self.providers], timestamp()
+        evidence = [self.evidence(provider) for provider in self.providers]
+        ended = timestamp()
         provenance = [
             {"provider": provider.name, "capability": family}
             | {key: e[key] for key in ("identity", "integrity")}
