@@ -17,19 +17,21 @@ from gateway.providers.linting import Finding, Linted, parse_error
 from gateway.providers.sarif_log import read_log
 from gateway.providers.server import Json
 from gateway.providers.workbench import Files, LinterFailed, as_arguments, failure, folders_above
-from gateway.providers.wrapped import Wrapped, reading_output, serve_linter
+from gateway.providers.wrapped import WrappedLinter, reading_output, serve_linter
 
 
-class _FromNpm(Wrapped):
-    """One that a project installs, perhaps in one folder of it. It is run from that folder."""
+class _FromNpm(WrappedLinter):
+    """A linter that a project installs, perhaps in one folder of it, and is run from there."""
 
-    def homes(self, path: str, settings: Iterable[str], names: str) -> list[str]:
+    def settings_folders(self, path: str, settings: Iterable[str], names: str) -> list[str]:
         """The folders above `path` with a settings file whose name matches, outermost first."""
-        homes = {os.path.dirname(p) for p in settings if re.match(names, os.path.basename(p))}
-        return sorted(homes & folders_above([path]))
+        settings_folders = {
+            os.path.dirname(p) for p in settings if re.match(names, os.path.basename(p))
+        }
+        return sorted(settings_folders & folders_above([path]))
 
     def program(self, folder: str) -> str:
-        """The project's own comes before the one on the PATH."""
+        """The linter's path. The project's own copy comes before the one on the PATH."""
         for above in sorted(folders_above([os.path.join(folder, "_")]), reverse=True):
             own = self.bench.root / above / "node_modules/.bin" / os.path.basename(self.command[0])
             if own.exists():
@@ -50,11 +52,11 @@ class _FromNpm(Wrapped):
 
     @abstractmethod
     def folder_for(self, path: str, settings: Files) -> str | None:
-        """None if the project does not use this linter there."""
+        """The folder to run in for `path`. None if the project does not use this linter there."""
 
     @abstractmethod
     def run_in(self, folder: str, paths: list[str], settings: Files) -> Linted:
-        """The paths, here and in the result, are relative to `folder`."""
+        """Lint `paths`. They, and those in the result, are relative to `folder`."""
 
 
 def _joined(folder: str, path: str) -> str:
@@ -62,11 +64,17 @@ def _joined(folder: str, path: str) -> str:
 
 
 class ESLint(_FromNpm):
-    """It has no rules of its own, so without settings it checks nothing."""
+    """The ESLint provider.
+
+    ESLint has no rules of its own, so without settings it checks nothing.
+    """
 
     def folder_for(self, path: str, settings: Files) -> str | None:
-        flat = self.homes(path, settings, r"eslint\.config\.")
-        return next(iter(flat[-1:] or self.homes(path, settings, r"\.eslintrc")), None)
+        flat = self.settings_folders(path, settings, r"eslint\.config\.")
+        if flat:
+            return flat[-1]
+        legacy = self.settings_folders(path, settings, r"\.eslintrc")
+        return legacy[0] if legacy else None
 
     def run_in(self, folder: str, paths: list[str], settings: Files) -> Linted:
         words = [self.program(folder), "--format=json", *self.command[1:]]
@@ -91,7 +99,8 @@ class ESLint(_FromNpm):
         return not message.get("ruleId") and str(message["message"]).startswith("File ignored")
 
     def _finding(self, path: str, message: Json) -> Finding:
-        start, text = (message.get("line") or 1, message.get("column") or 1), message["message"]
+        start = message.get("line") or 1, message.get("column") or 1
+        text = message["message"]
         if message.get("fatal"):
             if not message.get("line"):  # As when no tsconfig.json takes the file in.
                 raise LinterFailed(f"{path}: {text}")
@@ -102,15 +111,18 @@ class ESLint(_FromNpm):
 
 
 class Biome(_FromNpm):
-    """Without settings it runs by its defaults, if it is installed."""
+    """The Biome provider. Without settings it runs by Biome's defaults, if Biome is installed."""
 
     def named_in(self, path: str, content: str) -> list[str]:
         extended = re.search(r'"extends"\s*:\s*\[([^]]*)', content)  # It may have comments.
         return re.findall(r'"([^"]+)"', extended[1]) if extended else []
 
     def folder_for(self, path: str, settings: Files) -> str | None:
-        homes = self.homes(path, settings, r"\.?biome\.json")
-        return homes[0] if homes else "" if os.path.isabs(self.program("")) else None
+        settings_folders = self.settings_folders(path, settings, r"\.?biome\.json")
+        if settings_folders:
+            return settings_folders[0]
+        is_installed = os.path.isabs(self.program(""))
+        return "" if is_installed else None
 
     def run_in(self, folder: str, paths: list[str], settings: Files) -> Linted:
         with tempfile.TemporaryDirectory() as scratch:
@@ -138,8 +150,8 @@ _LEVELS = dict.fromkeys(("CRITICAL", "HIGH", "ERROR"), "error")
 _LEVELS |= dict.fromkeys(("MEDIUM", "WARNING"), "warning")
 
 
-class Semgrep(Wrapped):
-    """Its rules are the project's, or those of `arguments`. Without any it checks nothing."""
+class Semgrep(WrappedLinter):
+    """The semgrep provider. It checks only by the project's rules, or those of `arguments`."""
 
     def run(self, paths: list[str], settings: Files) -> Linted:
         rules = [f"--config=./{path}" for path in settings if path.endswith((".yml", ".yaml"))]
@@ -180,15 +192,16 @@ class Semgrep(Wrapped):
         return Finding(result["path"], result["check_id"], message, severity, start, end)
 
 
-class Bandit(Wrapped):
-    """It finds its settings by itself only when it is given a folder."""
+class Bandit(WrappedLinter):
+    """The Bandit provider. Bandit is told its settings, which it finds only if given a folder."""
 
     def named_in(self, path: str, content: str) -> list[str]:
         return re.findall(r"(?m)^configfile *[=:] *(.*\S)", content) if path == ".bandit" else []
 
     def run(self, paths: list[str], settings: Files) -> Linted:
         words = [self.command[0], "--quiet", "--format=json"]
-        words += ["--ini=.bandit"] if ".bandit" in settings else []
+        if ".bandit" in settings:
+            words.append("--ini=.bandit")
         words += [f"--configfile={path}" for path in settings if self._has_rules(path)][:1]
         done = self.bench.run([*words, *self.command[1:], *as_arguments(paths)])
         # It goes on past a plugin that has crashed, and past an ini file that it cannot parse.
@@ -220,7 +233,7 @@ class Bandit(Wrapped):
         )
 
 
-LINTERS: dict[str, Callable[[Json], Wrapped]] = {
+LINTERS: dict[str, Callable[[Json], WrappedLinter]] = {
     "eslint": ESLint,
     "biome": Biome,
     "semgrep": Semgrep,

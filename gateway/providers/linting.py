@@ -1,4 +1,4 @@
-"""From a linter's findings in the new and the old files to the assessment of a changeset."""
+"""The assessment of a changeset, from a linter's findings in the new and the old files."""
 
 import re
 import time
@@ -17,6 +17,8 @@ _LINE_NUMBER = re.compile(r"\bline \d+")
 
 
 class Finding(NamedTuple):
+    """One problem that a linter reports."""
+
     path: str
     rule: str
     message: str
@@ -27,8 +29,8 @@ class Finding(NamedTuple):
     hides_others: bool = False  # The file could not be parsed, so it counts even if it is old.
 
     @property
-    def sameness(self) -> tuple[str, str, str]:
-        """What stays as it is when the code moves."""
+    def match_key(self) -> tuple[str, str, str]:
+        """The parts of the finding that stay the same when the code moves."""
         return self.path, self.rule, _LINE_NUMBER.sub("line", self.message)
 
 
@@ -37,7 +39,7 @@ def parse_error(path: str, message: str, start: tuple[int, int] = (1, 1)) -> Fin
 
 
 class Linted(NamedTuple):
-    """What one run of a linter has found, and the files that it has looked at."""
+    """The findings of one run of a linter, and the files that it has looked at."""
 
     findings: list[Finding]
     checked: Collection[str]
@@ -69,7 +71,7 @@ def matches(path: str, patterns: Sequence[str]) -> bool:
 
 @cache
 def _compiled(patterns: tuple[str, ...]) -> glob.WcMatcher[str]:
-    """As for the host, a plain path stands for all that is under it too."""
+    """The patterns' matcher. As for the host, a plain path also stands for all under it."""
     folders = [f"{pattern.rstrip('/')}/**" for pattern in patterns if not glob.is_magic(pattern)]
     flags = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE | glob.NEGATE
     return glob.compile([*patterns, *folders], flags=flags)
@@ -78,7 +80,10 @@ def _compiled(patterns: tuple[str, ...]) -> glob.WcMatcher[str]:
 def introduced(
     host: Host, after: list[Finding], now: Files, before: list[Finding], then: Files
 ) -> list[Finding]:
-    """What `after` has more of. Among equals, the one on an unchanged line is the old one."""
+    """The findings that `after` has and `before` lacks.
+
+    Among findings that are alike, the one on an unchanged line is taken for the old one.
+    """
 
     @cache
     def lines_of(blob: str | None) -> list[bytes]:
@@ -86,21 +91,21 @@ def introduced(
 
     def with_line(finding: Finding, files: Files) -> object:
         text = lines_of(files.get(finding.path))[finding.start[0] - 1 : finding.start[0]]
-        return finding.sameness, b"".join(text).strip()
+        return finding.match_key, b"".join(text).strip()
 
     before = [finding for finding in before if not finding.hides_others]
     old_lines = Counter(with_line(finding, then) for finding in before)
-    old = Counter(finding.sameness for finding in before)
+    old = Counter(finding.match_key for finding in before)
     unmatched, new = [], []
     for finding in after:
         if old_lines[with_line(finding, now)] > 0:
             old_lines[with_line(finding, now)] -= 1
-            old[finding.sameness] -= 1
+            old[finding.match_key] -= 1
         else:
             unmatched.append(finding)
     for finding in unmatched:
-        old[finding.sameness] -= 1
-        if old[finding.sameness] < 0:
+        old[finding.match_key] -= 1
+        if old[finding.match_key] < 0:
             new.append(finding)
     return new
 
@@ -109,7 +114,10 @@ Lint = Callable[[Host, Revision], Linted]
 
 
 def _lint_changes(host: Host, changeset: Json, comparison: str, lint: Lint) -> Linted:
-    """An old version is linted only if the new one has findings, and under its old path."""
+    """Lint the changed files, and for `introduced` leave out the findings that they had before.
+
+    An old version is linted only if the new one has findings, and under its old path.
+    """
     baseline, changes = changeset["baseline"], changeset["changes"]
     kept = [change for change in changes if change["kind"] != "delete"]
     now = {change["path"]: change.get("after") or change["before"] for change in kept}
@@ -118,7 +126,8 @@ def _lint_changes(host: Host, changeset: Json, comparison: str, lint: Lint) -> L
         return Linted([], ())
     findings, checked = lint(host, Revision(baseline, now, gone))
     flagged = {finding.path for finding in findings if not finding.hides_others}
-    flagged = set(checked) if NOWHERE in flagged else flagged
+    if NOWHERE in flagged:
+        flagged = set(checked)
     old = [change for change in kept if change["path"] in flagged and "before" in change]
     if old and comparison == "introduced":
         new_path = {change.get("from", change["path"]): change["path"] for change in old}
@@ -134,26 +143,30 @@ def _lint_changes(host: Host, changeset: Json, comparison: str, lint: Lint) -> L
 
 def evaluate(host: Host, params: Json, name: str, lint: Lint) -> Json:
     """The assessment of a changeset."""
-    started, changeset, comparison = time.monotonic(), params["changeset"], params["comparison"]
+    started = time.monotonic()
+    changeset, comparison = params["changeset"], params["comparison"]
     asked = {
         "scope": params["scope"],
         "diagnosticSources": [name],
         "rules": [],
         "comparison": comparison,
     }
-    (findings, checked), gaps, status = Linted([], ()), [], "complete"
+    findings, checked = Linted([], ())
+    gaps = []
+    status = "complete"
     try:
         if params["scope"] != "changeset" or comparison == "resolved":
             status = "unsupported"
         else:
             findings, checked = _lint_changes(host, changeset, comparison, lint)
     except LinterFailed as error:
-        status, gaps = "error", [{"source": name, "reason": "error", "detail": str(error)[:1000]}]
+        status = "error"
+        gaps = [{"source": name, "reason": "error", "detail": str(error)[:1000]}]
     seen: Counter[object] = Counter()
     diagnostics = []
     for finding in findings:
-        seen[finding.sameness] += 1
-        fingerprint = digest([finding.sameness, seen[finding.sameness]])
+        seen[finding.match_key] += 1
+        fingerprint = digest([finding.match_key, seen[finding.match_key]])
         diagnostics.append(_diagnostic(name, finding, fingerprint, comparison))
     coverage = {"requested": asked, "covered": asked, "degraded": gaps, "unsupported": []}
     return {

@@ -32,7 +32,7 @@ _EDIT_CAPABILITY = {
 
 
 class Ruff:
-    """The provider."""
+    """The ruff provider, which answers `check/evaluate` and `edit/propose`."""
 
     def __init__(self, name: str, settings: Json) -> None:
         self._name, self._bench = name, Workbench(settings["root"])
@@ -44,13 +44,11 @@ class Ruff:
 
     def _run(self, *options: str, stdin: bytes = b"") -> bytes:
         # For a few files, starting its threads takes a sixth of its time.
-        env = (
-            os.environ | {"RAYON_NUM_THREADS": "1"}
-            if self._bench.file_count <= _FEW_FILES
-            else None
-        )
+        env = None
+        if self._bench.file_count <= _FEW_FILES:
+            env = os.environ | {"RAYON_NUM_THREADS": "1"}
         done = self._bench.run([*self._command, *options], stdin=stdin, env=env)
-        if done.returncode or b"Failed to lint" in done.stderr:  # Of that it only warns.
+        if done.returncode or b"Failed to lint" in done.stderr:  # For that, ruff only warns.
             raise failure(done)
         return done.stdout
 
@@ -66,9 +64,9 @@ class Ruff:
         return self._last_listing[1]
 
     def _lay_out(self, host: Host, files: Files, gone: Collection[str] = ()) -> tuple[Files, Files]:
-        """Returns those that `ruff check` would check: the sources, and the changed settings.
+        """Lay out `files`. Returns the sources and the changed settings that ruff would check.
 
-        The settings that lie there are the baseline's, or a change could choose its own rules.
+        The settings on disk are the baseline's, or a change could choose its own rules.
         """
         settings = self._layout.settings(host, files)
         held_back = {p for p in files if p in settings or os.path.basename(p) in SETTINGS}
@@ -98,10 +96,11 @@ class Ruff:
 
     def _finding(self, row: Json) -> Finding:
         rule = row["code"] or "invalid-syntax"
+        cell = f"cell {row['cell']}: " if row.get("cell") else ""
         return Finding(
             path=self._relative(row["filename"]),
             rule=rule,
-            message=f"cell {row['cell']}: " * bool(row.get("cell")) + row["message"],
+            message=cell + row["message"],
             severity="error",  # Any finding fails `ruff check`.
             start=(row["location"]["row"], row["location"]["column"]),
             end=(row["end_location"]["row"], row["end_location"]["column"]),
@@ -128,7 +127,9 @@ class Ruff:
         return {p: (blob, fixed[p]) for p, blob in chosen.items() if fixed[p] != host.read(blob)}
 
     def propose(self, host: Host, params: Json) -> Json:
-        baseline, fixed, problem = params["baseline"], {}, None
+        baseline = params["baseline"]
+        fixed = {}
+        problem = None
         try:
             fixed = self._fix(host, params["scope"]["paths"], params["operation"])
         except LinterFailed as error:

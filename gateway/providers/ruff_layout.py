@@ -17,7 +17,7 @@ _IMPORT = re.compile(rb"\bfrom[ \t]+([\w.]+)[ \t]+import\b|\bimport[ \t]+([\w., 
 
 
 def _table(host: Host, path: str, blob: str) -> Json:
-    """Empty for a file that is broken, since ruff says that better."""
+    """The ruff settings in a file. Empty if the file is broken, which ruff reports better."""
     with suppress(ValueError, AttributeError):
         table = tomllib.loads(host.read(blob).decode())
         is_shared = os.path.basename(path) == "pyproject.toml"
@@ -34,20 +34,24 @@ def _inside(folder: str, named: object) -> str | None:
 
 
 class Layout:
-    """Finds them in the baseline, by asking only for the paths that could matter."""
+    """A finder of the settings and modules that ruff needs to see beside the files it lints.
+
+    It asks the host only for the paths of the baseline that could matter.
+    """
 
     def __init__(self, more_settings: list[str]) -> None:
         self._more_settings = more_settings
         self._tables: dict[tuple[str, str], Json] = {}
 
     def settings(self, host: Host, paths: Iterable[str]) -> Files:
-        """Those above `paths`, and those that they extend."""
+        """The settings files above `paths`, and those that they extend."""
         found = host.list_tree(globs=self._more_settings) if self._more_settings else {}
         wanted = {os.path.join(up, name) for up in folders_above(paths) for name in SETTINGS}
         for _ in range(_MAX_EXTENDS):
             if not wanted:
                 break
-            found |= (new := host.list_tree(paths=sorted(wanted)))
+            new = host.list_tree(paths=sorted(wanted))
+            found |= new
             host.fetch(blob for path, blob in new.items() if (path, blob) not in self._tables)
             for path, blob in new.items():
                 if (path, blob) not in self._tables:
@@ -64,7 +68,7 @@ class Layout:
     def outline(self, host: Host, files: Files, gone: Collection[str]) -> Files:
         """Empty files that show the packages above `files`, and what they import from the project.
 
-        Sorting imports depends on those. `settings` comes first.
+        Sorting imports depends on those. Call `settings` first.
         """
         modules = {
             word.split()[0].decode().strip(".").replace(".", "/")
@@ -85,11 +89,12 @@ class Layout:
         return dict.fromkeys(shown | {f"{folder}/.folder" for folder in folders}, EMPTY)
 
     def _source_folders(self) -> tuple[set[str], set[str]]:
-        """Those of ruff's `src`, and the folders that its wildcards search."""
+        """The folders of ruff's `src` setting, and those that its wildcards search."""
         folders = {os.path.dirname(path) for path, _ in self._tables} | {""}
         entries = [".", "src"]
         for table in self._tables.values():
-            entries += table["src"] if isinstance(table.get("src"), list) else []
+            if isinstance(table.get("src"), list):
+                entries += table["src"]
         named = {_inside(folder, entry) for folder in folders for entry in entries} - {None}
         parts = [re.split(r"/?[^/]*[*?\[]", str(path), maxsplit=1) for path in named]
         return {p[0] for p in parts if len(p) == 1}, {p[0] for p in parts if len(p) > 1}

@@ -7,11 +7,14 @@ import sys
 from gateway.providers.linting import Linted
 from gateway.providers.sarif_log import read_log
 from gateway.providers.workbench import Files, as_arguments, failure
-from gateway.providers.wrapped import Wrapped, reading_output, serve_linter
+from gateway.providers.wrapped import WrappedLinter, reading_output, serve_linter
 
 
-class Sarif(Wrapped):
-    """SARIF does not say what a linter has ignored, so all that it is given counts as checked."""
+class Sarif(WrappedLinter):
+    """The provider for any linter that prints SARIF.
+
+    SARIF does not say what a linter has ignored, so all that it is given counts as checked.
+    """
 
     def run(self, paths: list[str], settings: Files) -> Linted:
         env = dict(

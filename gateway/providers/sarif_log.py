@@ -27,6 +27,8 @@ def read_log(log: Json, root: str, given: Collection[str]) -> tuple[list[Finding
 
 
 class _Run:
+    """A reader of one of the log's `runs`."""
+
     def __init__(self, run: Json, root: str, given: Collection[str]) -> None:
         self._run, self._root, self._given = run, root, given
         self._invocations: list[Json] = run.get("invocations") or []
@@ -38,10 +40,14 @@ class _Run:
         return found + [self._finding(one) for one in self._run["results"] if _counts(one)]
 
     def _parse_errors(self, invocation: Json) -> list[Finding]:
-        """Any other error means that the results may be incomplete (appendix I)."""
+        """The findings for files that the linter could not parse.
+
+        Any other error is raised, since it means that the results may be incomplete (appendix I).
+        """
         errors, problems = [], []
         for note in (note for key in _NOTIFICATIONS for note in invocation.get(key) or ()):
-            named, overrides = note.get("descriptor", {}), "notificationConfigurationOverrides"
+            named = note.get("descriptor", {})
+            overrides = "notificationConfigurationOverrides"
             descriptor = self._descriptor(named, "notifications")
             level = note.get("level") or self._level(
                 descriptor, "notifications", invocation.get(overrides)
@@ -53,9 +59,8 @@ class _Run:
                 errors.append(parse_error(path, text, _start(region)))
             elif is_of_parsing or level == "error":
                 problems.append(f"{path}: {text}" if path else text)
-        if ending := invocation.get("processStartFailureMessage") or invocation.get(
-            "exitSignalName"
-        ):
+        ending = invocation.get("processStartFailureMessage") or invocation.get("exitSignalName")
+        if ending:
             problems.append(ending)
         if problems or (invocation.get("executionSuccessful") is False and not errors):
             said = "; ".join(problems) or invocation.get("exitCodeDescription")
@@ -74,7 +79,8 @@ class _Run:
         level = result.get("level") or (
             self._level(rule, "rules", overrides) if is_fault else "none"
         )
-        name, (path, region) = named["id"] or rule.get("id") or "finding", self._place(result)
+        name = named["id"] or rule.get("id") or "finding"
+        path, region = self._place(result)
         start = _start(region)
         return Finding(
             path=path,
@@ -87,7 +93,7 @@ class _Run:
         )
 
     def _component(self, reference: Json) -> Json:
-        """3.54.2: the driver, unless an extension is named."""
+        """The tool component of a reference: the driver, unless an extension is named (3.54.2)."""
         tool, wanted = self._run["tool"], reference.get("toolComponent", {})
         extensions: list[Json] = tool.get("extensions") or []
         if (index := int(wanted.get("index", -1))) >= 0:
@@ -102,7 +108,10 @@ class _Run:
         return component
 
     def _descriptor(self, reference: Json, kind: str) -> Json:
-        """3.52.3. An id may go on past its descriptor's, after a slash."""
+        """The rule or notification that a reference names (3.52.3).
+
+        An id may go on past its descriptor's, after a slash.
+        """
         own: list[Json] = self._component(reference).get(kind) or []
         if 0 <= reference.get("index", -1) < len(own):
             return dict(own[reference["index"]])
@@ -113,13 +122,15 @@ class _Run:
             ("id", name),
             ("id", name.rpartition("/")[0]),
         ):
-            for descriptor in (*own, *others) if value else ():
+            if not value:
+                continue
+            for descriptor in (*own, *others):
                 if descriptor.get(key) == value:
                     return dict(descriptor)
         return {"id": name} if name else {}
 
     def _level(self, descriptor: Json, kind: str, overrides: Collection[Json] | None) -> str:
-        """3.27.10, for what has no level of its own."""
+        """The level of a result or notification that has none of its own (3.27.10)."""
         level = descriptor.get("defaultConfiguration", {}).get("level")
         for override in overrides or ():
             if self._descriptor(override["descriptor"], kind) == descriptor:
@@ -127,7 +138,7 @@ class _Run:
         return str(level or "warning")
 
     def _text(self, holder: Json, descriptor: Json, reference: Json) -> str:
-        """3.11.7."""
+        """The text of the holder's message, with its arguments filled in (3.11.7)."""
         message = holder.get("message", {})
         strings = self._component(reference).get("globalMessageStrings", {})
         strings = strings | descriptor.get("messageStrings", {})
@@ -145,7 +156,10 @@ class _Run:
         return self._path(artifact) if artifact else NOWHERE, place.get("region", {})
 
     def _path(self, artifact: Json) -> str:
-        """A URI should be escaped (3.10.1), but Biome and semgrep write a path as it is."""
+        """The artifact's path, relative to the root.
+
+        A URI should be escaped (3.10.1), but Biome and semgrep write a path as it is.
+        """
         if "uri" not in artifact:
             artifact = self._run["artifacts"][artifact["index"]]["location"]
         uri, bases = artifact["uri"], self._run.get("originalUriBaseIds") or {}
@@ -164,7 +178,7 @@ class _Run:
 
 
 def _counts(result: Json) -> bool:
-    """3.27.23: a suppression that is rejected or under review hides nothing."""
+    """Whether a result is a finding. A rejected or pending suppression hides nothing (3.27.23)."""
     states = {each.get("status", "accepted") for each in result.get("suppressions") or ()}
     return (
         states != {"accepted"}

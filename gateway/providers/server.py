@@ -15,6 +15,8 @@ _BLOBS_AT_ONCE = 1000
 
 
 class AspError(Exception):
+    """An error that is sent to the host as a JSON-RPC `error`."""
+
     def __init__(self, code: int, message: str, fail_class: str) -> None:
         super().__init__(message)
         self.frame = {"code": code, "message": message, "data": {"failClass": fail_class}}
@@ -26,10 +28,12 @@ def digest(value: object) -> str:
 
 
 class Host:
+    """A provider's client for the host's methods, with a cache that lasts for one request."""
+
     def __init__(self) -> None:
         self._ids = count(1)
         self.blobs_read: set[str] = set()
-        self.tree_changes = 0  # What was listed before the last one no longer holds.
+        self.tree_changes = 0  # Counts `baselineChanged`, which outdates earlier listings.
         self._contents: dict[str, bytes] = {}
         self._lookups: dict[str, Json] = {}
 
@@ -50,7 +54,7 @@ class Host:
         sys.exit(0)
 
     def _look_up(self, method: str, **params: object) -> Json:
-        """Asked once in a request, whose old and new files mostly need the same answers."""
+        """Call the host once per request: its old and new files mostly need the same answers."""
         if (question := repr((method, params))) not in self._lookups:
             self._lookups[question] = self.call(method, **params)
         return self._lookups[question]
@@ -76,13 +80,13 @@ class Host:
         return self._contents[blob_id]
 
     def fetch(self, blob_ids: Iterable[str]) -> None:
-        """Make `read` quick for these. The host reads one or a thousand at the same price."""
+        """Cache these blobs for `read`. The host reads one or a thousand at the same price."""
         if len(new := set(blob_ids) - self._contents.keys()) > 1:
             self._contents.update(self.read_some(new))
             self.blobs_read.update(new & self._contents.keys())
 
     def read_some(self, blob_ids: Iterable[str]) -> Iterator[tuple[str, bytes]]:
-        """Those that can be read. They are neither kept nor counted among `blobs_read`."""
+        """The blobs that can be read. They are neither cached nor counted among `blobs_read`."""
         wanted = list(dict.fromkeys(blob_ids))
         for start in range(0, len(wanted), _BLOBS_AT_ONCE):
             left = set(wanted[start : start + _BLOBS_AT_ONCE])
@@ -126,7 +130,8 @@ def serve(name: str, capabilities: Json, handlers: dict[str, Callable[[Host, Jso
     for frame in map(json.loads, sys.stdin):
         if frame["method"] == "exit":
             return
-        host.tree_changes += frame["method"] == "workspace/baselineChanged"
+        if frame["method"] == "workspace/baselineChanged":
+            host.tree_changes += 1
         if "id" in frame:
             host.begin_request()
             try:

@@ -16,7 +16,7 @@ MAX_PROJECT_BYTES = 160 << 20
 
 
 class LinterFailed(Exception):
-    """The linter has not judged all that it was given. The message says why, in its own words."""
+    """The error that a linter has not judged all that it was given, in the linter's own words."""
 
 
 class Workbench:
@@ -27,7 +27,10 @@ class Workbench:
         self._laid: Files = {}
 
     def lay(self, host: Host, files: Files, project: Files | None = None) -> None:
-        """Make it hold just these. One of `project` is left out if it is too large to read."""
+        """Make the tree hold just these files.
+
+        One of `project` is left out if too large to read.
+        """
         wanted = (project or {}) | files
         for path in [path for path, blob in self._laid.items() if wanted.get(path) != blob]:
             self.remove(path)
@@ -36,11 +39,13 @@ class Workbench:
         for path, blob in new.items():
             self._write(path, blob, host.read(blob) if blob else b"")
         host.blobs_read.update(filter(None, files.values()))
-        places, size = defaultdict(list), 0
+        places = defaultdict(list)
+        size = 0
         for path in wanted.keys() - self._laid.keys():
             places[wanted[path]].append(path)
         for blob, content in host.read_some(places):
-            if (size := size + len(content)) > MAX_PROJECT_BYTES:
+            size += len(content)
+            if size > MAX_PROJECT_BYTES:
                 raise LinterFailed(
                     f"`project_files` hold over {MAX_PROJECT_BYTES} bytes; narrow them"
                 )
@@ -58,7 +63,7 @@ class Workbench:
         file = self.root / path
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            self._laid[path] = EMPTY  # So that a part of it is removed later.
+            self._laid[path] = EMPTY  # So that a half-written file is removed later.
             file.write_bytes(content)
         except OSError as error:
             raise LinterFailed(
@@ -109,12 +114,12 @@ def failure(done: subprocess.CompletedProcess[bytes], what: str = "") -> LinterF
 
 
 def as_arguments(paths: Sequence[str] | Files) -> list[str]:
-    """So that no name is taken for an option."""
+    """The paths with a leading `./`, so that none is taken for an option."""
     return [f"./{path}" for path in paths]
 
 
 def folders_above(paths: Iterable[str]) -> set[str]:
-    """The root is the empty path."""
+    """Every folder above any of the paths. The root is the empty path."""
     folders = {os.path.dirname(path) for path in paths}
     parents = {str(parent) for folder in folders for parent in PurePath(folder).parents}
     return (folders | parents | {""}) - {"."}

@@ -13,8 +13,11 @@ from gateway.providers.server import Host, Json, serve
 from gateway.providers.workbench import Files, LinterFailed, Workbench, failure
 
 
-class Wrapped(ABC):
-    """It lays out the baseline's settings, the project if it is asked for, and the changes."""
+class WrappedLinter(ABC):
+    """The base of providers that run a linter on files in a `Workbench`.
+
+    It lays out the baseline's settings, the project if that is asked for, and the changes.
+    """
 
     def __init__(self, config: Json) -> None:
         self.command: list[str] = config["command"]
@@ -23,7 +26,7 @@ class Wrapped(ABC):
 
     @abstractmethod
     def run(self, paths: list[str], settings: Files) -> Linted:
-        """Lint these, which are laid out. `settings` are the project's."""
+        """Lint `paths`, which are laid out. `settings` are the project's settings files."""
 
     def named_in(self, path: str, content: str) -> list[str]:
         """The further settings files that one of them names, relative to its folder."""
@@ -41,13 +44,16 @@ class Wrapped(ABC):
             wanted = [
                 path for path in named - found.keys() if path.split("/")[0] not in ("", ".", "..")
             ]
-            new = self._layable(host.list_tree(paths=sorted(wanted))) if wanted else {}
+            new = self._outside_dependencies(host.list_tree(paths=sorted(wanted))) if wanted else {}
             new = {path: blob for path, blob in new.items() if path not in found}
             found |= new
         return found
 
-    def _layable(self, files: Files) -> Files:
-        """Git may track files among the dependencies, which are there already and read-only."""
+    def _outside_dependencies(self, files: Files) -> Files:
+        """The files that are not in a dependency folder.
+
+        Git may track files in those folders, which are mounted already and read-only.
+        """
         mounted = tuple(f"{folder}/" for folder in self._config["dependencies"])
         return {path: blob for path, blob in files.items() if not path.startswith(mounted)}
 
@@ -55,8 +61,8 @@ class Wrapped(ABC):
         if self._listed[0] != (tree := (baseline, host.tree_changes)):
             globs = self._config["settings_files"], self._config["project_files"]
             settings, project = (host.list_tree(globs=each) if each else {} for each in globs)
-            settings = self._with_named(host, self._layable(settings))
-            self._listed = tree, settings, self._layable(project)
+            settings = self._with_named(host, self._outside_dependencies(settings))
+            self._listed = tree, settings, self._outside_dependencies(project)
         return self._listed[1:]
 
     def lint(self, host: Host, revision: Revision) -> Linted:
@@ -64,7 +70,7 @@ class Wrapped(ABC):
         # Laying out changed settings to lint them would let a change choose its own rules.
         changed = {
             path: blob
-            for path, blob in self._layable(revision.files).items()
+            for path, blob in self._outside_dependencies(revision.files).items()
             if not matches(path, config["settings_files"])
         }
         given = {path: blob for path, blob in changed.items() if matches(path, config["files"])}
@@ -81,7 +87,10 @@ class Wrapped(ABC):
         return Linted([self._placed(f, given) for f in findings], given.keys() & set(checked))
 
     def _placed(self, finding: Finding, given: Files) -> Finding:
-        """One in another file, such as a caller of what has changed, may be the change's fault."""
+        """The finding, moved to `NOWHERE` if it is in a file that was not given.
+
+        It is kept because it may be the change's fault, as in a caller of what has changed.
+        """
         if finding.path in given:
             return finding
         if finding.path != NOWHERE and not self.bench.holds(finding.path):
@@ -92,14 +101,14 @@ class Wrapped(ABC):
 
 @contextmanager
 def reading_output(done: CompletedProcess[bytes]) -> Iterator[None]:
-    """Output of the wrong shape is a failure, of which standard error says more."""
+    """A context in which output of the wrong shape becomes a failure that quotes stderr."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, FileNotFoundError):
         raise failure(done, f"no report came out (status {done.returncode})") from None
 
 
-def serve_linter(linter: Wrapped) -> None:
+def serve_linter(linter: WrappedLinter) -> None:
     name = sys.argv[1]
 
     def evaluate(host: Host, params: Json) -> Json:
