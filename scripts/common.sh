@@ -3,6 +3,7 @@ set -euo pipefail
 shopt -s extglob
 root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 venv=$root/.venv
+# shellcheck disable=SC2034  # For the scripts that source this one.
 SYSTEM_PATH=/usr/local/bin:/usr/bin:/bin
 
 say() { printf '%s\n' "$*" >&2; }

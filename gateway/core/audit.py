@@ -45,7 +45,7 @@ class RequestEvent(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class AuditLog:
-    """What services write events with. Requests are logged by the dispatcher."""
+    """The log, as services write their events to it. Requests are logged by the dispatcher."""
 
     def __init__(self, file: LogFile) -> None:
         self._logger: structlog.typing.FilteringBoundLogger = structlog.wrap_logger(

@@ -61,11 +61,12 @@ class Authority:
     def require(self, action: Action) -> None:
         if action not in self.grant.rules.actions:
             holder = self.grant.holder_of(lambda profile: action not in profile.actions)
+            example = ", such as `read-only`" if action is Action.TERMINAL else ""
             raise Denied(
                 Reason.ACTION_NOT_ALLOWED,
                 f"{holder.name!r} may not use {action} (rule profiles."
                 f"{holder.record.profile_name}.actions); to allow it, grant again with a profile "
-                "that has it" + ", such as `read-only`" * (action is Action.TERMINAL),
+                f"that has it{example}",
                 Rule("actions", holder.name, action),
             )
 

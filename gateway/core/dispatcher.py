@@ -51,7 +51,7 @@ class User(NamedTuple):
 
 
 class Dispatcher:
-    """What the planes share: it opens their calls, and knows how many are under way."""
+    """The entry point of every plane: it opens their calls, and counts those under way."""
 
     def __init__(self, settings: Settings, log_file: LogFile, clock: Clock) -> None:
         self._settings, self._log_file, self._clock = settings, log_file, clock

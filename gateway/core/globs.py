@@ -21,6 +21,8 @@ MAX_WILDCARDS = 6  # Matching can take (length of the path) ** (wildcards) steps
 
 
 class _Matcher:
+    """A list of patterns, compiled. Calling it says whether any matches a path."""
+
     def __init__(self, patterns: Iterable[str], flags: int) -> None:
         names: list[str] = []
         paths: list[str] = []
@@ -54,6 +56,8 @@ def _compile(patterns: list[str], flags: int) -> re.Pattern[str] | None:
 
 
 class Globs:
+    """A set of paths, given by patterns that include and `!` patterns that exclude."""
+
     def __init__(self, patterns: tuple[str, ...], *, ignore_case: bool = False) -> None:
         self.patterns = patterns
         self._includes = _expand(p for p in patterns if not p.startswith("!"))

@@ -1,4 +1,4 @@
-"""Which paths a grant may read and write. A path is relative to the root, whose own is empty."""
+"""Which paths a grant may read and write. Paths are relative to its root, which itself is empty."""
 
 import errno
 import os
@@ -27,7 +27,10 @@ def _beneath(root: str, places: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class PathPolicy:
-    """The protected paths. `own_places` are closed to all, and `installation` is read-only."""
+    """The policy on paths: a grant's globs, together with the protected paths.
+
+    `own_places` are gatewayd's directories, which are closed to all. `installation` is read-only.
+    """
 
     def __init__(
         self, protected: Protected, own_places: tuple[str, ...], installation: tuple[str, ...] = ()

@@ -21,6 +21,8 @@ Inspector = Callable[[object, str | None], None]
 
 
 class Channel:
+    """One client's connection with its plane's codec, which reads and writes whole frames."""
+
     def __init__(
         self,
         connection: Connection,

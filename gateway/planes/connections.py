@@ -35,7 +35,10 @@ class _Stranger:
 
 
 class Connections:
-    """Counts the connections of all sockets. `descriptors` is how many the daemon may have open."""
+    """The count of open connections on all sockets, and the limits on it.
+
+    `descriptors` is how many the daemon may have open.
+    """
 
     def __init__(self, log: AuditLog, descriptors: int) -> None:
         self._log = log

@@ -17,7 +17,11 @@ Handler = Callable[[Connection], Awaitable[None]]
 
 
 class Endpoints:
-    """A socket is either shared, and its plane learns each client's grant, or it speaks for one."""
+    """The set of listening sockets.
+
+    A socket is either shared, and then its plane learns each client's grant from a credential, or it
+    speaks for one grant.
+    """
 
     def __init__(self, log: AuditLog, connections: Connections, tasks: Tasks) -> None:
         self._log, self._connections, self._tasks = log, connections, tasks

@@ -11,6 +11,8 @@ encode_json = msgspec.json.Encoder().encode
 
 
 class Codec(Protocol):
+    """A protocol's way of splitting a stream of bytes into frames."""
+
     def feed(self, data: bytes) -> None:
         """Take more input. Empty `data` is the end of it."""
 

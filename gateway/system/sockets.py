@@ -92,6 +92,8 @@ class Connection:
 
 
 class Listener:
+    """A listening socket, on a path or on loopback."""
+
     def __init__(self, sock: socket.socket, path: Path | None = None) -> None:
         sock.setblocking(False)
         sock.listen(_BACKLOG)

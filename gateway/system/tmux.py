@@ -20,16 +20,22 @@ _MAX_UNSENT_BYTES = 16 << 20
 
 
 class TmuxGone(HostError):
+    """The failure when the tmux server has exited."""
+
     def __init__(self, message: str = "the tmux server has gone") -> None:
         super().__init__(Reason.RUNTIME_UNAVAILABLE, message)
 
 
 class TmuxRefused(HostError):
+    """The failure when tmux answers a command with an error."""
+
     def __init__(self, message: str) -> None:
         super().__init__(Reason.ACTION_FAILED, f"tmux: {message}")
 
 
 class TmuxSilent(HostError):
+    """The failure when tmux does not answer in time."""
+
     def __init__(self, message: str = f"tmux did not answer within {REPLY_SECONDS} s") -> None:
         super().__init__(Reason.RUNTIME_TIMEOUT, message)
 
@@ -41,6 +47,8 @@ class _Pending:
 
 
 class ControlClient:
+    """A tmux client in control mode, which sends commands and receives replies and notices."""
+
     def __init__(self, child: Child) -> None:
         self._child = child
         self._codec = ControlCodec(secrets.token_hex(12))

@@ -14,6 +14,8 @@ _requests: msgspec.json.Decoder[wire.Request] = msgspec.json.Decoder(wire.Reques
 
 
 class PiCodec(Lines):
+    """The codec of Pi's frames, which are lines of JSON."""
+
     def __init__(self, limit: int = MAX_BIND_BYTES) -> None:
         super().__init__(limit)
 

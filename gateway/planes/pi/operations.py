@@ -25,6 +25,8 @@ _MAX_SAFE_INTEGER = 2**53 - 1  # A sparse file can be longer than JavaScript can
 
 @dataclass(slots=True)
 class Context:
+    """What a file operation works with."""
+
     authority: Authority
     searcher: Searcher
     writer: Writer

@@ -72,7 +72,7 @@ async def bind(context: _Binder, params: wire.Bind) -> None:
 
 
 class PiPlane:
-    """It serves `pi.sock`."""
+    """The server of `pi.sock`. It issues descriptors, and binds them to sessions."""
 
     def __init__(
         self,

@@ -36,7 +36,10 @@ def _fingerprint(value: object) -> int:
 
 
 class Replays:
-    """At the limit the oldest key is forgotten: refusing would stop a long session for good."""
+    """One session's outcomes, by idempotency key.
+
+    At the limit the oldest key is forgotten: refusing would stop a long session for good.
+    """
 
     def __init__(self, max_keys: int, ttl_seconds: float) -> None:
         self._max_keys, self._ttl = max_keys, ttl_seconds

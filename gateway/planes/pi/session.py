@@ -53,7 +53,10 @@ async def revoke_binding(running: dict[str, _Running], params: wire.Revoke) -> w
 
 
 class Session:
-    """Small reads are answered in the loop that receives them. The rest get a task each."""
+    """The connection of one bound Pi client.
+
+    Small reads are answered in the loop that receives them. The rest get a task each.
+    """
 
     def __init__(
         self,

@@ -30,10 +30,12 @@ FileType = Literal["file", "directory"]
 
 
 class Closed(msgspec.Struct, forbid_unknown_fields=True, rename="camel"):
-    pass
+    """The base of objects that take no unknown field."""
 
 
 class Limits(Closed):
+    """The limits that a descriptor promises."""
+
     max_request_bytes: Annotated[int, Meta(ge=2048, le=MAX_BYTES)]
     max_response_bytes: Annotated[int, Meta(ge=1024, le=MAX_BYTES)]
     max_concurrent_requests: Annotated[int, Meta(ge=1, le=64)]
@@ -44,11 +46,15 @@ class Limits(Closed):
 
 
 class Endpoint(Closed):
+    """Where a client connects."""
+
     transport: Literal["unix"]
     path: Annotated[str, Meta(max_length=100, pattern="^/.")]
 
 
 class Binding(Closed):
+    """The credential and identity with which a client binds."""
+
     host_instance_id: OpaqueId
     session_id: OpaqueId
     generation: Natural
@@ -56,6 +62,8 @@ class Binding(Closed):
 
 
 class Descriptor(Closed):
+    """All that a client needs in order to connect and bind."""
+
     protocol_version: Literal["1.0"]
     adapter_id: AdapterId
     adapter_version: AdapterVersion
@@ -69,6 +77,8 @@ Identity = tuple[Literal["1.0"], str, str, str, str, int]
 
 
 class Frame(Closed, tag_field="kind", tag=str.lower):
+    """The base of all frames, with the identity of their binding."""
+
     protocol_version: Literal["1.0"]
     adapter_id: AdapterId
     adapter_version: AdapterVersion
@@ -89,6 +99,8 @@ class Frame(Closed, tag_field="kind", tag=str.lower):
 
 
 class Bind(Frame):
+    """A client's first frame, which spends its capability handle."""
+
     capability_handle: Handle
     operations: Operations
     limits: Limits
@@ -99,11 +111,15 @@ class Bind(Frame):
 
 
 class Bound(Frame):
+    """The reply to `Bind`."""
+
     operations: Operations
     limits: Limits
 
 
 class Invoke(Frame):
+    """A call of one file operation."""
+
     request_id: WireId
     idempotency_key: WireId
     operation: Operation
@@ -111,31 +127,39 @@ class Invoke(Frame):
 
 
 class Abort(Frame):
+    """A request to stop a running call."""
+
     request_id: WireId
     target_request_id: WireId
 
 
 class Aborted(Frame):
+    """The reply to `Abort`."""
+
     request_id: WireId
     target_request_id: WireId
     aborted: bool
 
 
 class Revoke(Frame):
-    pass
+    """A client's request to end its binding."""
 
 
 class Revoked(Frame):
-    pass
+    """The reply to `Revoke`."""
 
 
 class Error(Closed):
+    """Why a call failed."""
+
     code: Annotated[str, Meta(max_length=128, pattern=r"^[a-z][a-z0-9_]*$")]
     message: Annotated[str, Meta(min_length=1, max_length=1024)]
     retryable: bool
 
 
 class Result(Frame):
+    """The reply to `Invoke`."""
+
     request_id: WireId
     idempotency_key: WireId
     operation: Operation
@@ -145,24 +169,34 @@ class Result(Frame):
 
 
 class StatRequest(Closed):
+    """The parameters of `fs.stat`."""
+
     path: RelativePath
 
 
 class ListRequest(StatRequest):
+    """The parameters of `fs.list`."""
+
     max_entries: ItemCount = MAX_ITEMS
 
 
 class ReadRequest(StatRequest):
+    """The parameters of `fs.read`."""
+
     offset: Natural = 0
     max_bytes: Annotated[int, Meta(ge=1, le=MAX_BYTES)] = MAX_BYTES
 
 
 class SearchRequest(StatRequest):
+    """The parameters of `fs.search`."""
+
     query: Annotated[str, Meta(min_length=1, max_length=4096)]
     max_results: ItemCount = 1000
 
 
 class WriteRequest(StatRequest):
+    """The parameters of `fs.write`."""
+
     content: Text
     create: bool = True
     overwrite: bool = True
@@ -170,38 +204,52 @@ class WriteRequest(StatRequest):
 
 
 class Replacement(Closed):
+    """One exact replacement in an edit."""
+
     old_text: Annotated[str, Meta(min_length=1, max_length=MAX_BYTES)]
     new_text: Text
 
 
 class EditRequest(StatRequest):
+    """The parameters of `fs.edit`."""
+
     edits: Annotated[list[Replacement], Meta(min_length=1, max_length=256)]
     expected_digest: Digest | UnsetType = UNSET
 
 
 class Entry(Closed, gc=False):
+    """One file or folder in a listing."""
+
     name: Annotated[str, Meta(min_length=1, max_length=255)]
     type: FileType
 
 
 class ListResult(Closed):
+    """The result of `fs.list`."""
+
     entries: Annotated[list[Entry], Meta(max_length=MAX_ITEMS)]
     truncated: bool
 
 
 class StatResult(Closed):
+    """The result of `fs.stat`."""
+
     type: FileType
     size: Natural
     modified_at: Timestamp | UnsetType = UNSET
 
 
 class ReadResult(Closed):
+    """The result of `fs.read`."""
+
     content: Text
     bytes_read: ByteCount
     eof: bool
 
 
 class Match(Closed, gc=False):
+    """One line that a search has found."""
+
     path: RelativePath
     line: Annotated[int, Meta(ge=1)]
     column: Annotated[int, Meta(ge=1)]
@@ -209,17 +257,23 @@ class Match(Closed, gc=False):
 
 
 class SearchResult(Closed):
+    """The result of `fs.search`."""
+
     matches: Annotated[list[Match], Meta(max_length=MAX_ITEMS)]
     truncated: bool
 
 
 class WriteResult(Closed):
+    """The result of `fs.write`."""
+
     created: bool
     bytes_written: ByteCount
     digest: Digest
 
 
 class EditResult(Closed):
+    """The result of `fs.edit`."""
+
     replacements: Annotated[int, Meta(ge=0, le=256)]
     digest: Digest
 

@@ -61,7 +61,7 @@ def parse_path(text: str, *, file: bool = False) -> str:
 
 
 class translate_os_errors:
-    """Within this block, the system's errors become errors about `path`."""
+    """A block in which the system's errors become refusals that name `path`."""
 
     __slots__ = ("_path",)
 

@@ -23,16 +23,20 @@ MAX_DIRECTORY_ENTRIES = 1_000_000
 
 
 class WouldBlock(Exception):
-    """The job is too large to finish on the event loop. Ask again with `may_wait`."""
+    """A signal that the job is too large for the event loop. Ask again with `may_wait`."""
 
 
 class Page(NamedTuple):
+    """A part of a file's text."""
+
     text: str
     size: int
     eof: bool
 
 
 class Listing(NamedTuple):
+    """The entries of a folder that a grant may know of."""
+
     names: list[str]
     folders: set[str]  # Which of them are directories.
     truncated: bool

@@ -26,9 +26,17 @@ MAX_FILE_BYTES = 64 << 20
 MAX_NOMINATED_BYTES = 32 << 20
 MAX_LINE_UNITS = 4096  # UTF-16 code units, as JavaScript counts.
 _RIPGREP_OPTIONS = (
-    *("--no-config", "--files-with-matches", "--null", "--no-messages", "--no-ignore-messages"),
-    *("--fixed-strings", "--case-sensitive", "--encoding=none", "--file=-"),
-    *("--hidden", "--glob=!.git"),
+    "--no-config",
+    "--files-with-matches",
+    "--null",
+    "--no-messages",
+    "--no-ignore-messages",
+    "--fixed-strings",
+    "--case-sensitive",
+    "--encoding=none",
+    "--file=-",
+    "--hidden",
+    "--glob=!.git",
 )
 # Searches use every core, so more of them at once only slows everyone.
 _SEARCHES_IN_A_ROOT = 4
@@ -37,6 +45,8 @@ _SEARCHES_AT_ONCE = 16
 
 
 class Match(NamedTuple):
+    """One line that holds the text."""
+
     path: str
     line: int
     column: int  # In characters, from 1.
@@ -44,12 +54,14 @@ class Match(NamedTuple):
 
 
 class Matches(NamedTuple):
+    """The result of a search."""
+
     matches: list[Match]
     truncated: bool
 
 
 class Searcher:
-    """It bounds the searches under way, in each root and in all."""
+    """The runner of searches. It bounds how many are under way, in each root and in all."""
 
     def __init__(self, programs: Programs) -> None:
         self._programs = programs

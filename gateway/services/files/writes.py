@@ -1,4 +1,7 @@
-"""Writes and edits, one at a time for each file."""
+"""Writes and edits. Each replaces a file atomically and durably, one at a time for each file.
+
+Only the methods of `Writer` that are async run on the event loop. The rest blocks.
+"""
 
 import errno
 import hashlib
@@ -26,11 +29,8 @@ MAX_EDITED_BYTES = 16 << 20
 _SLOT_BYTES = 12288  # A root, and a path under it.
 
 
-# Replacing one file atomically and durably. All of it blocks, so it runs in worker threads.
-
-
-class Leftovers:
-    """Names each temporary file while it exists, so that a restart can remove it after a crash.
+class TemporaryNames:
+    """A note of each temporary file that exists, so that a restart can remove it after a crash.
 
     The names go into reused slots of one file, which costs far less than a file for each.
     """
@@ -100,7 +100,7 @@ class Staged:
 @contextmanager
 def stage(
     authority: Authority,
-    leftovers: Leftovers,
+    names: TemporaryNames,
     path: str,
     content: bytes,
     before: os.stat_result | None,
@@ -122,7 +122,7 @@ def stage(
         # A rename would ignore the file's own mode.
         if before and not os.access(name, os.W_OK, dir_fd=parent):
             raise PermissionError(errno.EACCES, "is read-only")
-        with leftovers.temporary_name(f"{authority.root.path}/{folder}") as temporary:
+        with names.temporary_name(f"{authority.root.path}/{folder}") as temporary:
             staged = Staged(parent, temporary, path, before)
             try:
                 _write(parent, temporary, content, before or like)
@@ -153,6 +153,8 @@ def _write(parent: int, name: str, content: bytes, before: os.stat_result | None
 
 
 class Written(NamedTuple):
+    """The outcome of a write or an edit."""
+
     created: bool
     size: int
     digest: str
@@ -165,6 +167,8 @@ class _Plan(NamedTuple):
 
 
 class FileChange(NamedTuple):
+    """One file's part in a change of several files."""
+
     path: str
     expected_digest: str | None  # None for a file that must be absent.
     content: bytes | None  # None deletes it.
@@ -176,17 +180,18 @@ Judge = Callable[[Authority, str, bytes], Awaitable[None]]
 
 
 class Writer:
-    """All changes to files go through here. `judge` is asked for the grants with `gate_writes`.
+    """The one maker of changes to files.
 
-    `before_write` returns once the grant has a checkpoint.
+    `judge` is asked for the grants with `gate_writes`. `before_write` returns once the grant has a
+    checkpoint.
     """
 
     def __init__(
         self, leftovers: Path, judge: Judge, before_write: Callable[[Grant], Awaitable[None]]
     ) -> None:
         self._judge, self._before_write = judge, before_write
-        self._leftovers = Leftovers(leftovers)
-        self._leftovers.sweep()
+        self._names = TemporaryNames(leftovers)
+        self._names.sweep()
         self._locks: WeakValueDictionary[str, trio.StrictFIFOLock] = WeakValueDictionary()
 
     async def write(
@@ -281,11 +286,11 @@ class Writer:
             if digest != change.expected_digest:
                 raise Refused(Reason.CHANGED_MEANWHILE, f"another program changed {path} meanwhile")
             if content is not None:
-                old = staged.enter_context(stage(authority, self._leftovers, path, content, before))
+                old = staged.enter_context(stage(authority, self._names, path, content, before))
             if change.content is not None:
                 like = current_status(authority, change.like) if change.like else None
                 new = staged.enter_context(
-                    stage(authority, self._leftovers, path, change.content, before, like)
+                    stage(authority, self._names, path, change.content, before, like)
                 )
         file = new or old
         assert file
@@ -296,7 +301,7 @@ class Writer:
         )
 
     def _commit(self, authority: Authority, path: str, plan: _Plan) -> Written:
-        with stage(authority, self._leftovers, path, plan.content, plan.before) as staged:
+        with stage(authority, self._names, path, plan.content, plan.before) as staged:
             trio.from_thread.check_cancelled()
             with authority.committing(path):
                 if plan.guarded:
@@ -311,10 +316,8 @@ def _require_digest(path: str, actual: str, expected: str) -> None:
         raise Refused(Reason.DIGEST_MISMATCH, f"{path} has changed since that digest was taken")
 
 
-# Exact text replacement. It works on bytes, so that all it does not name stays as it was.
-
-
 def apply_edits(path: str, content: bytes, edits: Sequence[tuple[str, str]]) -> bytes:
+    """Replace exact texts. It works on bytes, so that all the rest stays as it was."""
     for number, (old_text, new_text) in enumerate(edits, 1):
         old = old_text.encode()
         at = content.find(old)
