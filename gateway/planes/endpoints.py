@@ -19,8 +19,8 @@ Handler = Callable[[Connection], Awaitable[None]]
 class Endpoints:
     """The set of listening sockets.
 
-    A socket is either shared, and then its plane learns each client's grant from a credential, or it
-    speaks for one grant.
+    A socket is either shared, and then its plane learns each client's grant from a credential, or
+    it speaks for one grant.
     """
 
     def __init__(self, log: AuditLog, connections: Connections, tasks: Tasks) -> None:

@@ -15,7 +15,6 @@ from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks
 from gateway.services.memory.model import Embeddings
 from gateway.system.database import Database
-from gateway.system.process_exit import NATIVE_THREAD
 
 if TYPE_CHECKING:
     from gateway.services.memory.encoder import Encoder
@@ -105,9 +104,7 @@ class Embedder:
             return encoder.Encoder(settings.model, announce if settings.download else None)
 
         try:
-            self._encoder = await trio.to_thread.run_sync(
-                load, thread_name=NATIVE_THREAD, abandon_on_cancel=True
-            )
+            self._encoder = await trio.to_thread.run_sync(load, abandon_on_cancel=True)
             self._log.info("model.ready", model=settings.model)
         except Exception as error:  # Its libraries raise all kinds, and none is fatal.
             self._retry_at = trio.current_time() + RETRY_SECONDS

@@ -10,7 +10,7 @@ import pytest
 from gateway.client import ClientError
 from gateway.client.pi import FilesClient
 from gateway.services.files.reads import INLINE_LIST_ENTRIES, INLINE_READ_BYTES
-from gateway.services.files.writes import Leftovers
+from gateway.services.files.writes import TemporaryNames
 from tests.support.clients import Refusal
 
 
@@ -210,10 +210,10 @@ def test_a_digest_guards_one_grant_against_another(daemon):
 
 
 def test_a_restart_removes_the_temporary_file_of_a_crash(tmp_path):
-    crashed = Leftovers(tmp_path / "notes").temporary_name(str(tmp_path))
+    crashed = TemporaryNames(tmp_path / "notes").temporary_name(str(tmp_path))
     (tmp_path / crashed.__enter__()).touch()
     (tmp_path / "kept").touch()
-    Leftovers(tmp_path / "notes").sweep()
+    TemporaryNames(tmp_path / "notes").sweep()
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["kept", "notes"]
 
 
