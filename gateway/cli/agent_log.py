@@ -1,12 +1,12 @@
-"""`gatewayd agent log`, with the hosts that an agent has contacted."""
+"""`gatewayd agent log`: an agent's turns, its denials and the hosts that it has contacted."""
 
 from collections import Counter, defaultdict
 from typing import Any
 
 import msgspec
 
-from gateway.cli.changes import describe, section, show
-from gateway.cli.history import ask
+from gateway.cli.changes import describe_changes, print_lines, section
+from gateway.cli.history import call_daemon
 from gateway.cli.logs import local_time, log_file
 from gateway.cli.options import Json, Workspace
 from gateway.cli.output import counted, plain, print_json
@@ -17,16 +17,16 @@ from gateway.services.history.views import AgentLog, TurnInfo
 _MAX_DENIALS = 200  # In each turn.
 Denial = dict[str, Any]
 
-_MAX_SHOWN = 50  # `--json` has them all.
+_MAX_SHOWN = 50  # Hosts. `--json` has them all.
 
 
 def log(name: str, /, *, workspace: Workspace = ".", json: Json = False) -> None:
     """Show turn by turn what an agent said it did, and what gatewayd saw it do.
 
     Args:
-        name: Its name, live or ended. That of a `gatewayd run` works too.
+        name: The agent's name, whether it is live or has ended. That of a `gatewayd run` works too.
     """
-    found = ask(workspace, "agent.log", {"name": name}, AgentLog)
+    found = call_daemon(workspace, "agent.log", {"name": name}, AgentLog)
     denials = _denials_by_turn(found)
     contacts = contacts_of(found.workspace, found.name, found.started_at)
     if json:
@@ -42,19 +42,20 @@ def log(name: str, /, *, workspace: Workspace = ".", json: Json = False) -> None
         lines.append("It has had no turn. `gatewayd diff` shows what it has changed.")
     lines += describe_contacts(contacts)
     lines += section("Last screen", ([row] for row in found.screen.splitlines()))
-    show(lines + ([f"Transcript: {plain(found.transcript)}"] if found.transcript else []))
+    print_lines(lines + ([f"Transcript: {plain(found.transcript)}"] if found.transcript else []))
 
 
 def _denials_by_turn(found: AgentLog) -> dict[int, list[Denial]]:
-    """From the audit log. Each goes to the last turn that had begun, or else to 0."""
+    """The agent's denials in the audit log, by the turn that had last begun; 0 if none had."""
     denials: dict[int, list[Denial]] = {0: [], **{turn.turn: [] for turn in found.turns}}
     for event in read_events(log_file()):
-        is_its = (event.get("grant"), event.get("workspace")) == (found.name, found.workspace)
-        if is_its and event.get("outcome") == "denied" and event["timestamp"] >= found.started_at:
+        is_own = (event.get("grant"), event.get("workspace")) == (found.name, found.workspace)
+        if is_own and event.get("outcome") == "denied" and event["timestamp"] >= found.started_at:
             begun = (turn.turn for turn in found.turns if turn.started_at <= event["timestamp"])
-            if len(its := denials[max(begun, default=0)]) < _MAX_DENIALS:
+            in_turn = denials[max(begun, default=0)]
+            if len(in_turn) < _MAX_DENIALS:
                 keys = "plane", "method", "target", "reason"
-                its.append({"time": event["timestamp"]} | {key: event.get(key) for key in keys})
+                in_turn.append({"time": event["timestamp"]} | {key: event.get(key) for key in keys})
     return denials
 
 
@@ -69,7 +70,7 @@ def _describe_turn(turn: TurnInfo, denials: list[Denial]) -> list[str]:
     reported += [(call.tool, call.command or call.path or "") for call in turn.reported.tools]
     if turn.reported.tools_not_kept:
         reported.append(("", f"and {turn.reported.tools_not_kept} more"))
-    observed = describe(turn.observed) if turn.observed else ["No checkpoint was taken."]
+    observed = describe_changes(turn.observed) if turn.observed else ["No checkpoint was taken."]
     observed = [*(observed or ["Nothing changed."]), *_describe_denials(denials)]
     parts = [
         *section("Reported by the agent", reported),
@@ -81,6 +82,8 @@ def _describe_turn(turn: TurnInfo, denials: list[Denial]) -> list[str]:
 
 
 class Contact(msgspec.Struct):
+    """The totals of one grant's connections to one `HOST:PORT`."""
+
     target: str
     connections: int = 0
     bytes_sent: int = 0
@@ -89,7 +92,10 @@ class Contact(msgspec.Struct):
 
 
 def contacts_of(workspace: str, name: str, since: str) -> list[Contact]:
-    """A connection is logged when it ends, so the daemon is asked for those that are open."""
+    """The hosts that a grant has contacted, those that it sent the most to first.
+
+    A connection is logged when it ends, so the daemon is asked for those that are still open.
+    """
     tallies: defaultdict[str, Counter[str]] = defaultdict(Counter)
     wanted = {"plane": "net", "grant": name, "workspace": workspace}
     for event in read_events(log_file()):
@@ -98,7 +104,7 @@ def contacts_of(workspace: str, name: str, since: str) -> list[Contact]:
             tally["denied"] += event["outcome"] == "denied"
             tally["connections"] += "bytes_sent" in event
             tally.update({key: event.get(key, 0) for key in ("bytes_sent", "bytes_received")})
-    for grant in ask(workspace, "network", {}, NetworkStatus).grants:
+    for grant in call_daemon(workspace, "network", {}, NetworkStatus).grants:
         for each in grant.connections if grant.name == name else ():
             sizes = {"bytes_sent": each.bytes_sent, "bytes_received": each.bytes_received}
             tallies[each.target].update(sizes, connections=1)

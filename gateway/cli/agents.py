@@ -1,4 +1,4 @@
-"""`gatewayd agent`."""
+"""`gatewayd agent`: the commands that start coding agents, talk to them and stop them."""
 
 import os
 import time
@@ -24,10 +24,11 @@ from gateway.cli.options import (
     Workspace,
     WriteGlobs,
     environment,
-    extras,
+    extras_params,
     refuse_stray_words,
     seconds,
     text_or_input,
+    ttl_seconds,
 )
 from gateway.cli.output import complain, print_json, print_table, say, show_progress
 from gateway.cli.terminals import last_lines, pane_in, rows_for, terminals, typing_method
@@ -67,7 +68,7 @@ def _announce(action: dict[str, Any], *, json: bool) -> None:
 
 
 def _agents_here_or_everywhere(workspace: str, *, everywhere: bool) -> tuple[list[AgentInfo], bool]:
-    """Outside any workspace it is those of all. The flag says which it was."""
+    """The agents, and whether they are those of all workspaces, as they are outside any one."""
     if not everywhere:
         try:
             return agents_in(workspace), False
@@ -78,6 +79,7 @@ def _agents_here_or_everywhere(workspace: str, *, everywhere: bool) -> tuple[lis
 
 
 def _owners_environment() -> dict[str, str] | None:
+    """The environment to start an agent with. None inside a grant: only the owner sends one."""
     return None if GRANT_DIR_VARIABLE in os.environ else environment()
 
 
@@ -106,24 +108,27 @@ def start(
 
     Args:
         kind: claude, codex, opencode, pi, gemini, cursor, omp, kimi, or one from the config.
-        arguments: For the agent's program, after `--`.
-        name: What the log, `revoke` and the other agent commands call it. By default, its kind.
+        arguments: Arguments for the agent's program, after `--`.
+        name: The name by which the log, `revoke` and the agent commands know it. By default, its
+            kind.
         prompt: Its first prompt, or `-` to read that from standard input.
         worktree: Give it a new branch and worktree.
         base: The commit that its worktree starts from. By default, `HEAD`.
         branch: The name of its worktree's branch.
-        allow_dirty: Fork although there are uncommitted changes, which stay behind.
-        profile: Its grant's profile. By default the workspace's in the config, or `agents.profile`.
+        allow_dirty: Make the worktree although there are uncommitted changes, which stay behind.
+        profile: The profile of its grant. By default, the one that the config gives this workspace,
+            or else `agents.profile`.
     """
     refuse_stray_words(arguments, needs_dashes=True)
     text = None if prompt is None else text_or_input(prompt)
     if text is not None and not text.strip():
         raise invalid_params("the prompt is blank")
     params: dict[str, Any] = {"kind": kind, "name": name, "profile": profile}
-    params |= {"read": read, "write": write, "ttl_seconds": None if ttl is None else seconds(ttl)}
+    params |= {"read": read, "write": write, "ttl_seconds": ttl_seconds(ttl)}
     params |= {"arguments": arguments, "environment": _owners_environment()}
-    params |= extras(allow_secret, mount, host, publish)
-    method, admin = "agent.start", AdminClient(workspace, timeout=None, on_progress=show_progress)
+    params |= extras_params(allow_secret, mount, host, publish)
+    method = "agent.start"
+    admin = AdminClient(workspace, timeout=None, on_progress=show_progress)
     if worktree or base is not None or branch is not None:
         method = "agent.fork"
         params |= {"base": base, "branch": branch, "allow_dirty": allow_dirty}
@@ -156,9 +161,12 @@ def resume(
 
     Args:
         name: The agent's name.
-        arguments: For the agent's program, after `--`. Those of its start are not repeated.
-        all: Each one whose pane was lost, as in a reboot. Outside a workspace, those of all.
-        profile: Give it this profile instead. Needed once the grant that started it has ended.
+        arguments: Arguments for the agent's program, after `--`. Those that it was started with are
+            not repeated.
+        all: Resume every agent whose pane was lost, as in a reboot. Outside a workspace, this
+            covers all workspaces.
+        profile: Give the agent this profile instead. Needed once the grant that started it has
+            ended.
     """
     refuse_stray_words(arguments, needs_dashes=True)
     if all == (name is not None):
@@ -168,7 +176,7 @@ def resume(
         params: dict[str, Any] = {"name": name, "profile": profile, "arguments": arguments}
         params["environment"] = _owners_environment()
         admin = AdminClient(workspace, on_progress=show_progress)
-        params |= extras(allow_secret, mount, host, publish)
+        params |= extras_params(allow_secret, mount, host, publish)
         action = admin.call_here("agent.resume", params, dict[str, Any])
         publish_at_launch(workspace, name, publish)
         return action
@@ -179,7 +187,8 @@ def resume(
         print_notices(began)
         return 0
     known, everywhere = _agents_here_or_everywhere(workspace, everywhere=False)
-    lost, actions = list(filter(_was_lost, known)), []
+    lost = list(filter(_was_lost, known))
+    actions = []
     for agent in lost:
         try:
             actions.append(resumed(agent.name, agent.workspace if everywhere else workspace))
@@ -206,11 +215,12 @@ def list_all(
     """List the agents.
 
     Args:
-        all: Include those that have ended.
-        everywhere: Those of every workspace, as it does anyway outside one.
+        all: Include the agents that have ended.
+        everywhere: List the agents of every workspace. That is the default outside a workspace.
     """
     known, everywhere = _agents_here_or_everywhere(workspace, everywhere=everywhere)
-    for place in dict.fromkeys(agent.workspace for agent in known) if everywhere else [workspace]:
+    places = dict.fromkeys(agent.workspace for agent in known) if everywhere else [workspace]
+    for place in places:
         with suppress(ClientError):  # It may have been replaced or removed.
             changes = {agent.name: agent.changes for agent in agents_with_changes(place)}
             for agent in (a for a in known if not everywhere or a.workspace == place):
@@ -229,7 +239,7 @@ def list_all(
         "CHANGES": [summarize(agent.changes) for agent in agents],
     }
     if all:
-        columns["SINCE"] = [since(agent) for agent in agents]
+        columns["SINCE"] = [state_since(agent) for agent in agents]
     if everywhere:
         columns["WORKSPACE"] = [agent.workspace for agent in agents]
     if any(agent.outcome == "failed" for agent in agents):
@@ -239,8 +249,8 @@ def list_all(
         complain(f"`gatewayd agent resume --all` brings back {', '.join(lost)}")
 
 
-def since(agent: AgentInfo) -> str | None:
-    return agent.changed_at and local_time({"timestamp": agent.changed_at})
+def state_since(agent: AgentInfo) -> str | None:
+    return local_time({"timestamp": agent.changed_at}) if agent.changed_at else None
 
 
 def last_turn(agent: AgentInfo) -> str | None:
@@ -248,11 +258,19 @@ def last_turn(agent: AgentInfo) -> str | None:
 
 
 def read(name: str, /, *, lines: int = 120, workspace: Workspace = ".", json: Json = False) -> None:
-    """Print the last lines of the agent's screen."""
+    """Print the last lines of the agent's screen.
+
+    Args:
+        name: The agent's name.
+        lines: How many lines to print. By default, 120.
+    """
     found = terminals(workspace).call(
         "agent.read", agent=name, lines=lines if json else rows_for(lines)
     )
-    print_json(found) if json else say(last_lines(found["read"], lines))
+    if json:
+        print_json(found)
+    else:
+        say(last_lines(found["read"], lines))
 
 
 def _send(workspace: str, agent: str, text: str) -> dict[str, Any]:
@@ -270,7 +288,9 @@ def send(
     workspace: Workspace = ".",
     json: Json = False,
 ) -> None:
-    """Give the agent a prompt. It fails if the agent asks something, or does not take it.
+    """Give the agent a prompt.
+
+    It fails if the agent is asking a question, or does not take the prompt.
 
     Args:
         name: The agent's name.
@@ -285,7 +305,7 @@ def send(
 
 
 def answer(name: str, /, *keys: str, workspace: Workspace = ".", json: Json = False) -> None:
-    """Press keys in the dialog that the agent shows. `agent read` prints it.
+    """Press keys in the dialog that the agent shows. `agent read` prints the dialog.
 
     Args:
         name: The agent's name.
@@ -314,12 +334,15 @@ def wait(
     Args:
         names: The agents' names. With `--any` and no name, all the live ones.
         any: Wait only for the first of them.
+        state: The state to wait for. By default `settled`, which is any but `running`.
+        after_seq: Ignore the states up to this `state_change_seq`, which `send --json` prints.
     """
     if not names and not any:
         raise UsageError("give the name of an agent, or `--any`")
     if after_seq is not None and len(names) != 1:
         raise UsageError("`--after-seq` is of one agent's pane, so it goes with one name")
-    deadline, client = time.monotonic() + seconds(timeout), terminals(workspace)
+    deadline = time.monotonic() + seconds(timeout)
+    client = terminals(workspace)
     names = names or tuple(agent.name for agent in agents_in(workspace) if agent.active)
     if not names:
         raise ClientError("agent_not_found", "there is no agent to wait for")
@@ -332,7 +355,8 @@ def wait(
         print_json(found[0] if is_one or any else found)
         return
     for each in found:
-        name, its_state = each["agent"]["name"], each["pane"]["task_state"]
+        name = each["agent"]["name"]
+        its_state = each["pane"]["task_state"]
         say(its_state if is_one else f"{name} {its_state}")
         if each["outcome"] == "failed":
             complain(f"the last turn of {name} failed: {each['reason']}")
@@ -350,9 +374,8 @@ def _wait_across_restarts(
         except ClientError as error:
             now = time.monotonic()
             gone_since = (gone_since or now) if isinstance(error, NotRunning) else now
-            if error.code not in _DAEMON_HAS_GONE or now > min(
-                deadline, gone_since + _RESTART_SECONDS
-            ):
+            give_up_at = min(deadline, gone_since + _RESTART_SECONDS)
+            if error.code not in _DAEMON_HAS_GONE or now > give_up_at:
                 raise
         time.sleep(_RETRY_SECONDS)  # Nothing tells a sandbox that a daemon has started.
 
@@ -387,7 +410,11 @@ def delegate(
 
 
 def stop(name: str, /, *, workspace: Workspace = ".", json: Json = False) -> None:
-    """End the agent, its grant and its processes. Its worktree is kept."""
+    """End the agent, its grant and its processes. Its worktree is kept.
+
+    Args:
+        name: The agent's name.
+    """
     if not any(agent.name == name for agent in agents_in(workspace)):
         raise ClientError("agent_not_found", f"there is no agent {name!r}")
     revoke(name, workspace=workspace, json=json)

@@ -1,4 +1,4 @@
-"""Reading a command's arguments. Its function's signature says what they are.
+"""The parser of a command's arguments, which the signature of its function declares.
 
 A keyword-only parameter is an option: a `bool` is a flag, and a tuple may be repeated. The others
 are positional. argparse finds the options. It is not given the positional words, since it fills
@@ -15,15 +15,16 @@ from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Union, get_arg
 
 from gateway.cli.commands import Function
 
-_TRUE, _FALSE = ("true", "yes", "y", "t", "1"), ("false", "no", "n", "f", "0")
+_TRUE = ("true", "yes", "y", "t", "1")
+_FALSE = ("false", "no", "n", "f", "0")
 
 
 class UsageError(Exception):
-    """A command line that cannot be meant."""
+    """A mistake in the command line. The command exits with status 2."""
 
 
 class Parameter(NamedTuple):
-    """What an `Annotated` parameter says beyond its type. Its help may be in the docstring."""
+    """The details of an `Annotated` parameter. Its help may be in the docstring instead."""
 
     help: str = ""
     short: str = ""  # Such as `-n`.
@@ -43,7 +44,7 @@ class Argument(NamedTuple):
 
     @property
     def label(self) -> str:
-        """As the user knows it."""
+        """The name that the user sees, such as `--dry-run` or `NAME`."""
         return f"--{self.name.replace('_', '-')}" if self.is_option else self.name.upper()
 
     @property
@@ -92,7 +93,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(function: Function, words: list[str]) -> tuple[list[object], dict[str, object]]:
-    """The positional and the keyword arguments to call it with."""
+    """The positional and the keyword arguments with which to call `function`."""
     known = arguments_of(function)
     options = {argument.label: argument for argument in known if argument.is_option}
     dashes = words.index("--") if "--" in words else len(words)
@@ -122,11 +123,11 @@ def parse(function: Function, words: list[str]) -> tuple[list[object], dict[str,
         if re.fullmatch(r"-[^\s\d.][^\s=]*(=.*)?", word) and not is_text:
             name = word.partition("=")[0]
             raise UsageError(f"there is no option {name}{suggest(name, options)}")
-    return _placed([*loose, *words[dashes + 1 :]], places), values
+    return _convert_positionals([*loose, *words[dashes + 1 :]], places), values
 
 
 def _respelled(words: list[str], options: dict[str, Argument]) -> list[str]:
-    """`--dry_run` stands for `--dry-run`, and a flag may have a value, as in `--json=false`."""
+    """The words as argparse takes them: `--dry_run` as `--dry-run`, `--json=false` left out."""
     plain = []
     for word in words:
         name, equals, value = word.partition("=")
@@ -142,7 +143,7 @@ def _respelled(words: list[str], options: dict[str, Argument]) -> list[str]:
     return plain
 
 
-def _placed(words: list[str], places: list[Argument]) -> list[object]:
+def _convert_positionals(words: list[str], places: list[Argument]) -> list[object]:
     if places and places[-1].is_repeated:
         places = places + [places[-1]] * (len(words) - len(places))
     if extra := words[len(places) :]:
@@ -154,7 +155,7 @@ def _placed(words: list[str], places: list[Argument]) -> list[object]:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about a word that is not known."""
+    """A "did you mean" to end the message about an unknown word. Empty if none is close."""
     from difflib import get_close_matches
 
     near = get_close_matches(word, list(known), 1)

@@ -1,4 +1,7 @@
-"""`gatewayd start` and `restart`: bringing up one daemon in the background, however many ask."""
+"""`gatewayd start` and `restart`, which bring up the daemon in the background.
+
+However many commands try at once, only one daemon is started.
+"""
 
 import os
 import select
@@ -31,10 +34,10 @@ from gateway.system.programs import Programs
 from gateway.system.writable_places import WritablePlaces
 
 START_SECONDS = 120
-_OTHERS_START_SECONDS = 20  # For a daemon that something else is starting or stopping.
+_OTHER_DAEMON_SECONDS = 20  # For a daemon that something else is starting or stopping.
 _APPEAR_SECONDS = 5  # For a unit that does not report when it is ready.
 # Git sets these for a hook. In a daemon that a hook started, they would reach every later pane.
-_OF_A_GIT_HOOK = frozenset(
+_GIT_HOOK_VARIABLES = frozenset(
     [
         "GIT_AUTHOR_DATE",
         "GIT_AUTHOR_EMAIL",
@@ -59,11 +62,11 @@ def start(
     nebula_tcp: NebulaTcp = False,
     strict: Strict = False,
 ) -> None:
-    """Serve in the background. If a daemon is running already, it gets this workspace too."""
+    """Start the daemon in the background. If one is running already, add this workspace to it."""
     workspaces = [os.path.realpath(path) for path in workspace] or default_workspaces()
     admin, paths = AdminClient(), Paths()
     wanted = Launched(str(config.resolve()) if config else None, nebula_tcp, strict).arguments()
-    with sole_starter(paths):
+    with startup_lock(paths):
         if not is_serving(paths):
             spawn(paths, [*(f"--workspace={path}" for path in workspaces), *wanted])
         else:
@@ -93,7 +96,7 @@ def restart() -> None:
     )
     if launched.by_systemd:
         os.execv(systemctl(paths), ["systemctl", "--user", "restart", "gatewayd"])
-    with sole_starter(paths):  # Or a first use in between would start one without the options.
+    with startup_lock(paths):  # Or a first use in between would start one without the options.
         stop()
         if not is_serving(paths):
             spawn(paths, launched.arguments())
@@ -101,7 +104,7 @@ def restart() -> None:
 
 
 def _require_no_options(pid: int, cause: NotRunning) -> None:
-    """A daemon that cannot be asked for its options must not come back without them."""
+    """Refuse to restart a daemon that has options and does not answer: they would be lost."""
     words = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
     if any(word.startswith((b"--config", b"--strict", b"--nebula-tcp")) for word in words):
         message = f"gatewayd (pid {pid}) does not answer; run `gatewayd stop`, and start it again"
@@ -109,26 +112,29 @@ def _require_no_options(pid: int, cause: NotRunning) -> None:
 
 
 @contextmanager
-def sole_starter(paths: Paths) -> Iterator[None]:
-    """Other commands wait at this block, and then find what was done in it."""
+def startup_lock(paths: Paths) -> Iterator[None]:
+    """Hold the lock on starting a daemon. Other commands wait, and then find the daemon up."""
     make_private_directory(paths.state)
     with taking_turns(paths.state):
         yield
 
 
 def is_serving(paths: Paths, *, expected: bool = False) -> bool:
-    """It waits for a daemon that is on its way up or down, or is `expected` to be."""
+    """Whether a daemon answers.
+
+    This waits for one that is starting or stopping, or that is `expected` to start.
+    """
     began = time.monotonic()
     with inotify.Watch() as watch:
         watch.add(paths.state, inotify.APPEARED | inotify.CLOSED)
         while True:
             try:
-                AdminClient(timeout=_OTHERS_START_SECONDS).call("launched", {}, Launched)
+                AdminClient(timeout=_OTHER_DAEMON_SECONDS).call("launched", {}, Launched)
             except NotRunning:
                 waited = time.monotonic() - began
                 if not lock_holder(paths.state) and not (expected and waited < _APPEAR_SECONDS):
                     return False
-                if waited > _OTHERS_START_SECONDS:
+                if waited > _OTHER_DAEMON_SECONDS:
                     raise
                 watch.wait(1)  # A daemon of an earlier release touches nothing when it is ready.
             else:
@@ -140,7 +146,10 @@ def systemctl(paths: Paths) -> str:
 
 
 def start_service(paths: Paths) -> bool:
-    """Whether systemd brought it up. WSL and containers often have a unit and nothing to run it."""
+    """Start the systemd unit, and say whether the daemon came up.
+
+    WSL and containers often have a unit and no systemd to run it.
+    """
     with suppress(HostError, OSError, subprocess.SubprocessError):
         command = [systemctl(paths), "--user", "start", "gatewayd.service"]
         subprocess.run(
@@ -158,8 +167,9 @@ def spawn(paths: Paths, arguments: Sequence[str]) -> None:
     """Start `gatewayd ARGUMENTS`, and return when it is serving."""
     if GRANT_DIR_VARIABLE in os.environ:
         raise ClientError("owner_only", "gatewayd is not running, and a grant cannot start it")
-    errors, (ready, theirs) = paths.state / "stderr", os.pipe()
-    env = _for_the_daemon(os.environ) | {READY_VARIABLE: str(theirs)}
+    errors = paths.state / "stderr"
+    ready, theirs = os.pipe()
+    env = _daemon_environment(os.environ) | {READY_VARIABLE: str(theirs)}
     if paths.home:  # It may have been given as a relative path.
         env["GATEWAYD_HOME"] = str(paths.home)
     with errors.open("wb") as output:
@@ -172,7 +182,7 @@ def spawn(paths: Paths, arguments: Sequence[str]) -> None:
             env=env,
             pass_fds=[theirs],
             start_new_session=True,
-            preexec_fn=_leave_to_a_child,
+            preexec_fn=_fork_and_exit_parent,
         )
     os.close(theirs)
     with open(ready, "rb", buffering=0) as pipe:
@@ -183,14 +193,14 @@ def spawn(paths: Paths, arguments: Sequence[str]) -> None:
             raise ClientError("not_started", said or "the daemon was killed as it started")
 
 
-def _leave_to_a_child() -> None:
-    """So the daemon is no descendant of this command, and is not ended along with it."""
+def _fork_and_exit_parent() -> None:
+    """Fork, so that the daemon is no descendant of this command and does not end with it."""
     if os.fork():
         os._exit(0)
 
 
-def _for_the_daemon(environ: Mapping[str, str]) -> dict[str, str]:
+def _daemon_environment(environ: Mapping[str, str]) -> dict[str, str]:
     unwanted = {GRANT_KEY_VARIABLE, "NOTIFY_SOCKET"}
     if "GIT_EXEC_PATH" in environ:  # Git sets it for all that it runs.
-        unwanted |= _OF_A_GIT_HOOK
+        unwanted |= _GIT_HOOK_VARIABLES
     return {name: value for name, value in environ.items() if name not in unwanted}

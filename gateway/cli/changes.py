@@ -1,4 +1,4 @@
-"""Putting changes into words, and asking before one is made."""
+"""The text that describes changed files and commits, and the question before a change is made."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from gateway.services.history.views import Changes, CommitInfo, Diffstat, FileCh
 
 
 def summarize(stat: Diffstat | None) -> str | None:
-    """As `3 files +10 -2, 1 commit`."""
+    """A one-line summary, such as `3 files +10 -2, 1 commit`."""
     if stat is None:
         return None
     parts = []
@@ -22,14 +22,17 @@ def summarize(stat: Diffstat | None) -> str | None:
 
 
 def section(title: str, rows: Iterable[Sequence[object]]) -> list[str]:
-    """Indented, so that no name in it can pass for a line of a patch. Empty without rows."""
+    """The lines of a titled table, or none if there are no rows.
+
+    The rows are indented, so that no name in them can be mistaken for a line of a patch.
+    """
     cells = [[plain(cell) for cell in row] for row in rows]
     widths = [min(60, max(map(len, column))) for column in zip(*cells, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
     return [f"{title}:", *lines] if lines else []
 
 
-def noted(title: str, paths: Iterable[Noted]) -> list[str]:
+def noted_section(title: str, paths: Iterable[Noted]) -> list[str]:
     return section(title, ((each.path, each.why) for each in paths))
 
 
@@ -37,7 +40,7 @@ def describe_files(
     flagged: list[Noted], commits: list[CommitInfo], files: list[FileChange], stat: Diffstat
 ) -> list[str]:
     return [
-        *noted("Could run on the host later", flagged),
+        *noted_section("Could run on the host later", flagged),
         *section("Commits", ((commit.id[:10], commit.subject) for commit in commits)),
         *section(summarize(stat) or "", map(_file_row, files)),
     ]
@@ -48,16 +51,16 @@ def _file_row(file: FileChange) -> tuple[str, str, str]:
     return file.status, file.path, f"{lines} ({file.mode})" if file.mode else lines
 
 
-def describe(changes: Changes) -> list[str]:
+def describe_changes(changes: Changes) -> list[str]:
     return [
         *describe_files(changes.flagged, changes.commits, changes.files, changes.diffstat),
         *([f"HEAD: {plain(changes.head)}"] if changes.head else []),
-        *noted("In no checkpoint", changes.not_saved),
+        *noted_section("In no checkpoint", changes.not_saved),
     ]
 
 
 def confirm(question: str) -> None:
-    """Anything but a yes, such as the end of the input, is a refusal."""
+    """Ask a question, and raise unless the answer is yes. The end of the input counts as no."""
     sys.stdout.flush()
     print(f"{plain(question)} [y/N] ", end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline()
@@ -67,6 +70,7 @@ def confirm(question: str) -> None:
         raise ClientError("not_confirmed", "nothing was changed. `--yes` does it without asking")
 
 
-def show(lines: Iterable[str], *, beside_json: bool = False) -> None:
+def print_lines(lines: Iterable[str], *, beside_json: bool = False) -> None:
+    """Print the lines; to stderr if they go beside JSON, which then has stdout to itself."""
     for line in lines:
         print(line, file=sys.stderr if beside_json else sys.stdout)

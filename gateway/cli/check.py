@@ -1,4 +1,4 @@
-"""`gatewayd check`."""
+"""`gatewayd check`, and the text in which a verdict is printed."""
 
 import os
 import sys
@@ -9,9 +9,9 @@ from gateway.cli.options import Json, Workspace
 from gateway.cli.output import (
     complain,
     counted,
+    ignoring_broken_pipe,
     plain,
     print_json,
-    until_the_reader_leaves,
     working,
 )
 from gateway.client import AdminClient, ClientError
@@ -32,15 +32,18 @@ def check(
     workspace: Workspace = ".",
     json: Json = False,
 ) -> int:
-    """Check what the uncommitted changes introduce. Exits 0 allow, 1 deny, 3 indeterminate.
+    """Check what the uncommitted changes introduce.
+
+    Exits with 0 for allow, 1 for deny, and 3 for indeterminate.
 
     Args:
-        staged: Judge the index, as a pre-commit hook should.
-        base: Also judge the commits made since parting from this branch, tag or commit.
+        staged: Check the Git index instead of the files, as a pre-commit hook should.
+        base: Also check the commits made since branching off this branch, tag or commit.
         fix: First apply the providers' fixes to the files with findings. It stages nothing.
     """
     params = {"staged": staged, "fix": fix, "index_file": _hook_index() if staged else None}
-    params |= {} if base is None else {"base": base}
+    if base is not None:
+        params["base"] = base
 
     def call() -> dict[str, Any]:
         with working("checking"):
@@ -57,26 +60,35 @@ def check(
         return _STATUS["indeterminate"]
     verdict = checked["verdict"]
     for path in checked["fixed"]:
-        complain(f"fixed {path}" + "; stage it again" * staged)
+        complain(f"fixed {path}; stage it again" if staged else f"fixed {path}")
     if checked["not_fixed_because"]:
         complain(f"nothing was fixed: {checked['not_fixed_because']}")
-    for line in [] if json else describe_coverage(verdict):
-        print(plain(line), file=sys.stderr)
-    with until_the_reader_leaves():
-        print_json(verdict) if json else print(plain(describe(verdict), keep="\n"))
+    if not json:
+        for line in describe_coverage(verdict):
+            print(plain(line), file=sys.stderr)
+    with ignoring_broken_pipe():
+        if json:
+            print_json(verdict)
+        else:
+            print(plain(describe(verdict), keep="\n"))
     return _STATUS[verdict["decision"]]
 
 
 def _hook_index() -> str | None:
-    """In a hook Git names the index that it is about to commit, from the top of the checkout."""
-    index, here = os.environ.get("GIT_INDEX_FILE"), os.getcwd()
+    """The index that Git is about to commit, if we run in one of its hooks.
+
+    Git gives the path relative to the top of the checkout.
+    """
+    index = os.environ.get("GIT_INDEX_FILE")
+    here = os.getcwd()
     return os.path.join(layout.top_level(here) or here, index) if index else None
 
 
 def describe(verdict: dict[str, Any]) -> str:
     lines = []
     for finding in verdict["findings"]:
-        found, note = finding["diagnostic"], " (advisory)" * (finding["disposition"] == "advisory")
+        found = finding["diagnostic"]
+        note = " (advisory)" if finding["disposition"] == "advisory" else ""
         start = found["location"].get("range", {}).get("start", {"line": 0, "char": 0})
         place = f"{found['location']['path']}:{start['line'] + 1}:{start['char'] + 1}"
         lines.append(f"{place}: {found['severity']}: {found['message']} [{found['code']}]{note}")
@@ -88,16 +100,16 @@ def describe(verdict: dict[str, Any]) -> str:
 
 
 def describe_coverage(verdict: dict[str, Any]) -> list[str]:
-    """What was checked and by what, and what was not."""
+    """Lines that say which provider checked which files, and which files nothing checked."""
     checked = verdict.get("checked", {})  # A daemon of an earlier release does not say.
-    lines = [f"{name} checked {_some(paths)}" for name, paths in checked.items() if paths]
+    lines = [f"{name} checked {_first_few(paths)}" for name, paths in checked.items() if paths]
     if verdict.get("unchecked"):
-        lines.append(f"nothing checked {_some(verdict['unchecked'])}")
+        lines.append(f"nothing checked {_first_few(verdict['unchecked'])}")
     if withheld := verdict.get("withheld"):
         lines.append(f"nothing checked {counted(withheld, 'files')} that this grant may not read")
     return lines or (["no changed file to check"] if "checked" in verdict else [])
 
 
-def _some(paths: list[str]) -> str:
+def _first_few(paths: list[str]) -> str:
     more = len(paths) - _NAMED_FILES
     return ", ".join(paths[:_NAMED_FILES]) + (f" and {more} more (see --json)" if more > 0 else "")

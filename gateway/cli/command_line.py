@@ -1,4 +1,4 @@
-"""Finding the command that the words name, running it, and making an exit status of its end."""
+"""The command line's main routine: it finds the command, runs it, and sets the exit status."""
 
 import gc
 import io
@@ -11,7 +11,7 @@ from gateway import __version__
 from gateway.cli import arguments
 from gateway.cli.arguments import UsageError
 from gateway.cli.commands import COMMANDS, SERVE, load
-from gateway.cli.output import complain, until_the_reader_leaves
+from gateway.cli.output import complain, ignoring_broken_pipe
 from gateway.client import ClientError
 from gateway.core.errors import InternalError, explain
 
@@ -24,7 +24,7 @@ def run_and_exit() -> NoReturn:
     names, words = _split_off_names(sys.argv[1:])
     status = 0
     try:
-        with until_the_reader_leaves():
+        with ignoring_broken_pipe():
             status = _run(names, words) or 0
     except UsageError as error:
         complain(f"{error}\nTry `{' '.join(['gatewayd', *names])} --help`.")
@@ -49,7 +49,7 @@ def run_and_exit() -> NoReturn:
 
 
 def _exit(status: int) -> NoReturn:
-    """Without Python's teardown, which crashes while a thread is loading the embedding model."""
+    """Exit without Python's teardown, which crashes while a thread loads the embedding model."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, AttributeError):  # It may be full, or closed.
             stream.flush()

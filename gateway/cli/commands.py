@@ -8,7 +8,7 @@ Function = Callable[..., int | None]
 
 
 class Command(NamedTuple):
-    """One word after `gatewayd`. Its summary is here so that `--help` loads no command."""
+    """A top-level command. Its summary is here so that `gatewayd --help` need load no command."""
 
     name: str
     target: str | Mapping[str, str]  # Or the target of each subcommand.
@@ -66,8 +66,8 @@ SECTIONS = {
         Command("start", "background:start", "Serve in the background."),
         Command("status", "daemon:status", "Show the sockets, workspaces and grants."),
         Command("stop", "daemon:stop", "Stop the daemon. Panes keep running."),
-        Command("restart", "background:restart", "Stop it, and start it again as it was started."),
-        Command("reload", "daemon:reload", "Have it read its config again."),
+        Command("restart", "background:restart", "Restart the daemon with the same options."),
+        Command("reload", "daemon:reload", "Have the daemon read its config again."),
         Command("workspace", _WORKSPACE, "Add, list or remove the directories that are served."),
         Command("config", _CONFIG, "Show or check the config."),
         Command("service", _SERVICE, "Install the systemd user unit."),
@@ -81,7 +81,7 @@ SECTIONS = {
     ],
     "Network": [
         Command("allow", "network:allow", "Let a live grant reach a host."),
-        Command("deny", "network:deny", "Refuse a grant a host, or take one back."),
+        Command("deny", "network:deny", "Stop a grant from reaching a host."),
         Command("hosts", "network:hosts", "List the allowed hosts and the open questions."),
         Command("keys", "network:keys", "List the hidden keys, or supply lost ones."),
         Command("publish", "network:publish", "Offer a sandbox's server on the host's 127.0.0.1."),
@@ -98,14 +98,14 @@ SECTIONS = {
     ],
     "Review": [
         Command("diff", "history:diff", "Show what a grant or an agent has changed."),
-        Command("undo", "history:undo", "Take back its last turn or run."),
+        Command("undo", "history:undo", "Take back an agent's last turn, or a run."),
         Command("checkpoints", "history:checkpoints", "List the moments that undo can go back to."),
     ],
     "Insight": [
         Command("watch", "watch:watch", "A live view of agents, grants and denials."),
         Command("logs", "logs:logs", "Print, filter or follow the log."),
         Command("why", "why:why", "Name the rule that allows or denies something."),
-        Command("doctor", "doctor:doctor", "Try what gatewayd needs, and say how to mend it."),
+        Command("doctor", "doctor:doctor", "Test what gatewayd needs, and suggest fixes."),
         Command("smoke", "smoke:smoke", "Exercise every socket of the running daemon."),
         Command("validate", "validate.command:validate", "Say why a frame breaks its schema."),
         Command("schema", "validate.command:schema", "Print a JSON Schema."),

@@ -1,4 +1,4 @@
-"""`gatewayd config`."""
+"""`gatewayd config`: showing and checking the config file."""
 
 import os
 from contextlib import suppress
@@ -21,13 +21,25 @@ from gateway.system.writable_places import WritablePlaces
 _SECONDS = 5
 
 
-def named_file(given: Path | None) -> Path | None:
-    """The one given, else the one that the running daemon was given. None means the usual one."""
+def chosen_config_file(given: Path | None) -> Path | None:
+    """The config file `given`, or else the running daemon's. None means the usual file."""
     if given is None:
         with suppress(ClientError):
             launched = AdminClient(timeout=_SECONDS).call("launched", {}, Launched)
             return Path(launched.config_file) if launched.config_file else None
     return given
+
+
+def _load(given: Path | None) -> tuple[Path, Config]:
+    file = chosen_config_file(given)
+    path = file or Paths().config_file
+    return path, load_config(path, required=bool(file))
+
+
+def load_writable_places(paths: Paths) -> WritablePlaces:
+    """The record of where agents can write, or an empty one if its file cannot be read."""
+    is_readable = os.access(paths.writable_places, os.R_OK)
+    return WritablePlaces(paths.writable_places if is_readable else Path(os.devnull))
 
 
 def _without_nulls(value: Any) -> Any:
@@ -37,10 +49,12 @@ def _without_nulls(value: Any) -> Any:
 
 
 def show(file: Path | None = None, /, *, json: Json = False) -> None:
-    """Print every setting, with the defaults filled in."""
-    file = named_file(file)
-    path = file or Paths().config_file
-    config = load_config(path, required=bool(file))
+    """Print every setting, with the defaults filled in.
+
+    Args:
+        file: The TOML file. By default, the running daemon's, or else the usual one.
+    """
+    path, config = _load(file)
     if json:
         print_json(config)
     else:
@@ -49,7 +63,7 @@ def show(file: Path | None = None, /, *, json: Json = False) -> None:
 
 
 def _warn_of_unknown_kinds(config: Config) -> None:
-    """No reason to refuse the file: such an entry only allows less than was meant."""
+    """Warn of unknown `agent_kinds`. They are no error: they only allow less than was meant."""
     for name, profile in config.profiles.items():
         for kind in sorted(set(profile.agent_kinds or ()) - config.kinds.keys()):
             complain(
@@ -61,8 +75,7 @@ def _warn_of_unknown_kinds(config: Config) -> None:
 def dropped_mounts(config: Config) -> list[str]:
     """A line for each entry of a provider's `mounts` that its sandbox would not get."""
     paths, lines = Paths(), []
-    is_readable = os.access(paths.writable_places, os.R_OK)
-    writable = WritablePlaces(paths.writable_places if is_readable else Path(os.devnull))
+    writable = load_writable_places(paths)
     closed = [*paths.own, *map(os.path.expanduser, config.workspaces)]
     closed += filter(None, [layout.top_level(os.getcwd())])
     with suppress(ClientError):
@@ -75,10 +88,12 @@ def dropped_mounts(config: Config) -> list[str]:
 
 
 def check(file: Path | None = None, /) -> None:
-    """Fail, naming the key, if the config has a mistake."""
-    file = named_file(file)
-    path = file or Paths().config_file
-    config = load_config(path, required=bool(file))
+    """Check the config file. If it has a mistake, fail and name the key.
+
+    Args:
+        file: The TOML file. By default, the running daemon's, or else the usual one.
+    """
+    path, config = _load(file)
     _warn_of_unknown_kinds(config)
     for line in dropped_mounts(config):
         complain(line)

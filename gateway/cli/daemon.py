@@ -1,4 +1,4 @@
-"""Commands about the running daemon."""
+"""`gatewayd status`, `stop` and `reload`: the commands that act on the running daemon."""
 
 import os
 import signal

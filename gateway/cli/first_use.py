@@ -1,4 +1,4 @@
-"""Starting the daemon, and adding the repository, for a command that finds either missing."""
+"""Setup on first use: a command starts the daemon, and adds its workspace, if either is missing."""
 
 import os
 import stat
@@ -19,20 +19,20 @@ T = TypeVar("T")
 
 
 def on_first_use(workspace: str, call: Callable[[], T]) -> T:
-    """The result of `call`, which is made again if the daemon or the workspace was missing."""
+    """Return `call()`. If the daemon or the workspace is missing, set that up and call again."""
     try:
         return call()
     except ClientError as error:
         was_running = not isinstance(error, NotRunning)
         is_missing = not was_running or error.code == "unknown_workspace"
-        if not is_missing or is_inside_a_grant() or not _is_turned_on():
+        if not is_missing or is_inside_a_grant() or not _is_autostart_on():
             raise
     _set_up(workspace, was_running=was_running)
     return call()
 
 
-def _options() -> Launched:
-    """Those of the running daemon, or else of the last one."""
+def _daemon_options() -> Launched:
+    """The options of the running daemon, or else those that the last one was started with."""
     with suppress(ClientError):
         return AdminClient().call("launched", {}, Launched)
     with suppress(FileNotFoundError, NotADirectoryError):
@@ -40,10 +40,10 @@ def _options() -> Launched:
     return Launched(None, nebula_tcp=False, strict=False)
 
 
-def _is_turned_on() -> bool:
+def _is_autostart_on() -> bool:
     from gateway.core.config_file import load_config
 
-    named = _options().config_file
+    named = _daemon_options().config_file
     return load_config(Path(named or Paths().config_file), required=bool(named)).daemon.autostart
 
 
@@ -51,7 +51,7 @@ def _set_up(workspace: str, *, was_running: bool) -> None:
     from gateway.cli import background
 
     paths, done = Paths(), []
-    with background.sole_starter(paths):
+    with background.startup_lock(paths):
         try:
             if not background.is_serving(paths):
                 done.append(_start(paths))
@@ -63,25 +63,27 @@ def _set_up(workspace: str, *, was_running: bool) -> None:
 
 
 def _start(paths: Paths) -> str:
-    """Returns what was done, in words."""
+    """Start the daemon, through systemd if it is installed there. Returns a line for the user."""
     from gateway.cli import background, service
 
-    arguments = _options().arguments()
+    arguments = _daemon_options().arguments()
     has_service = not arguments and service.is_installed_for(paths)
     if has_service and background.start_service(paths):
         return "started the user service"
     background.spawn(paths, arguments)
     if has_service:
         return "started the daemon, since the user service would not start"
-    return (
-        f"started the daemon, with {' '.join(arguments)} as before"
-        if arguments
-        else "started the daemon"
-    )
+    if arguments:
+        return f"started the daemon, with {' '.join(arguments)} as before"
+    return "started the daemon"
 
 
 def _add_if_missing(workspace: str, paths: Paths, *, was_running: bool) -> str | None:
-    """A new directory at a workspace's path is added only as `gatewayd start` there would."""
+    """Add the workspace unless it is served.
+
+    Returns a line for the user if it was added. A new directory at an old workspace's path is added
+    only along with starting the daemon, as `gatewayd start` there would add it.
+    """
     from gateway.cli.workspaces import describe_added
 
     admin = AdminClient(workspace)
@@ -94,14 +96,19 @@ def _add_if_missing(workspace: str, paths: Paths, *, was_running: bool) -> str |
     else:
         return None
     added = admin.call("workspace.add", _project_at(workspace, paths), WorkspaceInfo)
-    return describe_added(added) + " anew, which ends its old grants" * is_replaced
+    return describe_added(added) + (" anew, which ends its old grants" if is_replaced else "")
 
 
 def _project_at(workspace: str, paths: Paths) -> dict[str, object]:
-    """What to add. A sandbox sees all of its workspace, so a wider folder must be named."""
+    """The parameters of `workspace.add` for the project that `workspace` is in.
+
+    A sandbox sees all of its workspace, so a folder that may hold more than one project is refused
+    unless the user names it.
+    """
     from gateway.services.repo.layout import main_checkout, top_level
 
-    here, home = os.path.realpath(workspace), Path.home().resolve()
+    here = os.path.realpath(workspace)
+    home = Path.home().resolve()
     found = next(iter(default_workspaces(here)), None)
     if workspace != ".":
         return {"path": found or here}
@@ -121,7 +128,7 @@ def _project_at(workspace: str, paths: Paths) -> dict[str, object]:
 
 
 def _is_shared(folder: str) -> bool:
-    """As /tmp and /usr/bin are."""
+    """Whether the folder is another user's or is open to all, as /usr/bin and /tmp are."""
     found = os.stat(folder)
     return found.st_uid != os.geteuid() or bool(found.st_mode & stat.S_ISVTX)
 

@@ -1,4 +1,4 @@
-"""Commands that make and end grants."""
+"""`gatewayd grant`, `grants`, `amend` and `revoke`."""
 
 import os
 import time
@@ -16,8 +16,8 @@ from gateway.cli.options import (
     Ttl,
     Workspace,
     WriteGlobs,
-    extras,
-    seconds,
+    extras_params,
+    ttl_seconds,
 )
 from gateway.cli.output import complain, counted, print_json, print_table, say
 from gateway.client import AdminClient, ClientError, NotRunning
@@ -49,17 +49,17 @@ def grant(
     """Make a grant and print its credentials. Granting a name again ends the earlier grant.
 
     Args:
-        name: What the log and `revoke` call it.
+        name: The name by which the log and `revoke` know the grant.
         pi_host: The `hostInstanceId` of the Pi Daemon that will bind.
         replace: End the earlier grant even if it has live panes.
     """
     params = {
         "name": name,
         **({} if profile is None else {"profile": profile}),
-        **extras(allow_secret, mount, host, publish),
+        **extras_params(allow_secret, mount, host, publish),
         "read": read,
         "write": write,
-        "ttl_seconds": None if ttl is None else seconds(ttl),
+        "ttl_seconds": ttl_seconds(ttl),
         "pi_host": pi_host,
         "replace": replace,
     }
@@ -82,7 +82,10 @@ def grant(
 def grants(*, json: Json = False) -> None:
     """List the live grants of every workspace."""
     found = AdminClient().status().grants
-    print_json(found) if json else print_grants(found)
+    if json:
+        print_json(found)
+    else:
+        print_grants(found)
 
 
 def amend(
@@ -99,7 +102,7 @@ def amend(
     Args:
         name: The grant's name.
         read: Its new read globs, in place of those that it has. Repeatable.
-        write: Its new write globs, likewise.
+        write: Its new write globs, in place of those that it has. Repeatable.
     """
     if not read and not write:
         raise invalid_params("give `--read` or `--write`")
@@ -135,9 +138,9 @@ def revoke(
 
     Args:
         name: The grant's name.
-        all: Every grant but the owners', in every workspace unless `--workspace` names one.
-            Alone, it works without a daemon too.
-        forget: Also withdraw the memories that they wrote. `memory restore` brings them back.
+        all: End every grant but the owners', in every workspace unless `--workspace` names one.
+            Without other options, this also works when no daemon is running.
+        forget: Also withdraw the memories that the grants wrote. `memory restore` brings them back.
         workspace: A directory in the workspace. By default, the current one.
     """
     if all == (name is not None):
@@ -174,13 +177,11 @@ def revoke(
 
 
 def _revoke_all(workspace: str | None, forget: bool) -> list[Revoked]:
-    """Side by side: one that fails, or is slow to end, spares no other."""
+    """Revoke the caller's children concurrently, so that a slow or failing one spares no other."""
     from concurrent.futures import ThreadPoolExecutor
 
-    try:
-        status = AdminClient(
-            timeout=_ANSWER_SECONDS
-        ).status()  # A daemon of an earlier release knows only this.
+    try:  # `status` comes first, since a daemon of an earlier release has no `revoke.targets`.
+        status = AdminClient(timeout=_ANSWER_SECONDS).status()
     except ClientError as error:
         if error.code != "log_unavailable":
             raise

@@ -31,7 +31,11 @@ def describe(names: list[str], target: str | Mapping[str, str]) -> str:
 
 
 def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
-    """Print the completion script. Save it where your shell looks for those."""
+    """Print the shell's completion script. Save it where your shell looks for completions.
+
+    Args:
+        shell: The shell to print the script for.
+    """
     import shtab
 
     parser = argparse.ArgumentParser("gatewayd")
@@ -49,6 +53,7 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
 
 
 def _declare(parser: argparse.ArgumentParser, target: str) -> None:
+    """Give `parser` the description and arguments of a command's function."""
     function = load(target)
     description, _, documented = (inspect.getdoc(function) or "").partition("\nArgs:")
     parser.description = description
@@ -57,7 +62,9 @@ def _declare(parser: argparse.ArgumentParser, target: str) -> None:
         text = (helps.get(argument.name) or argument.details.help).replace("%", "%%")
         choices = argument.choices or None
         if not argument.is_option:
-            count = "*" if argument.is_repeated else None if argument.is_required else "?"
+            count = None if argument.is_required else "?"
+            if argument.is_repeated:
+                count = "*"
             label = None if choices else argument.label
             parser.add_argument(
                 argument.name, metavar=label, nargs=count, choices=choices, help=text
@@ -70,7 +77,7 @@ def _declare(parser: argparse.ArgumentParser, target: str) -> None:
 
 
 def _summary(target: str) -> str:
-    """The first sentence of its docstring."""
+    """The first sentence of a command's docstring."""
     return re.split(r"(?<=\.)\s", inspect.getdoc(load(target)) or "")[0]
 
 

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import msgspec
 
-from gateway.cli.changes import confirm, describe, section, show, summarize
+from gateway.cli.changes import confirm, describe_changes, print_lines, section, summarize
 from gateway.cli.first_use import on_first_use
 from gateway.cli.logs import local_time
-from gateway.cli.options import Json, Workspace, Yes, located
+from gateway.cli.options import Json, Workspace, Yes, resolve_path
 from gateway.cli.output import complain, counted, plain, print_json, print_table, say, working
 from gateway.client import AdminClient
 from gateway.core.text import listed
@@ -20,8 +20,11 @@ T = TypeVar("T")
 _MAX_SHOWN = 200  # Of each list. `--json` has them all.
 
 
-def ask(workspace: str, method: str, params: dict[str, object], result: type[T]) -> T:
-    """It starts the daemon if need be: after a reboot there is still something to undo."""
+def call_daemon(workspace: str, method: str, params: dict[str, object], result: type[T]) -> T:
+    """Call an admin method without a timeout, showing the time that it takes.
+
+    This starts the daemon if need be: after a reboot there is still something to undo.
+    """
     admin = AdminClient(workspace, timeout=None)
 
     def call() -> T:
@@ -37,9 +40,9 @@ def checkpoints(
     """List the checkpoints, oldest first, each with what changed since the one before.
 
     Args:
-        name: Only those of this grant or agent, live or ended.
+        name: List only the checkpoints of this grant or agent, whether live or ended.
     """
-    found = ask(workspace, "checkpoints", {"name": name}, list[CheckpointInfo])
+    found = call_daemon(workspace, "checkpoints", {"name": name}, list[CheckpointInfo])
     if json:
         print_json(found)
         return
@@ -54,7 +57,7 @@ def checkpoints(
 
 def _absolute(workspace: str, paths: Sequence[str]) -> list[str]:
     admin = AdminClient(workspace)
-    return on_first_use(workspace, lambda: [located(admin, path) for path in paths])
+    return on_first_use(workspace, lambda: [resolve_path(admin, path) for path in paths])
 
 
 def diff(
@@ -68,26 +71,28 @@ def diff(
 ) -> None:
     """Show what a grant or an agent has changed since it started, committed or not.
 
-    What could run on the host later comes first. In a pipe it is a patch that `git apply` takes.
+    Files that could run on the host later are listed first. When piped, the output is a patch that
+    `git apply` takes.
 
     Args:
-        name: Its name, live or ended.
+        name: The name of the grant or agent, whether it is live or has ended.
         paths: Only these files and folders.
         turn: Only what changed in this turn.
-        stat: Only the lists, and no patch.
+        stat: Print only the lists of files and commits, and no patch.
     """
     is_for_a_person = json or sys.stdout.isatty()
-    patch = None if stat else "text" if is_for_a_person else "binary"
+    patch_format = "text" if is_for_a_person else "binary"
+    patch = None if stat else patch_format
     params = {"name": name, "turn": turn, "paths": _absolute(workspace, paths), "patch": patch}
-    found = ask(workspace, "diff", dict(params), Diff)
+    found = call_daemon(workspace, "diff", dict(params), Diff)
     text = None if found.patch is None else found.patch.decode(errors="replace")
     if json:
         print_json(msgspec.structs.asdict(found) | {"patch": text})
         return
     if not found.is_whole:
         complain(f"its first checkpoints have gone, so this begins at checkpoint {found.since}")
-    lines = describe(found)
-    show(lines)
+    lines = describe_changes(found)
+    print_lines(lines)
     if not lines:
         complain("nothing has changed")
     if found.patch and text:
@@ -109,32 +114,32 @@ def undo(
     workspace: Workspace = ".",
     json: Json = False,
 ) -> int:
-    """Go back to before a grant's or an agent's last turn or run, with the branch and the index.
+    """Undo the last turn of an agent or the last run of a grant: files, branch and index.
 
-    It takes a checkpoint first, so it can itself be undone, with `--to`.
+    A checkpoint is taken first, so an undo can itself be undone, with `--to`.
 
     Args:
-        name: Its name, live or ended.
+        name: The name of the grant or agent, whether it is live or has ended.
         paths: Only these files and folders, and their entries in the index.
         to: Go back to this checkpoint instead.
-        force: Also put back what someone else has changed afterwards.
-        dry_run: Show the list, and change nothing.
+        force: Also undo files that someone else has changed since.
+        dry_run: List what would be undone, and change nothing.
     """
     params: dict[str, object] = {"name": name, "to": to, "force": force}
     params["paths"] = _absolute(workspace, paths)
-    done = ask(workspace, "undo", params | {"dry_run": dry_run or not yes}, Undo)
+    done = call_daemon(workspace, "undo", params | {"dry_run": dry_run or not yes}, Undo)
     must_ask = bool(done.changes) and not (yes or dry_run)
     if done.warning:
         complain(done.warning)
     if must_ask or not json:
-        show(_describe_undo(done), beside_json=json)
+        print_lines(_describe_undo(done), beside_json=json)
     if must_ask:
         confirm("Undo?")
-        done = ask(workspace, "undo", params | {"confirmed": done.digest}, Undo)
+        done = call_daemon(workspace, "undo", params | {"confirmed": done.digest}, Undo)
     if json:
         print_json(done)
     elif done.checkpoint:
-        show(_items("Failed", done.failed))
+        print_lines(_items("Failed", done.failed))
         back = f"gatewayd undo {shlex.quote(name)} --to {done.checkpoint}"
         count = counted(len(done.changes), "changes")
         say(f"{'partly ' if done.failed else ''}undone, with {count}. `{back}` takes that back")

@@ -1,4 +1,4 @@
-"""`gatewayd logs`."""
+"""`gatewayd logs`, and the one-line form in which an event is printed."""
 
 import os
 import sys
@@ -45,12 +45,13 @@ def logs(
 
     Args:
         follow: Go on printing events as they come.
-        lines: Only the last so many of the events that are there.
-        since: A duration such as `10m`, or a date and time such as `2030-01-31T09:00`.
-        grant: Only this grant's.
-        plane: Only this plane's requests.
-        denied: Only refusals by the core.
-        all: Also your own calls that changed nothing, such as `status`. `--json` has them too.
+        lines: Print only this many of the latest events, before any that `--follow` adds.
+        since: Start this long ago, as in `10m`, or at a time such as `2030-01-31T09:00`.
+        grant: Print only the events of the grant with this name.
+        plane: Print only the requests that came over this protocol.
+        denied: Print only the requests that were denied.
+        all: Also print your own calls that changed nothing, such as `status`. `--json` always has
+            them.
         summary: Count each grant's requests by outcome.
     """
     if follow and summary:

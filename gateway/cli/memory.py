@@ -1,4 +1,4 @@
-"""`gatewayd memory`."""
+"""`gatewayd memory`: storing, finding, forgetting, exporting and importing memories."""
 
 import os
 import sys
@@ -19,11 +19,15 @@ from gateway.services.memory.model import Kind, Mode
 
 Kinds = Annotated[tuple[Kind, ...], Parameter(help="Only this kind. Repeatable.")]
 Budget = Annotated[int, Parameter(help="The most tokens to print.")]
-Author = Annotated[str | None, Parameter(help="All that this grant wrote, with `--generation`.")]
+Author = Annotated[
+    str | None, Parameter(help="All the memories that this grant wrote. Needs `--generation`.")
+]
+Generation = Annotated[int | None, Parameter(help="Which generation of `--grant` wrote them.")]
 _BATCH_BYTES = 16 << 20
 
 
 def _call(workspace: str, method: str, **params: Any) -> Any:
+    """Call an admin method if its name starts with `memory.`, and otherwise an ee method."""
     try:
         msgspec.json.encode(params)
     except UnicodeEncodeError:
@@ -34,8 +38,11 @@ def _call(workspace: str, method: str, **params: Any) -> Any:
     return MemoryClient(on_first_use(workspace, admin.access).ee, "cli").call(method, **params)
 
 
-def _ranked(workspace: str, method: str, **params: Any) -> Any:
-    """A daemon that has just started is given a moment to load the embedding model."""
+def _call_with_model(workspace: str, method: str, **params: Any) -> Any:
+    """Call a method that ranks by meaning, and again if the embedding model was still loading.
+
+    That gives a daemon that has just started a moment to load the model.
+    """
     found = _call(workspace, method, **params)
     if found["mode"] != params.get("mode", "hybrid") and found["embeddings"] != "off":
         with suppress(ClientError):  # A daemon of an earlier release does not know the method.
@@ -46,13 +53,15 @@ def _ranked(workspace: str, method: str, **params: Any) -> Any:
     return found
 
 
-def _located(path: str, workspace: str) -> str:
+def _absolute(path: str, workspace: str) -> str:
     return os.path.join(os.path.realpath(workspace), path)
 
 
 def _print_memories(memories: list[dict[str, Any]]) -> None:
     for memory in memories:
-        about = "".join(f"  {a['path']}{' (stale)' * a['stale']}" for a in memory["anchors"])
+        about = "".join(
+            f"  {a['path']}{' (stale)' if a['stale'] else ''}" for a in memory["anchors"]
+        )
         say("{id}  {kind}  {grant}  {createdAt:.10}".format_map(memory) + about)
         say("    " + "\n    ".join(memory["content"].splitlines()))
 
@@ -83,7 +92,7 @@ def remember(
 
     Args:
         text: What to remember.
-        kind: By default `fact`. A `rule` reaches every agent, by its next turn.
+        kind: The kind of memory. By default `fact`. A `rule` reaches every agent by its next turn.
         tag: A label. Repeatable.
         anchor: A file or folder that it is about, as `PATH` or `PATH::SYMBOL`. Repeatable.
         supersedes: The id of a memory that this one replaces.
@@ -94,7 +103,7 @@ def remember(
         stored = _call(workspace, "write_journal", text=text, tags=tag)
     else:
         places = [given.partition("::") for given in anchor]
-        anchors = [{"path": _located(p, workspace), "symbol": s or None} for p, _, s in places]
+        anchors = [{"path": _absolute(p, workspace), "symbol": s or None} for p, _, s in places]
         stored = _call(
             workspace,
             "write",
@@ -106,7 +115,10 @@ def remember(
         )
     for path in stored.get("missingAnchors", ()):
         complain(f"it is stored, but its anchor {path} names no file or folder")
-    print_json(stored) if json else print(stored["id"])
+    if json:
+        print_json(stored)
+    else:
+        print(stored["id"])
 
 
 def search(
@@ -118,8 +130,15 @@ def search(
     workspace: Workspace = ".",
     json: Json = False,
 ) -> None:
-    """Find memories by their words and their meaning."""
-    found = _ranked(
+    """Find memories by their words and their meaning.
+
+    Args:
+        query: The words to search for.
+        limit: The most memories to print.
+        tag: Only the memories with this tag. Repeatable.
+        mode: How to rank them. By default `hybrid`, which is by both words and meaning.
+    """
+    found = _call_with_model(
         workspace, "search", query=" ".join(query), limit=limit, kinds=kind, tags=tag, mode=mode
     )
     if json:
@@ -139,8 +158,13 @@ def recall(
     workspace: Workspace = ".",
     json: Json = False,
 ) -> None:
-    """Print the memories anchored at these paths, at a folder above them, or at a symbol."""
-    paths = [_located(given, workspace) for given in path]
+    """Print the memories anchored at these paths, at a folder above them, or at a symbol.
+
+    Args:
+        path: The files or folders to recall memories about.
+        symbol: Also the memories that are anchored at this symbol. Repeatable.
+    """
+    paths = [_absolute(given, workspace) for given in path]
     _print_pack(
         _call(workspace, "recall", paths=paths, symbols=symbol, maxTokens=max_tokens), json=json
     )
@@ -155,10 +179,16 @@ def context(
     workspace: Workspace = ".",
     json: Json = False,
 ) -> None:
-    """Print the memories that are most useful for a task."""
-    paths = [_located(given, workspace) for given in path]
+    """Print the memories that are most useful for a task.
+
+    Args:
+        task: The task, in words.
+        path: A file or folder that the task touches. Repeatable.
+    """
+    paths = [_absolute(given, workspace) for given in path]
     _print_pack(
-        _ranked(workspace, "context", task=task, paths=paths, maxTokens=max_tokens), json=json
+        _call_with_model(workspace, "context", task=task, paths=paths, maxTokens=max_tokens),
+        json=json,
     )
 
 
@@ -170,9 +200,17 @@ def list_all(
     workspace: Workspace = ".",
     json: Json = False,
 ) -> None:
-    """List the newest memories or, with `--forgotten`, those that can be restored."""
+    """List the newest memories or, with `--forgotten`, those that can be restored.
+
+    Args:
+        limit: The most memories to print.
+        forgotten: List the forgotten memories instead.
+    """
     found = _call(workspace, "memory.list", limit=limit, kinds=kind, forgotten=forgotten)
-    print_json(found) if json else _print_memories(found)
+    if json:
+        print_json(found)
+    else:
+        _print_memories(found)
 
 
 def _mark(
@@ -187,28 +225,39 @@ def _mark(
         raise invalid_params("give memory ids, or `--grant NAME --generation N`")
     author = (grant, generation) if grant else None
     count = _call(workspace, "memory.mark", ids=ids, author=author, forget=done == "forgotten")
-    print_json({done: count}) if json else print(f"{count} {done}")
+    if json:
+        print_json({done: count})
+    else:
+        print(f"{count} {done}")
 
 
 def forget(
     *id: str,
     grant: Author = None,
-    generation: int | None = None,
+    generation: Generation = None,
     workspace: Workspace = ".",
     json: Json = False,
 ) -> None:
-    """Take memories out of all results. `restore` brings them back."""
+    """Take memories out of all results. `restore` brings them back.
+
+    Args:
+        id: The ids of the memories.
+    """
     _mark(id, grant, generation, workspace, json, "forgotten")
 
 
 def restore(
     *id: str,
     grant: Author = None,
-    generation: int | None = None,
+    generation: Generation = None,
     workspace: Workspace = ".",
     json: Json = False,
 ) -> None:
-    """Bring back memories that were forgotten, also by `revoke --forget`, or superseded."""
+    """Bring back memories that were forgotten, withdrawn by `revoke --forget`, or superseded.
+
+    Args:
+        id: The ids of the memories.
+    """
     _mark(id, grant, generation, workspace, json, "restored")
 
 
@@ -230,7 +279,11 @@ def import_(
     workspace: Workspace = ".",
     json: Json = False,
 ) -> None:
-    """Add the memories of a JSON Lines file, or of standard input. Known ones are passed over."""
+    """Add the memories in a JSON Lines file. Those that are known already are skipped.
+
+    Args:
+        file: The file, as `export` prints it. By default `-`, which is standard input.
+    """
     try:
         with open(sys.stdin.fileno() if file == "-" else file, encoding="utf-8-sig") as text:
             lines = read_lines(text)

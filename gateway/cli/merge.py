@@ -6,8 +6,15 @@ import msgspec
 
 from gateway.cli import check
 from gateway.cli.agent_log import contacts_of, describe_contacts
-from gateway.cli.changes import confirm, describe_files, noted, section, show, summarize
-from gateway.cli.history import ask
+from gateway.cli.changes import (
+    confirm,
+    describe_files,
+    noted_section,
+    print_lines,
+    section,
+    summarize,
+)
+from gateway.cli.history import call_daemon
 from gateway.cli.options import Json, Workspace, Yes
 from gateway.cli.output import complain, print_json, say
 from gateway.client import ClientError
@@ -31,16 +38,16 @@ def merge(
 
     Args:
         name: The agent's name.
-        squash: Make one commit of it.
-        allow_gitlinks: Merge although it adds, moves or removes a submodule.
+        squash: Merge the branch as a single commit.
+        allow_gitlinks: Merge even if the branch adds, moves or removes a submodule.
         skip_checks: Merge without asking the check providers.
     """
     params: dict[str, object] = {"name": name, "squash": squash}
     params |= {"allow_gitlinks": allow_gitlinks, "skip_checks": skip_checks}
-    plan = ask(workspace, "agent.merge", params | {"dry_run": True}, dict[str, Any])
+    plan = call_daemon(workspace, "agent.merge", params | {"dry_run": True}, dict[str, Any])
     plan["hosts"] = contacts_of(plan["workspace"], plan["name"], plan["started_at"])
     if not (json and yes):
-        show(_describe_merge(plan), beside_json=json)
+        print_lines(_describe_merge(plan), beside_json=json)
     if obstacle := plan["obstacle"]:
         if json:
             print_json(plan)
@@ -48,7 +55,7 @@ def merge(
     if not yes:
         confirm(f"Merge into {plan['into']}, and remove {name} with its worktree and branch?")
     params["confirmed"] = plan["onto"], plan["tip"]
-    done = ask(workspace, "agent.merge", params, dict[str, Any]) | {"hosts": plan["hosts"]}
+    done = call_daemon(workspace, "agent.merge", params, dict[str, Any]) | {"hosts": plan["hosts"]}
     if done["is_unsigned"]:
         complain("the commit is unsigned. `git commit --amend --no-edit` signs it")
     if json:
@@ -86,24 +93,28 @@ def discard(
         name: The agent's name.
     """
     if not yes:
-        plan = ask(workspace, "agent.discard", {"name": name, "dry_run": True}, dict[str, Any])
+        plan = call_daemon(
+            workspace, "agent.discard", {"name": name, "dry_run": True}, dict[str, Any]
+        )
         changes = summarize(msgspec.convert(plan["changes"], Summary | None))
         lines = [f"Its changes: {changes}"] if changes else []
-        show(lines + _lost("Would be lost", plan), beside_json=json)
+        print_lines(lines + _lost("Would be lost", plan), beside_json=json)
         branch = "" if plan["kept_because"] else f" and the branch {plan['branch']}"
         confirm(f"Stop {name}, and remove {plan['worktree']}{branch}?")
-    done = ask(workspace, "agent.discard", {"name": name}, dict[str, Any])
+    done = call_daemon(workspace, "agent.discard", {"name": name}, dict[str, Any])
     if json:
         print_json(done)
         return
-    show(_lost("Lost", done))
+    print_lines(_lost("Lost", done))
     _say_what_was_removed(done)
     if commit := done["uncommitted"]:
         say(f"{commit[:12]} has what it had not committed, on top of the rest")
 
 
 def _lost(title: str, done: dict[str, Any]) -> list[str]:
-    return noted(f"{title}, beside ignored files", msgspec.convert(done["lost"], list[Noted]))
+    return noted_section(
+        f"{title}, beside ignored files", msgspec.convert(done["lost"], list[Noted])
+    )
 
 
 def _say_what_was_removed(done: dict[str, Any]) -> None:

@@ -13,12 +13,15 @@ from gateway.planes.admin.wire import HostChange, NetworkStatus, Published
 def allow(
     name: str, host: str, /, *, always: bool = False, workspace: Workspace = ".", json: Json = False
 ) -> None:
-    """Let a live grant, and the agents that it starts, reach a host. Waiting connections go on.
+    """Let a live grant, and the agents that it starts, reach a host.
+
+    Connections that are waiting for this answer go ahead.
 
     Args:
         name: The grant's name.
         host: `HOST` or `*.DOMAIN`, for ports 80 and 443, or either with `:PORT`.
-        always: Remember it for every filtered grant of this workspace, also if this one has ended.
+        always: Remember the host for every filtered grant of this workspace, even if this grant has
+            ended.
     """
     params = {"name": name, "host": host, "always": always}
     admin = AdminClient(workspace)
@@ -29,12 +32,18 @@ def allow(
     if done.amended:
         say(f"{done.name} may reach {done.host}")
     if done.remembered:
-        undo = shlex.join(["gatewayd", "hosts", "--remove", done.host])
+        undo = _forget_command(done.host)
         say(f"{done.host} is remembered for this workspace; `{undo}` takes that back")
 
 
+def _forget_command(host: str) -> str:
+    return shlex.join(["gatewayd", "hosts", "--remove", host])
+
+
 def deny(name: str, host: str, /, *, workspace: Workspace = ".", json: Json = False) -> None:
-    """Refuse a grant a host from now on, without asking. Its open connections there are cut.
+    """Stop a grant from reaching a host, and from asking for it.
+
+    Its open connections to the host are cut.
 
     Args:
         name: The grant's name.
@@ -42,9 +51,12 @@ def deny(name: str, host: str, /, *, workspace: Workspace = ".", json: Json = Fa
     """
     params = {"name": name, "host": host}
     done = AdminClient(workspace).call_here("hosts.deny", params, HostChange)
-    print_json(done) if json else say(f"{done.name} may not reach {done.host}")
+    if json:
+        print_json(done)
+    else:
+        say(f"{done.name} may not reach {done.host}")
     if done.remembered:
-        undo = shlex.join(["gatewayd", "hosts", "--remove", done.host])
+        undo = _forget_command(done.host)
         complain(f"it is still remembered for the other grants; `{undo}` ends that")
 
 
@@ -54,10 +66,10 @@ def _status(workspace: str) -> NetworkStatus:
 
 
 def hosts(*, remove: str | None = None, workspace: Workspace = ".", json: Json = False) -> None:
-    """List the hosts that are remembered here, each filtered grant's, and the open questions.
+    """List the hosts remembered for this workspace, each filtered grant's, and open questions.
 
     Args:
-        remove: Forget one that `allow --always` remembered.
+        remove: Forget a host that `allow --always` remembered.
     """
     if remove is not None:
         admin = AdminClient(workspace)
@@ -82,7 +94,7 @@ def keys(*, supply: bool = False, workspace: Workspace = ".", json: Json = False
     """List the keys that are hidden from this workspace's grants. Exits with 1 if one is lost.
 
     Args:
-        supply: Give the daemon those that it lost in a restart, from this shell's variables.
+        supply: Give the daemon the keys that it lost in a restart, from this shell's variables.
     """
     found = _status(workspace).keys
     if supply:
@@ -108,7 +120,7 @@ def _publish(workspace: str, name: str, ports: Sequence[int], remove: bool) -> l
     return AdminClient(workspace).call_here("publish", params, list[Published])
 
 
-def _where(name: str, published: Published) -> str:
+def _describe_published(name: str, published: Published) -> str:
     return f"port {published.port} of {name} is at http://127.0.0.1:{published.host_port}"
 
 
@@ -125,20 +137,29 @@ def publish(
 
     Args:
         name: The grant's name.
-        port: Its port inside, where nothing need listen yet. By default, all that are listening.
-        remove: Stop offering that port, or all.
+        port: The server's port in the sandbox, where nothing need listen yet. By default, every
+            port that is listening.
+        remove: Stop offering that port or, if none is given, all of them.
     """
     found = _publish(workspace, name, [] if port is None else [port], remove)
     if json:
         print_json(found)
         return
     for each in found:
-        say(f"port {each.port} of {name} is no longer published" if remove else _where(name, each))
+        say(
+            f"port {each.port} of {name} is no longer published"
+            if remove
+            else _describe_published(name, each)
+        )
     if not found:
         say(f"{name} has nothing {'published' if remove else 'listening'}")
 
 
 def publish_at_launch(workspace: str, name: str, ports: Sequence[int]) -> None:
-    """For `--publish`. It speaks on stderr, which leaves stdout to the program or to JSON."""
-    for each in _publish(workspace, name, ports, remove=False) if ports else ():
-        complain(_where(name, each))
+    """Publish the ports of `--publish`.
+
+    This prints to stderr, which leaves stdout to the program or to JSON.
+    """
+    if ports:
+        for each in _publish(workspace, name, ports, remove=False):
+            complain(_describe_published(name, each))

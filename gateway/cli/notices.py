@@ -1,4 +1,4 @@
-"""Printing what the daemon has found in sandboxes while a command ran."""
+"""The notices that a command prints as it ends: what the daemon found in sandboxes meanwhile."""
 
 import os
 from collections.abc import Container
@@ -12,6 +12,7 @@ from gateway.system.paths import GRANT_DIR_VARIABLE
 def print_notices(
     since: float, root: str | None = None, *, wait_seconds: float = 0, but: Container[str] = ()
 ) -> None:
+    """Print the notices since a Unix time, leaving out those in `but`."""
     if GRANT_DIR_VARIABLE not in os.environ:  # They are the user's to read.
         params = {"since": since, "root": root, "wait_seconds": wait_seconds}
         with suppress(ClientError):  # The log has them too.

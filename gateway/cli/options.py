@@ -1,4 +1,4 @@
-"""Options that several commands take."""
+"""The options that several commands take, and the functions that read their values."""
 
 import os
 import re
@@ -54,7 +54,7 @@ _PART = r"(\d+(?:\.\d+)?)(ms|[smhdw]|$)"
 
 
 def seconds(duration: str) -> float:
-    """`8h`, `1h30m`, or a bare number of seconds."""
+    """The seconds in a duration such as `8h`, `1h30m`, or a bare number of seconds."""
     if not re.fullmatch(f"(?:{_PART})+", duration):
         raise invalid_params(f"{duration!r} is not a duration such as 90s, 30m, 8h or 2d")
     total = sum(float(number) * _UNITS[unit or "s"] for number, unit in re.findall(_PART, duration))
@@ -63,12 +63,16 @@ def seconds(duration: str) -> float:
     return total
 
 
+def ttl_seconds(ttl: str | None) -> float | None:
+    return None if ttl is None else seconds(ttl)
+
+
 def milliseconds(duration: str) -> int:
     return max(1, round(seconds(duration) * 1000))
 
 
 def refuse_stray_words(words: Sequence[str], *, needs_dashes: bool = False) -> None:
-    """`words` are meant to follow `--`. Any others may be a glob that the shell expanded."""
+    """Refuse any of `words` that stand before `--`: they may be a glob that the shell expanded."""
     if "--" not in sys.argv and not needs_dashes:
         return
     following = len(sys.argv) - sys.argv.index("--") - 1 if "--" in sys.argv else 0
@@ -80,12 +84,12 @@ def refuse_stray_words(words: Sequence[str], *, needs_dashes: bool = False) -> N
 
 
 def text_or_input(text: str) -> str:
-    """`-` stands for standard input."""
+    """The text itself or, if it is `-`, what standard input holds."""
     return sys.stdin.read(_MAX_INPUT_CHARACTERS).rstrip("\r\n") if text == "-" else text
 
 
 def environment() -> dict[str, str]:
-    """Ours, as far as JSON can carry it."""
+    """This process's environment, without the variables that are not UTF-8 and so not JSON."""
     return {k: v for k, v in os.environ.items() if readable(k + v) == k + v}
 
 
@@ -95,7 +99,7 @@ def checked_ports(ports: Sequence[int]) -> Sequence[int]:
     return ports
 
 
-def extras(
+def extras_params(
     allow_secrets: Sequence[str], mounts: Sequence[str], hosts: Sequence[str], ports: Sequence[int]
 ) -> dict[str, Sequence[object]]:
     """The parameters for `--allow-secret`, `--mount`, `--host` and `--publish`, where given."""
@@ -108,8 +112,11 @@ def extras(
     return {key: values for key, values in given.items() if values}
 
 
-def located(admin: AdminClient, given: str) -> str:
-    """Symlinks are followed on the way to the root, and not within it."""
+def resolve_path(admin: AdminClient, given: str) -> str:
+    """The absolute form of a path that the user gave.
+
+    Symlinks are followed on the way to the grant's root, and not within it.
+    """
     path = os.path.normpath(os.path.join(admin.directory, given))
     if os.path.realpath(path) != path:
         root = admin.access().root

@@ -1,4 +1,7 @@
-"""Printing. Text from clients and files passes through `plain`, so it cannot drive the terminal."""
+"""The commands' output functions.
+
+Text from clients and files passes through `plain`, so that it cannot drive the terminal.
+"""
 
 import os
 import re
@@ -19,10 +22,12 @@ def plain(text: object, *, keep: str = "") -> str:
 
 
 def say(text: str) -> None:
+    """Print a result to stdout."""
     print(plain(text, keep="\n\t"))
 
 
 def complain(message: str) -> None:
+    """Print an error, a warning or a notice to stderr."""
     print("gatewayd:", plain(message, keep="\n"), file=sys.stderr)
 
 
@@ -32,7 +37,10 @@ def show_progress(text: str) -> None:
 
 @contextmanager
 def working(on_what: str) -> Iterator[None]:
-    """Show on a terminal that the block goes on, once it has taken a second. It must not print."""
+    """Show the seconds that the block has taken, if stderr is a terminal.
+
+    The count appears after the first second. The block must not print.
+    """
     if not os.isatty(2):
         yield
         return
@@ -58,8 +66,11 @@ def working(on_what: str) -> Iterator[None]:
 
 
 @contextmanager
-def until_the_reader_leaves() -> Iterator[None]:
-    """A reader such as `head` ends the block, and leaves the exit status as it would have been."""
+def ignoring_broken_pipe() -> Iterator[None]:
+    """End the block quietly if its reader, such as `head`, closes the pipe.
+
+    The exit status stays what it would have been.
+    """
     try:
         yield
         sys.stdout.flush()
@@ -84,5 +95,6 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 
 
 def counted(count: int, plural: str) -> str:
+    """The count with its noun, such as `1 file` or `2 files`."""
     singular = plural[:-2] if plural.endswith("sses") else plural.removesuffix("s")
     return f"{count} {singular if count == 1 else plural}"

@@ -20,7 +20,7 @@ def attach(pane: str | None = None, /, *, workspace: Workspace = ".") -> NoRetur
     """Watch the panes in this terminal, and type in them. Ctrl-b d detaches.
 
     Args:
-        pane: The one to begin with: an agent's name, or a pane's id.
+        pane: The pane to show first: an agent's name, or a pane's id.
     """
     if not sys.stdin.isatty():
         raise ClientError("no_terminal", "attaching needs a terminal; try `gatewayd pane read`")
@@ -59,7 +59,10 @@ def new(
     directory = os.path.abspath(cwd or workspace)
     client = on_first_use(workspace, lambda: terminals(workspace))
     action = client.call("tab.new", cwd=directory, shell=shell)["action"]
-    print_json(action) if json else print(action["pane_id"])
+    if json:
+        print_json(action)
+    else:
+        print(action["pane_id"])
 
 
 def run(
@@ -76,13 +79,13 @@ def run(
     Args:
         pane: The pane's id.
         command: The command line.
-        show: Print what the pane shows of its output, as is done anyway on a terminal.
+        show: Print the command's output as the pane shows it. On a terminal that is the default.
     """
     refuse_stray_words(command)
-    client, line = terminals(workspace), " ".join(command)
-    ended = client.call("pane.run", pane_id=pane, command=line, timeout_ms=milliseconds(timeout))[
-        "run"
-    ]
+    client = terminals(workspace)
+    line = " ".join(command)
+    reply = client.call("pane.run", pane_id=pane, command=line, timeout_ms=milliseconds(timeout))
+    ended = reply["run"]
     if json:
         print_json(ended)
     elif show or sys.stdout.isatty():
@@ -105,13 +108,13 @@ def send(
     workspace: Workspace = ".",
     json: Json = False,
 ) -> None:
-    """Type text and Enter. Text of several lines is pasted.
+    """Type text into a pane, and press Enter. Text of several lines is pasted.
 
     Args:
         pane: The pane's id.
         text: What to type.
         key: Press this key instead, such as `up`, `escape` or `control-c`.
-        no_enter: Leave the Enter out.
+        no_enter: Do not press Enter after the text.
     """
     if (text is None) == (key is None):
         raise invalid_params("give either the text or `--key`")
@@ -130,11 +133,19 @@ def send(
 
 
 def read(pane: int, /, *, lines: int = 120, workspace: Workspace = ".", json: Json = False) -> None:
-    """Print the pane's last lines."""
+    """Print the pane's last lines.
+
+    Args:
+        pane: The pane's id.
+        lines: How many lines to print. By default, 120.
+    """
     found = terminals(workspace).call(
         "pane.read", pane_id=pane, lines=lines if json else rows_for(lines)
     )
-    print_json(found) if json else say(last_lines(found, lines))
+    if json:
+        print_json(found)
+    else:
+        say(last_lines(found, lines))
 
 
 def wait(
@@ -147,7 +158,13 @@ def wait(
     workspace: Workspace = ".",
     json: Json = False,
 ) -> None:
-    """Wait until the pane is in a state, by default any but `running`, and print it."""
+    """Wait until the pane is in a state, by default any but `running`, and print it.
+
+    Args:
+        pane: The pane's id.
+        state: The state to wait for. By default `settled`, which is any but `running`.
+        after_seq: Ignore the states up to this `state_change_seq`, which `send --json` prints.
+    """
     snapshot = terminals(workspace).call(
         "pane.wait",
         pane_id=pane,
@@ -156,11 +173,18 @@ def wait(
         timeout_ms=milliseconds(timeout),
     )
     found = pane_in(snapshot, pane)
-    print_json(found) if json else print(found["task_state"])
+    if json:
+        print_json(found)
+    else:
+        print(found["task_state"])
 
 
 def close(pane: int, /, *, workspace: Workspace = ".", json: Json = False) -> None:
-    """Close a pane, unless a program is running in it."""
+    """Close a pane, unless a program is running in it.
+
+    Args:
+        pane: The pane's id.
+    """
     action = terminals(workspace).call("pane.close", pane_id=pane)["action"]
     if json:
         print_json(action)

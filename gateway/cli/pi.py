@@ -1,4 +1,7 @@
-"""`gatewayd pi`. A session has the name and the generation of its grant."""
+"""`gatewayd pi`: opening, prompting and closing sessions on a running Pi Daemon.
+
+A session has the name and the generation of its grant.
+"""
 
 import os
 import sys
@@ -18,6 +21,7 @@ from gateway.cli.options import (
     Workspace,
     WriteGlobs,
     seconds,
+    ttl_seconds,
 )
 from gateway.cli.output import complain, print_json, say
 from gateway.client import AdminClient, ClientError
@@ -39,8 +43,8 @@ def _connect(socket: str | None) -> PiDaemon:
     return PiDaemon(socket or os.environ.get("GATEWAYD_PI_DAEMON_SOCKET"))
 
 
-def _claim(admin: AdminClient, name: str, generation: int | None) -> GrantInfo | None:
-    """Refuses a session of another workspace. Returns the session's grant, if that is live."""
+def _check_session_grant(admin: AdminClient, name: str, generation: int | None) -> GrantInfo | None:
+    """The session's grant, if that is live. A session of another workspace is refused."""
     here = admin.access().workspace
     live = {
         g.workspace: g
@@ -55,10 +59,13 @@ def _claim(admin: AdminClient, name: str, generation: int | None) -> GrantInfo |
     return live.get(here)
 
 
-def _open_past_pi(
+def _open_at_newer_generation(
     made: Granted, known: int, grant: Callable[[], Granted], open_: Callable[[Granted], bool]
 ) -> Granted:
-    """Generations count up by one, so the name is granted again until it is past what Pi knows."""
+    """Open the session at a generation later than any that Pi knows.
+
+    Generations count up by one, so the name is granted again until it is past `known`.
+    """
     limit = made.generation + _MAX_GENERATIONS_BEHIND
     for _ in range(3):
         if known >= limit:
@@ -98,20 +105,22 @@ def open_session(
 
     Args:
         name: The name of both the session and the grant.
-        model: As `PROVIDER/ID`. By default, Pi's choice.
+        model: The model, as `PROVIDER/ID`. By default, Pi's choice.
         new: Start another conversation. By default the session's last one goes on.
+        profile: The profile of the grant. By default, `agent`.
         replace: End an earlier grant of that name even if it has live panes.
     """
     provider, _, model_id = (model or "").partition("/")
     if model is not None and not (provider and model_id):
         raise invalid_params("give the model as PROVIDER/ID")
     chosen = {"provider": provider, "id": model_id} if model else None
-    admin, pi = AdminClient(workspace), _connect(socket)
+    admin = AdminClient(workspace)
+    pi = _connect(socket)
     options: dict[str, Any] = {"profile": profile, "read": read, "write": write, "replace": replace}
-    options |= {"ttl_seconds": None if ttl is None else seconds(ttl), "pi_host": pi.handshake()}
+    options |= {"ttl_seconds": ttl_seconds(ttl), "pi_host": pi.handshake()}
     grant = partial(admin.grant, name, **options)
     known = pi.generation(name)
-    _claim(admin, name, known)
+    _check_session_grant(admin, name, known)
     try:  # A mistake must show while the earlier session is still open.
         admin.call_here("grant.vet", options | {"name": name}, object)
     except ClientError as error:
@@ -127,7 +136,7 @@ def open_session(
 
     first = grant()
     try:
-        made = _open_past_pi(first, known or 0, grant, open_)
+        made = _open_at_newer_generation(first, known or 0, grant, open_)
     except BaseException:
         with suppress(ClientError):  # Do not hide why the session did not open.
             admin.revoke(name)
@@ -151,16 +160,17 @@ def prompt(
     """Give the session a prompt, and print its answer.
 
     Args:
-        name: The session.
+        name: The session's name.
         text: The prompt, or `-` to read it from standard input.
     """
-    pi, wait = _connect(socket), max(0.001, seconds(timeout))
+    pi = _connect(socket)
+    wait = max(0.001, seconds(timeout))
     if (generation := pi.generation(name)) is None:
         raise ClientError(
             "session_not_found",
             f"Pi has no open session {name!r}; `gatewayd pi open` opens or reopens it",
         )
-    grant = _claim(AdminClient(workspace), name, generation)
+    grant = _check_session_grant(AdminClient(workspace), name, generation)
     if grant is None:  # The model would see every tool fail, and not be told why.
         raise ClientError(
             "grant_ended", f"the grant of {name!r} has ended; reopen it with `gatewayd pi open`"
@@ -168,7 +178,10 @@ def prompt(
     if grant.pi_bound is False:  # A restart of gatewayd ends every binding.
         complain(f"{name!r} has lost its file tools; reopen it with `gatewayd pi open`")
     result = pi.prompt(name, generation, sys.stdin.read() if text == "-" else text, wait)
-    print_json(result) if json else say(result.get("text", ""))
+    if json:
+        print_json(result)
+    else:
+        say(result.get("text", ""))
 
 
 def close(
@@ -183,7 +196,7 @@ def close(
     """Revoke the session's grant, and close the session.
 
     Args:
-        name: The session.
+        name: The session's name.
         delete: Also have Pi delete the stored conversation.
     """
     admin, revoked = AdminClient(workspace), None
@@ -196,11 +209,11 @@ def close(
         say(f"revoked {name}, generation {revoked.generation}: {describe_ended(revoked)}")
     pi = _connect(socket)
     generation = pi.generation(name)
-    _claim(admin, name, generation)
+    _check_session_grant(admin, name, generation)
     if generation is None and (delete or not revoked):
         raise ClientError(
             "session_not_found",
-            f"Pi has no open session {name!r}" + "; open it again to delete it" * delete,
+            f"Pi has no open session {name!r}" + ("; open it again to delete it" if delete else ""),
         )
     closed = generation is not None and pi.close(name, generation, retain=not delete)
     if json:

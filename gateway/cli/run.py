@@ -1,4 +1,4 @@
-"""`gatewayd run`."""
+"""`gatewayd run`: one command in this terminal, in a sandbox, under a grant of its own."""
 
 import os
 import signal
@@ -26,9 +26,9 @@ from gateway.cli.options import (
     Workspace,
     WriteGlobs,
     environment,
-    extras,
+    extras_params,
     refuse_stray_words,
-    seconds,
+    ttl_seconds,
 )
 from gateway.cli.output import complain, print_json, print_table, show_progress
 from gateway.client import AdminClient, NotRunning
@@ -45,7 +45,7 @@ _UNCHECKED = (
     "the daemon has stopped, so what the sandbox did to Git has been neither checked nor brought "
     "out. Run `gatewayd start` before your next Git command"
 )
-_MEANINGS = {"read": "read", "write": "write", "hide-file": "masked", "hide-folder": "empty"}
+_ACCESS_OF_MOUNT = {"read": "read", "write": "write", "hide-file": "masked", "hide-folder": "empty"}
 
 
 def run(
@@ -79,10 +79,10 @@ def run(
     params = {
         "name": name,
         **({} if profile is None else {"profile": profile}),
-        **extras(allow_secret, mount, host, publish),
+        **extras_params(allow_secret, mount, host, publish),
         "read": read,
         "write": write,
-        "ttl_seconds": None if ttl is None else seconds(ttl),
+        "ttl_seconds": ttl_seconds(ttl),
         "replace": replace,
         "program": command[0] if command else "",
         **({"dry_run": True} if dry_run else {}),
@@ -91,17 +91,17 @@ def run(
     }
     began = time.time()
     plan = on_first_use(workspace, lambda: admin.call_here("run.begin", params, RunPlan))
-    surroundings: LaunchPlan = msgspec.convert(loads(plan.surroundings), LaunchPlan)
+    launch_plan: LaunchPlan = msgspec.convert(loads(plan.surroundings), LaunchPlan)
     status, failure = 0, None
-    said = plan.warnings + (surroundings.notices if isinstance(surroundings, Sandbox) else [])
+    printed = plan.warnings + (launch_plan.notices if isinstance(launch_plan, Sandbox) else [])
     try:
-        for notice in said:
+        for notice in printed:
             complain(notice)
         if dry_run:
-            _describe(surroundings, plan.hosts, json=json)
+            _describe(launch_plan, plan.hosts, json=json)
         else:
             publish_at_launch(workspace, plan.name, publish)
-            status = _launch(plan, surroundings, [command[0], *plan.arguments, *command[1:]])
+            status = _launch(plan, launch_plan, [command[0], *plan.arguments, *command[1:]])
     except HostError as error:
         status, failure = 1, error
     finally:
@@ -110,29 +110,32 @@ def run(
                 nothing_ran = ", so the command was not started" if failure else ""
                 complain(f"the grant {plan.name!r} was revoked or has expired{nothing_ran}")
                 failure = None
-            print_notices(began, plan.root, wait_seconds=_SEARCH_SECONDS, but=said)
+            print_notices(began, plan.root, wait_seconds=_SEARCH_SECONDS, but=printed)
         except NotRunning:  # The next daemon will see that we have gone.
-            if isinstance(surroundings, Sandbox):
+            if isinstance(launch_plan, Sandbox):
                 complain(_UNCHECKED)
     if failure:
         raise failure
     return status
 
 
-def _launch(plan: RunPlan, surroundings: LaunchPlan, argv: Sequence[str]) -> int:
+def _launch(plan: RunPlan, launch_plan: LaunchPlan, argv: Sequence[str]) -> int:
     cwd = os.getcwd() if is_within(os.getcwd(), plan.root) else plan.root
     for keyboard_signal in (signal.SIGINT, signal.SIGQUIT):
         signal.signal(keyboard_signal, signal.SIG_IGN)
     find = plan.programs.__getitem__  # Our own PATH may lead into the workspace.
     with _terminal_restored():
-        status = start_in_this_terminal(find, surroundings, argv, cwd, Path(plan.records)).wait()
+        status = start_in_this_terminal(find, launch_plan, argv, cwd, Path(plan.records)).wait()
     return status if status >= 0 else 128 - status
 
 
 @contextmanager
 def _terminal_restored() -> Iterator[None]:
-    """A program that is killed leaves the terminal raw, and a shell in a PID namespace cannot
-    name the job that it should hand the terminal back to."""
+    """Restore the terminal's settings and foreground job after the block.
+
+    A program that is killed leaves the terminal raw, and a shell in a PID namespace cannot name the
+    job that it should hand the terminal back to.
+    """
     settings = None
     with suppress(OSError, termios.error):
         if os.tcgetpgrp(0) == os.getpgrp():
@@ -150,18 +153,30 @@ def _terminal_restored() -> Iterator[None]:
             termios.tcsetattr(0, termios.TCSADRAIN, settings)
 
 
-def _describe(surroundings: LaunchPlan, hosts: list[str] | None, *, json: bool) -> None:
-    box = surroundings if isinstance(surroundings, Sandbox) else None
-    mounts = {mount.path: mount for mount in box.mounts if mount.kind in _MEANINGS} if box else {}
+def _describe(launch_plan: LaunchPlan, hosts: list[str] | None, *, json: bool) -> None:
+    box = launch_plan if isinstance(launch_plan, Sandbox) else None
+    mounts = (
+        {mount.path: mount for mount in box.mounts if mount.kind in _ACCESS_OF_MOUNT} if box else {}
+    )
     rows = [
-        {"access": _MEANINGS[mount.kind], "path": readable(path), "private": bool(mount.source)}
+        {
+            "access": _ACCESS_OF_MOUNT[mount.kind],
+            "path": readable(path),
+            "private": bool(mount.source),
+        }
         for path, mount in sorted(mounts.items())
     ]
-    names, network = sorted(surroundings.env), not box or box.network or hosts is not None
+    names = sorted(launch_plan.env)
+    network = not box or box.network or hosts is not None
     if json:
         print_json(
-            {"sandboxed": bool(box), "mounts": rows, "network": network, "environment": names}
-            | {"hosts": hosts}
+            {
+                "sandboxed": bool(box),
+                "mounts": rows,
+                "network": network,
+                "environment": names,
+                "hosts": hosts,
+            }
         )
     elif not box:
         print("This profile is trusted: there is no sandbox, and all that you can reach is open.")

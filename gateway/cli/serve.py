@@ -1,4 +1,4 @@
-"""The bare command: serve in the foreground."""
+"""`gatewayd` without a command, which runs the daemon in the foreground."""
 
 import gc
 import os
@@ -38,13 +38,17 @@ def serve(
 
     gc.enable()
     workspaces = [os.path.realpath(path) for path in workspace] or default_workspaces()
-    daemon.serve(
-        daemon.Options(workspaces, config and config.resolve(), strict, nebula_tcp), _announce
+    options = daemon.Options(
+        workspaces=workspaces,
+        config_file=config.resolve() if config else None,
+        strict=strict,
+        nebula_tcp=nebula_tcp,
     )
+    daemon.serve(options, _announce)
 
 
 def _import_structlog_without_rich() -> None:
-    """It would load rich for a console format that we never use: 3 MiB, for nothing."""
+    """structlog would load rich, which takes 3 MiB, for a console format that we never use."""
     if "rich" not in sys.modules:
         sys.modules["rich"] = None  # type: ignore[assignment]  # This makes its import fail.
         try:
@@ -54,7 +58,10 @@ def _import_structlog_without_rich() -> None:
 
 
 def default_workspaces(directory: str = ".") -> list[str]:
-    """The Git top level, else the directory; but never `/` or the home directory unasked."""
+    """The workspace to serve when none is named: the Git top level, or else the directory.
+
+    The list is empty if that would be the home directory or one above it.
+    """
     from gateway.services.repo.layout import top_level
 
     here = os.path.realpath(directory)

@@ -32,7 +32,7 @@ WantedBy=default.target
 
 
 def _quoted(word: str) -> str:
-    """For systemd, which expands `%` even inside quotes."""
+    """Quote a word for systemd, which expands `%` even inside quotes."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "%": "%%", "\n": "\\n"})
     return f'"{word.translate(escapes)}"'
 
@@ -65,7 +65,7 @@ def is_installed_for(paths: Paths) -> bool:
 
 
 def install() -> None:
-    """Write the unit, with this installation and this PATH. It is not enabled or started."""
+    """Write the systemd user unit for this installation and PATH. It is not enabled or started."""
     unit = unit_file()
     kept = {
         name: value

@@ -29,6 +29,8 @@ _SECRET = "src/.env"
 
 
 class Step(msgspec.Struct):
+    """The outcome of one check, which is one row of the report."""
+
     socket: str
     check: str
     result: Literal["ok", "failed", "skipped"]
@@ -37,7 +39,7 @@ class Step(msgspec.Struct):
 
 
 class Unexpected(Exception):
-    """The daemon answered, but wrongly."""
+    """A wrong answer from the daemon."""
 
 
 def smoke(*, json: Json = False) -> int:
@@ -53,7 +55,7 @@ def smoke(*, json: Json = False) -> int:
         )
     report = Report()
     with _signals_held(), _scratch_workspace(report) as root, _interruptible(), ExitStack() as held:
-        Tour(report, root, held).run()
+        SmokeTest(report, root, held).run()
     failed = sum(step.result == "failed" for step in report.steps)
     if json:
         print_json({"ok": not failed, "checks": report.steps})
@@ -66,6 +68,8 @@ def smoke(*, json: Json = False) -> int:
 
 
 class Report:
+    """The outcomes of the checks so far."""
+
     def __init__(self) -> None:
         self.steps: list[Step] = []
 
@@ -75,8 +79,9 @@ class Report:
 
     @contextmanager
     def check(self, socket: str, what: str) -> Iterator[Step]:
-        """A failure within the block is recorded, and the run goes on."""
-        step, started = Step(socket, what, "ok"), time.perf_counter()
+        """Record the block as one check. If it fails, the smoke test goes on with the next."""
+        step = Step(socket, what, "ok")
+        started = time.perf_counter()
         try:
             yield step
         except (ClientError, Unexpected, OSError) as error:
@@ -85,6 +90,7 @@ class Report:
         self.steps.append(step)
 
     def refusal(self, socket: str, what: str, code: str, attempt: Callable[[], object]) -> None:
+        """Record a check that passes only if `attempt` is refused with `code`."""
         with self.check(socket, f"refuses {what}") as step:
             try:
                 attempt()
@@ -103,7 +109,9 @@ def _expect(condition: object, otherwise: str) -> None:
         raise Unexpected(otherwise)
 
 
-class Tour:
+class SmokeTest:
+    """The checks themselves: make a grant, use each of its sockets, revoke it, and try again."""
+
     def __init__(self, report: Report, root: Path, held: ExitStack) -> None:
         self._report, self._root, self._held = report, root, held
         self._admin = AdminClient(root, timeout=ADMIN_SECONDS)
@@ -156,7 +164,8 @@ class Tour:
         return files
 
     def _terminals(self, grant: Granted) -> None:
-        report, terminals = self._report, TerminalClient(grant.nebula)
+        report = self._report
+        terminals = TerminalClient(grant.nebula)
         stranger = TerminalClient(replace(grant.nebula, token=os.urandom(16).hex()))
         report.refusal("nebula", "a wrong token", "connection_lost", stranger.panes)
         with report.check("nebula", "open and read a pane"):
@@ -179,7 +188,8 @@ class Tour:
             _expect(shell(f"cat {_SECRET}; echo tried") == "tried\n", "the file was read")
 
     def _memory(self, grant: Granted) -> None:
-        report, memory = self._report, MemoryClient(grant.ee, GRANT)
+        report = self._report
+        memory = MemoryClient(grant.ee, GRANT)
 
         def search() -> list[str]:
             return [
@@ -249,7 +259,7 @@ def _delete_what_a_workspace_keeps(workspace: str) -> None:
 
 @contextmanager
 def _signals_held() -> Iterator[None]:
-    """Setting up and cleaning up run to their end. A signal takes effect afterwards."""
+    """Hold signals back until the block ends, so that setup and cleanup run to their end."""
 
     def interrupt(*_: object) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # A second must not cut the clean-up.

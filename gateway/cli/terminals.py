@@ -1,4 +1,4 @@
-"""What the pane, agent and MCP commands share."""
+"""Helpers for reading and typing into panes, shared by the pane, agent and MCP commands."""
 
 from typing import Any
 
@@ -25,5 +25,5 @@ def last_lines(read: dict[str, Any], lines: int) -> str:
 
 
 def typing_method(text: str) -> str:
-    """Text of several lines, or with tabs, has to be pasted."""
+    """The last word of the method that sends this text. Several lines, or tabs, must be pasted."""
     return "prompt" if text.isprintable() else "paste"

@@ -1,4 +1,7 @@
-"""`gatewayd watch`. The log says when something has changed, so nothing is polled."""
+"""`gatewayd watch`: a live view of the daemon.
+
+The log says when something has changed, so nothing is polled.
+"""
 
 import os
 import sys
@@ -13,7 +16,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from gateway.cli.agents import agents_with_changes, last_turn, since
+from gateway.cli.agents import agents_with_changes, last_turn, state_since
 from gateway.cli.changes import summarize
 from gateway.cli.logs import local_time, log_file
 from gateway.cli.output import plain
@@ -41,7 +44,7 @@ _STYLES = {"attention": "bold red", "running": "yellow", "finished": "green"}
 
 
 def watch(*, once: bool = False) -> None:
-    """A live view of the open questions, the agents, the grants and the latest denials.
+    """Show a live view of the open questions, the agents, the grants and the latest denials.
 
     Ctrl-C leaves it.
 
@@ -50,16 +53,18 @@ def watch(*, once: bool = False) -> None:
     """
     denials: deque[Event] = deque(maxlen=_DENIALS)
 
-    def is_news(events: Iterable[Event]) -> bool:
-        news = False
+    def take_events(events: Iterable[Event]) -> bool:
+        """Keep the denials among the events, and say whether any event changes the view."""
+        has_changed = False
         for event in events:
             if event.get("outcome") == "denied" and event["peer_pid"] != os.getpid():
                 denials.append(event)
-            news |= event["event"] != "request" or (bool(denials) and event is denials[-1])
-        return news
+            has_changed |= event["event"] != "request" or (bool(denials) and event is denials[-1])
+        return has_changed
 
-    batches, console = follow_batches(log_file()), Console()
-    is_news(next(batches))
+    batches = follow_batches(log_file())
+    console = Console()
+    take_events(next(batches))
     if once or not sys.stdout.isatty():
         console.print(view(denials)[0])
         return
@@ -73,7 +78,7 @@ def watch(*, once: bool = False) -> None:
             Thread(target=redraw_at_exit, args=(pid,), daemon=True).start()
 
     def redraw_at_exit(pid: int) -> None:
-        """A daemon that is killed logs nothing."""
+        """Redraw when the daemon exits, since one that is killed logs nothing."""
         wait_exited(pid, None)
         redraw()
 
@@ -83,7 +88,7 @@ def watch(*, once: bool = False) -> None:
     ):
         redraw()
         for batch in batches:
-            if is_news(batch):
+            if take_events(batch):
                 redraw()
             time.sleep(_PAUSE_SECONDS)
 
@@ -109,7 +114,7 @@ def _table(title: str, heading: Sequence[str], rows: Iterable[Sequence[object]])
 
 
 def view(denials: deque[Event], height: int = sys.maxsize) -> tuple[RenderableType, int | None]:
-    """With the pid of the daemon that it shows. Grants give way when there is no room for all."""
+    """The tables to show, and the pid of the daemon. Grants are cut to fit into `height`."""
     try:
         status = AdminClient().status()
     except ClientError as error:
@@ -128,7 +133,7 @@ def view(denials: deque[Event], height: int = sys.maxsize) -> tuple[RenderableTy
                     a.branch,
                     summarize(a.changes),
                     project,
-                    since(a),
+                    state_since(a),
                     last_turn(a),
                 )
                 for a in found
@@ -161,5 +166,6 @@ def view(denials: deque[Event], height: int = sys.maxsize) -> tuple[RenderableTy
 
 
 def _grant_row(grant: GrantInfo) -> Sequence[object]:
-    writes, root = " ".join(grant.write) or None, os.path.basename(grant.root)
+    writes = " ".join(grant.write) or None
+    root = os.path.basename(grant.root)
     return grant.name, grant.generation, grant.profile, writes, grant.expires_at, root

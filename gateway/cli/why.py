@@ -1,10 +1,10 @@
-"""`gatewayd why`."""
+"""`gatewayd why`: the rule that allows or denies something."""
 
 from typing import Literal
 
 from gateway.cli.logs import describe, log_file
-from gateway.cli.options import Json, Workspace, located
-from gateway.cli.output import plain, print_json, until_the_reader_leaves
+from gateway.cli.options import Json, Workspace, resolve_path
+from gateway.cli.output import ignoring_broken_pipe, plain, print_json
 from gateway.client import AdminClient, ClientError
 from gateway.client.log import read_events
 from gateway.core.errors import invalid_params
@@ -20,15 +20,16 @@ def why(
     workspace: Workspace = ".",
     json: Json = False,
 ) -> int:
-    """Name the rule that decides a file call or a connection, or that decided a request.
+    """Name the rule that decides a file call or a connection, or that decided a logged request.
 
-    Exits with 0 if it is allowed, or else 1. Where the grant's shell gets another answer than a
-    file call, it gives that too.
+    Exits with 0 if it is allowed, or else 1. If the answer for the grant's shell differs from that
+    for a file call, both are given.
 
     Args:
-        name: A grant's name; or alone, a request id from the log.
-        operation: `read`, `write` or `connect`.
-        path: Relative to `--workspace`, by default the current directory. Or else `HOST:PORT`.
+        name: A grant's name or, without an operation, the id of a request in the log.
+        operation: What the grant would do.
+        path: The path, relative to `--workspace` or the current directory. For `connect`,
+            `HOST:PORT`.
     """
     if operation is None:
         return _why_logged(name, json=json)
@@ -40,11 +41,14 @@ def why(
     if operation == "connect":
         found = admin.call_here("why.connect", {"name": name, "host": path}, Explanation)
     else:
-        params = {"name": name, "operation": operation, "path": located(admin, path)}
+        params = {"name": name, "operation": operation, "path": resolve_path(admin, path)}
         found = admin.call_here("why", params, Explanation)
     verdict = "allowed" if found.allowed else "denied"
-    with until_the_reader_leaves():
-        print_json(found) if json else print(f"{verdict}: {plain(found.rule)}")
+    with ignoring_broken_pipe():
+        if json:
+            print_json(found)
+        else:
+            print(f"{verdict}: {plain(found.rule)}")
         if found.shell and not json:
             verdict = "allowed" if found.shell.allowed else "denied"
             print(
@@ -54,7 +58,10 @@ def why(
 
 
 def _why_logged(request_id: str, *, json: bool) -> int:
-    """Clients choose their ids, so several may match. The last decides the exit status."""
+    """Print the logged requests with this id.
+
+    Clients choose their ids, so several may match. The last decides the exit status.
+    """
     events = [
         event
         for event in read_events(log_file())
@@ -62,7 +69,10 @@ def _why_logged(request_id: str, *, json: bool) -> int:
     ]
     if not events:
         raise ClientError("unknown_request", f"no logged request has the id {request_id!r}")
-    with until_the_reader_leaves():
+    with ignoring_broken_pipe():
         for event in events:
-            print_json(event) if json else print(describe(event))
+            if json:
+                print_json(event)
+            else:
+                print(describe(event))
     return 0 if events[-1]["outcome"] == "ok" else 1

@@ -1,4 +1,4 @@
-"""`gatewayd workspace`."""
+"""`gatewayd workspace`: adding, listing and removing the directories that are served."""
 
 import os
 
@@ -12,7 +12,7 @@ from gateway.planes.admin.wire import Revoked, WorkspaceInfo
 from gateway.system.paths import Paths
 
 
-def _chosen(directory: str | None) -> str:
+def _directory_or_default(directory: str | None) -> str:
     if directory is not None:
         return os.path.abspath(directory)
     for default in default_workspaces():
@@ -31,17 +31,21 @@ def describe_added(added: WorkspaceInfo) -> str:
 def add(
     directory: str | None = None, /, *, moved_from: str | None = None, json: Json = False
 ) -> None:
-    """Serve a directory; by default the current Git checkout.
+    """Serve a directory as a workspace.
 
     Args:
-        directory: The directory.
-        moved_from: Its former path, to bring the memories from, if gatewayd did not recognize it.
+        directory: The directory. By default, the current Git checkout.
+        moved_from: The directory's former path, from which its memories are brought. Needed only if
+            gatewayd does not recognize the move.
     """
-    params = {"path": _chosen(directory)}
+    params = {"path": _directory_or_default(directory)}
     if moved_from is not None:
         params["moved_from"] = os.path.abspath(moved_from)
     added = AdminClient().call("workspace.add", params, WorkspaceInfo)
-    print_json(added) if json else say(describe_added(added))
+    if json:
+        print_json(added)
+    else:
+        say(describe_added(added))
 
 
 def list_all(*, json: Json = False) -> None:
@@ -58,10 +62,10 @@ def remove(directory: str | None = None, /, *, homes: bool = False, json: Json =
     """Stop serving a directory and end its grants. Its files and memories are kept.
 
     Args:
-        directory: By default, the current Git checkout.
+        directory: The directory. By default, the current Git checkout.
         homes: Also delete the private homes of its sandboxes.
     """
-    path = _chosen(directory)
+    path = _directory_or_default(directory)
     params: dict[str, object] = {"path": path, "homes": True} if homes else {"path": path}
     removed = AdminClient().call("workspace.remove", params, Revoked)
     if json:

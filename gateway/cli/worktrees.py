@@ -1,4 +1,4 @@
-"""`gatewayd worktree`."""
+"""`gatewayd worktree`: listing and cleaning up the agents' worktrees."""
 
 from typing import Any
 
@@ -21,7 +21,9 @@ def _survey(workspace: str, *, clean: bool, json: bool) -> None:
         return
     rows = [
         (
-            *(w["path"], w["branch"], w.get("agent")),
+            w["path"],
+            w["branch"],
+            w.get("agent"),
             summarize(msgspec.convert(w.get("changes"), Summary | None)),
             "removed" if w["removed"] else w["kept_because"] or "merged",
         )
@@ -31,10 +33,10 @@ def _survey(workspace: str, *, clean: bool, json: bool) -> None:
 
 
 def list_all(*, workspace: Workspace = ".", json: Json = False) -> None:
-    """List them, each with what keeps it from being cleaned."""
+    """List the agents' worktrees, each with the reason why `clean` would keep it."""
     _survey(workspace, clean=False, json=json)
 
 
 def clean(*, workspace: Workspace = ".", json: Json = False) -> None:
-    """Remove those that are unused, have no uncommitted change, and are merged into HEAD."""
+    """Remove the worktrees that are unused, have no uncommitted change and are merged into HEAD."""
     _survey(workspace, clean=True, json=json)

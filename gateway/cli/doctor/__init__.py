@@ -1,4 +1,4 @@
-"""`gatewayd doctor`: try what the daemon needs. It needs no daemon, and starts none."""
+"""`gatewayd doctor`, which tests what the daemon needs. It needs no daemon, and starts none."""
 
 import os
 from collections.abc import Awaitable, Callable
@@ -7,20 +7,19 @@ from pathlib import Path
 
 import trio
 
-from gateway.cli.config import named_file
+from gateway.cli.config import chosen_config_file, load_writable_places
 from gateway.cli.doctor import daemon, files, machine, providers
 from gateway.cli.doctor.findings import Finding, attempt
 from gateway.cli.options import Json
 from gateway.cli.output import complain, counted, print_json, print_table, say, working
 from gateway.system.paths import GRANT_DIR_VARIABLE, Paths
 from gateway.system.programs import Programs
-from gateway.system.writable_places import WritablePlaces
 
 _INSTALL_ELSEWHERE = "install gatewayd outside your workspaces, as `pipx` and `uv tool` do"
 
 
 def doctor(*, config: Path | None = None, json: Json = False) -> int:
-    """Try what gatewayd needs, and say how to mend what fails. Exits with 1 if anything does.
+    """Test what gatewayd needs, and say how to fix what fails. Exits with 1 if anything fails.
 
     Args:
         config: The TOML file to check instead of the usual one.
@@ -28,7 +27,7 @@ def doctor(*, config: Path | None = None, json: Json = False) -> int:
     if GRANT_DIR_VARIABLE in os.environ:
         complain("inside a grant this examines the sandbox, not the machine; run it outside")
     with working("examining"):
-        findings = trio.run(_examine, Paths(), named_file(config))
+        findings = trio.run(_examine, Paths(), chosen_config_file(config))
     failed = sum(finding.result == "failed" for finding in findings)
     if json:
         print_json({"ok": not failed, "checks": findings})
@@ -48,11 +47,10 @@ async def _examine(paths: Paths, config: Path | None) -> list[Finding]:
     places = {"runtime": paths.runtime, "ee socket": paths.ee, "state": paths.state}
     places |= {"data": paths.data, "cache": paths.cache}
     # A state directory that cannot be read is a finding of its own, below.
-    is_readable = os.access(paths.writable_places, os.R_OK)
-    writable = WritablePlaces(paths.writable_places if is_readable else Path(os.devnull))
+    writable = load_writable_places(paths)
     writable.suspect(daemon.served_workspaces() or ())
     programs = Programs(writable)
-    # Each has the fix for a failure that brings none of its own.
+    # Each is a name, the check, and the fix to suggest for a failure that names none itself.
     checks: list[tuple[str, Callable[[], Awaitable[str]], str]] = [
         ("tmux", partial(machine.check_tmux, programs), "reinstall tmux, version 3.2 or later"),
         ("ripgrep", partial(machine.check_ripgrep, programs), "reinstall ripgrep"),

@@ -1,4 +1,4 @@
-"""The running daemon, what it has left running, and what starts it."""
+"""The doctor's checks of the running daemon, its tmux server and its systemd unit."""
 
 import os
 import pwd
@@ -35,7 +35,8 @@ async def examine(paths: Paths) -> list[Finding]:
     if answers.result != "ok" or is_inside_a_grant():
         return [answers, await attempt("panes", partial(_check_panes_left, paths), _RESTART)]
     try:
-        status, health = admin.status(), admin.call("health", {}, Health)
+        status = admin.status()
+        health = admin.call("health", {}, Health)
     except ClientError as error:
         detail = (
             "the daemon is of an earlier release" if error.code == "method_not_found" else error
@@ -72,7 +73,8 @@ async def _check_answers(admin: AdminClient, paths: Paths) -> str:
             raise Note("not running", "run `gatewayd start`") from None
         raise
     # Read loosely: another version's status may have other fields.
-    pid, version = status.get("pid"), status.get("version")
+    pid = status.get("pid")
+    version = status.get("version")
     if version != __version__:
         raise Failed(
             f"the daemon (pid {pid}) is version {version}, and this command is {__version__}"
@@ -81,7 +83,7 @@ async def _check_answers(admin: AdminClient, paths: Paths) -> str:
 
 
 async def _check_panes_left(paths: Paths) -> str:
-    """With no daemon to ask."""
+    """Check the tmux server directly, for when there is no daemon to ask."""
     socket = paths.tmux_socket
     with suppress(OSError):
         socket = tmux_server.last_socket(paths)
@@ -118,7 +120,8 @@ async def _check_workspaces(status: Status) -> str:
 async def check_service(paths: Paths) -> str:
     if not service.is_installed_for(paths):
         return "none is installed"
-    unit, program = service.unit_file(), next(iter(service.unit_settings("ExecStart")), "")
+    unit = service.unit_file()
+    program = next(iter(service.unit_settings("ExecStart")), "")
     if program.startswith("/") and not os.access(program, os.X_OK):
         raise Failed(f"{unit} starts {program}, which is gone")
     if service.unit_settings("Type")[-1:] != ["notify"]:

@@ -1,4 +1,4 @@
-"""The directories, stores, installation and config of gatewayd itself."""
+"""The doctor's checks of gatewayd's own directories, stores, installation and config."""
 
 import os
 import shlex
@@ -85,7 +85,7 @@ async def check_installation(writable: WritablePlaces) -> str:
             "each `gatewayd` command"
         )
     if place := writable.holding(sys.executable):
-        if not os.path.realpath(sys.prefix) == sys.prefix != place:
+        if os.path.realpath(sys.prefix) != sys.prefix or sys.prefix == place:
             raise Failed(f"agents can replace {sys.executable}, through {place}")
         raise Note(f"{sys.prefix} is in {place}, so it is read-only in sandboxes")
     return "out of every agent's reach"
@@ -94,8 +94,9 @@ async def check_installation(writable: WritablePlaces) -> str:
 async def check_config(programs: Programs, paths: Paths, given: Path | None) -> str:
     file = given or paths.config_file
     config = load_config(file, required=given is not None)
-    for workspace in (served_workspaces() or default_workspaces()) if given else ():
-        refuse_config_inside(file, workspace, paths)
+    if given:
+        for workspace in served_workspaces() or default_workspaces():
+            refuse_config_inside(file, workspace, paths)
     try:
         shell = find_shell(programs, None, config.terminal.shell)
     except (GatewayError, HostError) as error:

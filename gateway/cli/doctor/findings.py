@@ -1,4 +1,4 @@
-"""What a check of `gatewayd doctor` comes to, and running a program for one."""
+"""The results of the doctor's checks, and the helpers that run a check or a program."""
 
 import re
 import sqlite3
@@ -19,6 +19,8 @@ _OUTPUT_BYTES = 1024
 
 
 class Finding(msgspec.Struct):
+    """The result of one check, which is one row of the doctor's report."""
+
     check: str
     result: Literal["ok", "note", "failed"]
     detail: str
@@ -26,16 +28,19 @@ class Finding(msgspec.Struct):
 
 
 class Failed(Exception):
+    """A failed check, with the fix to suggest if the check knows one."""
+
     def __init__(self, detail: str, fix: str | None = None) -> None:
         super().__init__(detail)
         self.fix = fix
 
 
 class Note(Failed):
-    """Worth knowing, but nothing is broken."""
+    """A result that is worth knowing, although nothing is broken."""
 
 
 async def attempt(name: str, check: Callable[[], Awaitable[str]], fix: str) -> Finding:
+    """Run a check, and turn its result or failure into a finding. `fix` is the default advice."""
     try:
         return Finding(name, "ok", await check())
     except Failed as error:
@@ -49,7 +54,7 @@ async def attempt(name: str, check: Callable[[], Awaitable[str]], fix: str) -> F
 
 
 async def output_of(programs: Programs, *argv: str, stdin: bytes = b"", cwd: str = "/") -> str:
-    # It may be run from a Git hook, with GIT_DIR and the like set.
+    # The doctor may be run from a Git hook, with GIT_DIR and the like set.
     env = {
         k: v
         for k, v in programs.environment().items()

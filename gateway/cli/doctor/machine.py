@@ -1,4 +1,4 @@
-"""The programs and libraries that gatewayd needs. Each is tried for real."""
+"""The doctor's checks of the programs and libraries that gatewayd needs. Each is really run."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 import trio
 
-from gateway.cli.config import named_file
+from gateway.cli.config import chosen_config_file
 from gateway.cli.doctor.findings import SECONDS, Failed, Note, output_of
 from gateway.core.config_file import load_config
 from gateway.services.sandbox.service import without_terminal
@@ -105,12 +105,12 @@ async def check_sandbox(programs: Programs) -> str:
     program = programs.require("bwrap")
     launcher = Launcher(programs.require)
     await launcher.require_sandbox()
-    await _require_the_system_inside(launcher)
+    await _require_system_files_in_sandbox(launcher)
     return f"{await output_of(programs, program, '--version')}: runs a confined command"
 
 
-async def _require_the_system_inside(launcher: Launcher) -> None:
-    """Such as the files that host names and certificates are looked up in."""
+async def _require_system_files_in_sandbox(launcher: Launcher) -> None:
+    """Check that a sandbox sees the system's files for looking up host names and certificates."""
     certificates = sorted(glob("/etc/ssl/certs/*"))
     files = [*MAY_LEAD_OUT, *certificates[:1], *certificates[-1:]]
     script = 'for file; do test -e "$file" || echo "$file"; done'
@@ -121,7 +121,7 @@ async def _require_the_system_inside(launcher: Launcher) -> None:
         raise Failed(f"/bin/sh does not run in the sandbox: {done.stderr.text.strip()}")
     if missing := done.stdout.text.splitlines():
         folder = os.path.dirname(os.path.realpath(missing[0]))
-        shown = load_config(named_file(None) or Paths().config_file).sandbox.toolchains
+        shown = load_config(chosen_config_file(None) or Paths().config_file).sandbox.toolchains
         if not any(is_within(folder, os.path.expanduser(path)) for path in shown):
             raise Failed(
                 f"{missing[0]} leads to {folder}, which sandboxes do not see",

@@ -1,4 +1,4 @@
-"""The check providers, tried in the project that `doctor` is run in."""
+"""The doctor's checks of the check providers, which are tried in the current project."""
 
 import os
 from glob import glob
@@ -32,10 +32,10 @@ def examine(paths: Paths, file: Path | None) -> list[Finding]:
     except GatewayError:
         return []  # The config has a finding of its own.
     found = [Finding("provider mounts", "note", line) for line in dropped_mounts(config)]
-    return found + _try(config) + _suggest(config, file or paths.config_file)
+    return found + _try_providers(config) + _suggest_linters(config, file or paths.config_file)
 
 
-def _try(config: Config) -> list[Finding]:
+def _try_providers(config: Config) -> list[Finding]:
     if not enrolled(config):
         return []
     try:
@@ -59,7 +59,7 @@ def _outcome(trial: Trial) -> Finding:
     return Finding(name, "note", detail, "if this project uses it, commit its settings")
 
 
-def _suggest(config: Config, file: Path) -> list[Finding]:
+def _suggest_linters(config: Config, file: Path) -> list[Finding]:
     top, found = layout.top_level(os.getcwd()), []
     programs = {
         os.path.basename(word)

@@ -1,4 +1,4 @@
-"""`gatewayd mcp`."""
+"""`gatewayd mcp`: an MCP server that offers a grant's files, terminals, memory and checks."""
 
 import os
 from importlib.util import find_spec

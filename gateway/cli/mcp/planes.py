@@ -1,4 +1,4 @@
-"""How the MCP server reaches the planes of the grant that it runs under."""
+"""The MCP server's clients for the planes of the grant that it runs under."""
 
 import os
 from collections.abc import Callable
@@ -14,22 +14,34 @@ _BINDING_LOST = ("connection_lost", "no_reply", "out_of_step")
 
 
 class Planes:
-    """For several threads at once. A grant's sockets and token outlast a restart of the daemon."""
+    """The clients through which the tools reach the daemon.
+
+    Several threads may use it at once. It keeps working across a restart of the daemon, since a
+    grant's sockets and token outlast that.
+    """
 
     def __init__(self) -> None:
         self.admin = AdminClient(timeout=MAX_WAIT_SECONDS)
         access = self.admin.access()
         self.grant = next(g for g in self.admin.status().grants if g.name == access.name)
-        self.memory, self.terminals = MemoryClient(access.ee, "mcp"), TerminalClient(access.nebula)
+        self.memory = MemoryClient(access.ee, "mcp")
+        self.terminals = TerminalClient(access.nebula)
         self.pane = int(os.environ.get("PEBREL_PANE_ID") or 0)
         self._idle: SimpleQueue[FilesClient] = SimpleQueue()
 
     def relative(self, path: str) -> str:
-        """Models often give absolute paths. The daemon judges whatever is left."""
+        """The path relative to the root, since models often give absolute ones.
+
+        A path outside the root is left for the daemon to refuse.
+        """
         return (path + "/").removeprefix(self.grant.root + "/").removeprefix("./")[:-1] or "."
 
     def with_files(self, call: Callable[[FilesClient], T]) -> T:
-        """Bindings are kept, since the daemon stores each handle until the grant is forgotten."""
+        """Run `call` with an idle file client, or else with a new one.
+
+        Clients are reused, since each new one takes a handle that the daemon stores until the grant
+        is forgotten.
+        """
         with suppress(Empty):
             while True:
                 try:
@@ -46,7 +58,10 @@ class Planes:
         try:
             result = call(files)
         except ClientError as error:
-            files.close() if error.code in _BINDING_LOST else self._idle.put(files)
+            if error.code in _BINDING_LOST:
+                files.close()
+            else:
+                self._idle.put(files)
             raise
         self._idle.put(files)
         return result

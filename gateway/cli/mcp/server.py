@@ -1,4 +1,4 @@
-"""The tools, served by the MCP SDK."""
+"""The MCP server, which lists and runs the tools through the MCP SDK."""
 
 import os
 import re
@@ -39,7 +39,10 @@ def _describe(tool: type[Tool]) -> types.Tool:
 
 
 def _instructions(planes: Planes) -> str:
-    """With the workspace's memories, since not every client has a hook for its start."""
+    """The server's instructions to the model.
+
+    They include the workspace's memories, since not every client has a hook that runs at its start.
+    """
     grant = planes.grant
     text = (
         f"These tools act in {grant.root} under the gatewayd grant {grant.name!r}. A refusal names "
@@ -104,7 +107,7 @@ def _server(planes: Planes) -> Server[Any]:
 
 
 def serve() -> None:
-    """Until standard input ends."""
+    """Serve MCP on stdio, until standard input ends."""
     server = _server(Planes())
 
     async def run() -> None:

@@ -29,6 +29,8 @@ def _state(snapshot: dict[str, Any], pane_id: int) -> str:
 
 
 class TerminalTool(Tool):
+    """The base of the tools that need the `terminal` action."""
+
     action = Action.TERMINAL
 
 
@@ -238,6 +240,18 @@ class AgentWait(TerminalTool):
 
 
 TERMINAL_TOOLS: list[type[Tool]] = [
-    *(PaneList, PaneOpen, PaneRun, PaneSend, PaneKey, PaneRead, PaneWait, PaneClose),
-    *(AgentList, AgentStart, AgentPrompt, AgentDelegate, AgentRead, AgentWait),
+    PaneList,
+    PaneOpen,
+    PaneRun,
+    PaneSend,
+    PaneKey,
+    PaneRead,
+    PaneWait,
+    PaneClose,
+    AgentList,
+    AgentStart,
+    AgentPrompt,
+    AgentDelegate,
+    AgentRead,
+    AgentWait,
 ]

@@ -1,4 +1,4 @@
-"""The two commands: reading the input, and printing the verdict."""
+"""The `schema` and `validate` commands: reading their input, and printing the verdict."""
 
 import sys
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated
 from gateway import schemas
 from gateway.cli.arguments import Parameter
 from gateway.cli.options import Json
-from gateway.cli.output import counted, plain, print_json, until_the_reader_leaves
+from gateway.cli.output import counted, ignoring_broken_pipe, plain, print_json
 from gateway.cli.validate.problems import Verdict, check_config, check_frames
 from gateway.core.errors import invalid_params
 
@@ -15,7 +15,11 @@ MAX_INPUT_BYTES = 64 << 20
 
 
 def schema(name: str | None = None, /) -> None:
-    """Print a JSON Schema or, with no name, list them."""
+    """Print a JSON Schema or, with no name, list the schemas.
+
+    Args:
+        name: The schema's name.
+    """
     if name is None:
         print("\n".join(schemas.SCHEMAS))
     else:
@@ -33,15 +37,18 @@ def validate(
 
     Args:
         file: JSON, JSON Lines or a TOML config. `-` reads JSON from standard input.
-        schema: One that `gatewayd schema` lists. By default, each frame's fields decide.
+        schema: The schema to check against, one that `gatewayd schema` lists. By default it is
+            guessed from each frame's fields.
     """
-    name = _known(schema) if schema else "config" if file.endswith(".toml") else None
+    name = "config" if file.endswith(".toml") else None
+    if schema:
+        name = _known(schema)
     if name == "config" and file == "-":
         raise invalid_params("a config is checked from a file, not from standard input")
     text = _read(file)
     verdict = check_config(Path(file), text) if name == "config" else check_frames(text, name)
     verdict.ok = not verdict.problems
-    with until_the_reader_leaves():
+    with ignoring_broken_pipe():
         if json:
             print_json(verdict)
         else:
@@ -77,4 +84,6 @@ def _print_verdict(source: str, verdict: Verdict) -> None:
     summary += f"; checked {', '.join(parts) or 'nothing'}"
     if verdict.skipped:
         summary += f"; skipped {counted(verdict.skipped, 'log events')} without a schema"
-    print(summary + "; stopped early" * verdict.stopped_early)
+    if verdict.stopped_early:
+        summary += "; stopped early"
+    print(summary)

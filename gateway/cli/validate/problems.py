@@ -1,4 +1,9 @@
-"""Holding frames and configs to their schemas, and to the daemon's own decoders."""
+"""The checks behind `gatewayd validate`.
+
+Frames and configs are checked against their schemas, and then by the daemon's own decoders. This
+module also finds the JSON values in a text, with the lines on which they stand, and puts
+jsonschema's errors into plain words.
+"""
 
 import difflib
 import json
@@ -19,15 +24,12 @@ from gateway.core.text import encodable
 from gateway.system.reasons import Reason
 
 MAX_PROBLEMS = 100  # Reading stops at the frame that reaches this.
-_LIKE_A_SECRET = re.compile(r"[\w-]{32,}")  # For one that is a key, or in a decoder's message.
+_LIKE_A_SECRET = re.compile(r"[\w-]{32,}")  # It may be a key, or in a decoder's message.
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SEPARATOR = re.compile(r"[ \t\r\n]*[:,]?[ \t\r\n]*")
 _parser = json.JSONDecoder()  # Unlike msgspec, it tells where a value ends.
 
-
-# Finding JSON values in a text, and the lines on which they stand.
-
-Steps = Sequence[str | int]
+Steps = Sequence[str | int]  # The keys and indexes that lead to a value in a document.
 _TYPES = {"integer": "a whole number", "boolean": "true or false", "null": "null"}
 _TYPES |= {"string": "a string", "number": "a number", "array": "a list", "object": "an object"}
 _FOUND = {bool: "a boolean", int: "a number", float: "a decimal", type(None): "null"}
@@ -46,15 +48,21 @@ _BOUNDS = {
 
 
 class NotJson(NamedTuple):
+    """A piece of the input that is not JSON: where it breaks, and why."""
+
     line: int
     why: str
 
 
-def split_values(text: str) -> Iterator[tuple[int, str, object]]:
-    """Each value with its first line and its text; `NotJson` stands for a broken one."""
+def split_json_values(text: str) -> Iterator[tuple[int, str, object]]:
+    """Each JSON value in the text, as its first line number, its source and its decoded form.
+
+    A `NotJson` stands in for a value that cannot be decoded.
+    """
     line, counted_to, end = 1, 0, 0
     while (start := _skip(_SPACE, text, end)) < len(text):
-        line, counted_to = line + text.count("\n", counted_to, start), start
+        line += text.count("\n", counted_to, start)
+        counted_to = start
         try:
             frame, end = _parser.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
@@ -74,8 +82,8 @@ def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
     return match.end() if match else position
 
 
-def lines_before(source: str, steps: Steps) -> int:
-    """How far into a frame the value at `steps` begins, or else what should hold it."""
+def line_offset_of(source: str, steps: Steps) -> int:
+    """How many lines into `source` the value at `steps` begins; if it is missing, its parent."""
     position = 0
     for step in steps if "\n" in source else ():
         is_object, index = source[position] == "{", 0
@@ -88,11 +96,14 @@ def lines_before(source: str, steps: Steps) -> int:
             if key == step:
                 position = at
                 break
-            at, index = _skip(_SEPARATOR, source, _parser.raw_decode(source, at)[1]), index + 1
+            at = _skip(_SEPARATOR, source, _parser.raw_decode(source, at)[1])
+            index += 1
     return source.count("\n", 0, position)
 
 
 class Problem(msgspec.Struct):
+    """One thing that is wrong with the input. Whatever looks like a secret is hidden."""
+
     line: int | None
     schema: str | None
     path: str
@@ -104,6 +115,8 @@ class Problem(msgspec.Struct):
 
 
 class Verdict(msgspec.Struct):
+    """The result of validating one input."""
+
     ok: bool = True
     checked: dict[str, int] = {}  # How many frames, by schema.
     skipped: int = 0  # Log events that are not requests, which have no schema.
@@ -118,7 +131,7 @@ def check_config(path: Path, text: str) -> Verdict:
     except (ValueError, RecursionError) as error:
         problems.append(Problem(None, "config", "$", f"is not TOML: {error}"))
     else:
-        for steps, message in explain_all(
+        for steps, message in explain_schema_errors(
             schemas.validator("config").iter_errors(document), MAX_PROBLEMS
         ):
             problems.append(Problem(None, "config", _json_path(steps), message))
@@ -133,7 +146,7 @@ def check_config(path: Path, text: str) -> Verdict:
 def check_frames(text: str, chosen: str | None) -> Verdict:
     verdict = Verdict()
     methods: dict[tuple[str, str], str] = {}  # Of the requests so far, by plane and id.
-    for line, source, frame in split_values(text):
+    for line, source, frame in split_json_values(text):
         if len(verdict.problems) >= MAX_PROBLEMS:
             verdict.stopped_early = True
             break
@@ -159,7 +172,10 @@ def check_frames(text: str, chosen: str | None) -> Verdict:
 
 
 def _schema_of(frame: dict[str, Any]) -> str | None:
-    """By several fields each, so that the one that is wrong or missing does not hide the frame."""
+    """Guess a frame's schema from its fields.
+
+    Several fields tell of each schema, so that one wrong or missing field does not hide the frame.
+    """
 
     def has(*keys: str) -> bool:
         return any(key in frame for key in keys)
@@ -185,12 +201,14 @@ def _check_frame(
     name: str, method: str | None, line: int, source: str, frame: object
 ) -> list[Problem]:
     try:
-        found = explain_all(schemas.validator(name, method).iter_errors(frame), MAX_PROBLEMS)
+        found = explain_schema_errors(
+            schemas.validator(name, method).iter_errors(frame), MAX_PROBLEMS
+        )
     except RecursionError:
         found = [((), "is nested too deeply")]
     if found:
         return [
-            Problem(line + lines_before(source, steps), name, _json_path(steps), message)
+            Problem(line + line_offset_of(source, steps), name, _json_path(steps), message)
             for steps, message in found
         ]
     try:
@@ -201,7 +219,10 @@ def _check_frame(
 
 
 def _body_of(name: str, error: Invalid) -> str:
-    """Parameters are decoded apart from their envelope, and their paths start anew."""
+    """The path of the parameters, if the error is in them.
+
+    They are decoded apart from their envelope, so the decoder's path starts at them.
+    """
     if error.reason != Reason.INVALID_PARAMS:
         return ""
     return ".payload" if name == "pi-request" else ".params"
@@ -217,19 +238,18 @@ def _json_path(steps: Steps) -> str:
     return "$" + "".join(f"[{s}]" if isinstance(s, int) else f".{s[:64]}" for s in steps)
 
 
-# jsonschema's errors in plain words.
-
-
-def explain_all(errors: Iterable[ValidationError], limit: int) -> list[tuple[Steps, str]]:
-    """One finding for each place: the first says enough."""
+def explain_schema_errors(errors: Iterable[ValidationError], limit: int) -> list[tuple[Steps, str]]:
+    """jsonschema's errors in plain words. Only the first error at each place is kept."""
     found: dict[Steps, str] = {}
-    for steps, message in islice((f for e in errors for f in _explain(e)), limit):
+    for steps, message in islice((f for e in errors for f in _explain_error(e)), limit):
         found.setdefault(tuple(steps), message)
     return list(found.items())
 
 
-def _explain(error: Any) -> Iterator[tuple[Steps, str]]:
-    steps, rule, value = tuple(error.absolute_path), error.validator_value, error.instance
+def _explain_error(error: Any) -> Iterator[tuple[Steps, str]]:
+    steps = tuple(error.absolute_path)
+    rule = error.validator_value
+    value = error.instance
     match error.validator:
         case "anyOf":
             yield from _explain_union(error)
@@ -238,7 +258,9 @@ def _explain(error: Any) -> Iterator[tuple[Steps, str]]:
         case "additionalProperties":
             known = list(error.schema.get("properties", ()))
             for key in (key for key in value if key not in known):
-                advice = _nearest(key, known) or f"; the fields are: {', '.join(known) or 'none'}"
+                advice = (
+                    _did_you_mean(key, known) or f"; the fields are: {', '.join(known) or 'none'}"
+                )
                 yield (*steps, key), f"is not a known field{advice}"
         case "not" if isinstance(value, dict):
             yield (*steps, *rule["required"]), "contradicts the outcome of this reply"
@@ -248,27 +270,29 @@ def _explain(error: Any) -> Iterator[tuple[Steps, str]]:
             yield steps, _not_among(rule if error.validator == "enum" else [rule], value)
         case keyword:
             message = _BOUNDS.get(keyword, f"breaks the rule `{keyword}`")
-            subject = "has a key that " * ("propertyNames" in error.schema_path)
+            subject = "has a key that " if "propertyNames" in error.schema_path else ""
             yield steps, subject + message.format(str(rule).removesuffix(r"(?!\n)"))
 
 
 def _explain_union(error: Any) -> Iterator[tuple[Steps, str]]:
-    """Only the alternative that was meant is explained: by its tag, or else by its type."""
-    steps, value = tuple(error.absolute_path), error.instance
+    """Explain only the alternative that was meant, which its tag or else its type tells."""
+    steps = tuple(error.absolute_path)
+    value = error.instance
     mistyped = [e for e in error.context if e.validator == "type" and not e.relative_path]
     meant = set(range(len(error.validator_value))) - {e.schema_path[0] for e in mistyped}
     if not meant:
         yield steps, _wrong_type([e.validator_value for e in mistyped], value)
         return
     if union := error.schema.get("discriminator"):
-        key, tags = union["propertyName"], list(union["mapping"])
+        key = union["propertyName"]
+        tags = list(union["mapping"])
         if value.get(key) not in tags:
             yield (*steps, key), _not_among(tags, value.get(key))
             return
         meant = {error.validator_value.index({"$ref": union["mapping"][value[key]]})}
     for inner in error.context:
         if inner.schema_path[0] == min(meant):
-            yield from _explain(inner)
+            yield from _explain_error(inner)
 
 
 def _wrong_type(wanted: list[str], value: object) -> str:
@@ -280,11 +304,11 @@ def _not_among(allowed: list[object], value: object) -> str:
     names = [json.dumps(choice) for choice in allowed]
     if len(names) == 1:
         return f"must be {names[0]}"
-    if advice := _nearest(value, [choice for choice in allowed if isinstance(choice, str)]):
+    if advice := _did_you_mean(value, [choice for choice in allowed if isinstance(choice, str)]):
         return f"is not a known value{advice}"
     return f"must be one of {', '.join(names)}"
 
 
-def _nearest(word: object, known: list[str]) -> str:
+def _did_you_mean(word: object, known: list[str]) -> str:
     close = difflib.get_close_matches(word[:64], known, 1, 0.75) if isinstance(word, str) else []
     return f"; did you mean `{close[0]}`?" if close else ""
