@@ -1,4 +1,4 @@
-"""The admin socket or, inside a pane, that grant's control socket."""
+"""The client for the admin socket or, inside a pane, for that grant's control socket."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -25,7 +25,11 @@ def default_socket() -> Path:
 
 
 class AdminClient:
-    """`directory` picks the workspace. Each call is one connection, so it survives a restart."""
+    """A client that makes, lists and revokes grants, and gets the caller's credentials.
+
+    `directory` picks the workspace. Each call is one connection, so a client outlasts a restart of
+    the daemon.
+    """
 
     def __init__(
         self,
@@ -39,8 +43,9 @@ class AdminClient:
         self.directory = ""
         with suppress(FileNotFoundError):  # `status` and `stop` work from a deleted directory too.
             self.directory = os.path.realpath(directory)
-        self.socket, self.timeout = socket or default_socket(), timeout
-        self._is_the_users = not socket and GRANT_DIR_VARIABLE not in os.environ
+        self.socket = socket or default_socket()
+        self.timeout = timeout
+        self._uses_admin_socket = not socket and GRANT_DIR_VARIABLE not in os.environ
 
     def status(self) -> wire.Status:
         return self.call("status", {}, wire.Status)
@@ -56,9 +61,10 @@ class AdminClient:
         pi_host: str = "local",
         replace: bool = False,
     ) -> wire.Granted:
-        """`profile` is by default the workspace's in the config, or else `agent`."""
+        """Make a grant. `profile` is by default the workspace's in the config, or else `agent`."""
         params: dict[str, Any] = {"name": name, "read": read, "write": write}
-        params |= {} if profile is None else {"profile": profile}
+        if profile is not None:
+            params["profile"] = profile
         more = {"ttl_seconds": ttl_seconds, "pi_host": pi_host, "replace": replace}
         return self.call_here("grant", params | more, wire.Granted)
 
@@ -67,7 +73,10 @@ class AdminClient:
         return self.call_here("access", {}, wire.Access)
 
     def descriptor(self) -> dict[str, Any] | None:
-        """For `FilesClient`: the caller's own files. None if its grant has none."""
+        """A new descriptor of the caller's own files, for `FilesClient`.
+
+        None if it has no files.
+        """
         found = self.call_here("descriptor", {}, object)
         return found if isinstance(found, dict) else None
 
@@ -75,12 +84,13 @@ class AdminClient:
         return self.call_here("revoke", {"name": name, "forget": forget}, wire.Revoked)
 
     def call_here(self, method: str, params: dict[str, Any], result: type[T]) -> T:
+        """Call an admin method that is about this client's workspace."""
         if not self.directory:
             raise ClientError("unknown_workspace", "the current directory no longer exists")
         return self.call(method, params | {"directory": self.directory}, result)
 
     def call(self, method: str, params: dict[str, Any], result: type[T]) -> T:
-        """Any admin method. Their names and parameters are private to the command line."""
+        """Call any admin method. Their names and parameters are private to the command line."""
         request = {"jsonrpc": "2.0", "id": os.urandom(4).hex(), "method": method, "params": params}
         with self._connect() as transport:
             reply = msgspec.json.decode(transport.exchange(encode_line(request)))
@@ -104,7 +114,7 @@ class AdminClient:
         message = "gatewayd is not running; start it with `gatewayd start`"
         if GRANT_DIR_VARIABLE in os.environ:
             message = "this terminal's grant has ended, or gatewayd is not running"
-        elif self._is_the_users:
+        elif self._uses_admin_socket:
             from gateway.system.lock import lock_holder
 
             paths = Paths()

@@ -1,4 +1,4 @@
-"""The ee daemon RPC."""
+"""The client for a workspace's memories, which speaks the ee daemon RPC."""
 
 import os
 from typing import Any
@@ -23,13 +23,13 @@ def complete_params(method: str, params: dict[str, Any], workspace: str) -> dict
 
 
 class MemoryClient:
-    """Parameters and results are those of the protocol, as plain dicts."""
+    """A client for memories. Parameters and results are the ee protocol's, as plain dicts."""
 
     def __init__(self, access: EeAccess, agent_id: str = "python") -> None:
         self._access, self._agent_id = access, agent_id
 
     def call(self, method: str, /, **params: Any) -> dict[str, Any]:
-        """`method` is without its `ee.daemon.`. `schema` and `workspacePath` are filled in."""
+        """Call `ee.daemon.METHOD`. The parameters `schema` and `workspacePath` are filled in."""
         request = {
             "schema": "ee.daemon.request.v1",
             "request_id": os.urandom(4).hex(),

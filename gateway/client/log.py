@@ -1,4 +1,4 @@
-"""Reading the log's files. It needs no daemon."""
+"""The reader of the log's files, which needs no daemon."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from gateway.system import inotify
 from gateway.system.private_files import make_private_directory
 
 Event = dict[str, Any]
-_MOST_SCANS = 10
+_MAX_SCANS = 10
 _BLOCK_BYTES = 64 << 10
 _AFTER_ALL = "~"  # It sorts after every timestamp.
 _events = msgspec.json.Decoder(Event)
@@ -30,7 +30,7 @@ def read_events(log_file: Path, since: str = "") -> Iterator[Event]:
     """
     with ExitStack() as stack:
         denials = _KeptDenials(log_file)
-        yield from denials.among(_skip_to(since, _open_all(log_file, stack), denials))
+        yield from denials.merged_with(_skip_to(since, _open_all(log_file, stack), denials))
 
 
 def _skip_to(since: str, files: list[BinaryIO], denials: "_KeptDenials") -> list[BinaryIO]:
@@ -58,13 +58,13 @@ def _first_timestamp(file: BinaryIO, offset: int) -> str:
 
 
 class _KeptDenials:
-    """Fills each hole in the events' numbers with the denials that were kept from it."""
+    """A reader that fills each gap in the events' numbers from the grants' files of denials."""
 
     def __init__(self, log_file: Path) -> None:
         self._folder = log_file.parent
         self.last_seq: int | None = 0  # None if what lies before the next event is not wanted.
 
-    def among(self, files: list[BinaryIO]) -> Iterator[Event]:
+    def merged_with(self, files: list[BinaryIO]) -> Iterator[Event]:
         for event in chain.from_iterable(map(_complete_lines, files)):
             if seq := event.get("seq"):
                 if self.last_seq is not None and seq > self.last_seq + 1:
@@ -81,8 +81,12 @@ class _KeptDenials:
 
 
 def _open_all(log_file: Path, stack: ExitStack) -> list[BinaryIO]:
-    """Oldest first. A scan allows for a rotation under way, and is made again after a whole one."""
-    for _ in range(_MOST_SCANS):
+    """Open the log's files, oldest first.
+
+    One scan copes with a rotation that is under way. It is repeated if a whole rotation came in
+    between.
+    """
+    for _ in range(_MAX_SCANS):
         stack.close()
         newest = _inode(log_file)
         files = _scan(log_file, stack)
@@ -98,8 +102,11 @@ def _inode(path: Path) -> int | None:
 
 
 def _scan(log_file: Path, stack: ExitStack) -> list[BinaryIO]:
-    """Newest first, and reversed at the end: a rotation meanwhile then repeats a file, which can
-    be seen, rather than hiding one."""
+    """Open each of the log's files once, and return them oldest first.
+
+    They are opened newest first: a rotation meanwhile then repeats a file, which can be detected,
+    instead of hiding one.
+    """
     numbered = re.compile(re.escape(log_file.name) + r"\.(\d+)")
     ages = [int(m[1]) for p in log_file.parent.glob("*") if (m := numbered.fullmatch(p.name))]
     names = [log_file, *(Path(f"{log_file}.{age}") for age in range(1, max(ages, default=0) + 2))]
@@ -128,7 +135,10 @@ def follow_events(log_file: Path) -> Iterator[Event]:
 
 
 def follow_batches(log_file: Path, since: str = "") -> Iterator[Iterator[Event]]:
-    """What is there, and then what each change brings. Finish a batch before taking the next."""
+    """The events that are there as one batch, and then a batch for each change of the log.
+
+    Finish a batch before taking the next.
+    """
     make_private_directory(log_file.parent)
     with inotify.Watch() as watch:
         watch.add(log_file.parent, inotify.WRITTEN)
@@ -143,6 +153,6 @@ def follow_batches(log_file: Path, since: str = "") -> Iterator[Iterator[Event]]
                     files[0].seek(place[1])
                 elif not place:
                     files = _skip_to(since, files, denials)
-                yield denials.among(files)
+                yield denials.merged_with(files)
                 place = (inodes[-1], files[-1].tell()) if files else None
                 watch.wait()  # Meanwhile the open files keep their inodes from reuse.

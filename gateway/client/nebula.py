@@ -1,4 +1,4 @@
-"""The Nebula Runtime API."""
+"""The client for terminals and agents, which speaks the Nebula Runtime API."""
 
 import os
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _MAX_REPLY_BYTES = 256 << 20
 
 
 class TerminalClient:
-    """Parameters and results are those of the protocol, as plain dicts."""
+    """A client for panes and agents. Parameters and results are Nebula's, as plain dicts."""
 
     def __init__(self, access: NebulaAccess) -> None:
         self._access = access

@@ -1,4 +1,4 @@
-"""File calls, as Pi Daemon makes them."""
+"""The client for a grant's files, which makes the same calls as Pi Daemon."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,10 @@ def _optional(digest: str | None) -> str | msgspec.UnsetType:
 
 
 class FilesClient:
-    """Binds the descriptor of a grant, which works once. Not for several threads at a time."""
+    """A client for a grant's files.
+
+    It binds a descriptor, which can be bound only once. It is not for several threads at a time.
+    """
 
     def __init__(
         self, descriptor: Mapping[str, Any], timeout: float | None = DEFAULT_TIMEOUT
@@ -27,8 +30,12 @@ class FilesClient:
         given = msgspec.convert(descriptor, wire.Descriptor)
         binding = given.binding
         self._identity: wire.Identity = (
-            *(given.protocol_version, given.adapter_id, given.adapter_version),
-            *(binding.host_instance_id, binding.session_id, binding.generation),
+            given.protocol_version,
+            given.adapter_id,
+            given.adapter_version,
+            binding.host_instance_id,
+            binding.session_id,
+            binding.generation,
         )
         self._max_request_bytes = given.limits.max_request_bytes
         self._transport = Transport(given.endpoint.path, Lines(wire.MAX_BYTES), timeout)
@@ -55,13 +62,19 @@ class FilesClient:
     def write(
         self, path: str, content: str, *, overwrite: bool = True, expected_digest: str | None = None
     ) -> wire.WriteResult:
-        request = wire.WriteRequest(path, content, True, overwrite, _optional(expected_digest))
+        request = wire.WriteRequest(
+            path=path,
+            content=content,
+            create=True,
+            overwrite=overwrite,
+            expected_digest=_optional(expected_digest),
+        )
         return self._invoke("fs.write", request, wire.WriteResult)
 
     def edit(
         self, path: str, edits: Sequence[tuple[str, str]], *, expected_digest: str | None = None
     ) -> wire.EditResult:
-        """Each edit is an exact old text, and the new text for it."""
+        """Replace texts in a file. Each edit is an exact old text, and the new text for it."""
         replacements = [wire.Replacement(old, new) for old, new in edits]
         request = wire.EditRequest(path, replacements, _optional(expected_digest))
         return self._invoke("fs.edit", request, wire.EditResult)

@@ -1,4 +1,4 @@
-"""The control socket of a running Pi Daemon. Not part of the public API."""
+"""The client for the control socket of a running Pi Daemon. It is not part of the public API."""
 
 import json
 import os
@@ -65,7 +65,10 @@ def _usual_sockets() -> Iterator[Path]:
 
 
 def find_socket() -> Path:
-    """Pi has no built-in path. Of several daemons, none is guessed."""
+    """Find Pi Daemon's socket in its usual places, since Pi has no built-in path.
+
+    If there are several, the user must choose.
+    """
     found = sorted({path.resolve() for path in _usual_sockets() if path.is_socket()})
     if len(found) == 1:
         return found[0]
@@ -81,20 +84,21 @@ def find_socket() -> Path:
 def _refusal(failure: _Failure) -> ClientError:
     details = failure.details if isinstance(failure.details, dict) else {}
     cause = details.get("cause")
-    facts = failure.message, isinstance(cause, dict) and cause.get("message"), details.get("field")
+    cause_message = cause.get("message") if isinstance(cause, dict) else None
+    facts = failure.message, cause_message, details.get("field")
     message = ": ".join(str(fact) for fact in (f"Pi Daemon says {failure.code}", *facts) if fact)
     advice = _ADVICE.get(failure.code)
     return ClientError(failure.code, f"{message}\n{advice}" if advice else message, details)
 
 
 class PiDaemon:
-    """Each call is one connection. Sessions outlive them."""
+    """A client that opens, prompts and closes Pi's sessions. Each call is one connection."""
 
     def __init__(self, socket: str | None) -> None:
         self._socket = socket or find_socket()
 
     def handshake(self) -> str:
-        """Its `hostInstanceId`."""
+        """Check that Pi takes a host tool adapter, and return its `hostInstanceId`."""
         reply = self._request("handshake", {})
         if not reply.data.get("capabilities", {}).get("hostToolAdapter"):
             raise ClientError(
@@ -103,7 +107,7 @@ class PiDaemon:
         return reply.host_instance_id
 
     def generation(self, session: str) -> int | None:
-        """None unless the session is open."""
+        """The generation at which the session is open, or None if it is not open."""
         try:
             return int(self._request("status", {}, sessionId=session).data["generation"])
         except ClientError as error:
@@ -112,7 +116,11 @@ class PiDaemon:
         return None
 
     def open(self, descriptor: Json, cwd: str, mode: str, model: Json | None) -> bool:
-        """False if that generation was open already, and so Pi has not bound the descriptor."""
+        """Open a session with the descriptor's files as its tools.
+
+        Returns False if that generation was open already, in which case Pi has not bound the
+        descriptor.
+        """
         tools = {"tools": {"mode": "host-adapter", "descriptor": descriptor}}
         resources = dict.fromkeys(_RESOURCES, "none") | tools
         payload = {"cwd": cwd, "session": {"mode": mode}, "resources": resources}
@@ -164,7 +172,10 @@ class PiDaemon:
 
 
 def _require_answered(result: Json) -> None:
-    """Pi says `ok` of a turn in which the model failed. Only the session's file has the reason."""
+    """Raise if the model failed in this turn.
+
+    Pi says `ok` of such a turn too. Only the session's file has the reason.
+    """
     answer = _last_answer(result["sessionFile"]) if result.get("sessionFile") else {}
     if (ending := answer.get("stopReason")) in ("error", "aborted"):
         reason = str(answer.get("errorMessage") or "Pi gives no reason")[:2000]

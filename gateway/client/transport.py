@@ -1,4 +1,4 @@
-"""One blocking connection, shared by the clients."""
+"""The blocking connection and the errors that all the clients share."""
 
 import os
 import socket
@@ -11,7 +11,10 @@ DEFAULT_TIMEOUT = 120.0
 
 
 class ClientError(Exception):
-    """The daemon refused a request, or could not be reached. `code` is the plane's word for why."""
+    """A request that the daemon refused, or that did not reach it.
+
+    `code` says why, in the terms of the plane that was called.
+    """
 
     def __init__(self, code: str, message: str, details: Any = None) -> None:
         super().__init__(message)
@@ -19,10 +22,12 @@ class ClientError(Exception):
 
 
 class NotRunning(ClientError):
-    """Nothing serves the socket."""
+    """The error for a socket that nothing serves."""
 
 
 class Transport:
+    """One connection to a Unix socket that the same user serves. `codec` splits the replies."""
+
     def __init__(self, path: str | os.PathLike[str], codec: Codec, timeout: float | None) -> None:
         self._codec = codec
         self._socket = socket.socket(socket.AF_UNIX)
