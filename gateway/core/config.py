@@ -1,4 +1,4 @@
-"""The settings. `conf/config.toml` shows every default."""
+"""The types of the config file's tables. `conf/config.toml` shows every default."""
 
 import os
 import re
@@ -23,6 +23,8 @@ DEFAULT_BRANCH_PREFIX = "pebrel/"  # That of the Nebula protocol.
 
 
 class Action(StrEnum):
+    """A kind of thing that a grant may be allowed to do."""
+
     FILES_READ = "files.read"
     FILES_WRITE = "files.write"
     MEMORY_READ = "memory.read"
@@ -32,7 +34,7 @@ class Action(StrEnum):
 
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+    """The base of the config's tables. An unknown key in one is refused."""
 
 
 def _check_globs(section: Section, *keys: str) -> None:
@@ -59,7 +61,7 @@ HostPath = Annotated[str, Meta(pattern=r"^(/|~/)[^\x00]*$")]
 VariableName = Annotated[str, Meta(pattern=r"^[^=\x00]+$")]
 
 
-_FIRST_PROFILE_KEYS = _words(
+_FIRST_RELEASE_PROFILE_KEYS = _words(
     "actions read write trusted siblings gate_writes agent_kinds network git_read_only mounts"
     " writable_mounts pass_env env"
 )
@@ -67,7 +69,7 @@ KEYS_THAT_OPEN_NOTHING = ("max_processes", "shared_memory_mb", "checkpoints", "a
 
 
 class Extras(Section, frozen=True, omit_defaults=True):
-    """What a project's settings, or the owner's flags, add to a profile."""
+    """The mounts, secrets and hosts that a project's settings or the flags add to a profile."""
 
     mounts: tuple[HostPath, ...] = ()
     writable_mounts: tuple[HostPath, ...] = ()
@@ -110,9 +112,9 @@ class Profile(Section, frozen=True):
     allow_secrets: tuple[str, ...] = ()  # Globs of the secrets that are not hidden from it.
     checkpoints: bool = True
     hosts: tuple[str, ...] | None = None  # Any list, even an empty one, turns the filter on.
-    model_hosts: bool = False  # An agent may reach those of its kind. It turns the filter on.
-    ask: bool = True  # About a host that is not listed. Otherwise it is refused at once.
-    keys: tuple[str, ...] = ()  # They turn the filter on too.
+    model_hosts: bool = False  # An agent may reach its kind's hosts. It turns the filter on.
+    ask: bool = True  # Ask the user about an unlisted host, instead of refusing it at once.
+    keys: tuple[str, ...] = ()  # Names of `[keys]` entries. They turn the filter on too.
 
     def __post_init__(self) -> None:
         _check_globs(self, "read", "write", "allow_secrets")
@@ -125,7 +127,7 @@ class Profile(Section, frozen=True):
         return self.hosts is not None or self.model_hosts or bool(self.keys)
 
     def with_hosts(self, hosts: Sequence[str], *, ask: bool = True) -> "Profile":
-        """With the filter on and these rules last, unless it has no sandbox."""
+        """A copy with the filter on and these rules last. A trusted profile stays as it is."""
         if self.trusted:
             return self
         both = host_rules.appended(self.hosts or (), hosts)
@@ -141,16 +143,18 @@ class Profile(Section, frozen=True):
         return {
             key: value
             for key, value in msgspec.structs.asdict(self).items()
-            if key in _FIRST_PROFILE_KEYS
+            if key in _FIRST_RELEASE_PROFILE_KEYS
             or (key not in KEYS_THAT_OPEN_NOTHING and value != getattr(defaults, key))
         }
 
     def narrowed(self, read: Sequence[str], write: Sequence[str]) -> "Profile":
-        """With a grant's own globs, where it gives any."""
+        """A copy with a grant's own globs, where it gives any."""
         if not write and self.write == ("**",):
-            write = read  # Who narrows reading does not mean "but write anywhere".
-        read, write = tuple(read) or self.read, tuple(write) or self.write
-        compiled(read), compiled(write)  # Refuse a bad glob in the caller's terms.
+            write = read  # Someone who limits reading does not mean to leave writing unlimited.
+        read = tuple(read) or self.read
+        write = tuple(write) or self.write
+        for globs in (read, write):
+            compiled(globs)  # Refuse a bad glob as the caller's mistake, and not as the config's.
         return msgspec.structs.replace(self, read=read, write=write)
 
 
@@ -172,6 +176,8 @@ def _anywhere(names: str) -> tuple[str, ...]:
 
 
 class Protected(Section, frozen=True):
+    """The `[protected]` table: globs of the files that are hidden from grants, or read-only."""
+
     secrets: tuple[str, ...] = _anywhere(
         ".env .env.* !.env.example !.env.sample !.env.template !.env.dist"
         " id_rsa id_dsa id_ecdsa id_ecdsa_sk id_ed25519 id_ed25519_sk"
@@ -192,15 +198,21 @@ class Protected(Section, frozen=True):
 
 
 class DaemonSettings(Section, frozen=True):
+    """The `[daemon]` table."""
+
     autostart: bool = True  # A command that needs the daemon starts it, and adds its repository.
 
 
 class Log(Section, frozen=True):
+    """The `[log]` table: the size at which the log is rotated, and how many old files are kept."""
+
     max_bytes: Annotated[int, Meta(ge=4096)] = 16 * _MIB
     keep: Annotated[int, Meta(ge=1, le=1000)] = 8
 
 
 class PiLimits(Section, frozen=True):
+    """The `[pi]` table: the limits that a Pi descriptor states."""
+
     max_request_bytes: Annotated[int, Meta(ge=2048, le=4 * _MIB)] = 4 * _MIB
     max_response_bytes: Annotated[int, Meta(ge=1024, le=4 * _MIB)] = 4 * _MIB
     max_concurrent_requests: Annotated[int, Meta(ge=1, le=64)] = 16
@@ -211,6 +223,8 @@ class PiLimits(Section, frozen=True):
 
 
 class Terminal(Section, frozen=True):
+    """The `[terminal]` table: the shell, size and scrollback of new panes."""
+
     shell: str = ""  # Empty means $SHELL.
     columns: Annotated[int, Meta(ge=20, le=1000)] = 200
     rows: Annotated[int, Meta(ge=5, le=500)] = 50
@@ -218,6 +232,8 @@ class Terminal(Section, frozen=True):
 
 
 class SandboxSettings(Section, frozen=True):
+    """The `[sandbox]` table: the host's toolchains and variables that sandboxes get."""
+
     # Shown read-only where they exist, beside what the PATH leads to.
     toolchains: tuple[HostPath, ...] = _words(
         "~/.pyenv ~/.rbenv ~/.rustup ~/.asdf ~/.volta ~/.sdkman/candidates ~/.nvm/versions"
@@ -258,20 +274,21 @@ def _check_patterns(section: Section, *keys: str) -> None:
 
 
 class AgentKind(Section, frozen=True):
+    """A `[kinds.NAME]` table: how to start one agent program, and how to read its screen."""
+
     display_name: Annotated[str, Meta(min_length=1)] = "Agent"
     command: tuple[str, ...] = ()
     resume: tuple[str, ...] = ()  # Added to the command, with the session's id for `{id}`.
     aliases: tuple[str, ...] = ()
-    # Whose options add the hooks.
+    # The agent program whose way of adding hooks this kind uses.
     wiring: Literal["claude", "codex", "opencode", "pi", "gemini", ""] = ""
     pass_env: tuple[str, ...] = ()
     keys: tuple[str, ...] = ()  # They are hidden from it wherever the filter is on.
     hosts: tuple[str, ...] = ()  # Its model hosts beside those of its keys, as for a login.
 
     state: tuple[HostPath, ...] = ()  # Shown in its sandbox. A folder ends in `/`.
-    settings: tuple[
-        HostPath, ...
-    ] = ()  # Those of `state` that are private there. Others: writable.
+    # The paths of `state` that are private in the sandbox. The others are writable.
+    settings: tuple[HostPath, ...] = ()
     state_variable: str = ""  # Moves the state folder, if it is set.
     # Entries of those folders. Of a private one, all others are shown read-only.
     logins: tuple[str, ...] = ()
@@ -349,6 +366,8 @@ def _built_in_keys() -> dict[str, Key]:
 
 
 class Agents(Section, frozen=True):
+    """The `[agents]` table: the defaults for new agents, and the screen rules of every kind."""
+
     profile: str = "agent"  # Of the agents that the owner starts.
     branch_prefix: Annotated[str, Meta(pattern=r"^(\w[\w./-]*)?$")] = DEFAULT_BRANCH_PREFIX
     # Screen rules for every kind. `blocked` counts only with a key hint or a question at the end.
@@ -377,6 +396,8 @@ class Agents(Section, frozen=True):
 
 
 class MemorySettings(Section, frozen=True):
+    """The `[memory]` table: search by meaning, and each grant's quota."""
+
     semantic: bool = True
     model: Annotated[str, Meta(min_length=1)] = "Xenova/all-MiniLM-L6-v2"  # Or a folder's path.
     download: bool = True
@@ -384,6 +405,8 @@ class MemorySettings(Section, frozen=True):
 
 
 class Notify(Section, frozen=True):
+    """The `[notify]` table: how the user is notified, and of which states of an agent."""
+
     command: tuple[str, ...] = ("notify-send", "--app-name=gatewayd")  # Gets a title and a text.
     states: tuple[Literal["attention", "finished"], ...] = ("attention", "finished")
 
@@ -392,7 +415,7 @@ Seconds = Annotated[float, Meta(gt=0, le=600)]
 
 
 class CheckBudgets(Section, frozen=True):
-    """How long all providers together may take at each call site."""
+    """The `[checks]` table: how long all providers together may take at each call site."""
 
     interactive_seconds: Seconds = 10
     gate_seconds: Seconds = 60
@@ -401,12 +424,14 @@ class CheckBudgets(Section, frozen=True):
 
 @cache
 def known_linters() -> dict[str, dict[str, Any]]:
-    """The settings with which each of them starts."""
+    """The default provider settings of each linter in `linters.toml`, by its name."""
     table = Path(__file__).with_name("linters.toml").read_bytes()
     return msgspec.toml.decode(table, type=dict[str, dict[str, Any]])
 
 
 class ProviderSettings(Section, frozen=True):
+    """A `[providers.NAME]` table: one check provider, with its sandbox and its limits."""
+
     command: tuple[str, ...] = ()  # A program that speaks ASP; or else
     sarif: tuple[str, ...] = ()  # a linter that prints SARIF for the files added to it; or else
     linter: str = ""  # the program of one in linters.toml; or else
@@ -450,6 +475,8 @@ class ProviderSettings(Section, frozen=True):
 
 
 class Checkpoints(Section, frozen=True):
+    """The `[checkpoints]` table: how much is saved, and for how long."""
+
     max_file_mb: Annotated[int, Meta(ge=1, le=512)] = 32
     max_store_mb: Annotated[int, Meta(ge=1)] = 4096  # Of each workspace.
     keep_days: Annotated[float, Meta(gt=0, le=36_500)] = 14
@@ -459,7 +486,7 @@ Line = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00\n]*$")]
 
 
 class Project(Section, frozen=True):
-    """The settings of one workspace."""
+    """A `[workspaces."PATH"]` table: the settings of one workspace."""
 
     profile: str | None = None  # Of the grants and agents for which none is named.
     mounts: tuple[Line, ...] = ()  # As `--mount` takes them.
@@ -480,6 +507,8 @@ def _built_in_providers() -> dict[str, ProviderSettings]:
 
 
 class Config(Section, frozen=True):
+    """The whole config file."""
+
     daemon: DaemonSettings = DaemonSettings()
     log: Log = Log()
     pi: PiLimits = PiLimits()
@@ -514,7 +543,7 @@ class Config(Section, frozen=True):
         return next(found, Project())
 
     def profile_in(self, workspace: str, name: str) -> Profile:
-        """With what that project adds."""
+        """The profile of that name, with what the workspace's own settings add to it."""
         project = self.project(workspace)
         read_only, writable = split_mounts(project.mounts, workspace)
         profile = Extras(read_only, writable, project.allow_secrets).added_to(self.profile(name))

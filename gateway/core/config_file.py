@@ -1,4 +1,4 @@
-"""Reading the TOML config. A mistake is refused with the name of its key."""
+"""The loader of the TOML config. A mistake is refused with the name of its key."""
 
 import os
 import re
@@ -90,7 +90,10 @@ def _parse(document: dict[str, Any]) -> Config:
 
 
 def _linter_defaults(name: str, given: dict[str, Any]) -> dict[str, Any]:
-    """For an entry that names a known linter, or is called after one and says nothing else."""
+    """The defaults for a provider that names a known linter, or is itself named after one.
+
+    A provider that gives another way to run has none.
+    """
     if any(given.get(key) for key in ("command", "sarif", "ruff")):
         return {}
     return known_linters().get(os.path.basename(str(given.get("linter", name))), {})

@@ -44,7 +44,8 @@ class Credentials:
         self.write_token_file(grant)
 
     def write_token_file(self, grant: Grant) -> None:
-        file, content = grant.directory.token_file, f"{self._tokens[grant]}\n".encode()
+        file = grant.directory.token_file
+        content = f"{self._tokens[grant]}\n".encode()
         if not file.is_file() or file.read_bytes() != content:
             write_private_file(file, content)
 
@@ -67,10 +68,10 @@ class Credentials:
         call.check_peer()
         if grant := self._by_token.get(fingerprint(token)):
             return self._if_live(call, grant)
-        return self._holder(call, await self._state.find_credential("token", token))
+        return self._live_grant_of(call, await self._state.find_credential("token", token))
 
     async def mint_handle(self, grant: Grant, terms: bytes) -> str:
-        """`terms` is what the plane promised with the handle, returned when it is presented."""
+        """Make a Pi handle. `terms` is what was promised with it, and is returned at the bind."""
         handle = HANDLE_PREFIX + secrets.token_urlsafe(32)
         await self._state.add_handle(grant.record.key, handle, terms)
         return handle
@@ -79,7 +80,7 @@ class Credentials:
         call.secret = handle
         call.check_peer()
         found = await self._state.find_credential("handle", handle)
-        grant = self._holder(call, found)
+        grant = self._live_grant_of(call, found)
         assert found
         return grant, found.terms
 
@@ -97,7 +98,7 @@ class Credentials:
         grant.require_live(self._clock.now())
         return grant
 
-    def _holder(self, call: Call, found: Credential | None) -> Grant:
+    def _live_grant_of(self, call: Call, found: Credential | None) -> Grant:
         if found is None:
             raise Denied(
                 Reason.UNKNOWN_CREDENTIAL,

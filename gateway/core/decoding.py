@@ -1,4 +1,4 @@
-"""Reading a peer's JSON."""
+"""The decoding of a peer's JSON, which reports every failure as `Invalid`."""
 
 from typing import TypeVar
 

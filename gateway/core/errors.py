@@ -10,7 +10,10 @@ from gateway.system.reasons import Reason
 
 
 class GatewayError(Exception):
-    """`reason` is the log's word for the cause. The message never holds a secret or content."""
+    """The base of the failures that a caller is told about.
+
+    `reason` names the cause in the log. The message never holds a secret or a file's content.
+    """
 
     def __init__(self, reason: Reason, message: str, details: Any = None) -> None:
         super().__init__(message)
@@ -29,7 +32,7 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Denied(GatewayError):
-    """The caller lacks the authority."""
+    """A request for which the caller lacks the authority. `rule` says what forbids it."""
 
     def __init__(self, reason: Reason, message: str, rule: Rule) -> None:
         super().__init__(reason, message)
@@ -37,36 +40,38 @@ class Denied(GatewayError):
 
 
 class Ended(Denied):
-    """The caller's grant ended while its call was running."""
+    """A call that was cut short because the caller's grant ended."""
 
 
 class Cancelled(GatewayError):
-    """The client took the request back."""
+    """A request that the client took back."""
 
 
 class Invalid(GatewayError):
-    """The request is malformed, whatever the state of the world."""
+    """A request that is malformed, whatever the state of the world."""
 
 
 class NotFound(GatewayError):
-    """What the request names does not exist, or the caller may not know of it."""
+    """A request for something that does not exist, or that the caller may not know of."""
 
 
 class Hidden(Denied, NotFound):
-    """It exists, and is another grant's. The log has a denial, and the caller is told no more
-    than if it did not exist."""
+    """A request for something that belongs to another grant.
+
+    The log has a denial, and the caller is told no more than if the thing did not exist.
+    """
 
 
 class Refused(GatewayError):
-    """The request is well formed and allowed, but cannot be done as things stand."""
+    """A request that is well formed and allowed, but cannot be done as things stand."""
 
 
 class Unavailable(GatewayError):
-    """It may work later."""
+    """A request that cannot be served now, and may work later."""
 
 
 class StorageError(Unavailable):
-    """A disk is full or a store is damaged."""
+    """A failure of storage: a disk is full or a store is damaged."""
 
 
 class InternalError(GatewayError):

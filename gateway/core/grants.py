@@ -1,4 +1,8 @@
-"""One generation of one name: what it may do, and what must end with it."""
+"""A grant: its stored record, its live form, and the files in its directory.
+
+A grant is one generation of one name. It says what its holder may do, and knows the calls and
+connections that must end with it.
+"""
 
 import hashlib
 import os
@@ -40,17 +44,17 @@ _ENDINGS = {
 }
 
 
-# The files that a grant's programs read from its directory, such as its Git config.
-
-
 class GrantFiles:
-    """Each has a copy in the state directory, since a logout empties the runtime directory."""
+    """The files that a grant's programs read from its directory, such as its Git config.
+
+    Each has a copy in the state directory, since a logout empties the runtime directory.
+    """
 
     def __init__(self, directory: Path, copies: Path) -> None:
         self._directory, self._copies = directory, copies
 
     def write(self, name: str, content: bytes) -> Path:
-        """`content` holds no secret."""
+        """Write a file and its copy. `content` must hold no secret."""
         write_private_file(self._directory / name, content)
         with suppress(OSError):  # A full disk must not stop a launch.
             make_private_directory(self._copies)
@@ -61,7 +65,7 @@ class GrantFiles:
         return (self._copies / name).read_bytes()
 
     def adopt(self, but: Path) -> None:
-        """Copy those that an earlier release wrote, which kept no copies."""
+        """Make copies of the files that an earlier release wrote, since it kept none."""
         if not self._copies.exists():
             for file in self._directory.glob("[!.]*"):
                 if file != but and file.is_file():
@@ -73,7 +77,7 @@ class GrantFiles:
             return [name for name in names if not (self._directory / name).exists()]
         return []
 
-    def put_back(self) -> None:
+    def restore_missing(self) -> None:
         for name in self.missing():
             write_private_file(self._directory / name, (self._copies / name).read_bytes())
 
@@ -83,7 +87,7 @@ class GrantFiles:
 
 
 class Amendment(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What the owner has changed of one grant's profile. None leaves a key as it is."""
+    """The owner's changes to one grant's profile. None leaves a key as it is."""
 
     read: tuple[str, ...] | None = None
     write: tuple[str, ...] | None = None
@@ -92,7 +96,8 @@ class Amendment(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def check(self) -> None:
         """Refuse a bad glob or host rule."""
-        hosts.parsed(self.hosts), hosts.parsed(self.extras.hosts)
+        hosts.parsed(self.hosts)
+        hosts.parsed(self.extras.hosts)
         for patterns in (self.read, self.write, self.extras.allow_secrets):
             compiled(patterns or ())
 
@@ -111,7 +116,7 @@ class Amendment(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class GrantRecord(msgspec.Struct, frozen=True, kw_only=True):
-    """The stored form. Changing it means a migration of the state."""
+    """A grant as it is stored. Changing its fields needs a migration of the state store."""
 
     key: str  # Unique among all generations; it names the private directory.
     name: str
@@ -148,7 +153,11 @@ def ending_denial(record: GrantRecord, why: str, kind: type[Denied] = Denied) ->
 
 
 class Grant:
-    """A live generation. `rules` are its own, cut down to those of every ancestor."""
+    """One live generation of a name, with its rights and its place among the other grants.
+
+    `rules` are its own, cut down to those of every ancestor. `lineage` is the grant and its
+    ancestors, nearest first. Its holds are the calls and connections that its end cancels.
+    """
 
     def __init__(
         self, record: GrantRecord, root: Root, parent: "Grant | None", paths: Paths
@@ -163,7 +172,8 @@ class Grant:
         self.kind = record.agent_kind or record.run_kind
         self.children: dict[Grant, None] = {}
         self.lineage: tuple[Grant, ...] = (self, *(parent.lineage if parent else ()))
-        self.owner, self.is_owner = self.lineage[-1], parent is None
+        self.owner = self.lineage[-1]
+        self.is_owner = parent is None
         # The ancestor that the owner made. Its descendants draw on its share of what is limited.
         self.head = self.lineage[-2] if parent else self
         self.workspace = self.owner.root
@@ -186,7 +196,7 @@ class Grant:
         # A profile that was passed on follows its source, so an amendment reaches the children.
         if parent and not parent.is_owner and base == parent.record.profile:
             base = parent.profile
-        # So do its hosts where the globs differ, or the filter came from a flag or a ceiling.
+        # The hosts follow too, even if the globs differ or a flag or ceiling turned the filter on.
         if parent and parent.rules.hosts and record.profile.hosts == parent.record.profile.hosts:
             inherited = tuple(map(str, parent.rules.hosts[0].rules))
             base = msgspec.structs.replace(base, hosts=inherited, trusted=False)
@@ -207,14 +217,14 @@ class Grant:
             and self.sibling_group == other.sibling_group
             and self.rules.siblings
             and other.rules.siblings
-            # Or the narrower could have the wider act for it. But to answer one agent's question
-            # about a host must not break off the work between the two.
+            # With different amendments, the narrower agent could have the wider one act for it.
+            # Hosts do not count: answering one agent's question must not separate the two.
             and self.record.amendment.without_hosts() == other.record.amendment.without_hosts()
             and self.record.ceilings == other.record.ceilings
         )
 
     def knew(self, lineage: Sequence[str], sibling_group: str) -> bool:
-        """Whether it may know of an ended pane or agent, given that one's grant keys and group."""
+        """Whether this grant may know of an ended pane or agent with these grant keys and group."""
         is_sibling = (
             self.rules.siblings and bool(sibling_group) and sibling_group == self.sibling_group
         )
@@ -264,23 +274,31 @@ class Grant:
             scope.cancel()
 
     async def wait_released(self) -> None:
-        """Worker threads are never abandoned, so this also waits for a commit under way."""
+        """Wait until the grant's calls and connections have ended.
+
+        Worker threads are never abandoned, so this also waits for a commit under way.
+        """
         if self._holds:
             await self._released.wait()
         await self.wait_committed()
 
     async def wait_committed(self) -> None:
-        """Until any commit that was checked before now has landed. It needs no shared thread."""
-        if self.commit_lock.locked():
-            await trio.to_thread.run_sync(self._pass_commit_lock, limiter=trio.CapacityLimiter(1))
+        """Wait until any commit that was checked before now has landed.
 
-    def _pass_commit_lock(self) -> None:
+        The wait has a thread of its own, so it does not depend on a free shared one.
+        """
+        if self.commit_lock.locked():
+            await trio.to_thread.run_sync(
+                self._wait_for_commit_lock, limiter=trio.CapacityLimiter(1)
+            )
+
+    def _wait_for_commit_lock(self) -> None:
         with self.commit_lock:
             pass
 
 
 def _sibling_group(record: GrantRecord) -> str:
-    """The same for agents that one parent started with one profile. Empty for any other grant."""
+    """An id that agents share if one parent started them with one profile. Otherwise empty."""
     if not (record.agent_kind and record.profile.siblings):
         return ""
     made_from = msgspec.json.encode([record.parent, record.profile_name, record.profile.identity()])

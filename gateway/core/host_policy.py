@@ -1,4 +1,8 @@
-"""Which hosts a grant may connect to: by its rules, its ancestors', and its workspace's list."""
+"""The policy on which hosts a grant may connect to.
+
+It goes by the grant's rules, its ancestors' rules, and the list that is remembered for its
+workspace.
+"""
 
 import shlex
 from ipaddress import ip_address
@@ -32,7 +36,8 @@ class HostDenied(Denied):
     def __init__(
         self, reason: Reason, why: str, destination: Destination, holder: str, rule: HostRule | None
     ) -> None:
-        self.holder, self.command = holder, allow_command(holder, destination)
+        self.holder = holder
+        self.command = allow_command(holder, destination)
         super().__init__(
             reason,
             f"{holder!r} may not connect to {destination}: {why}. To allow it, the user runs: "
@@ -42,18 +47,22 @@ class HostDenied(Denied):
 
 
 class Unlisted(HostDenied):
-    """No rule speaks of it, so the user may be asked."""
+    """The denial of a host that no rule mentions, about which the user may be asked."""
 
 
 class Permit(NamedTuple):
-    """The rule that allows a connection. Where ancestors differ, it is one with a wildcard."""
+    """The rule that allows a connection.
+
+    If any ancestor allows it only by a wildcard, it is that rule, since a wildcard reaches fewer
+    addresses.
+    """
 
     destination: Destination
     holder: str
     rule: HostRule
 
     def against(self, found: str) -> Denied | None:
-        """What stands against dialling one of the addresses that the host has."""
+        """The denial, if any, of connecting to `found`, an address that the host resolved to."""
         destination = self.destination
         if destination.host in (LOCALHOST, found):  # The rule names it.
             return None
@@ -78,23 +87,28 @@ def allow_command(name: str, destination: Destination) -> str:
 
 
 class _Remembered(msgspec.Struct):
-    """The stored form."""
+    """The hosts that are remembered for one workspace, as they are stored."""
 
     workspace: str
     hosts: tuple[str, ...]
 
 
 class HostPolicy:
-    """It decides connections, and keeps the rules that `allow --always` adds to a workspace."""
+    """The judge of connections, and the store of the rules that `allow --always` adds."""
 
     def __init__(self, settings: Settings, state: State) -> None:
         self._settings, self._state = settings, state
         self._remembered: dict[str, tuple[str, ...]] = {}
-        self._storing = trio.Lock()
+        self._store_lock = trio.Lock()
 
     def decide(self, authority: Authority, destination: Destination) -> Permit:
-        """By the name alone. Raises the denial of the outermost grant that lacks it."""
-        grant, permits, unlisted = authority.grant, [], None
+        """Decide a connection by the host's name alone, before it is resolved.
+
+        Raises the denial of the outermost grant that does not allow it.
+        """
+        grant = authority.grant
+        permits = []
+        unlisted = None
         if not grant.rules.network:
             holder = grant.holder_of(lambda profile: not profile.network)
             raise Denied(
@@ -104,7 +118,7 @@ class HostPolicy:
                 Rule("network", holder.name, "connect", str(destination)),
             )
         for scope in reversed(grant.rules.hosts):
-            rule = _deciding(self._rules_in(grant, scope), destination)
+            rule = _deciding_rule(self._rules_in(grant, scope), destination)
             if rule and rule.refuses:
                 why = f"it is denied (rule {rule})"
                 raise HostDenied(Reason.HOST_DENIED, why, destination, scope.holder, rule)
@@ -118,7 +132,7 @@ class HostPolicy:
         return max(permits, key=lambda permit: permit.rule.is_wildcard)
 
     def own_rules(self, grant: Grant) -> list[HostRule]:
-        """Those of a filtered grant, in order. An ancestor's may allow less."""
+        """A filtered grant's own host rules, in order. An ancestor's may allow less."""
         return self._rules_in(grant, grant.rules.hosts[0])
 
     def _rules_in(self, grant: Grant, scope: HostScope) -> list[HostRule]:
@@ -140,13 +154,13 @@ class HostPolicy:
 
     async def remember(self, owner: Authority, rule: HostRule) -> None:
         owner.require_owner("allowing a host")
-        async with self._storing:
+        async with self._store_lock:
             workspace = owner.grant.workspace.path
             await self._store(workspace, appended(self.remembered(workspace), [str(rule)]))
 
     async def forget(self, owner: Authority, rule: HostRule) -> None:
         owner.require_owner("forgetting a host")
-        async with self._storing:
+        async with self._store_lock:
             workspace = owner.grant.workspace.path
             if str(rule) not in (hosts := self.remembered(workspace)):
                 message = f"{rule} is not remembered here; `gatewayd hosts` lists those that are"
@@ -154,8 +168,8 @@ class HostPolicy:
             await self._store(workspace, tuple(host for host in hosts if host != str(rule)))
 
     async def carry_over(self, old: str, new: str, *, keep_old: bool) -> None:
-        """For a workspace that has moved."""
-        async with self._storing:
+        """Give the remembered hosts of a workspace that has moved to its new path."""
+        async with self._store_lock:
             if hosts := self.remembered(old):
                 await self._store(new, appended(hosts, self.remembered(new)))
                 if not keep_old:
@@ -169,8 +183,8 @@ class HostPolicy:
             self._remembered[workspace] = hosts
 
 
-def _deciding(rules: list[HostRule], destination: Destination) -> HostRule | None:
-    """The last that matches, except that a later wildcard takes nothing from an exact name."""
+def _deciding_rule(rules: list[HostRule], destination: Destination) -> HostRule | None:
+    """The last rule that matches, except that a later wildcard never displaces an exact name."""
     found = None
     for rule in rules:
         is_exact = found and not found.refuses and not found.is_wildcard

@@ -18,14 +18,15 @@ _NAME = re.compile(r"(?!-)[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 _ENDS_IN_NUMBER = re.compile(r"(^|\.)(\d+|0x[0-9a-f]*)$")
 _HOST_AND_PORT = re.compile(r"(?:\[([^\]]*:[^\]]*)\]|([^:\[\]]*))(?::([0-9]{1,5}))?")
 _SAME_AS_LOCALHOST = (LOCALHOST, "127.0.0.1", "::1")
-_THIS_NETWORK, _NAT64 = ip_network("0.0.0.0/8"), ip_network("64:ff9b::/96")
+_THIS_NETWORK = ip_network("0.0.0.0/8")
+_NAT64 = ip_network("64:ff9b::/96")
 
 Address = IPv4Address | IPv6Address
 AddressKind = Literal["public", "private", "local"]
 
 
 def address_in(host: str) -> Address | None:
-    """None for a name."""
+    """The IP address that `host` spells, or None if it is a name."""
     if ":" in host or host[-1:].isdigit():
         with suppress(ValueError):
             return ip_address(host)
@@ -33,7 +34,10 @@ def address_in(host: str) -> Address | None:
 
 
 def kind_of(address: Address) -> AddressKind:
-    """`local` is this machine and its link, where a cloud keeps its metadata service."""
+    """Whether an address is public, private or local.
+
+    `local` is this machine and its link, where a cloud keeps its metadata service.
+    """
     if isinstance(address, IPv6Address):
         translated = IPv4Address(address.packed[-4:]) if address in _NAT64 else None
         address = address.ipv4_mapped or address.sixtofour or translated or address
@@ -77,7 +81,7 @@ def is_same_host(one: str, other: str) -> bool:
 
 
 class Destination(NamedTuple):
-    """Where a program wants to connect."""
+    """The host and port to which a program wants to connect."""
 
     host: str
     port: int
@@ -92,13 +96,13 @@ class Destination(NamedTuple):
 
     @property
     def rule(self) -> "HostRule":
-        """The plainest one that allows it."""
+        """The simplest rule that allows this destination."""
         is_usual = self.port in USUAL_PORTS and not is_same_host(self.host, LOCALHOST)
         return HostRule(self.host, None if is_usual else self.port)
 
 
 class HostRule(NamedTuple):
-    """`HOST` or `*.DOMAIN`, with or without `:PORT`. After `!` it refuses what it matches."""
+    """A rule that allows `HOST` or `*.DOMAIN`, with or without `:PORT`; after `!`, it refuses."""
 
     host: str
     port: int | None = None  # None allows the usual ports, and refuses all.
@@ -141,5 +145,5 @@ def parsed(rules: Iterable[str]) -> tuple[HostRule, ...]:
 
 
 def appended(earlier: Iterable[str], later: Iterable[str]) -> tuple[str, ...]:
-    """Each rule once, at its last place, since the last one that matches decides."""
+    """Both lists of rules, each rule only at its last place, since the last match decides."""
     return tuple(reversed(dict.fromkeys(reversed([*earlier, *later]))))

@@ -1,11 +1,11 @@
-"""Splitting a stream into lines, for the planes and for the pipes of providers."""
+"""The buffers that split a stream into frames, for the planes and for the pipes of providers."""
 
 from gateway.core.errors import Invalid
 from gateway.system.reasons import Reason
 
 
 class FrameTooLarge(Invalid):
-    """The stream cannot be read past this."""
+    """A frame that is over the limit. The stream cannot be read past it."""
 
     def __init__(self, limit: int) -> None:
         super().__init__(
@@ -14,7 +14,7 @@ class FrameTooLarge(Invalid):
 
 
 class FrameBuffer:
-    """Input that has not been taken as a frame yet."""
+    """The base of the codecs: a buffer of input that has not been taken as a frame yet."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -29,7 +29,7 @@ class FrameBuffer:
 
 
 class Lines(FrameBuffer):
-    """Lines of at most `limit` bytes, line feed included. Blank ones are skipped."""
+    """A codec for lines of at most `limit` bytes, line feed included. Blank lines are skipped."""
 
     _searched = 0  # So that a long line is not searched again for every chunk.
 

@@ -27,10 +27,10 @@ DENIALS_PREFIX = "denials-"
 DENIALS_BYTES = 1 << 20  # Of one file. Each grant has the current one and the one before.
 DENIALS_KEPT_SECONDS = 30 * 86400
 MAX_WAITING_EVENTS = 10_000
-WAITING_EVENTS_OF_EACH_GRANT = 16  # Which it has even when others have used up the rest.
+WAITING_EVENTS_OF_EACH_GRANT = 16  # A grant has these even when others have used up the rest.
 NO_GRANT = "none"  # Stands for a grant's key, in an event that has none.
 _ROOM_FOR_A_CHANGE = 64 * 1024
-_LOOK_SECONDS = 1  # Between looks at where the file is, which cost as much as an event.
+_LOOK_SECONDS = 1  # Between checks that the file is in place. One costs as much as an event.
 _LONGEST_EVENT = 64 * 1024
 _SEQUENCE_NUMBER = re.compile(rb',"seq":(\d+)}\n')
 
@@ -45,7 +45,9 @@ class Entry(NamedTuple):
 
 
 class LogFile:
-    """Events that the disk refuses wait in memory. While any wait, changes are refused.
+    """The writer of the log's files.
+
+    Events that the disk refuses wait in memory. While any wait, changes are refused.
 
     `position` is a small file that outlasts the log's own. From it the next daemon learns how far
     the numbers had got, and whether events were still waiting.
@@ -90,7 +92,7 @@ class LogFile:
                 raise self._unavailable("calls")
 
     def require_room_for_change(self) -> None:
-        in_place = self._put_in_place()
+        in_place = self._reopen_if_moved()
         self._flush()
         disk = os.fstatvfs(self._fd)
         full = disk.f_blocks and disk.f_bavail * disk.f_frsize < _ROOM_FOR_A_CHANGE
@@ -131,8 +133,8 @@ class LogFile:
         self._is_cut_short = bool(tail) and not tail.endswith(b"\n")  # By a crash.
         self._last_seq = max([self._last_seq, *map(int, _SEQUENCE_NUMBER.findall(tail))])
 
-    def _put_in_place(self) -> bool:
-        """Someone may have deleted the file, or moved it away. False if that cannot be mended."""
+    def _reopen_if_moved(self) -> bool:
+        """Reopen the file if someone has deleted or moved it. False if that fails."""
         self._next_look = time.monotonic() + _LOOK_SECONDS
         with suppress(OSError):
             if os.path.samestat(os.stat(self.path), os.fstat(self._fd)):
@@ -146,7 +148,7 @@ class LogFile:
         return False
 
     def _note_gap(self, reason: str, **which: int) -> None:
-        """It goes ahead of whatever is waiting."""
+        """Queue a `log.gap` event, ahead of whatever is waiting."""
         self._waiting.appendleft(_gap(reason, **which))
         self._waiting_of[NO_GRANT] += 1
 
@@ -160,7 +162,7 @@ class LogFile:
                     self._note_gap("unwritable", lost=self._dropped)
                     self._dropped = 0
         except (OSError, HostError):
-            pass  # They wait.
+            pass  # The events go on waiting.
         if is_due or self._waiting or self._is_behind_on_disk:
             self._store_position()
 
@@ -168,10 +170,10 @@ class LogFile:
         found = os.fstat(self._fd)
         # Where all of our state has been deleted, a mere event does not bring its folder back.
         if (is_due or not found.st_nlink) and self.path.parent.parent.exists():
-            if not self._put_in_place() and not found.st_nlink:
+            if not self._reopen_if_moved() and not found.st_nlink:
                 raise FileNotFoundError(errno.ENOENT, "the log has been deleted")
             found = os.fstat(self._fd)
-        if found.st_size != self._size:  # It was truncated, or `gatewayd memory` wrote to it.
+        if found.st_size != self._size:  # It was truncated, or something else wrote to it.
             if found.st_size < self._size:
                 first = _last_seq_in(f"{self.path}.1") + 1
                 self._note_gap("file_removed", first_seq=first, last_seq=self._last_seq)
@@ -185,9 +187,8 @@ class LogFile:
             line = _numbered(entry, self._last_seq + 1)
         if entry.is_denial:
             self._keep_denial(entry.grant_key, line)
-            self._waiting[0] = entry._replace(
-                is_denial=False
-            )  # Once, however often the rest fails.
+            # The denial is copied only once, however often the write below fails.
+            self._waiting[0] = entry._replace(is_denial=False)
         self._write(line)
         self._waiting.popleft()
         self._waiting_of[entry.grant_key] -= 1
@@ -226,7 +227,7 @@ class LogFile:
                 os.close(fd)
 
     def _prune_denials(self) -> None:
-        """By age alone, so that no grant can bring another's turn forward."""
+        """Delete old files of denials, by age alone so that no grant can push out another's."""
         now = time.time()
         if now >= self._next_pruning:
             self._next_pruning = now + 86400
@@ -236,7 +237,7 @@ class LogFile:
                         path.unlink()
 
     def _store_position(self) -> None:
-        """Overwritten in place, which works on a full disk."""
+        """Overwrite the `position` file in place, which works on a full disk."""
         unwritten = len(self._waiting) + self._dropped
         self._is_behind_on_disk = bool(unwritten)
         with suppress(OSError):
@@ -269,7 +270,7 @@ def _first_seq_in(fd: int) -> int:
 
 
 def _last_seq_in(path: str) -> int:
-    """0 for a file that is absent, or is from before events were numbered."""
+    """The number of a file's last event. 0 if it is absent, or older than the numbering."""
     try:
         with open(path, "rb") as file:
             return max(map(int, _SEQUENCE_NUMBER.findall(_tail(file.fileno()))), default=0)

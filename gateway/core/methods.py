@@ -18,7 +18,7 @@ Condition = Callable[[Any], bool]  # On a call's parameters.
 
 
 class Who(Enum):
-    """Who may call a method. In place of one of these, an `Action` means any grant that has it."""
+    """The callers that a method admits. An `Action` in its place means any grant that has it."""
 
     PEER = auto()  # Anyone with the daemon's UID. The handler gets no authority.
     ANY_GRANT = auto()
@@ -28,7 +28,7 @@ class Who(Enum):
 
 
 class Effect(Enum):
-    """What a method does, which decides when it is refused."""
+    """The kind of effect that a method has, which decides when it is refused."""
 
     READS = auto()  # Its event may wait in memory while the log cannot be written.
     CHANGES = auto()  # Refused while the log cannot be written.
@@ -37,6 +37,8 @@ class Effect(Enum):
 
 @dataclass(frozen=True)
 class Method(Generic[Context]):
+    """One method of a plane: its handler, who may call it, its effect and its wire types."""
+
     name: str
     who: Who
     action: Action | None
@@ -57,6 +59,8 @@ def always(_params: object) -> bool:
 
 
 class MethodTable(dict[str, Method[Context]]):
+    """The methods of one plane, by name."""
+
     def add(
         self,
         name: str,

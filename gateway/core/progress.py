@@ -1,4 +1,4 @@
-"""How long work tells whoever is waiting for it how far it has got."""
+"""The callback through which long work reports its progress to whoever is waiting for it."""
 
 from collections.abc import Awaitable, Callable
 
@@ -7,4 +7,4 @@ Progress = Callable[[str], Awaitable[None]]
 
 
 async def untold(_text: str) -> None:
-    """For a caller whose protocol has no room for progress."""
+    """Discard the progress, for a caller whose protocol has no room for it."""

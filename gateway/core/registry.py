@@ -1,4 +1,4 @@
-"""The live workspaces and grants: how they begin, and how they end."""
+"""The registry of live workspaces and grants, which makes, amends and ends them."""
 
 import os
 import secrets
@@ -50,17 +50,21 @@ _KILL_RETRY_SECONDS = 1
 
 
 class Follower:
-    """What a part of the daemon does as grants begin and end. By default, nothing."""
+    """The base of the parts of the daemon that are told when grants begin and end.
+
+    Each method does nothing by default. When a grant ends, the order is `cut_off`, `kill`,
+    `release`.
+    """
 
     def opened(self, grant: Grant) -> None:
-        """The grant is live. It is called again whenever its sockets may be missing."""
+        """Called when the grant is live, and again whenever its sockets may be missing."""
 
     def cut_off(self, grant: Grant) -> Tally:
-        """The grant has ended. This comes first, and cannot wait for anything."""
+        """Called first when the grant has ended. It cannot wait for anything."""
         return Tally()
 
     async def kill(self, grants: Sequence[Grant]) -> Tally:
-        """Return only when their processes have gone. It is called again if it fails."""
+        """Kill the grants' processes, and return when they have gone. It is retried if it fails."""
         return Tally()
 
     def survivors(self, grant: Grant) -> list[str]:
@@ -68,11 +72,11 @@ class Follower:
         return []
 
     async def release(self, grant: Grant) -> None:
-        """Nothing of the grant runs any more."""
+        """Free what was kept for the grant, of which nothing runs any more."""
 
 
 class NewGrant(NamedTuple):
-    """What a grant is made from."""
+    """The values from which a grant is made."""
 
     name: str
     profile_name: str
@@ -87,6 +91,8 @@ class NewGrant(NamedTuple):
 
 @dataclass
 class _Ending:
+    """The result of ending a family of grants: what was closed, and any failure."""
+
     tally: Tally = field(default_factory=Tally)
     failure: GatewayError | None = None
 
@@ -105,15 +111,16 @@ class Registry:
         self._by_key: dict[str, Grant] = {}
         self._by_name: dict[tuple[str, str], Grant] = {}
         self._endings: dict[Grant, _Ending] = {}  # A second revoke gets the first one's result.
-        self._adding_workspace, self._amending = trio.Lock(), trio.Lock()
+        self._workspace_lock = trio.Lock()
+        self._amend_lock = trio.Lock()
         # One for each name: ending the earlier generation may take long, and holds up no other.
-        self._naming: WeakValueDictionary[tuple[str, str], trio.Lock] = WeakValueDictionary()
-        self._coming: set[tuple[str, str]] = set()  # Being made, so counted towards the limit.
+        self._name_locks: WeakValueDictionary[tuple[str, str], trio.Lock] = WeakValueDictionary()
+        self._being_made: set[tuple[str, str]] = set()  # They count towards the limit.
         self._expiry_timer = trio.CancelScope()
 
     @contextmanager
     def followed_by(self, follower: Follower) -> Iterator[None]:
-        """Followers are told in the order in which these blocks were entered."""
+        """Tell `follower` of grants during the block. Followers are told in the order of entry."""
         self._followers.append(follower)
         try:
             yield
@@ -124,7 +131,7 @@ class Registry:
         return [grant for grant in self._by_key.values() if not grant.ended]
 
     def ending_grants(self) -> list[Grant]:
-        """Those that have ended, and of which something may still be running."""
+        """The grants that have ended, and of which something may still be running."""
         return [grant for grant in self._by_key.values() if grant.ended]
 
     def by_key(self, key: str) -> Grant | None:
@@ -132,7 +139,10 @@ class Registry:
         return grant if grant and not grant.ended else None
 
     def by_name(self, owner: Grant, name: str) -> Grant | None:
-        """Includes a grant that is still ending, so that a second revoke waits for the first."""
+        """The workspace's grant of that name.
+
+        It may be one that is still ending, so that a second revoke waits for the first.
+        """
         return self._by_name.get((owner.root.path, name))
 
     def governed_by(self, caller: Authority, name: str) -> Grant:
@@ -146,9 +156,11 @@ class Registry:
         return grant
 
     def first_unused(self, owner: Grant, names: Iterable[str]) -> str:
-        """Nobody else takes it, if `grant` is called before anything is awaited."""
+        """The first free name. It stays free if `grant` is called before anything is awaited."""
         full_names = ((owner.root.path, name) for name in names)
-        return next(n[1] for n in full_names if n not in self._by_name and n not in self._naming)
+        return next(
+            n[1] for n in full_names if n not in self._by_name and n not in self._name_locks
+        )
 
     async def _restore(self) -> None:
         """Bring back the stored grants. Each then needs `open`."""
@@ -180,17 +192,20 @@ class Registry:
         """Put the grant's directory and sockets in place, if they are not."""
         self._make_directories(grant.directory.path)
         self.credentials.write_token_file(grant)
-        grant.files.put_back()
+        grant.files.restore_missing()
         for follower in self._followers:
             follower.opened(grant)
 
     def _make_directories(self, *more: Path) -> None:
-        """From the top each time: a cleaner of /tmp may have left the name to another user."""
+        """Make the runtime directories, checking each from the top every time.
+
+        A cleaner of /tmp may have removed one, and another user may have taken its name.
+        """
         for directory in (self._paths.runtime, self._paths.grants, *more):
             make_private_directory(directory)
 
     def _note_writable(self, grant: Grant) -> None:
-        """From now on nothing is run from the grant's root outside a sandbox."""
+        """Record that agents can write the root, so that nothing in it is run outside a sandbox."""
         writable = self._settings.writable
         try:
             if grant.is_owner:
@@ -209,9 +224,12 @@ class Registry:
             raise Refused(Reason.GATEWAYD_DIRECTORY, f"{path} belongs to gatewayd itself")
 
     async def add_workspace(self, path: str) -> Grant:
-        """`path` is canonical, and not a linked worktree."""
+        """Serve a directory, and return its owner's grant.
+
+        `path` must be canonical, and not a linked worktree.
+        """
         self.vet_workspace(path)
-        async with self._adding_workspace:
+        async with self._workspace_lock:
             if known := self.owners.get(path):
                 if known.root.is_in_place() and not known.ended:
                     for grant in known.family():
@@ -237,22 +255,22 @@ class Registry:
         if len(parent.lineage) >= MAX_DEPTH:
             raise Refused(Reason.TOO_DEEP, f"grants nest at most {MAX_DEPTH} deep")
         full_name = parent.workspace.path, new.name
-        async with self._naming.setdefault(full_name, trio.Lock()):
+        async with self._name_locks.setdefault(full_name, trio.Lock()):
             if earlier := self.by_name(parent.owner, new.name):
                 vet(earlier)
                 if earlier is parent or not parent.governs(earlier):
                     message = f"the name {new.name!r} is taken; choose another"
                     raise Denied(Reason.NAME_TAKEN, message, Rule("no_way_up", subject=new.name))
-            only_coming = sum(other not in self._by_name for other in self._coming)
-            if not earlier and len(self._by_name) + only_coming >= MAX_GRANTS:
+            new_names = sum(other not in self._by_name for other in self._being_made)
+            if not earlier and len(self._by_name) + new_names >= MAX_GRANTS:
                 raise Refused(Reason.TOO_MANY_GRANTS, f"at most {MAX_GRANTS} grants; revoke some")
-            self._coming.add(full_name)
+            self._being_made.add(full_name)
             try:
                 if earlier:
                     await self.end(earlier, "replaced")
                 grant = await self._create(parent, new)
             finally:
-                self._coming.remove(full_name)
+                self._being_made.remove(full_name)
         try:
             return maker.as_descendant(grant)
         except Denied:  # Its root has been replaced, or it has expired, in this very moment.
@@ -260,7 +278,9 @@ class Registry:
             raise
 
     async def _create(self, parent: Grant | None, new: NewGrant) -> Grant:
-        root, token, now = _root_for(parent, new.root), new_token(), self._clock.now()
+        root = _root_for(parent, new.root)
+        token = new_token()
+        now = self._clock.now()
         draft = GrantRecord(
             key=secrets.token_hex(6),
             name=new.name,
@@ -282,7 +302,7 @@ class Registry:
             try:
                 record = await self._state.add_grant(draft, token)
             except Exception:
-                _release(root, parent)
+                _close_root(root, parent)
                 raise
             grant = self._make_live(record, root, parent)
             try:
@@ -320,7 +340,7 @@ class Registry:
         When it returns the change is stored, and no write that it forbids can still land.
         """
         owner.require_owner("amending a grant")
-        async with self._amending:
+        async with self._amend_lock:
             grant = self.governed_by(owner, name)
             if grant.is_owner:
                 raise Refused(Reason.OWNER_GRANT, "the owner's grant cannot be amended")
@@ -342,7 +362,7 @@ class Registry:
         return grant
 
     async def end(self, grant: Grant, why: str) -> Tally:
-        """End `grant` and its descendants. It goes on to the end even if the caller does not."""
+        """End `grant` and its descendants. The ending goes on even if the caller is cancelled."""
         ending = self.begin_ending(grant, why)
         with trio.move_on_after(END_SECONDS):
             await grant.closed.wait()
@@ -365,13 +385,17 @@ class Registry:
         )
 
     def begin_ending(self, grant: Grant, why: str) -> _Ending:
-        """Not async, so that no call is admitted halfway through."""
+        """Mark `grant` and its descendants as ended, and start the task that closes them.
+
+        It is not async, so that no call is admitted halfway through.
+        """
         ending = self._endings.get(grant) or _Ending()
         if not grant.ended:
             family = grant.family()
             fresh = [member for member in family if not member.ended]
             for member in fresh:
-                member.ended, self._endings[member] = why, ending
+                member.ended = why
+                self._endings[member] = ending
                 member.cancel_holds()
             self._tasks.spawn("ending a grant", self._close, family, fresh, why, ending)
         return ending
@@ -379,9 +403,12 @@ class Registry:
     async def _close(
         self, family: list[Grant], fresh: list[Grant], why: str, ending: _Ending
     ) -> None:
-        """Kill, store, and wait for calls: side by side, so that none holds up another."""
+        """Kill the processes, store the ending, and wait for calls.
+
+        These go on concurrently, so that none holds up another.
+        """
         followers = list(self._followers)
-        async with _outlasting_a_stop():
+        async with _shielded_from_stop():
             for grant in fresh:
                 for follower in followers:
                     with self._noting_failure(ending):
@@ -428,7 +455,7 @@ class Registry:
             del grant.parent.children[grant]
         else:
             del self.owners[grant.record.workspace]
-        _release(grant.root, grant.parent)
+        _close_root(grant.root, grant.parent)
         self._log.info("grant.ended", **_identify(grant.record), reason=grant.ended)
         grant.closed.set()
 
@@ -456,7 +483,10 @@ class Registry:
 async def open_registry(
     settings: Settings, log: AuditLog, state: State, clock: Clock
 ) -> AsyncIterator[Registry]:
-    """With the stored grants live again. Leaving the block finishes the endings under way."""
+    """Open the registry, with the stored grants live again.
+
+    Leaving the block finishes the endings that are under way.
+    """
     async with open_tasks(log) as tasks:
         registry = Registry(settings, log, state, clock, tasks)
         await registry._restore()
@@ -464,8 +494,8 @@ async def open_registry(
 
 
 @asynccontextmanager
-async def _outlasting_a_stop() -> AsyncIterator[None]:
-    """A stopping daemon finishes the block, unless a process that will not die holds it up."""
+async def _shielded_from_stop() -> AsyncIterator[None]:
+    """Shield the block from the daemon's stop, for `END_SECONDS` in case a process will not die."""
 
     async def lower_shield() -> None:
         await trio.sleep(END_SECONDS)
@@ -484,7 +514,7 @@ def _root_for(parent: Grant | None, path: str, expected: str | None = None) -> R
     return Root(path, expected)
 
 
-def _release(root: Root, parent: Grant | None) -> None:
+def _close_root(root: Root, parent: Grant | None) -> None:
     if not parent or root is not parent.workspace:
         root.close()
 

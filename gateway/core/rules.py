@@ -1,4 +1,4 @@
-"""What a grant may do, as one value."""
+"""The effective rights of a grant, as one value."""
 
 import os
 from collections.abc import Mapping
@@ -48,7 +48,7 @@ class Rules:
     env: Mapping[str, str]
     max_processes: int
     shared_memory_mb: int
-    allow_secrets: tuple[Scope, ...]  # Unlike for `read`, none allows nothing.
+    allow_secrets: tuple[Scope, ...]  # With no scope, no secret is allowed; unlike for `read`.
     checkpoints: bool
     hosts: tuple[HostScope, ...]  # Innermost first. With none, the network is open or off.
     ask: bool
@@ -57,6 +57,7 @@ class Rules:
     @classmethod
     def of(cls, holder: str, profile: Profile) -> "Rules":
         hosts = tuple(map(HostRule.parse, profile.hosts or ()))
+        secrets = profile.allow_secrets
         return cls(
             actions=frozenset(profile.actions),
             read=_scopes(holder, profile.read),
@@ -73,9 +74,7 @@ class Rules:
             env=profile.env,
             max_processes=profile.max_processes,
             shared_memory_mb=profile.shared_memory_mb,
-            allow_secrets=(Scope(holder, compiled(allowed)),)
-            if (allowed := profile.allow_secrets)
-            else (),
+            allow_secrets=(Scope(holder, compiled(secrets)),) if secrets else (),
             checkpoints=profile.checkpoints,
             hosts=(HostScope(holder, hosts, profile.model_hosts),) if profile.has_filter else (),
             ask=profile.ask,
@@ -89,7 +88,10 @@ class Rules:
 
     @property
     def may_commit(self) -> bool:
-        """A commit can hold any file, so it takes the right to read and write the whole root."""
+        """Whether it may commit, which takes the right to read and write the whole root.
+
+        That is because a commit can hold any file.
+        """
         whole_root = all("" in (globs.subtrees() or ()) for _, globs in self.read + self.write)
         files = {Action.FILES_READ, Action.FILES_WRITE}
         return whole_root and files <= self.actions and not self.git_read_only
@@ -102,7 +104,7 @@ class Rules:
         )
 
     def within(self, outer: "Rules") -> "Rules":
-        """What both allow. Trusted rules have no sandbox, so they put no bound on one."""
+        """The rights that both allow. A trusted `outer` has no sandbox, so puts no bound on one."""
         bound = self if outer.trusted else outer
         if self.agent_kinds is None or outer.agent_kinds is None:
             kinds = outer.agent_kinds if self.agent_kinds is None else self.agent_kinds

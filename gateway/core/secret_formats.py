@@ -1,4 +1,4 @@
-"""What real credentials look like."""
+"""The formats of well-known credentials, for finding them in a text and redacting them."""
 
 import re
 
@@ -38,12 +38,12 @@ _NAMED = [
 
 
 def name_of_secret_in(text: str) -> str | None:
-    """Such as "a GitHub token"."""
+    """The kind of credential that the text holds, such as "a GitHub token", or None."""
     return next((what for what, pattern in _PATTERNS.items() if pattern.search(text)), None)
 
 
 def redact(text: str) -> str:
-    """With a mark in place of each credential that is known by its form, or by what names it."""
+    """Replace each credential that is known by its format, or by the name in front of it."""
     text = _KEY_BLOCK.sub(REMOVED, text)
     for pattern in _WHOLE:
         text = pattern.sub(REMOVED, text)

@@ -1,4 +1,4 @@
-"""What is configured, as services see it. It gives no means to authorize."""
+"""The config and paths as the services see them, without any means to authorize a call."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,7 @@
-"""What the core keeps across restarts. Credentials are stored only as hashes."""
+"""The state store, in which the core keeps grants and records across restarts.
+
+Credentials are stored only as hashes.
+"""
 
 import hashlib
 import os
@@ -17,20 +20,20 @@ from gateway.core.grants import GrantRecord
 from gateway.system.database import Database, Migration, examine, is_damage
 from gateway.system.reasons import Reason
 
-_SLOT_BYTES = 32  # Divides a sector, so a crash tears no entry.
-_FILE_BYTES = 8192 * _SLOT_BYTES  # More slots than there can be live grants.
-
-
-# Room set aside for the ends of grants, so that a revoke can be stored on a full disk.
+_JOURNAL_SLOT_BYTES = 32  # Divides a sector, so a crash tears no entry.
+_JOURNAL_BYTES = 8192 * _JOURNAL_SLOT_BYTES  # More slots than there can be live grants.
 
 
 class RevocationJournal:
-    """Overwritten in place. Space that was merely freed, the log or anyone else could take."""
+    """A preallocated file for the ends of grants, so that a revoke can be stored on a full disk.
+
+    It is overwritten in place: if space were merely freed, the log or anyone else could take it.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
         with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
-            os.posix_fallocate(file.fileno(), 0, _FILE_BYTES)
+            os.posix_fallocate(file.fileno(), 0, _JOURNAL_BYTES)
 
     def read(self) -> dict[str, str]:
         """Why each grant ended, by its key. The database may have caught up since."""
@@ -38,7 +41,9 @@ class RevocationJournal:
         return dict(line.split() for line in lines)
 
     def write(self, endings: Mapping[str, str]) -> None:
-        slots = (f"{key} {why}".ljust(_SLOT_BYTES - 1) + "\n" for key, why in endings.items())
+        slots = (
+            f"{key} {why}".ljust(_JOURNAL_SLOT_BYTES - 1) + "\n" for key, why in endings.items()
+        )
         with self._path.open("r+b") as file:
             file.write("".join(slots).encode())
             file.flush()
@@ -88,17 +93,19 @@ MAX_HANDLES = 10_000  # Of one grant.
 
 
 class Credential(NamedTuple):
+    """A stored token or handle: its grant, why that has ended if it has, and its terms."""
+
     record: GrantRecord
     ended: str | None
     terms: bytes
 
 
 def fingerprint(secret: str) -> bytes:
-    """Credentials are random, so a plain hash cannot be searched."""
+    """The hash under which a credential is stored. Credentials are random, so it needs no salt."""
     return hashlib.sha256(secret.encode(errors="replace")).digest()
 
 
-def _next(db: sqlite3.Connection, counter: str, step: int = 1) -> int:
+def _increment(db: sqlite3.Connection, counter: str, step: int = 1) -> int:
     row = db.execute(
         "INSERT INTO counters VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = value + ?2"
         " RETURNING value",
@@ -113,12 +120,16 @@ def _add_credential(db: sqlite3.Connection, key: str, kind: str, secret: str, te
     )
 
 
+def _generation_counter(name: str, workspace: str) -> str:
+    return f"generation\n{name}\n{workspace}"
+
+
 def _decode(record: bytes) -> GrantRecord:
     return msgspec.json.decode(record, type=GrantRecord)
 
 
 def examine_state(path: Path) -> None:
-    """Refuse a store that is damaged or too new, and say what to do. It blocks."""
+    """Refuse a store that is damaged or too new, and say what to do. This does blocking I/O."""
     try:
         if path.exists():
             examine(path, len(_MIGRATIONS), every_page=True)
@@ -145,13 +156,13 @@ class State:
     def __init__(self, path: Path) -> None:
         examine_state(path)
         self._db = Database(path, _MIGRATIONS)
-        self._spare = RevocationJournal(path.with_suffix(".endings"))
-        self._spare_turn = trio.Lock()
+        self._journal = RevocationJournal(path.with_suffix(".endings"))
+        self._journal_lock = trio.Lock()
         live = "SELECT 1 FROM grants WHERE key = ? AND ended IS NULL"
         with self._db.transaction(write=False) as db:
             self._unwritten_endings = {
                 key: why
-                for key, why in self._spare.read().items()
+                for key, why in self._journal.read().items()
                 if db.execute(live, (key,)).fetchone()
             }
 
@@ -177,7 +188,7 @@ class State:
         await self._write_endings()  # Or a restart could find two live generations of one name.
 
         def write(db: sqlite3.Connection) -> GrantRecord:
-            generation = _next(db, f"generation\n{draft.name}\n{draft.workspace}")
+            generation = _increment(db, _generation_counter(draft.name, draft.workspace))
             record = msgspec.structs.replace(draft, generation=generation)
             stored = record.key, msgspec.json.encode(record)
             number = db.execute("INSERT INTO grants (key, record) VALUES (?, ?)", stored).lastrowid
@@ -192,11 +203,15 @@ class State:
         return await self._db.write(write)
 
     async def has_had_grant(self, workspace: str, name: str) -> bool:
-        query, counter = "SELECT 1 FROM counters WHERE name = ?", f"generation\n{name}\n{workspace}"
+        query = "SELECT 1 FROM counters WHERE name = ?"
+        counter = _generation_counter(name, workspace)
         return bool(await self._db.read(lambda db: db.execute(query, (counter,)).fetchone()))
 
     async def carry_generations(self, workspace: str, to: str) -> None:
-        """Have each name go on counting in `to`. Memories know their author by name and number."""
+        """Continue each name's generations in the workspace `to`, after a move.
+
+        Memories know their author by name and generation, so no number may be used again.
+        """
 
         def write(db: sqlite3.Connection) -> None:
             upsert = (
@@ -206,31 +221,36 @@ class State:
             for counter, value in db.execute("SELECT name, value FROM counters").fetchall():
                 kind, *rest = counter.split("\n", 2)
                 if kind == "generation" and rest[1] == workspace:
-                    db.execute(upsert, (f"generation\n{rest[0]}\n{to}", value))
+                    db.execute(upsert, (_generation_counter(rest[0], to), value))
 
         await self._db.write(write)
 
     async def find_grant(self, key: str) -> GrantRecord | None:
-        """Live or ended, unless it ended so long ago that it has been forgotten."""
+        """The grant with this key, live or ended. None if it ended too long ago to be kept."""
         query = "SELECT record FROM grants WHERE key = ?"
         row = await self._db.read(lambda db: db.execute(query, (key,)).fetchone())
         return _decode(row[0]) if row else None
 
     async def update_grant(self, record: GrantRecord) -> None:
-        update, stored = "UPDATE grants SET record = ? WHERE key = ?", msgspec.json.encode(record)
+        update = "UPDATE grants SET record = ? WHERE key = ?"
+        stored = msgspec.json.encode(record)
         await self._db.write(lambda db: db.execute(update, (stored, record.key)), urgent=True)
 
     async def end_grants(self, keys: Sequence[str], why: str) -> None:
-        """What the database refuses, it is offered again when the next grant begins or ends."""
+        """Store that the grants have ended; in the journal if the database is full or damaged.
+
+        The database is then tried again when the next grant begins or ends.
+        """
         self._unwritten_endings |= dict.fromkeys(keys, why)
         try:
             await self._write_endings()
         except sqlite3.DatabaseError as error:
             if not (isinstance(error, sqlite3.OperationalError) or is_damage(error)):
                 raise  # Neither a full disk nor a damaged file.
-            async with self._spare_turn:
-                endings, own_thread = dict(self._unwritten_endings), trio.CapacityLimiter(1)
-                await trio.to_thread.run_sync(self._spare.write, endings, limiter=own_thread)
+            async with self._journal_lock:
+                endings = dict(self._unwritten_endings)
+                own_thread = trio.CapacityLimiter(1)
+                await trio.to_thread.run_sync(self._journal.write, endings, limiter=own_thread)
 
     async def _write_endings(self) -> None:
         update = "UPDATE grants SET ended = ?2 WHERE key = ?1 AND ended IS NULL"
@@ -243,7 +263,7 @@ class State:
         await self._db.write(lambda db: _add_credential(db, key, "token", token, b""))
 
     async def add_handle(self, key: str, handle: str, terms: bytes) -> None:
-        """At the limit the spent ones are forgotten, and are then refused as unknown."""
+        """Store a handle. At the limit, spent handles are deleted, and so become unknown."""
         handles = "FROM credentials WHERE grant_key = ? AND kind = 'handle'"
 
         def write(db: sqlite3.Connection) -> None:
@@ -268,15 +288,18 @@ class State:
         return Credential(_decode(row[0]), row[1], row[2]) if row else None
 
     async def spend(self, secret: str) -> bool:
-        """True for the one caller that spent it."""
+        """Mark a handle as spent. True only for the one caller that spent it."""
         update = "UPDATE credentials SET spent = 1 WHERE hash = ? AND NOT spent"
         return await self._db.write(
             lambda db: db.execute(update, (fingerprint(secret),)).rowcount == 1
         )
 
     async def next_number(self, counter: str, step: int = 1) -> int:
-        """Counts from 1 and never repeats. With a step, the last of that many new numbers."""
-        return await self._db.write(lambda db: _next(db, counter, step))
+        """The counter's next number, from 1 and never repeated.
+
+        With a step, the last of that many new numbers.
+        """
+        return await self._db.write(lambda db: _increment(db, counter, step))
 
     async def records(self, kind: str) -> list[bytes]:
         """What a service stored with `put_record`, oldest first."""

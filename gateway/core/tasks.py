@@ -1,4 +1,4 @@
-"""Running work in tasks whose failures reach no other task."""
+"""Helpers that run work in tasks whose failures reach no other task."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -29,7 +29,10 @@ class Tasks:
         self._nursery.start_soon(run, name=doing)
 
     async def start(self, doing: str, work: Callable[..., Awaitable[object]], *args: object) -> Any:
-        """As `nursery.start`. A failure goes to the caller until the task has started."""
+        """Start a task as `nursery.start` does.
+
+        Until it has started, the caller gets its failure.
+        """
 
         async def run(task_status: trio.TaskStatus[Any]) -> None:
             has_started = False
@@ -85,7 +88,7 @@ async def open_tasks(log: AuditLog) -> AsyncIterator[Tasks]:
 
 
 async def together(*steps: Callable[[], Awaitable[object]]) -> None:
-    """Side by side. The first failure is raised as it is, and not in a group."""
+    """Run the steps concurrently. The first failure is raised as it is, and not in a group."""
     failures: list[Exception] = []
 
     async def run(step: Callable[[], Awaitable[object]]) -> None:

@@ -1,4 +1,4 @@
-"""Text from clients, files and programs: what in it is unsafe to pass on."""
+"""Helpers that make text from clients, files and programs safe to print or to encode."""
 
 import re
 from collections.abc import Sequence
@@ -18,16 +18,16 @@ def inert_json(encoded: str) -> str:
 
 
 def readable(name: str) -> str:
-    """File and program names need not be UTF-8, but JSON must."""
+    """The name with its non-UTF-8 bytes replaced. File names may have those, and JSON may not."""
     return name.encode(errors="surrogateescape").decode(errors="replace")
 
 
 def encodable(text: str) -> str:
-    """Without the halves of characters that a client's JSON can hold."""
+    """The text with lone surrogates replaced. A client's JSON can hold those, and UTF-8 cannot."""
     return text.encode(errors="replace").decode()
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:
-    """For a message: the first few, and how many more there are."""
+    """The first few names, and how many more there are, for a message."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(readable(name)[:200] for name in names[:most]) + more

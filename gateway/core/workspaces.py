@@ -1,4 +1,4 @@
-"""A workspace is a directory, known by its inode and not only by its name."""
+"""The root directory of a workspace or worktree, known by its inode and not only by its name."""
 
 import os
 from contextlib import suppress
@@ -12,7 +12,7 @@ class Root:
     """A directory held open: a workspace, or one of its linked worktrees.
 
     With `expected`, a directory that is missing or has another identity gives a root that refuses
-    every call, so that a restart neither forgets it nor adopts a stranger.
+    every call, so that a restart neither forgets it nor adopts another directory.
     """
 
     def __init__(self, path: str, expected: str | None = None) -> None:
