@@ -1,4 +1,4 @@
-"""Wiring: starts the parts in order, serves the sockets, and stops in the reverse order."""
+"""The daemon's wiring: it starts the parts in order, serves, and stops them in reverse order."""
 
 import signal
 import sys
@@ -72,6 +72,8 @@ _WANTED_DESCRIPTORS = 16384  # Each grant listens on two sockets.
 
 @dataclass(frozen=True)
 class Options:
+    """The options that the daemon is started with."""
+
     workspaces: Sequence[str] = ()
     config_file: Path | None = None
     strict: bool = False
@@ -90,6 +92,8 @@ class Options:
 
 
 class _Core(NamedTuple):
+    """The parts that every service and plane is built on."""
+
     settings: Settings
     log_file: LogFile
     log: AuditLog
@@ -99,6 +103,8 @@ class _Core(NamedTuple):
 
 
 class _Services(NamedTuple):
+    """The services that the planes and the upkeep use."""
+
     workspaces: Workspaces
     daemon_access: DaemonAccess
     sandbox_watch: SandboxWatch
@@ -109,11 +115,13 @@ class _Services(NamedTuple):
     checks: Checks
     writer: Writer
     history: History
-    finishing: MergeAndDiscard
+    merge_and_discard: MergeAndDiscard
     networks: Networks
 
 
 class _Tcp(NamedTuple):
+    """The loopback listener for stock Nebula clients, with `--nebula-tcp`."""
+
     endpoint: TcpEndpoint
     listener: Listener
 
@@ -143,7 +151,8 @@ async def _run(
 ) -> None:
     with _open_signals() as signals:
         async with _open_core(options, paths, config) as core:
-            connections, serving = Connections(core.log, descriptors), trio.CancelScope()
+            connections = Connections(core.log, descriptors)
+            serving = trio.CancelScope()
             async with (
                 _open_tcp(options, core) as tcp,
                 _open_services(core, tcp, descriptors) as services,
@@ -159,7 +168,7 @@ async def _run(
                     sockets.open_spare()
                     await sockets.upkeep.restore()
                     core.log.info("daemon.started", version=__version__)
-                    _note_options(paths, sockets.host.launched)
+                    _save_options(paths, sockets.host.launched)
                     runtime_directory.note_served(paths)
                     options.supervision.report_ready()
                     on_ready(status_of(sockets.host, None))
@@ -175,9 +184,10 @@ async def _run(
 
 
 def _open_signals() -> AbstractContextManager[AsyncIterator[int]]:
-    """A signal that comes while the daemon stops asks for nothing more, so it is dropped.
+    """Receive SIGINT, SIGTERM and SIGHUP, and ignore those that come while the daemon stops.
 
-    Trio would hand it to the handler from before, and the default one makes a clean stop a death.
+    Trio would hand such a signal to the handler from before, and the default handler would kill a
+    daemon that is stopping cleanly.
     """
     numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
     for number in numbers:
@@ -188,7 +198,8 @@ def _open_signals() -> AbstractContextManager[AsyncIterator[int]]:
 @asynccontextmanager
 async def _open_core(options: Options, paths: Paths, config: Config) -> AsyncIterator[_Core]:
     port_file = stock_port_file(paths) if options.nebula_tcp else None
-    more_own_places, clock = [str(port_file)] if port_file else [], WallClock()
+    more_own_places = [str(port_file)] if port_file else []
+    clock = WallClock()
     settings = Settings(config, paths, more_own_places, by_systemd=options.supervision.by_our_unit)
     settings.writable.suspect(options.workspaces)
     with (
@@ -200,14 +211,19 @@ async def _open_core(options: Options, paths: Paths, config: Config) -> AsyncIte
             for directory in (*registry.owners, *options.workspaces):
                 options.refuse_config_inside(directory, paths)
             yield _Core(
-                settings, log_file, log, state, Dispatcher(settings, log_file, clock), registry
+                settings=settings,
+                log_file=log_file,
+                log=log,
+                state=state,
+                dispatcher=Dispatcher(settings, log_file, clock),
+                registry=registry,
             )
         log.info("daemon.stopped")
 
 
 @asynccontextmanager
 async def _open_tcp(options: Options, core: _Core) -> AsyncIterator[_Tcp | None]:
-    """The port is chosen early, because every pane is told of it."""
+    """Listen on loopback, if asked to. This comes early, because every pane is told the port."""
     if not options.nebula_tcp:
         yield None
         return
@@ -223,11 +239,16 @@ async def _open_tcp(options: Options, core: _Core) -> AsyncIterator[_Tcp | None]
 async def _open_services(
     core: _Core, tcp: _Tcp | None, descriptors: int
 ) -> AsyncIterator[_Services]:
-    """Each is given those above it. Of them, only the providers' host is given the dispatcher."""
+    """Start the services in order, each with those before it that it needs.
+
+    Only the host of the check providers is given the dispatcher.
+    """
     settings, _, log, state, dispatcher, registry = core
     common = settings, log, registry, state
-    launcher, port = Launcher(settings.programs.require), tcp.endpoint.port if tcp else None
-    hosts, net = HostPolicy(settings, state), NetPlane(dispatcher)
+    launcher = Launcher(settings.programs.require)
+    port = tcp.endpoint.port if tcp else None
+    hosts = HostPolicy(settings, state)
+    net = NetPlane(dispatcher)
     async with (
         open_grant_processes(settings.paths, registry, log) as processes,
         open_folder_events() as events,
@@ -255,7 +276,7 @@ async def _open_services(
         open_tasks(log) as merges,
     ):
         writer = Writer(settings.paths.state / "staged", checks.gate_write, history.before_write)
-        finishing = MergeAndDiscard(
+        merge_and_discard = MergeAndDiscard(
             settings, log, registry, repositories, agents, checks, history, merges
         )
         with registry.followed_by(memories):
@@ -263,29 +284,29 @@ async def _open_services(
             await workspaces.restore()
             daemon_access = DaemonAccess(settings, log, registry, processes)
             yield _Services(
-                workspaces,
-                daemon_access,
-                watch,
-                terminals,
-                grants,
-                memories,
-                agents,
-                checks,
-                writer,
-                history,
-                finishing,
-                networks,
+                workspaces=workspaces,
+                daemon_access=daemon_access,
+                sandbox_watch=watch,
+                terminals=terminals,
+                grants=grants,
+                memories=memories,
+                agents=agents,
+                checks=checks,
+                writer=writer,
+                history=history,
+                merge_and_discard=merge_and_discard,
+                networks=networks,
             )
 
 
-def _note_options(paths: Paths, launched: Launched) -> None:
-    """For the next first use, which must not bring up a daemon with a laxer config."""
+def _save_options(paths: Paths, launched: Launched) -> None:
+    """Save the options, so that a daemon started on first use does not get a laxer config."""
     with suppress(OSError):  # A full disk must not keep the daemon from starting.
         write_private_file(paths.last_options, msgspec.json.encode(launched))
 
 
 def _reload(options: Options, core: _Core, history: History) -> None:
-    """A bad file is refused, and the old config stays."""
+    """Read the config again. A bad file is refused, and the old config stays."""
     try:
         config = options.load_config(core.settings.paths)
         core.settings.configure(config)
@@ -320,10 +341,12 @@ class _Sockets(Follower):
         serving: trio.CancelScope,
         watch: inotify.Watch,
     ) -> None:
-        settings, _, self._log, _, dispatcher, self._registry = core
+        settings, dispatcher = core.settings, core.dispatcher
+        self._log, self._registry = core.log, core.registry
         self._options, self._paths = options, settings.paths
         self._services, self._tcp, self._endpoints = services, tcp, endpoints
-        shared, inspector = (dispatcher, self._registry.credentials, connections), options.inspector
+        shared = (dispatcher, self._registry.credentials, connections)
+        inspector = options.inspector
         self._pi = PiPlane(settings, *shared, services.writer, inspector("pi"))
         self._nebula = NebulaPlane(
             *shared, services.terminals, services.agents, inspector("nebula")
@@ -352,16 +375,16 @@ class _Sockets(Follower):
             checks=services.checks,
             writer=services.writer,
             history=services.history,
-            finishing=services.finishing,
+            merge_and_discard=services.merge_and_discard,
             networks=services.networks,
             describe_pi=self._pi.describe,
             is_pi_bound=self._pi.is_bound,
             tcp_port=tcp.endpoint.port if tcp else None,
             port_file=tcp.endpoint.port_file if tcp else None,
             launched=Launched(
-                str(options.config_file) if options.config_file else None,
-                options.nebula_tcp,
-                options.strict,
+                config_file=str(options.config_file) if options.config_file else None,
+                nebula_tcp=options.nebula_tcp,
+                strict=options.strict,
                 by_systemd=settings.by_systemd,
             ),
             stop=serving.cancel,
@@ -393,9 +416,9 @@ class _Sockets(Follower):
             self._endpoints.close(grant.control_socket)
 
     def _open_missing(self) -> dict[str, str]:
-        """The admin socket is last: once it answers, all of them do.
+        """Open the sockets that are missing; the admin socket last, so if it answers, all do.
 
-        Returns why, for each workspace of which some socket could not be opened.
+        Returns the reason for each workspace of which some socket could not be opened.
         """
         endpoints, paths = self._endpoints, self._paths
         make_private_directory(paths.runtime)
@@ -416,7 +439,10 @@ class _Sockets(Follower):
         return unopened
 
     def open_spare(self) -> None:
-        """Where the state directory cannot hold a socket, `stop` still works, by the lock's pid."""
+        """Open a second admin socket in the state directory, which a logout does not remove.
+
+        If that directory cannot hold a socket, `stop` still works, by the pid in the lock.
+        """
 
         async def serve(connection: Connection) -> None:
             if not self._paths.admin_socket.exists():  # The command is about to need the others.

@@ -1,4 +1,4 @@
-"""What the daemon finds wrong with itself, for `gatewayd doctor`."""
+"""The daemon's checks of itself, for `gatewayd doctor`."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ _PROGRAMS = ("tmux", "bwrap", "rg", "git")
 async def examine(
     settings: Settings, upkeep: Upkeep, daemon_access: DaemonAccess, terminals: Terminals, code: str
 ) -> Health:
-    """What can be put back is put back first."""
+    """Restore what can be restored, and then report the problems that remain."""
     await upkeep.restore()
     problems = [
         _problem_of_start(settings),

@@ -1,7 +1,7 @@
-"""What an agent's hook runs: `gatewayd-hook KIND [JSON]`, with the JSON on stdin if not given.
+"""The script that agents' hooks run: `gatewayd-hook KIND [JSON]`, or with the JSON on stdin.
 
-It runs on every tool call, so it is a script that imports only built-in modules. Whatever goes
-wrong, it exits 0 and prints nothing: a hook must never break its agent.
+It runs on every tool call, so it imports only built-in modules. Whatever goes wrong, it exits 0
+and prints nothing: a hook must never break its agent.
 """
 
 import _socket
@@ -19,7 +19,10 @@ def missed_name(pane: int) -> str:
 
 
 def leave_for_next_daemon(pane: int, payload: bytes) -> None:
-    """In the grant's folder or, where a sandbox has that read-only, in its own /tmp."""
+    """Save an event that no daemon took, for the next daemon to read.
+
+    It goes in the grant's folder or, where a sandbox has that read-only, in the sandbox's own /tmp.
+    """
     folder = posix.environ[b"GATEWAYD_GRANT_DIR"]
     if posix.statvfs(folder).f_flag & posix.ST_RDONLY:
         folder = b"/tmp"
@@ -31,7 +34,8 @@ def leave_for_next_daemon(pane: int, payload: bytes) -> None:
 
 
 def main() -> None:
-    kind, pane = sys.argv[1], int(posix.environ.get(b"PEBREL_PANE_ID", 0))  # None under `run`.
+    kind = sys.argv[1]
+    pane = int(posix.environ.get(b"PEBREL_PANE_ID", 0))  # It is not set under `gatewayd run`.
     if len(sys.argv) == 3:
         payload = sys.argv[2].encode(errors="replace")
     else:
@@ -53,7 +57,7 @@ def main() -> None:
     reply = b""
     while not reply.endswith(b"\n") and (data := daemon.recv(65536)):
         reply += data
-    if not reply:  # It was stopping.
+    if not reply:  # The daemon was stopping.
         leave_for_next_daemon(pane, payload)
     sys.stdout.buffer.write(
         binascii.a2b_base64(reply.partition(b'"result":"')[2].partition(b'"')[0])

@@ -48,7 +48,7 @@ def _has(key: str, value: object) -> Schema:
 
 
 def _outcome(succeeded: Schema, body: str) -> Schema:
-    """A reply holds its `body` or an error, never both."""
+    """The rule that a reply holds its `body` or an error, never both."""
     return {
         "if": succeeded,
         "then": {"required": [body], "not": {"required": ["error"]}},
@@ -75,7 +75,7 @@ def _request(envelope: Any, methods: Methods) -> Schema:
 
 
 def _response(envelope: Any, methods: Methods) -> Schema:
-    """A response does not name its method, so the results are listed under `x-results`."""
+    """The schema of a response. It names no method, so the results are listed under `x-results`."""
     (reference, *references), schema = _build(envelope, *(m.result for m in methods.values()))
     has_flag = "ok" in envelope.__struct_fields__
     outcome = _outcome(_has("ok", True) if has_flag else {"not": {"required": ["error"]}}, "result")
@@ -94,7 +94,10 @@ def _pi_response() -> Schema:
 
 
 def _nebula_request() -> Schema:
-    """The envelope's type takes any version, so that the daemon can answer a mismatch."""
+    """The schema of a Nebula request, with the protocol and version fixed.
+
+    The envelope's type takes any version, so that the daemon can answer a mismatch.
+    """
     spoken = {
         "protocol": {"const": nebula_wire.PROTOCOL},
         "version": {"const": nebula_wire.VERSION},
@@ -126,7 +129,7 @@ def render(name: str) -> bytes:
 
 @cache
 def validator(name: str, method: str | None = None) -> Any:
-    """With the `method` that a response answers, its result is checked too."""
+    """The validator of a schema. Given the `method` of a response, it checks the result too."""
     from jsonschema import Draft202012Validator  # Slow to load, and not on the default path.
 
     schema = SCHEMAS[name]()
@@ -136,8 +139,10 @@ def validator(name: str, method: str | None = None) -> Any:
 
 
 def decode_as_daemon(name: str, frame: bytes) -> None:
-    """Raise `Invalid` if the daemon's decoders refuse a request. They know rules that no schema
-    states, such as sizes and fields that exclude each other."""
+    """Raise `Invalid` if the daemon's decoders refuse a request.
+
+    They know rules that no schema states, such as sizes and fields that exclude each other.
+    """
     match name:
         case "pi-request":
             request = pi_codec.decode_request(frame)
@@ -146,15 +151,17 @@ def decode_as_daemon(name: str, frame: bytes) -> None:
             if isinstance(request, pi_wire.Invoke):
                 pi.OPERATIONS.find(request.operation).decode(request.payload)
         case "nebula-request":
-            limit, envelope = nebula_codec.MAX_REQUEST_BYTES, nebula_codec.decode_request(frame)
+            limit = nebula_codec.MAX_REQUEST_BYTES
+            envelope = nebula_codec.decode_request(frame)
             nebula.METHODS.find(envelope.method).decode(envelope.params)
         case "ee-request":
-            limit, call = MAX_FRAME_BYTES, decode_json(Decoder(ee_wire.Request), frame)
+            limit = MAX_FRAME_BYTES
+            call = decode_json(Decoder(ee_wire.Request), frame)
             ee.METHODS.find(call.method).decode(call.params)
         case "admin-request":
             limit = admin_wire.MAX_LINE_BYTES
-            order = decode_json(Decoder(admin_wire.Request), frame)
-            admin.METHODS.find(order.method).decode(order.params)
+            admin_request = decode_json(Decoder(admin_wire.Request), frame)
+            admin.METHODS.find(admin_request.method).decode(admin_request.params)
         case _:
             return
     if len(frame) > limit:
@@ -162,7 +169,7 @@ def decode_as_daemon(name: str, frame: bytes) -> None:
 
 
 def inspector(plane: str) -> Inspector:
-    """For `--strict`: a frame that breaks its schema is never sent."""
+    """The check of `--strict`, which stops any frame that breaks its schema from being sent."""
 
     def inspect(frame: object, method: str | None) -> None:
         document = msgspec.json.decode(msgspec.json.encode(frame))

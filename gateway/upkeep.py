@@ -1,4 +1,7 @@
-"""Putting back what a logout, a cleaner of temporary files or a reinstall takes from the daemon."""
+"""The daemon's repair of its own sockets and files.
+
+A logout, a cleaner of temporary files or a reinstall can remove them while it runs.
+"""
 
 import os
 from collections.abc import Callable
@@ -18,13 +21,14 @@ from gateway.system.errors import HostError
 from gateway.system.paths import Paths, nearest_existing
 
 _QUIET_SECONDS = 0.5  # For whoever is deleting or installing to finish.
-_LONGEST_WAIT_SECONDS = 3  # Grants that keep ending must not put the look off for ever.
+_LONGEST_WAIT_SECONDS = 3  # Grants that keep ending must not put the check off for ever.
 
 
 class Upkeep(Follower):
-    """It sleeps until one of the daemon's folders, or the table of mounts, changes.
+    """The task that puts the daemon's sockets, files and mounts back when they go missing.
 
-    Only root can make `/run/user/UID`. So from a logout it waits for the next login to do that.
+    It sleeps until one of the daemon's folders, or the table of mounts, changes. Only root can make
+    `/run/user/UID`, so after a logout it waits for the next login to do that.
     """
 
     def __init__(
@@ -42,8 +46,8 @@ class Upkeep(Follower):
         self._endpoints, self._daemon_access, self._terminals = endpoints, daemon_access, terminals
         self._open_missing, self._watch = open_missing, watch
         self._folders = paths.runtime, paths.api, paths.command.parent
-        self._turn = trio.Lock()
-        self._awaited: set[int] = set()  # The watches on folders in which something must appear.
+        self._lock = trio.Lock()
+        self._appearance_watches: set[int] = set()  # On folders where something must appear.
         self._mounted: object = None  # What running sandboxes were last given.
         self.failure: OSError | HostError | None = None  # Of the last try.
         self.unopened: dict[str, str] = {}  # Why, by workspace. It is tried again at each change.
@@ -56,7 +60,7 @@ class Upkeep(Follower):
         self._watch_for_removals(*self._folders)
 
     def reopen(self) -> None:
-        """Running sandboxes get the new folders at the next look."""
+        """Open the sockets again. Running sandboxes get the new folders at the next `restore`."""
         self.open_missing()
         self._mounted = None
         self._log.warning("sockets.restored")
@@ -72,15 +76,16 @@ class Upkeep(Follower):
                         await trio.sleep(_QUIET_SECONDS)
 
     async def restore(self) -> None:
-        """Watch, and then look, so that no change falls between the two."""
-        async with self._turn:
-            earlier, self.failure = self.failure, await self._try()
+        """Put back whatever is missing. It watches first and then checks, to miss no change."""
+        async with self._lock:
+            earlier = self.failure
+            self.failure = await self._try_restore()
             if self._watch_for_missing():  # It may have come before the watch did.
-                self.failure = await self._try()
+                self.failure = await self._try_restore()
             if self.failure and str(self.failure) != str(earlier):
                 self._log.report_fault("restoring the sockets", self.failure)
 
-    async def _try(self) -> OSError | HostError | None:
+    async def _try_restore(self) -> OSError | HostError | None:
         try:
             self._watch_for_removals(*self._folders)
             if not await self._is_all_in_place():
@@ -96,8 +101,13 @@ class Upkeep(Follower):
         return None
 
     async def _is_all_in_place(self) -> bool:
-        """An ee socket that its client has shut down has no listener, and stays shut."""
-        paths, grants = self._paths, self._registry.grants()
+        """Whether every socket and file is there.
+
+        An ee socket that its client has shut down has no listener, so it does not count, and stays
+        shut.
+        """
+        paths = self._paths
+        grants = self._registry.grants()
         listeners = self._endpoints.listeners()
         listeners.pop(paths.spare_admin_socket, None)
         shared = (
@@ -114,7 +124,7 @@ class Upkeep(Follower):
 
         lost, lacking = await trio.to_thread.run_sync(look)
         for grant in grants:
-            if grant.ended:  # Meanwhile.
+            if grant.ended:  # It ended while the thread was looking.
                 lost -= {grant.ee_socket, grant.directory.control_socket}
         return not lost and all(grant.ended for grant in lacking)
 
@@ -134,9 +144,10 @@ class Upkeep(Follower):
             with suppress(OSError):
                 events = inotify.APPEARED | inotify.REMOVED
                 awaited.add(self._watch.add(nearest_existing(folder), events))
-        for number in self._awaited - awaited:
+        for number in self._appearance_watches - awaited:
             self._watch.remove(number)
-        has_new, self._awaited = bool(awaited - self._awaited), awaited
+        has_new = bool(awaited - self._appearance_watches)
+        self._appearance_watches = awaited
         return has_new
 
 

@@ -1,1 +1,1 @@
-"""JSON-RPC for the command line, on the admin socket and on each grant's control socket."""
+"""The admin plane: JSON-RPC for the command line, on the admin socket and each control socket."""

@@ -1,4 +1,4 @@
-"""Hooks, and what the agent and worktree commands need beyond the Nebula API."""
+"""The admin methods for agents' hooks, and for what the commands need beyond the Nebula API."""
 
 from typing import Any
 
@@ -20,34 +20,37 @@ _MAX_SUMMARIES = 64
 
 
 class WorktreeInfo(Survey):
+    """A worktree, with the agent that last worked in it and that agent's changes."""
+
     agent: str | None = None
     changes: Summary | None = None
 
 
-# It changes only what gatewayd knows of the agent, which must go on while the log's disk is full.
+# Declared as a read, so that it works while the log's disk is full. It changes only what gatewayd
+# knows of the agent.
 @METHODS.add("hook", Action.TERMINAL, Effect.READS)
 async def hook(context: Context, params: wire.HookParams) -> bytes:
-    """Returns what the hook prints."""
+    """Take an event from an agent's hook, and return what the hook should print."""
     context.call.target = f"pane {params.pane_id}"
     kind = params.kind.decode(errors="replace")
     return await context.host.agents.hook(context.authority, params.pane_id, kind, params.payload)
 
 
 def _started(agent: Agent) -> dict[str, Any]:
-    """The `action` of Nebula's `agent.start`."""
+    """The reply for a started agent, the same as the `action` of Nebula's `agent.start`."""
     return {"window_id": agent.window_id, "pane_id": agent.pane_id, "agent": agent.view()}
 
 
-def _vet(context: Context, params: wire.StartParams) -> StartRequest:
+def _start_request(context: Context, params: wire.StartParams) -> StartRequest:
     agents, caller = context.host.agents, context.authority
     name = params.name if params.name is not None else agents.unused_name(caller, params.kind)
     context.call.target = name
     options = StartOptions(
-        params.arguments,
-        params.read,
-        params.write,
-        params.ttl_seconds,
-        params.environment,
+        arguments=params.arguments,
+        read=params.read,
+        write=params.write,
+        ttl=params.ttl_seconds,
+        environ=params.environment,
         must_run=True,
         extras=extras_of(params),
         publishes=bool(params.publish),
@@ -58,23 +61,30 @@ def _vet(context: Context, params: wire.StartParams) -> StartRequest:
 
 @METHODS.add("agent.start", Action.TERMINAL, Effect.CHANGES)
 async def start(context: Context, params: wire.StartParams) -> dict[str, Any]:
-    return _started(await context.host.agents.start(_vet(context, params), params.directory, None))
+    return _started(
+        await context.host.agents.start(_start_request(context, params), params.directory, None)
+    )
 
 
-# Ctrl-C must end a long `setup`.
+# Given up when its client leaves, so that Ctrl-C ends a long `setup`.
 @METHODS.add("agent.fork", Action.TERMINAL, Effect.CHANGES, waits_if=always)
 async def fork(context: Context, params: wire.ForkParams) -> dict[str, Any]:
     source = params.directory or context.authority.root.path
-    how = ForkRequest(params.branch, params.base, None, params.allow_dirty)
-    agent, worktree = await context.host.agents.fork(_vet(context, params), source, how, None)
+    how = ForkRequest(
+        branch=params.branch, base=params.base, path=None, allow_dirty=params.allow_dirty
+    )
+    agent, worktree = await context.host.agents.fork(
+        _start_request(context, params), source, how, None
+    )
     return _started(agent) | {"worktree": worktree}
 
 
 @METHODS.add("agent.resume", Action.TERMINAL, Effect.CHANGES)
 async def resume(context: Context, params: wire.ResumeParams) -> dict[str, Any]:
-    context.call.target, agents = params.name, context.host.agents
+    context.call.target = params.name
+    agents = context.host.agents
     options = StartOptions(
-        params.arguments,
+        arguments=params.arguments,
         environ=params.environment,
         must_run=True,
         extras=extras_of(params),
@@ -86,10 +96,11 @@ async def resume(context: Context, params: wire.ResumeParams) -> dict[str, Any]:
 
 @METHODS.add("agent.answer", Action.TERMINAL, Effect.CHANGES)
 async def answer(context: Context, params: wire.AnswerParams) -> wire.AgentInfo:
-    context.call.target, agents = params.name, context.host.agents
+    context.call.target = params.name
+    agents = context.host.agents
     agent = agents.select(context.authority, params.name, None)
     await agents.answer(context.authority, agent, params.keys)
-    return _info(agent)
+    return _agent_info(agent)
 
 
 @METHODS.add("agent.wait", Action.TERMINAL, Effect.READS, waits_if=always)
@@ -104,7 +115,7 @@ async def wait(context: Context, params: wire.WaitParams) -> list[Settled]:
     )
 
 
-def _info(agent: Agent) -> wire.AgentInfo:
+def _agent_info(agent: Agent) -> wire.AgentInfo:
     return wire.AgentInfo(
         name=agent.name,
         generation=agent.generation,
@@ -127,7 +138,7 @@ def _info(agent: Agent) -> wire.AgentInfo:
 async def agents(context: Context, params: wire.AgentsParams) -> list[wire.AgentInfo]:
     """The newest agent of each name, ended or not. Only the owner is told of their changes."""
     host, viewer = context.host, context.authority
-    found = [_info(agent) for agent in host.agents.newest_of_each_name(viewer)]
+    found = [_agent_info(agent) for agent in host.agents.newest_of_each_name(viewer)]
     if params.changes and viewer.grant.is_owner:
         summaries = await host.history.summaries(
             viewer, {agent.name: agent.cwd for agent in found[-_MAX_SUMMARIES:]}
@@ -139,7 +150,7 @@ async def agents(context: Context, params: wire.AgentsParams) -> list[wire.Agent
 
 @METHODS.add("agents.everywhere", Who.USER, Effect.READS)
 async def agents_everywhere(context: Context, params: wire.Params) -> list[wire.AgentInfo]:
-    return [_info(agent) for agent in context.host.agents.of_all_workspaces()]
+    return [_agent_info(agent) for agent in context.host.agents.of_all_workspaces()]
 
 
 @METHODS.add("worktrees", Who.OWNER, Effect.CHANGES)
@@ -151,7 +162,8 @@ async def worktrees(context: Context, params: wire.WorktreeParams) -> list[Workt
         found.append(WorktreeInfo(**asdict(survey)))
         agent = host.agents.last_in_worktree(owner, survey.path)
         if agent and agent.name not in folders:
-            found[-1].agent, folders[agent.name] = agent.name, agent.cwd
+            found[-1].agent = agent.name
+            folders[agent.name] = agent.cwd
     summaries = await host.history.summaries(owner, folders)
     for each in found:
         each.changes = summaries.get(each.agent or "")

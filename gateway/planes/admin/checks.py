@@ -1,4 +1,4 @@
-"""ASP's `host/*` methods, and `check`."""
+"""The admin methods for checks: ASP's `host/*` methods, `check` and `providers.try`."""
 
 from typing import Annotated, Literal
 
@@ -19,10 +19,14 @@ Timeout = Annotated[int, Meta(ge=1)] | None
 
 
 class HostParams(wire.InWorkspace, rename="camel"):
+    """The parameters that ASP's `host/*` methods share."""
+
     call_site: CallSite
 
 
 class EvaluateParams(HostParams):
+    """The parameters of `host/evaluateChangeset`."""
+
     changeset: asp.ChangeSet
     blobs: list[asp.Upload] = []  # gatewayd's way to take in the `after` contents.
     comparison: Literal["introduced", "all"] = "introduced"
@@ -31,6 +35,8 @@ class EvaluateParams(HostParams):
 
 
 class Inspection(asp.Closed):
+    """A `sense/*` request to pass on to a provider."""
+
     method: Annotated[
         str, Meta(pattern="^sense/(references|callers|callees|symbols|impact|query)$")
     ]
@@ -38,16 +44,22 @@ class Inspection(asp.Closed):
 
 
 class InspectParams(HostParams):
+    """The parameters of `host/queryInspect`."""
+
     request: Inspection
     baseline: asp.Baseline | None = None
     timeout_ms: Timeout = None
 
 
 class EditScope(asp.Closed):
+    """The paths that an edit plan is asked for."""
+
     paths: Annotated[list[str], Meta(max_length=asp.MAX_ITEMS)]
 
 
 class EditParams(HostParams):
+    """The parameters of `host/requestEditPlan`."""
+
     operation: str
     baseline: asp.Baseline
     scope: EditScope
@@ -56,6 +68,8 @@ class EditParams(HostParams):
 
 
 class ApplyParams(HostParams):
+    """The parameters of `host/applyProposal`."""
+
     proposal_id: str
     intent: Literal["user", "agent", "harness"]
     proposal: Json | None = None  # Only the plan that the host holds is ever applied.
@@ -64,6 +78,8 @@ class ApplyParams(HostParams):
 
 
 class CheckParams(wire.InWorkspace):
+    """The parameters of `check`."""
+
     staged: bool
     fix: bool
     index_file: wire.Directory | None = None
@@ -92,7 +108,7 @@ async def evaluate(context: Context, params: EvaluateParams) -> Verdict:
     for upload in params.blobs:
         check_input.supply(upload.content())
     await check_input.lay_over(params.changeset.changes)
-    seconds = params.timeout_ms and params.timeout_ms / 1000
+    seconds = params.timeout_ms / 1000 if params.timeout_ms else None
     verdict = await checks.judge(check_input, params.call_site, params.comparison, seconds)
     context.call.target = f"{params.call_site}: {verdict.decision}"
     return verdict.for_asp()
@@ -103,7 +119,7 @@ async def inspect(context: Context, params: InspectParams) -> Json:
     checks, request = context.host.checks, params.request
     context.authority.require(Action.FILES_READ)
     check_input = await checks.check_input(context.authority, params.baseline)
-    seconds = params.timeout_ms and params.timeout_ms / 1000
+    seconds = params.timeout_ms / 1000 if params.timeout_ms else None
     return await checks.inspect(
         check_input, params.call_site, request.method, request.params, seconds
     )
@@ -117,7 +133,10 @@ async def request_edit(context: Context, params: EditParams) -> Json:
         "operation": params.operation,
         "scope": {"paths": [parse_path(p) for p in params.scope.paths]},
     }
-    asked |= {k: v for k, v in (("args", params.args), ("proposalId", params.proposal_id)) if v}
+    if params.args:
+        asked["args"] = params.args
+    if params.proposal_id:
+        asked["proposalId"] = params.proposal_id
     return await checks.plan_edit(check_input, params.call_site, asked)
 
 
@@ -128,8 +147,8 @@ async def apply(context: Context, params: ApplyParams) -> Json:
     outcome = await checks.apply(
         authority, params.call_site, params.proposal_id, params.edit, context.host.writer
     )
-    fate = "applied" if outcome["applied"] else outcome["refusal"]["reason"]
-    context.call.target = f"{params.proposal_id}: {fate}"
+    result = "applied" if outcome["applied"] else outcome["refusal"]["reason"]
+    context.call.target = f"{params.proposal_id}: {result}"
     return outcome
 
 

@@ -1,4 +1,4 @@
-"""What an admin method works with."""
+"""The table of admin methods, and the context that each is called with."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -28,7 +28,10 @@ from gateway.system.peers import Peer
 
 @dataclass(frozen=True)
 class Host:
-    """The daemon's services. The callables stand for planes that this one may not import."""
+    """The daemon's services, as the admin methods use them.
+
+    The callables stand for parts of the daemon that this plane may not import.
+    """
 
     settings: Settings
     registry: Registry
@@ -41,7 +44,7 @@ class Host:
     checks: Checks
     writer: Writer
     history: History
-    finishing: MergeAndDiscard
+    merge_and_discard: MergeAndDiscard
     networks: Networks
     describe_pi: Callable[[Authority, str], Awaitable[object]]
     is_pi_bound: Callable[[Grant], bool]
@@ -55,11 +58,13 @@ class Host:
 
 @dataclass
 class Context:
+    """What one call of an admin method works with: the services, the caller and its authority."""
+
     host: Host
     call: Call
     peer: Peer
     granted: Authority | None
-    progress: Progress  # It sends the client a notification.
+    progress: Progress  # Sends the client a `progress` notification.
 
     @property
     def authority(self) -> Authority:

@@ -1,4 +1,4 @@
-"""The daemon as a whole, and its workspaces."""
+"""The admin methods for the daemon as a whole, and for its workspaces."""
 
 import os
 
@@ -12,6 +12,7 @@ from gateway.system.timestamps import timestamp_of
 
 
 def hosts_of(host: Host, grant: Grant) -> list[str] | None:
+    """The grant's own host rules, or None if its network is not filtered."""
     if not grant.rules.is_filtered:
         return None
     return list(appended((), map(str, host.networks.policy.own_rules(grant))))
@@ -20,11 +21,11 @@ def hosts_of(host: Host, grant: Grant) -> list[str] | None:
 def questions_of(host: Host, grants: list[Grant]) -> list[wire.Question]:
     return [
         wire.Question(
-            grant.name,
-            grant.workspace.path,
-            str(q.destination),
-            q.command,
-            timestamp_of(q.asked_at),
+            grant=grant.name,
+            workspace=grant.workspace.path,
+            target=str(q.destination),
+            command=q.command,
+            asked_at=timestamp_of(q.asked_at),
         )
         for grant in grants
         if (network := host.networks.of(grant))
@@ -54,18 +55,25 @@ def describe_grant(host: Host, grant: Grant) -> wire.GrantInfo:
 def _describe_workspace(host: Host, owner: Grant) -> wire.WorkspaceInfo:
     path = owner.root.path
     port_file = str(host.port_file(owner)) if host.port_file else None
-    return wire.WorkspaceInfo(path, str(owner.ee_socket), port_file, not owner.root.is_in_place())
+    return wire.WorkspaceInfo(
+        path=path,
+        ee_socket=str(owner.ee_socket),
+        nebula_port_file=port_file,
+        replaced=not owner.root.is_in_place(),
+    )
 
 
 def status_of(host: Host, caller: Grant | None) -> wire.Status:
-    """A grant is told only of its own workspace, itself and its descendants."""
+    """The daemon's status. A grant is told only of its workspace, itself and its descendants."""
     paths, registry = host.settings.paths, host.registry
     owners = [caller.owner] if caller else list(registry.owners.values())
     grants = caller.family() if caller else [*registry.grants(), *registry.ending_grants()]
     return wire.Status(
         pid=os.getpid(),
         version=__version__,
-        sockets=wire.Sockets(*map(str, (paths.pi_socket, paths.nebula_socket, paths.admin_socket))),
+        sockets=wire.Sockets(
+            pi=str(paths.pi_socket), nebula=str(paths.nebula_socket), admin=str(paths.admin_socket)
+        ),
         log_file=str(paths.log_file),
         workspaces=[_describe_workspace(host, owner) for owner in owners],
         grants=[describe_grant(host, grant) for grant in grants if not grant.ended],
@@ -74,7 +82,7 @@ def status_of(host: Host, caller: Grant | None) -> wire.Status:
     )
 
 
-# As the first step of `revoke --all` it must be answered even while the log has no room.
+# `revoke.targets` is the first step of `revoke --all`, so it is answered even if the log is full.
 @METHODS.add("revoke.targets", Who.USER_OR_GRANT, Effect.ENDS)
 @METHODS.add("status", Who.USER_OR_GRANT, Effect.READS)
 async def status(context: Context, params: wire.Params) -> wire.Status:
@@ -124,7 +132,8 @@ async def remove_workspace(context: Context, params: wire.RemoveWorkspaceParams)
     return wire.Revoked(owner.name, owner.generation, dict(ended))
 
 
-# It moves the view, and a person must be able to look while the log's disk is full.
+# Declared as a read although it selects a pane: a person must be able to look while the log's disk
+# is full.
 @METHODS.add("attach", Who.OWNER, Effect.READS)
 async def attach(context: Context, params: wire.AttachParams) -> list[str]:
     """The command that shows the panes in the caller's terminal."""

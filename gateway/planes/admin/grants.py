@@ -1,4 +1,4 @@
-"""Making, amending and ending grants, by name and for `gatewayd run`."""
+"""The admin methods that make, amend, explain and end grants, also those of `gatewayd run`."""
 
 import json
 from contextlib import suppress
@@ -19,25 +19,30 @@ from gateway.system.reasons import Reason
 
 
 def extras_of(params: wire.WithExtras) -> Extras:
-    lists = params.mounts, params.writable_mounts, params.allow_secrets, params.hosts
-    return Extras(*map(tuple, lists))
+    return Extras(
+        mounts=tuple(params.mounts),
+        writable_mounts=tuple(params.writable_mounts),
+        allow_secrets=tuple(params.allow_secrets),
+        hosts=tuple(params.hosts),
+    )
 
 
 def _request(options: wire.GrantOptions) -> GrantRequest:
     return GrantRequest(
-        options.profile,
-        options.read,
-        options.write,
-        options.ttl_seconds,
-        options.replace,
-        extras_of(options),
+        profile=options.profile,
+        read=options.read,
+        write=options.write,
+        ttl=options.ttl_seconds,
+        replace=options.replace,
+        extras=extras_of(options),
         publishes=bool(options.publish),
     )
 
 
 def _access(host: Host, authority: Authority) -> wire.Access:
     grant, workspace = authority.grant, authority.grant.workspace.path
-    token, socket = host.registry.credentials.token_of(grant), host.settings.paths.nebula_socket
+    token = host.registry.credentials.token_of(grant)
+    socket = host.settings.paths.nebula_socket
     return wire.Access(
         name=grant.name,
         generation=grant.generation,
@@ -51,7 +56,8 @@ def _access(host: Host, authority: Authority) -> wire.Access:
 
 @METHODS.add("grant", Who.OWNER, Effect.CHANGES)
 async def grant(context: Context, params: wire.GrantParams) -> wire.Granted:
-    host, context.call.target = context.host, params.name
+    host = context.host
+    context.call.target = params.name
     made = await host.grants.make(context.authority, params.name, _request(params))
     try:
         descriptor = await host.describe_pi(made, params.pi_host)
@@ -63,14 +69,15 @@ async def grant(context: Context, params: wire.GrantParams) -> wire.Granted:
 
 @METHODS.add("grant.vet", Who.OWNER, Effect.READS)
 async def vet(context: Context, params: wire.GrantParams) -> None:
-    """Refuses what `grant` would. Nothing is made or ended."""
+    """Refuse what `grant` would refuse, without making or ending anything."""
     context.call.target = params.name
     context.host.grants.vet(context.authority, params.name, _request(params))
 
 
 @METHODS.add("amend", Who.OWNER, Effect.CHANGES)
 async def amend(context: Context, params: wire.AmendParams) -> wire.Amended:
-    host, context.call.target = context.host, params.name
+    host = context.host
+    context.call.target = params.name
     changes = Amendment(params.read, params.write)
     amended = await host.registry.amend(context.authority, params.name, changes)
     return wire.Amended(describe_grant(host, amended), host.grants.has_sandboxes_or_panes(amended))
@@ -91,7 +98,8 @@ async def descriptor(context: Context, params: wire.DescriptorParams) -> Any:
 @METHODS.add("why", Who.ANY_GRANT, Effect.READS)
 async def why(context: Context, params: wire.WhyParams) -> wire.Explanation:
     context.call.target = f"{params.name} {params.operation} {params.path}"
-    grants, asked = context.host.grants, (params.name, params.operation, params.path)
+    grants = context.host.grants
+    asked = (params.name, params.operation, params.path)
     try:
         found = wire.Explanation(True, None, grants.explain(context.authority, *asked))
     except (Invalid, NotFound) as error:
@@ -124,7 +132,7 @@ async def revoke(context: Context, params: wire.RevokeParams) -> wire.Revoked:
 
 @METHODS.add("run.begin", Who.OWNER, Effect.CHANGES)
 async def begin_run(context: Context, params: wire.RunParams) -> wire.RunPlan:
-    """The command then starts the program itself, in its own terminal."""
+    """Make the grant of a `gatewayd run`, which then starts the program in its own terminal."""
     if context.peer.pid is None:
         raise Refused(Reason.UNKNOWN_PEER, "run it in the same PID namespace as the daemon")
     name = context.call.target = params.name or context.host.grants.name_for_run(context.authority)
@@ -139,23 +147,22 @@ async def begin_run(context: Context, params: wire.RunParams) -> wire.RunPlan:
         dry_run=params.dry_run,
     )
     made = run.grant
-    surroundings = json.dumps(msgspec.to_builtins(run.surroundings))
     return wire.RunPlan(
-        made.name,
-        made.record.key,
-        made.root.path,
-        surroundings,
-        str(run.records),
-        run.programs,
-        run.arguments,
-        run.warnings,
-        hosts_of(context.host, made),
+        name=made.name,
+        key=made.record.key,
+        root=made.root.path,
+        surroundings=json.dumps(msgspec.to_builtins(run.surroundings)),
+        records=str(run.records),
+        programs=run.programs,
+        arguments=run.arguments,
+        warnings=run.warnings,
+        hosts=hosts_of(context.host, made),
     )
 
 
 @METHODS.add("run.end", Who.USER, Effect.ENDS)
 async def end_run(context: Context, params: wire.RunEndParams) -> bool:
-    """False if the grant had ended already."""
+    """End the grant of a `gatewayd run`. Returns False if it had ended already."""
     ended = context.host.registry.by_key(params.key)
     if ended:
         context.call.record, context.call.target = ended.owner.record, ended.name

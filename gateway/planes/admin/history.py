@@ -1,4 +1,4 @@
-"""Checkpoints, diffs and undo, an agent's log, and merging or discarding its fork."""
+"""The admin methods for checkpoints, diffs, undo, an agent's log, and merge and discard."""
 
 from gateway.core.methods import Effect, Who, always
 from gateway.planes.admin import wire
@@ -8,7 +8,7 @@ from gateway.services.history import views
 from gateway.services.history.undo_plans import Wanted
 
 
-def _is_for_real(params: wire.UndoParams | wire.MergeParams | wire.DiscardParams) -> bool:
+def _is_not_dry_run(params: wire.UndoParams | wire.MergeParams | wire.DiscardParams) -> bool:
     return not params.dry_run
 
 
@@ -28,7 +28,7 @@ async def diff(context: Context, params: wire.DiffParams) -> views.Diff:
     )
 
 
-@METHODS.add("undo", Who.OWNER, Effect.READS, changes_if=_is_for_real)
+@METHODS.add("undo", Who.OWNER, Effect.READS, changes_if=_is_not_dry_run)
 async def undo(context: Context, params: wire.UndoParams) -> views.Undo:
     context.call.target = params.name
     return await context.host.history.undo(
@@ -47,16 +47,21 @@ async def agent_log(context: Context, params: wire.NamedParams) -> views.AgentLo
     return await context.host.history.agent_log(context.authority, params.name)
 
 
-@METHODS.add("agent.merge", Who.OWNER, Effect.READS, changes_if=_is_for_real)
+@METHODS.add("agent.merge", Who.OWNER, Effect.READS, changes_if=_is_not_dry_run)
 async def merge(context: Context, params: wire.MergeParams) -> Merge:
     context.call.target = params.name
     options = MergeOptions(
-        params.squash, params.allow_gitlinks, params.skip_checks, params.dry_run, params.confirmed
+        squash=params.squash,
+        allow_gitlinks=params.allow_gitlinks,
+        skip_checks=params.skip_checks,
+        dry_run=params.dry_run,
+        confirmed=params.confirmed,
     )
-    return await context.host.finishing.merge(context.authority, params.name, options)
+    return await context.host.merge_and_discard.merge(context.authority, params.name, options)
 
 
-@METHODS.add("agent.discard", Who.OWNER, Effect.READS, changes_if=_is_for_real)
+@METHODS.add("agent.discard", Who.OWNER, Effect.READS, changes_if=_is_not_dry_run)
 async def discard(context: Context, params: wire.DiscardParams) -> Discard:
-    context.call.target, finishing = params.name, context.host.finishing
-    return await finishing.discard(context.authority, params.name, dry_run=params.dry_run)
+    context.call.target = params.name
+    merge_and_discard = context.host.merge_and_discard
+    return await merge_and_discard.discard(context.authority, params.name, dry_run=params.dry_run)

@@ -1,4 +1,4 @@
-"""What `gatewayd memory` does beyond the ten ee methods."""
+"""The admin methods for what `gatewayd memory` does beyond the ten ee methods."""
 
 from typing import Annotated
 
@@ -14,22 +14,30 @@ from gateway.services.memory.model import Kind, Memory
 
 
 class ListParams(wire.InWorkspace):
+    """The parameters of `memory.list`."""
+
     kinds: Annotated[list[Kind], msgspec.Meta(max_length=16)]
     limit: Annotated[int, msgspec.Meta(ge=1, le=1000)]
     forgotten: bool
 
 
 class MarkParams(wire.InWorkspace):
+    """The parameters of `memory.mark`, which forgets or restores memories."""
+
     forget: bool
     ids: Annotated[list[str], msgspec.Meta(max_length=10_000)]
     author: tuple[str, Annotated[int, msgspec.Meta(ge=0, le=2**53)]] | None
 
 
 class ExportParams(wire.InWorkspace):
+    """The parameters of `memory.export`."""
+
     after: Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 
 class ImportParams(wire.InWorkspace):
+    """The parameters of `memory.import`."""
+
     lines: dict[int, Line]
 
 

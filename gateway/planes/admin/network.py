@@ -1,4 +1,4 @@
-"""Hosts, hidden keys and published ports."""
+"""The admin methods for allowed hosts, hidden keys and published ports."""
 
 from gateway.core.errors import Denied, invalid_params
 from gateway.core.hosts import Destination, HostRule
@@ -20,19 +20,21 @@ def _published(ports: dict[int, int]) -> list[wire.Published]:
 
 @METHODS.add("hosts.allow", Who.OWNER, Effect.CHANGES)
 async def allow(context: Context, params: wire.AllowParams) -> wire.HostChange:
-    context.call.target, rule = f"{params.name} {params.host}", _rule(params.host)
+    rule = _rule(params.host)
+    context.call.target = f"{params.name} {params.host}"
     networks = context.host.networks
     amended = await networks.allow(context.authority, params.name, rule, always=params.always)
-    return wire.HostChange(params.name, str(rule), amended, params.always)
+    return wire.HostChange(params.name, str(rule), amended=amended, remembered=params.always)
 
 
 @METHODS.add("hosts.deny", Who.OWNER, Effect.CHANGES)
 async def deny(context: Context, params: wire.HostParams) -> wire.HostChange:
-    context.call.target, rule = f"{params.name} {params.host}", _rule(params.host)
+    rule = _rule(params.host)
+    context.call.target = f"{params.name} {params.host}"
     networks, owner = context.host.networks, context.authority
     await networks.deny(owner, params.name, rule)
     is_remembered = str(rule) in networks.policy.remembered(owner.grant.workspace.path)
-    return wire.HostChange(params.name, str(rule), True, is_remembered)
+    return wire.HostChange(params.name, str(rule), amended=True, remembered=is_remembered)
 
 
 @METHODS.add("hosts.forget", Who.OWNER, Effect.CHANGES)
@@ -73,7 +75,8 @@ async def status(context: Context, params: wire.InWorkspace) -> wire.NetworkStat
     filtered = [grant for grant in owner.family() if grant.rules.is_filtered and not grant.ended]
     grants, keys = [], []
     for grant in filtered:
-        network, published = host.networks.of(grant), host.networks.published_by(grant)
+        network = host.networks.of(grant)
+        published = host.networks.published_by(grant)
         connections = [
             wire.OpenConnection(str(c.destination), c.route.wire.sent, c.route.wire.received)
             for c in (network.connections if network else ())
@@ -84,7 +87,13 @@ async def status(context: Context, params: wire.InWorkspace) -> wire.NetworkStat
         if network:
             lost = network.keys.lost()
             keys += [
-                wire.KeyInfo(grant.name, name, key.variable, list(key.hosts), name in lost)
+                wire.KeyInfo(
+                    grant=grant.name,
+                    key=name,
+                    variable=key.variable,
+                    hosts=list(key.hosts),
+                    lost=name in lost,
+                )
                 for name, key in network.keys.records.items()
             ]
     always = list(host.networks.policy.remembered(owner.workspace.path))

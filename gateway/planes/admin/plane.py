@@ -1,4 +1,7 @@
-"""The admin socket speaks for the owner, and each control socket for its grant."""
+"""The server of the admin plane, which decodes each request and dispatches it.
+
+A request on the admin socket acts as the owner, and one on a control socket as that socket's grant.
+"""
 
 from contextlib import ExitStack, closing
 from functools import partial
@@ -58,12 +61,12 @@ def _decode(call: Call, line: bytes) -> wire.Request:
     try:
         return decode_json(_requests, line)
     except Invalid:
-        call.check_peer()  # A stranger is refused as one, whatever it sent.
+        call.check_peer()  # Another user is refused for being one, whatever it sent.
         raise
 
 
 class AdminPlane:
-    """It serves `admin.sock`, for which `caller` is None, and every control socket."""
+    """The server of `admin.sock`, for which `caller` is None, and of every control socket."""
 
     def __init__(self, dispatcher: Dispatcher, host: Host, inspector: Inspector | None) -> None:
         self._dispatcher, self._host, self._inspector = dispatcher, host, inspector
@@ -100,7 +103,8 @@ class AdminPlane:
         request: wire.Request,
         progress: Progress,
     ) -> object:
-        call.method, call.request_id = request.method, str(request.id)
+        call.method = request.method
+        call.request_id = str(request.id)
         call.check_peer()
         with ExitStack() as opened:
             user = User(partial(self._locate, opened))

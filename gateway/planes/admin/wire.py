@@ -1,4 +1,7 @@
-"""JSON-RPC 2.0, one object a line. Only the command line's output is public, not this protocol."""
+"""The admin plane's messages: JSON-RPC 2.0, one object a line.
+
+Only the command line's output is public, and not this protocol.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -19,6 +22,8 @@ RequestId = int | Annotated[str, Meta(max_length=128)]
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):
+    """A JSON-RPC request."""
+
     jsonrpc: Literal["2.0"]
     id: RequestId
     method: str
@@ -26,17 +31,23 @@ class Request(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class ErrorData(msgspec.Struct):
+    """The reason for an error, as the log names it, and any details."""
+
     reason: str
     details: Any = None
 
 
 class Error(msgspec.Struct):
+    """A JSON-RPC error."""
+
     code: int
     message: str
     data: ErrorData
 
 
 class Response(msgspec.Struct):
+    """A JSON-RPC response, with either a result or an error."""
+
     jsonrpc: Literal["2.0"]
     id: RequestId | None
     result: Any = UNSET
@@ -44,11 +55,13 @@ class Response(msgspec.Struct):
 
 
 class ProgressParams(msgspec.Struct):
+    """The text of a `progress` notification."""
+
     text: str
 
 
 class Notification(msgspec.Struct):
-    """Sent before the reply, by the methods that start something."""
+    """A report of progress, which the methods that start something send before their reply."""
 
     jsonrpc: Literal["2.0"]
     method: Literal["progress"]
@@ -56,16 +69,22 @@ class Notification(msgspec.Struct):
 
 
 class Params(msgspec.Struct, forbid_unknown_fields=True):
-    pass
+    """The base of all parameters, and those of a method that takes none."""
 
 
 class InWorkspace(Params, kw_only=True):
-    """On the admin socket `directory` picks the workspace and root. A grant has its own."""
+    """The parameters of a method that is about one workspace.
+
+    On the admin socket, `directory` picks the workspace and the root. A control socket uses those
+    of its grant.
+    """
 
     directory: Directory | None = None
 
 
 class WithExtras(InWorkspace, kw_only=True):
+    """The parameters that add mounts, secrets, hosts and ports to a profile."""
+
     mounts: Annotated[list[Directory], Meta(max_length=256)] = []
     writable_mounts: Annotated[list[Directory], Meta(max_length=256)] = []
     allow_secrets: Annotated[list[str], Meta(max_length=256)] = []
@@ -74,6 +93,8 @@ class WithExtras(InWorkspace, kw_only=True):
 
 
 class GrantOptions(WithExtras, kw_only=True):
+    """The parameters that `grant` and `run.begin` share."""
+
     profile: str | None = None
     read: list[str] = []
     write: list[str] = []
@@ -82,6 +103,8 @@ class GrantOptions(WithExtras, kw_only=True):
 
 
 class GrantParams(GrantOptions):
+    """The parameters of `grant` and `grant.vet`."""
+
     name: str
     pi_host: Annotated[str, Meta(min_length=1, max_length=128, pattern="^[^\\x00-\\x1f]*$")] = (
         "local"
@@ -89,10 +112,14 @@ class GrantParams(GrantOptions):
 
 
 class DescriptorParams(InWorkspace):
+    """The parameters of `descriptor`."""
+
     pi_host: Annotated[str, Meta(min_length=1, max_length=128)] = "local"
 
 
 class RunParams(GrantOptions):
+    """The parameters of `run.begin`."""
+
     name: str | None
     program: str
     environment: dict[str, str]
@@ -101,10 +128,13 @@ class RunParams(GrantOptions):
 
 
 class RunPlan(msgspec.Struct):
+    """The result of `run.begin`: the new grant, and how to start the program under it."""
+
     name: str
     key: str
     root: str
-    surroundings: str  # As the standard library's JSON, which carries names that are not UTF-8.
+    # The `LaunchPlan`, in the standard library's JSON, which carries names that are not UTF-8.
+    surroundings: str
     records: str
     programs: dict[str, str]
     arguments: list[str] = []
@@ -113,22 +143,30 @@ class RunPlan(msgspec.Struct):
 
 
 class RunEndParams(Params):
+    """The parameters of `run.end`."""
+
     key: str
 
 
 class NoticesParams(Params):
+    """The parameters of `notices`."""
+
     since: float  # Unix time.
     root: str | None = None  # By default, all.
     wait_seconds: Annotated[float, msgspec.Meta(ge=0, le=60)] = 0
 
 
 class AmendParams(InWorkspace):
+    """The parameters of `amend`."""
+
     name: str
     read: tuple[str, ...] | None = None
     write: tuple[str, ...] | None = None
 
 
 class StartParams(WithExtras, kw_only=True):
+    """The parameters of `agent.start`."""
+
     kind: str
     name: str | None = None
     profile: str | None = None
@@ -140,12 +178,16 @@ class StartParams(WithExtras, kw_only=True):
 
 
 class ForkParams(StartParams, kw_only=True):
+    """The parameters of `agent.fork`, which starts an agent in a new worktree."""
+
     branch: Annotated[str, Meta(max_length=1024)] | None = None
     base: Annotated[str, Meta(max_length=1024)] | None = None
     allow_dirty: bool = False
 
 
 class ResumeParams(WithExtras):
+    """The parameters of `agent.resume`."""
+
     name: str
     profile: str | None = None
     arguments: Arguments = []
@@ -153,11 +195,15 @@ class ResumeParams(WithExtras):
 
 
 class AnswerParams(InWorkspace):
+    """The parameters of `agent.answer`."""
+
     name: str
     keys: Annotated[list[Annotated[str, Meta(max_length=32)]], Meta(min_length=1, max_length=64)]
 
 
 class WaitParams(InWorkspace):
+    """The parameters of `agent.wait`."""
+
     agents: Annotated[list[str], Meta(min_length=1, max_length=512)]  # Names or ids.
     any: bool
     state: Literal["idle", "running", "waiting_input", "attention", "finished", "failed", "settled"]
@@ -166,17 +212,23 @@ class WaitParams(InWorkspace):
 
 
 class RevokeParams(InWorkspace):
+    """The parameters of `revoke`."""
+
     name: str
     forget: bool = False
 
 
 class HookParams(Params):
+    """The parameters of `hook`: one event from an agent's hook."""
+
     pane_id: int
     kind: Annotated[bytes, Meta(max_length=64)]
     payload: bytes
 
 
 class AgentInfo(msgspec.Struct):
+    """An agent, live or ended, as `gatewayd agent list` shows it."""
+
     name: str
     generation: int
     kind: str
@@ -195,28 +247,40 @@ class AgentInfo(msgspec.Struct):
 
 
 class AgentsParams(InWorkspace):
+    """The parameters of `agents`."""
+
     changes: bool = False
 
 
 class WorktreeParams(InWorkspace):
+    """The parameters of `worktrees`."""
+
     clean: bool
 
 
 class CheckpointsParams(InWorkspace):
+    """The parameters of `checkpoints`."""
+
     name: str | None = None
 
 
 class NamedParams(InWorkspace):
+    """The parameters of a method that is about one grant or agent."""
+
     name: Annotated[str, Meta(min_length=1, max_length=128)]
 
 
 class DiffParams(NamedParams):
+    """The parameters of `diff`."""
+
     turn: int | None = None
     paths: Annotated[list[Directory], Meta(max_length=4096)] = []
     patch: Literal["text", "binary"] | None = None
 
 
 class UndoParams(NamedParams):
+    """The parameters of `undo`."""
+
     to: int | None = None
     paths: Annotated[list[Directory], Meta(max_length=4096)] = []
     force: bool = False
@@ -225,6 +289,8 @@ class UndoParams(NamedParams):
 
 
 class MergeParams(NamedParams):
+    """The parameters of `agent.merge`."""
+
     squash: bool = False
     allow_gitlinks: bool = False
     skip_checks: bool = False
@@ -233,31 +299,45 @@ class MergeParams(NamedParams):
 
 
 class DiscardParams(NamedParams):
+    """The parameters of `agent.discard`."""
+
     dry_run: bool = False
 
 
 class HostParams(NamedParams):
+    """The parameters of `hosts.deny` and `why.connect`."""
+
     host: HostText
 
 
 class AllowParams(HostParams):
+    """The parameters of `hosts.allow`."""
+
     always: bool = False
 
 
 class ForgetHostParams(InWorkspace):
+    """The parameters of `hosts.forget`."""
+
     host: HostText
 
 
 class PublishParams(NamedParams):
+    """The parameters of `publish`."""
+
     ports: Ports = []  # By default, all that are listening.
     remove: bool = False
 
 
 class SupplyParams(InWorkspace):
+    """The parameters of `keys.supply`."""
+
     environment: dict[str, str]
 
 
 class HostChange(msgspec.Struct):
+    """The result of allowing or denying a host."""
+
     name: str
     host: str  # The rule, as it is kept.
     amended: bool
@@ -265,6 +345,8 @@ class HostChange(msgspec.Struct):
 
 
 class Published(msgspec.Struct):
+    """A port in a sandbox, and the port on the host at which it is offered."""
+
     port: int
     host_port: int
 
@@ -280,12 +362,16 @@ class Question(msgspec.Struct):
 
 
 class OpenConnection(msgspec.Struct):
+    """A connection through the proxy that has not ended yet."""
+
     target: str
     bytes_sent: int
     bytes_received: int
 
 
 class KeyInfo(msgspec.Struct):
+    """A key that is hidden from a grant. It is `lost` if a restart took it from the daemon."""
+
     grant: str
     key: str
     variable: str
@@ -294,6 +380,8 @@ class KeyInfo(msgspec.Struct):
 
 
 class GrantNetworkInfo(msgspec.Struct):
+    """The hosts, published ports and open connections of one filtered grant."""
+
     name: str
     hosts: list[str]
     published: list[Published]
@@ -301,7 +389,7 @@ class GrantNetworkInfo(msgspec.Struct):
 
 
 class NetworkStatus(msgspec.Struct):
-    """Of one workspace."""
+    """The remembered hosts, open questions, filtered grants and keys of one workspace."""
 
     always: list[str]
     questions: list[Question]
@@ -310,33 +398,43 @@ class NetworkStatus(msgspec.Struct):
 
 
 class AttachParams(InWorkspace):
+    """The parameters of `attach`."""
+
     pane_id: int | None = None
 
 
 class AddWorkspaceParams(Params):
+    """The parameters of `workspace.add`."""
+
     path: Directory
     moved_from: Directory | None = None
     by_first_use: bool = False
 
 
 class RemoveWorkspaceParams(Params):
+    """The parameters of `workspace.remove`."""
+
     path: Directory
     homes: bool = False
 
 
 class NebulaAccess(msgspec.Struct, omit_defaults=True):
+    """The socket and token with which a grant reaches its terminals."""
+
     socket: str
     token: str
     port: int | None = None
 
 
 class EeAccess(msgspec.Struct):
+    """The socket and workspace id with which a grant reaches its memories."""
+
     socket: str
     workspace_id: str
 
 
 class Access(msgspec.Struct):
-    """How a grant reaches its planes."""
+    """A grant's credentials, and the sockets at which it reaches its planes."""
 
     name: str
     generation: int
@@ -348,10 +446,14 @@ class Access(msgspec.Struct):
 
 
 class Granted(Access):
+    """The credentials of a new grant, with the Pi descriptor for its files."""
+
     pi: Any  # The descriptor; null for a grant without files.
 
 
 class Revoked(msgspec.Struct):
+    """A grant that has ended, with counts of what ended with it."""
+
     name: str
     generation: int
     ended: dict[str, int]
@@ -359,6 +461,8 @@ class Revoked(msgspec.Struct):
 
 
 class GrantInfo(msgspec.Struct):
+    """A grant, as `gatewayd grants` shows it."""
+
     name: str
     generation: int
     workspace: str
@@ -376,11 +480,15 @@ class GrantInfo(msgspec.Struct):
 
 
 class Amended(msgspec.Struct):
+    """The result of `amend`."""
+
     grant: GrantInfo
     has_running: bool  # Then some sandbox still has the mounts that it was started with.
 
 
 class WorkspaceInfo(msgspec.Struct, omit_defaults=True):
+    """A workspace that is served. It is `replaced` if its directory is no longer there."""
+
     path: str
     ee_socket: str
     nebula_port_file: str | None = None
@@ -389,12 +497,16 @@ class WorkspaceInfo(msgspec.Struct, omit_defaults=True):
 
 
 class Sockets(msgspec.Struct):
+    """The paths of the sockets that all workspaces share."""
+
     pi: str
     nebula: str
     admin: str
 
 
 class Status(msgspec.Struct):
+    """The daemon's sockets, workspaces, grants and open questions."""
+
     pid: int
     version: str
     sockets: Sockets
@@ -406,17 +518,23 @@ class Status(msgspec.Struct):
 
 
 class WhyParams(InWorkspace):
+    """The parameters of `why`."""
+
     name: str
     operation: Literal["read", "write"]
     path: Directory
 
 
 class InShell(msgspec.Struct):
+    """Whether the grant's shell may read or write a path, and by which rule."""
+
     allowed: bool
     rule: str
 
 
 class Explanation(msgspec.Struct):
+    """Whether a grant may do something, and the rule that decides it."""
+
     allowed: bool
     reason: str | None
     rule: str
@@ -433,20 +551,33 @@ class Launched(msgspec.Struct):
     by_systemd: bool = False
 
     def arguments(self) -> list[str]:
-        flags = ["--nebula-tcp"] * self.nebula_tcp + ["--strict"] * self.strict
-        return flags + [f"--config={self.config_file}"] * bool(self.config_file)
+        """The command-line options that start a daemon the same way."""
+        flags = []
+        if self.nebula_tcp:
+            flags.append("--nebula-tcp")
+        if self.strict:
+            flags.append("--strict")
+        if self.config_file:
+            flags.append(f"--config={self.config_file}")
+        return flags
 
 
 class Stopping(msgspec.Struct):
+    """The result of `stop`: the process to wait for."""
+
     pid: int
 
 
 class Problem(msgspec.Struct):
+    """Something that the daemon finds wrong with itself, and how to fix it."""
+
     check: Literal["daemon", "sockets", "panes"]
     detail: str
     fix: str
 
 
 class Health(msgspec.Struct):
+    """The result of `health`, which `gatewayd doctor` reports."""
+
     code: str  # A digest of the source that the daemon was started with.
     problems: list[Problem]
