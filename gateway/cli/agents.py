@@ -175,7 +175,7 @@ def resume(
     def resumed(name: str, workspace: str) -> dict[str, Any]:
         params: dict[str, Any] = {"name": name, "profile": profile, "arguments": arguments}
         params["environment"] = _owners_environment()
-        admin = AdminClient(workspace, on_progress=show_progress)
+        admin = AdminClient(workspace, timeout=None, on_progress=show_progress)
         params |= extras_params(allow_secret, mount, host, publish)
         action = admin.call_here("agent.resume", params, dict[str, Any])
         publish_at_launch(workspace, name, publish)

@@ -92,7 +92,7 @@ def open_session(
     *,
     model: str | None = None,
     new: bool = False,
-    profile: ProfileName = "agent",
+    profile: ProfileName = None,
     read: ReadGlobs = (),
     write: WriteGlobs = (),
     ttl: Ttl = None,
@@ -107,7 +107,6 @@ def open_session(
         name: The name of both the session and the grant.
         model: The model, as `PROVIDER/ID`. By default, Pi's choice.
         new: Start another conversation. By default the session's last one goes on.
-        profile: The profile of the grant. By default, `agent`.
         replace: End an earlier grant of that name even if it has live panes.
     """
     provider, _, model_id = (model or "").partition("/")
@@ -131,7 +130,7 @@ def open_session(
 
     def open_(made: Granted) -> bool:
         if made.pi is None:
-            raise invalid_params(f"the profile {profile!r} allows no files, and Pi uses no more")
+            raise invalid_params("that profile allows no files, and Pi uses no more")
         return pi.open(made.pi, made.root, "new" if new else "continue", chosen)
 
     first = grant()

@@ -211,3 +211,10 @@ def test_a_model_that_failed_fails_the_prompt_with_its_reason(daemon, pi):
     assert (done.stdout, "the model failed: 401" in done.stderr) == ("", True)
     pi.result = {}
     assert "no answer" in daemon.cli("pi", "prompt", "s", "Hi", status=1).stderr
+
+
+def test_a_session_gets_the_workspaces_profile(unstarted, pi):
+    unstarted.configure(f'[workspaces."{unstarted.workspace}"]\nprofile = "read-only"\n')
+    daemon = unstarted.start()
+    daemon.cli("pi", "open", "s")
+    assert daemon.cli("pi", "prompt", "s", "a").stdout == "1 action_not_allowed\n"

@@ -20,8 +20,8 @@ def _published(ports: dict[int, int]) -> list[wire.Published]:
 
 @METHODS.add("hosts.allow", Who.OWNER, Effect.CHANGES)
 async def allow(context: Context, params: wire.AllowParams) -> wire.HostChange:
-    rule = _rule(params.host)
     context.call.target = f"{params.name} {params.host}"
+    rule = _rule(params.host)
     networks = context.host.networks
     amended = await networks.allow(context.authority, params.name, rule, always=params.always)
     return wire.HostChange(params.name, str(rule), amended=amended, remembered=params.always)
@@ -29,8 +29,8 @@ async def allow(context: Context, params: wire.AllowParams) -> wire.HostChange:
 
 @METHODS.add("hosts.deny", Who.OWNER, Effect.CHANGES)
 async def deny(context: Context, params: wire.HostParams) -> wire.HostChange:
-    rule = _rule(params.host)
     context.call.target = f"{params.name} {params.host}"
+    rule = _rule(params.host)
     networks, owner = context.host.networks, context.authority
     await networks.deny(owner, params.name, rule)
     is_remembered = str(rule) in networks.policy.remembered(owner.grant.workspace.path)

@@ -175,7 +175,7 @@ class _Workflow:
             seen = ended.state if ended else _pane_state(context.snapshot(), pane_id)["task_state"]
             states = {"expected_state": step.state, "observed_state": seen}
             tail = await self._tail(place, max(step.tail_lines or 0, _FAILURE_TAIL_LINES))
-            error.details = msgspec.to_builtins(error.details) | states | tail
+            error.details = msgspec.to_builtins(error.details or {}) | states | tail
             raise
         window = next(
             w for w in snapshot.windows for t in w.tabs for p in t.panes if p.id == pane_id
