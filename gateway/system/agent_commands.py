@@ -12,12 +12,15 @@ BRIEFED = {BRIEFED_VARIABLE: "1"}
 
 
 def hook_line(paths: Paths, kind: str) -> str:
-    """For a shell. It never fails, although a logout removes the file itself."""
+    """The shell command that runs the hook.
+
+    It never fails, even after a logout removed the file.
+    """
     return f"{shlex.join([str(paths.hook), kind])} || true"
 
 
 def mcp_server(paths: Paths) -> dict[str, Any]:
-    """Empty without the `mcp` extra."""
+    """An agent's settings entry for gatewayd's MCP server. Empty without the `mcp` extra."""
     if not find_spec("mcp"):
         return {}
     return {"command": str(paths.command), "args": ["mcp"], "env": BRIEFED}

@@ -1,4 +1,4 @@
-"""A sandbox's description as options for bubblewrap, with the seccomp filter of every sandbox."""
+"""The translation of a `Sandbox` into bubblewrap's options, with the seccomp filter."""
 
 import errno
 import os
@@ -22,14 +22,9 @@ _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _X32 = 0x40000000
 
 
-# The seccomp filter of every sandbox.
-#
-# A sandbox shares its terminal with the shell outside, because a session of its own would break
-# Ctrl-C, Ctrl-Z and resizing. So the calls that type into a terminal are refused. So is the
-# kernel's key ring, which no namespace separates.
-
-
 class _Abi(NamedTuple):
+    """The numbers of the filtered system calls in one of a processor's calling conventions."""
+
     architecture: int
     ioctl: tuple[int, ...]
     key_ring: tuple[int, ...]
@@ -38,41 +33,54 @@ class _Abi(NamedTuple):
 _ABIS = {
     "x86_64": (
         _Abi(
-            0xC000003E, (16, _X32 + 16, _X32 + 514), (248, 249, 250, *range(_X32 + 248, _X32 + 251))
+            0xC000003E,
+            ioctl=(16, _X32 + 16, _X32 + 514),
+            key_ring=(248, 249, 250, *range(_X32 + 248, _X32 + 251)),
         ),
-        _Abi(0x40000003, (54,), (286, 287, 288)),
+        _Abi(0x40000003, ioctl=(54,), key_ring=(286, 287, 288)),
     ),
     "aarch64": (
-        _Abi(0xC00000B7, (29,), (217, 218, 219)),
-        _Abi(0x40000028, (54,), (309, 310, 311)),
+        _Abi(0xC00000B7, ioctl=(29,), key_ring=(217, 218, 219)),
+        _Abi(0x40000028, ioctl=(54,), key_ring=(309, 310, 311)),
     ),
 }
 
 
-def _step(code: int, value: int, skip_if_false: int = 0) -> bytes:
+def _instruction(code: int, value: int, skip_if_false: int = 0) -> bytes:
     return struct.pack("HBBI", code, 0, skip_if_false, value)
 
 
-def _when(value: int, steps: list[bytes]) -> list[bytes]:
-    return [_step(_JUMP_IF_EQUAL, value, len(steps)), *steps]
+def _if_equal(value: int, instructions: list[bytes]) -> list[bytes]:
+    return [_instruction(_JUMP_IF_EQUAL, value, len(instructions)), *instructions]
 
 
-def program() -> bytes:
+def _seccomp_filter() -> bytes:
+    """The seccomp filter of every sandbox, as a BPF program.
+
+    A sandbox shares its terminal with the shell outside, because a session of its own would break
+    Ctrl-C, Ctrl-Z and resizing. So the calls that type into a terminal are refused. So is the
+    kernel's key ring, which no namespace separates.
+    """
     machine = os.uname().machine
     if machine not in _ABIS:
         raise HostError(Reason.SANDBOX_UNAVAILABLE, f"there is no sandbox for {machine} processors")
-    allow, refuse = [_step(_RETURN, _ALLOW)], [_step(_RETURN, _REFUSE)]
-    ioctl = [_step(_LOAD, _REQUEST), *_when(_TIOCSTI, refuse), *_when(_TIOCLINUX, refuse), *allow]
-    steps = [_step(_LOAD, _ARCHITECTURE)]
+    allow, refuse = [_instruction(_RETURN, _ALLOW)], [_instruction(_RETURN, _REFUSE)]
+    ioctl = [
+        _instruction(_LOAD, _REQUEST),
+        *_if_equal(_TIOCSTI, refuse),
+        *_if_equal(_TIOCLINUX, refuse),
+        *allow,
+    ]
+    instructions = [_instruction(_LOAD, _ARCHITECTURE)]
     for abi in _ABIS[machine]:
-        rules = [step for number in abi.ioctl for step in _when(number, ioctl)]
-        rules += [step for number in abi.key_ring for step in _when(number, refuse)]
-        steps += _when(abi.architecture, [_step(_LOAD, _NUMBER), *rules, *allow])
-    return b"".join([*steps, _step(_RETURN, _KILL)])
+        rules = [each for number in abi.ioctl for each in _if_equal(number, ioctl)]
+        rules += [each for number in abi.key_ring for each in _if_equal(number, refuse)]
+        instructions += _if_equal(abi.architecture, [_instruction(_LOAD, _NUMBER), *rules, *allow])
+    return b"".join([*instructions, _instruction(_RETURN, _KILL)])
 
 
 class _Descriptors:
-    """Those that the options name. They stay open as long as `resources` does."""
+    """The file descriptors that the options name. They stay open as long as `resources` does."""
 
     def __init__(self, resources: ExitStack) -> None:
         self._resources = resources
@@ -100,7 +108,7 @@ def options(sandbox: Sandbox, cwd: str, resources: ExitStack) -> tuple[list[str]
         words.append("--share-net")
     # A mount point holds only against processes of its own mount namespace, so allow no other.
     words += ["--unshare-user", "--disable-userns"]
-    words += ["--cap-drop", "ALL", "--seccomp", fds.holding(program())]
+    words += ["--cap-drop", "ALL", "--seccomp", fds.holding(_seccomp_filter())]
     words += ["--proc", "/proc", "--dev", "/dev", "--dir", SANDBOX_MARK]
     words += ["--size", str(sandbox.limits.shared_memory_bytes), "--tmpfs", "/dev/shm"]
     # Of two mounts at one path, the later wins. Parents come first.
@@ -120,7 +128,8 @@ def options(sandbox: Sandbox, cwd: str, resources: ExitStack) -> tuple[list[str]
 
 
 def _mount_words(mount: Mount, fds: _Descriptors) -> list[str]:
-    source, bind = mount.source or mount.path, "--bind" if mount.kind == "write" else "--ro-bind"
+    source = mount.source or mount.path
+    bind = "--bind" if mount.kind == "write" else "--ro-bind"
     if mount.kind == "link":
         return ["--symlink", source, mount.path]
     if mount.kind == "hide-file":  # Empty and regular: Git cannot add a device.
@@ -138,9 +147,11 @@ def _mount_words(mount: Mount, fds: _Descriptors) -> list[str]:
 
 
 def _pin_words(pinned: list[str], fds: _Descriptors) -> list[str]:
-    """A folder cannot be renamed while it is a mount point in any view. This view is then covered.
+    """The options that keep the `pinned` folders from being renamed.
 
-    Mounts in the real one would make `git mv` out of the folder fail with EXDEV.
+    A folder cannot be renamed while it is a mount point in any view. So the mounts are made in a
+    second view, which is then covered. Mounts in the real view would make `git mv` out of the
+    folder fail with EXDEV.
     """
     words: list[str] = []
     for base, paths in _by_top_folder(pinned).items():

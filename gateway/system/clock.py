@@ -14,16 +14,20 @@ _TIMER_ABSTIME = 1
 
 
 class Clock(Protocol):
+    """A source of wall-clock time, in seconds since the epoch."""
+
     def now(self) -> float: ...
     async def sleep_until(self, moment: float) -> None: ...
 
 
 class WallClock:
+    """The system's real-time clock."""
+
     def now(self) -> float:
         return time.time()
 
     async def sleep_until(self, moment: float) -> None:
-        """An absolute timer: the kernel fires it on time across a suspend or a clock step."""
+        """Wait on an absolute timer, which fires on time across a suspend or a clock step."""
         timer = _libc.timerfd_create(time.CLOCK_REALTIME, os.O_CLOEXEC | os.O_NONBLOCK)
         if timer < 0:  # Out of descriptors. Every call still checks the expiry itself.
             await trio.sleep(max(0, moment - self.now()))

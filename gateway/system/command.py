@@ -1,8 +1,12 @@
+"""The description of a child process, in a module that can be loaded without Trio."""
+
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
 class Command(NamedTuple):
+    """A program to start, with its arguments, environment and directory."""
+
     argv: Sequence[str]
     env: Mapping[str, str] | None = None
     cwd: str | None = None

@@ -1,4 +1,7 @@
-"""Taking the credentials out of a tool's settings. Comments go too: they hold old tokens."""
+"""Filters that take the credentials out of a tool's settings.
+
+Comments are removed too, since they hold old tokens.
+"""
 
 import re
 import tomllib
@@ -40,13 +43,13 @@ def scrub_urls(text: str) -> str:
 
 
 def scrub_lines(text: str, variables: Container[str] = ()) -> str:
-    """For INI and YAML. A token given as `${NAME}` stays if NAME is one of the `variables`."""
+    """Filter INI or YAML. A token given as `${NAME}` stays if NAME is one of the `variables`."""
     kept, left_out_at = [], None
     for whole in text.splitlines():
         indent = len(whole) - len(whole.lstrip())
         is_item = whole.lstrip().startswith("- ")
         if not whole.strip() or (left_out_at is not None and indent + is_item > left_out_at):
-            continue  # It goes on with the value that was left out.
+            continue  # This line continues the value that was left out.
         left_out_at = None
         if len(whole) > MAX_LINE:
             left_out_at = indent
@@ -61,19 +64,21 @@ def scrub_lines(text: str, variables: Container[str] = ()) -> str:
 
 
 def scrub_versions(text: str) -> str:
-    """For a list of tools and versions, in which a name such as `git-secret` is only a tool's."""
+    """Filter a list of tools and versions, where a name such as `git-secret` is only a tool's."""
     lines = (_COMMENT.sub("", line) for line in text.splitlines() if len(line) <= MAX_LINE)
     return "".join(f"{scrub_urls(line)}\n" for line in lines if line and not _is_secret(line))
 
 
 def _holds_secret(line: str) -> bool:
     first = _FIRST_WORD.match(line)
-    names = [*_NAMES.findall(line), *([first[1]] if first else ())]
+    names = _NAMES.findall(line)
+    if first:
+        names.append(first[1])
     return any(map(_SECRET_NAME.search, names)) or bool(_SECRET_VALUE.search(line))
 
 
 def scrub_toml(text: str) -> str:
-    """Raises ValueError for what is not TOML."""
+    """Filter TOML. Raises ValueError for what is not TOML."""
     try:
         return tomli_w.dumps(_scrub_value(tomllib.loads(text), ""))
     except RecursionError:
@@ -98,7 +103,7 @@ def _is_secret(value: object) -> bool:
 
 
 def scrub_xml(text: str) -> str:
-    """For Maven's settings. Raises ValueError for what is not XML."""
+    """Filter Maven's settings. Raises ValueError for what is not XML."""
     from xml.etree import ElementTree
 
     try:

@@ -21,7 +21,9 @@ _CACHE_KIB = 256  # The kernel caches the file too, and there is a store for eac
 
 
 class Database:
-    """`migrations[n]` takes the file from version n to n + 1. A newer file is left untouched.
+    """An open SQLite file, migrated to the current version.
+
+    `migrations[n]` takes the file from version n to n + 1. A newer file is left untouched.
 
     One that `shrinks` gives the room of deleted rows back to the file system. One that
     `reads_apart` has a second connection for `read`, which then never waits for a write.
@@ -37,8 +39,8 @@ class Database:
     ) -> None:
         self.path = path
         self._lock = threading.Lock()
-        self._turn = trio.CapacityLimiter(1)  # Waiting here holds no thread.
-        self._urgent_turn = trio.CapacityLimiter(1)
+        self._limiter = trio.CapacityLimiter(1)  # Waiting here holds no thread.
+        self._urgent_limiter = trio.CapacityLimiter(1)
         if not path.exists():
             path.touch(0o600)  # SQLite gives its other files the mode of this one.
         examine(path, len(migrations))
@@ -55,7 +57,7 @@ class Database:
             self._db.close()
             raise
         self._reader_lock = threading.Lock() if reads_apart else self._lock
-        self._reader_turn = trio.CapacityLimiter(1) if reads_apart else self._turn
+        self._reader_limiter = trio.CapacityLimiter(1) if reads_apart else self._limiter
         self._opened = self._inodes()
 
     def _inodes(self) -> list[int]:
@@ -80,7 +82,7 @@ class Database:
 
     @contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[sqlite3.Connection]:
-        """Blocks. On the event loop use `read` and `write`."""
+        """A transaction that blocks. On the event loop use `read` and `write`."""
         db, lock = (self._db, self._lock) if write else (self._reader, self._reader_lock)
         with lock:
             db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
@@ -91,14 +93,17 @@ class Database:
                 db.rollback()
 
     async def write(self, work: Callable[[sqlite3.Connection], T], *, urgent: bool = False) -> T:
-        """`urgent` work waits for the transaction under way, and not for those queued behind it."""
-        return await self._run(work, self._urgent_turn if urgent else self._turn, write=True)
+        """Run `work` in a write transaction, in a worker thread.
+
+        `urgent` work waits for the transaction under way, and not for those queued behind it.
+        """
+        return await self._run(work, self._urgent_limiter if urgent else self._limiter, write=True)
 
     async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        return await self._run(work, self._reader_turn, write=False)
+        return await self._run(work, self._reader_limiter, write=False)
 
     async def _run(
-        self, work: Callable[[sqlite3.Connection], T], turn: trio.CapacityLimiter, *, write: bool
+        self, work: Callable[[sqlite3.Connection], T], limiter: trio.CapacityLimiter, *, write: bool
     ) -> T:
         def run() -> T:
             with self.transaction(write=write) as db:
@@ -109,7 +114,7 @@ class Database:
                     result.close()
                 return result
 
-        return await trio.to_thread.run_sync(run, limiter=turn)
+        return await trio.to_thread.run_sync(run, limiter=limiter)
 
     def shrink(self) -> None:
         """Empty the journal into the file. It blocks."""
@@ -117,7 +122,7 @@ class Database:
             self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").close()
 
     def copy_to(self, target: Path) -> None:
-        """Make `target`, durably and in one step. It blocks."""
+        """Copy the database to `target`, durably and in one step. It blocks."""
         staged = target.with_suffix(".copy")
         staged.unlink(missing_ok=True)
         staged.touch(0o600)

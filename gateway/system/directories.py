@@ -1,4 +1,4 @@
-"""Opening paths beneath a directory descriptor, without ever following a symlink."""
+"""Access to paths beneath a directory descriptor, without ever following a symlink."""
 
 import errno
 import fcntl
@@ -14,11 +14,11 @@ _FS_IOC_GETVERSION = 0x80087601
 
 
 class NotRegularFileError(OSError):
-    """A FIFO, a socket or a device."""
+    """The error for a path that is a FIFO, a socket or a device."""
 
 
 class DirectoryId(NamedTuple):
-    """Tells a directory from a later one at the same path, across reboots.
+    """The identity of a directory, which tells it from a later one at its path, across reboots.
 
     File systems reuse inode numbers at once, so the inode's generation is added where there is one.
     The device's number is left out: on btrfs, WSL and machines with several disks it changes.
@@ -58,11 +58,17 @@ class DirectoryId(NamedTuple):
         return ":".join(self)
 
     def matches(self, found: "DirectoryId | None") -> bool:
-        """One that an earlier release stored names no file system."""
+        """Whether `found`, at the same path, is this directory.
+
+        An id that an earlier release stored names no file system.
+        """
         return found is not None and self in (found, found._replace(file_system=""))
 
     def matches_anywhere(self, found: "DirectoryId | None") -> bool:
-        """At another path, an inode number alone may just have been used again."""
+        """Whether `found`, at any path, is this directory.
+
+        At another path, an inode number alone may just have been used again.
+        """
         return bool(self.generation) and self == found
 
 
@@ -97,7 +103,7 @@ def _open_child(parent: int, name: str, create: Callable[[int, str], None] | Non
 
 
 def _refuse_way_up(name: str) -> None:
-    """Callers refuse such paths first. This holds even if one of them does not."""
+    """Refuse `..`. Callers refuse such paths first, and this holds even if one does not."""
     if name == "..":
         raise OSError(errno.EXDEV, "leads out of the root")
 
@@ -159,5 +165,5 @@ def read_file(root: int, path: str, limit: int) -> bytes:
 
 
 def signature(found: os.stat_result) -> tuple[int, int, int, int]:
-    """Changes whenever the file does."""
+    """A value that changes whenever the file does."""
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

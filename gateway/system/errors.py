@@ -4,7 +4,7 @@ from gateway.system.reasons import Reason
 
 
 class HostError(Exception):
-    """The machine cannot do what was asked. The message says what the user can do about it."""
+    """A failure of the machine to do what was asked. The message says what the user can do."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)

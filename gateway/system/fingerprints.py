@@ -16,7 +16,10 @@ def of_text(text: str) -> str:
 
 
 def fingerprint(path: str, *, by_content: bool = True) -> str:
-    """It blocks, and follows no symlink. Empty for what is absent."""
+    """The fingerprint of what is at `path`, or empty if absent.
+
+    It blocks and follows no symlink.
+    """
     found = nofollow.status(path)
     if found is None:
         return ""

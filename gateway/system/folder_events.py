@@ -32,7 +32,8 @@ class Subscription:
 
     def watch(self, folders: Iterable[str]) -> bool:
         """Watch just these, where they exist. Returns whether any of them is new."""
-        before, self.folders, self.is_complete = self.folders, {}, True
+        before, self.folders = self.folders, {}
+        self.is_complete = True
         for folder in folders:
             try:
                 self.folders[self._events.add(self, folder)] = folder
@@ -55,7 +56,7 @@ class PathEvents:
         return self._subscription.is_complete
 
     def watch(self, paths: Iterable[tuple[str, str]]) -> bool:
-        """Each comes with the folder above it that is never replaced.
+        """Watch just these paths, each paired with a folder above it that is never replaced.
 
         Call it again after each change, since a folder on the way may be another one now. Returns
         whether some folder is newly watched.
@@ -74,14 +75,17 @@ class PathEvents:
 
 
 class FolderEvents:
-    """A user may have only 128 inotify descriptors, so this one is shared."""
+    """The daemon's one inotify descriptor, and its subscribers.
+
+    A user may have only 128 such descriptors, so this one is shared.
+    """
 
     def __init__(self, watch: inotify.Watch) -> None:
         self._watch = watch
         self._subscribers: defaultdict[int, set[Subscription]] = defaultdict(set)
 
     def subscribe(self, on_change: OnChange) -> Subscription:
-        """It ends by watching nothing."""
+        """A new subscription. To end it, have it watch nothing."""
         return Subscription(self, on_change)
 
     def add(self, subscription: Subscription, folder: str) -> int:
@@ -96,7 +100,7 @@ class FolderEvents:
             self._watch.remove(number)
 
     def deliver(self) -> None:
-        """When this returns, the subscribers know of every change that was made before it."""
+        """Tell the subscribers now of every change that was made before this call."""
         found: set[tuple[int, bytes]] = set()
         for _ in range(_MAX_READS):
             try:

@@ -1,4 +1,4 @@
-"""Being told by the kernel that the entries of a directory have changed."""
+"""A thin wrapper of inotify, by which the kernel reports changes to a directory's entries."""
 
 import os
 import select
@@ -26,7 +26,7 @@ class Watch:
             raise OSError(error.errno, f"cannot watch for changes: {error.strerror}") from None
 
     def add(self, directory: Path, events: int) -> int:
-        """Returns the number that `remove` takes, which is the same for the same directory."""
+        """Watch a directory. Returns the number for `remove`, the same for the same directory."""
         try:
             mask = events | _ADD_TO_EARLIER
             return libc.call("inotify_add_watch", self.fd, bytes(directory), mask)
@@ -58,7 +58,7 @@ class Watch:
 
 @contextmanager
 def with_mount_changes(watch: Watch) -> Iterator[select.epoll]:
-    """Readable when `watch` is, or when something has been mounted or unmounted, until polled."""
+    """An epoll that is readable when `watch` is, or after a mount or unmount until it is polled."""
     with select.epoll() as either, open("/proc/self/mountinfo", "rb") as mounts:
         either.register(watch.fd, select.EPOLLIN)
         either.register(mounts, select.EPOLLIN | select.EPOLLET)  # It is always readable.

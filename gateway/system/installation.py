@@ -26,7 +26,10 @@ def needed_paths() -> tuple[str, ...]:
 
 
 def module_command(module: str) -> list[str]:
-    """Runs one of gatewayd's modules, also where only `PYTHONPATH` led to them, as under Nix."""
+    """The command that runs one of gatewayd's modules.
+
+    It also works where only `PYTHONPATH` led to them, as under Nix.
+    """
     packages = gateway.__file__, msgspec.__file__
     folders = [os.path.dirname(os.path.dirname(file)) for file in packages]
     script = f"import runpy, sys; sys.path += {folders!a}; "
@@ -56,13 +59,19 @@ def exposed_import_paths(writable: WritablePlaces) -> list[str]:
 
 
 def forget_exposed_import_paths(writable: WritablePlaces) -> None:
-    """Some modules are loaded on first use, and some that are optional are only looked for."""
+    """Take the entries that agents can write off `sys.path`.
+
+    Some modules are loaded on first use, and some that are optional are only looked for.
+    """
     for entry in exposed_import_paths(writable):
         sys.path.remove(entry)
 
 
 def code_digest() -> str:
-    """Of gatewayd's source as it is on disk now. Two builds can have one version number."""
+    """A digest of gatewayd's source as it is on disk now.
+
+    Two builds can have one version number.
+    """
     digest, package = hashlib.sha256(), Path(gateway.__file__).parent
     for file in sorted(package.rglob("*.py")):
         digest.update(file.read_bytes())

@@ -1,4 +1,4 @@
-"""Killing processes that need not be our children, and making sure that they have gone."""
+"""The killing of processes that need not be our children, with a wait until they have gone."""
 
 import os
 import signal
@@ -33,10 +33,10 @@ class _Living(NamedTuple):
 
 @dataclass
 class Targets:
-    """What to kill: `roots` with their sessions and descendants, and what has a grant's key.
+    """The processes to kill: `roots`, their sessions and descendants, and any with a grant's key.
 
-    A sandbox is its root's descendants. Outside one a process can leave its parent and its
-    session, and is then known only by the key in its environment.
+    A sandbox is its root's descendants. Outside one a process can leave its parent and its session,
+    and is then known only by the key in its environment.
     """
 
     roots: Collection[Identity]
@@ -44,11 +44,13 @@ class Targets:
     found: dict[Identity, bytes] = field(default_factory=dict)  # Each so far, with its name.
 
     def survivors(self) -> list[str]:
-        """Those that have been found and are not gone, in words."""
+        """The processes that have been found and are not gone, in words."""
         names = dict.fromkeys(self.roots, b"a process") | self.found
-        left = [process for process in names if _read(process.pid, process.started)]
+        left = [process for process in names if _read_living(process.pid, process.started)]
         words = [f"{names[p].decode(errors='replace')} (pid {p.pid})" for p in left[:_MOST_NAMED]]
-        return words + ([f"{len(left) - _MOST_NAMED} more"] if len(left) > _MOST_NAMED else [])
+        if len(left) > _MOST_NAMED:
+            words.append(f"{len(left) - _MOST_NAMED} more")
+        return words
 
 
 async def end_processes(targets: Targets) -> int:
@@ -82,29 +84,35 @@ def still_running(what: Iterable[str]) -> HostError:
 
 def find_sandboxes(variable: str) -> dict[str, set[Identity]]:
     """The outermost process of each sandbox, by the value that `variable` has inside. It blocks."""
-    everyone = {process.identity.pid: process for process in _everyone()}
+    by_pid = {process.identity.pid: process for process in _all_processes()}
     found: dict[str, set[Identity]] = defaultdict(set)
-    for init in everyone.values():
-        outer = everyone.get(init.parent)
+    for init in by_pid.values():
+        outer = by_pid.get(init.parent)
         if outer and init.name == outer.name == WRAPPER.encode():
-            inside = (pid for pid, p in everyone.items() if p.parent == init.identity.pid)
+            inside = (pid for pid, p in by_pid.items() if p.parent == init.identity.pid)
             if value := next(filter(None, (_variable(pid, variable) for pid in inside)), None):
                 found[value].add(outer.identity)
     return found
 
 
 def wrappers() -> list[Identity]:
-    """Each sandbox has one inside, which its programs can neither rename nor end. It blocks."""
-    return [process.identity for process in _everyone() if process.name == WRAPPER.encode()]
+    """Every bubblewrap process. It blocks.
+
+    Each sandbox has one inside, which its programs can neither rename nor end.
+    """
+    return [process.identity for process in _all_processes() if process.name == WRAPPER.encode()]
 
 
 def is_running(process: Identity) -> bool:
-    """Unlike `Identity.exists`, false for one that has exited and has not been reaped."""
-    return _read(process.pid, process.started) is not None
+    """Whether it runs. Unlike `Identity.exists`, false once it has exited but is not reaped."""
+    return _read_living(process.pid, process.started) is not None
 
 
-def _read(pid: int, started: int | None = None) -> _Living | None:
-    """One read for each process. psutil takes far longer, and every revoke asks several times."""
+def _read_living(pid: int, started: int | None = None) -> _Living | None:
+    """The process with this pid, or None if it has exited or has another start time.
+
+    It takes one read. psutil takes far longer, and every revoke asks several times.
+    """
     try:
         fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
         try:
@@ -123,8 +131,10 @@ def _read(pid: int, started: int | None = None) -> _Living | None:
     return _Living(identity, int(fields[_PARENT]), int(fields[_SESSION]), head.partition(b"(")[2])
 
 
-def _everyone() -> list[_Living]:
-    return [process for pid in psutil.pids() if pid != os.getpid() and (process := _read(pid))]
+def _all_processes() -> list[_Living]:
+    return [
+        process for pid in psutil.pids() if pid != os.getpid() and (process := _read_living(pid))
+    ]
 
 
 def _variable(pid: int, name: str) -> str | None:
@@ -136,7 +146,7 @@ def _variable(pid: int, name: str) -> str | None:
 def _find(targets: Targets, sessions: set[int]) -> list[_Living]:
     known, keys = {*targets.roots, *targets.found}, targets.grant_keys
     found, children = [], defaultdict(list)
-    for process in _everyone():
+    for process in _all_processes():
         if (
             process.identity in known
             or process.session in sessions
@@ -145,13 +155,16 @@ def _find(targets: Targets, sessions: set[int]) -> list[_Living]:
             found.append(process)
         else:
             children[process.parent].append(process)
-    for process in found:  # It grows as it goes.
+    for process in found:  # The list grows during the loop.
         found += children.pop(process.identity.pid, ())
     return found
 
 
 def _freeze_and_kill(targets: Targets, sessions: set[int]) -> list[Identity]:
-    """Stopped first, so that none forks or loses its parent between being found and killed."""
+    """Stop the targets and then kill them, and return them.
+
+    They are stopped first so that none forks or loses its parent between being found and killed.
+    """
     frozen: dict[Identity, bytes] = {}
     try:
         for _ in range(_FREEZING_ROUNDS):
@@ -169,7 +182,10 @@ def _freeze_and_kill(targets: Targets, sessions: set[int]) -> list[Identity]:
 
 
 def send_signal(process: Identity, number: int) -> None:
-    """One that we may not signal is waited for all the same, and so gets reported."""
+    """Signal a process, if it still exists and we may.
+
+    One that we may not signal is waited for all the same, and so gets reported.
+    """
     with opened(process) as pidfd, suppress(ProcessLookupError, PermissionError):
         if pidfd is not None:
             libc.pidfd_send_signal(pidfd, number)

@@ -1,4 +1,7 @@
-"""The part of the launcher that `gatewayd run` needs too, and can load without Trio."""
+"""The command line that starts a program by a `LaunchPlan`.
+
+This is the part of the launcher that `gatewayd run` needs too, and can load without Trio.
+"""
 
 import os
 import re
@@ -26,38 +29,43 @@ RESTORE_SIGNALS = ("--default-signal=INT,QUIT", "--")
 
 
 def command_for(
-    find: Find, surroundings: LaunchPlan, argv: Sequence[str], cwd: str, resources: ExitStack
+    find: Find, plan: LaunchPlan, argv: Sequence[str], cwd: str, resources: ExitStack
 ) -> Command:
-    """`resources` must stay open until the command has started."""
-    if not isinstance(surroundings, Sandbox):
-        return Command(argv, surroundings.env, cwd)
+    """The command that runs `argv` by the plan. `resources` must stay open until it has started."""
+    if not isinstance(plan, Sandbox):
+        return Command(argv, plan.env, cwd)
     # Set before bubblewrap, the limit on processes would count all that the user has.
-    prlimit, sandbox = os.path.realpath(find("prlimit")), surroundings
+    prlimit = os.path.realpath(find("prlimit"))
+    sandbox = plan
     if not is_system(prlimit):
         mounts = [*sandbox.mounts, Mount("read", prlimit)]
         sandbox = msgspec.structs.replace(sandbox, mounts=mounts)
     options, fds = bubblewrap.options(sandbox, cwd, resources)
     limited = [prlimit, *_limit_options(sandbox.limits), "--", *argv]
-    joining = entering(find, sandbox.shared_network) if sandbox.shared_network else []
-    return Command([*joining, find("bwrap"), *options, "--", *limited], {}, "/", fds, True)
+    joining = nsenter_words(find, sandbox.shared_network) if sandbox.shared_network else []
+    return Command(
+        [*joining, find("bwrap"), *options, "--", *limited],
+        env={},
+        cwd="/",
+        pass_fds=fds,
+        sandboxed=True,
+    )
 
 
-def entering(find: Find, network: SharedNetwork) -> list[str]:
+def nsenter_words(find: Find, network: SharedNetwork) -> list[str]:
     """The words before a command that is to run in that namespace."""
     namespaces = f"--user={network.user}", f"--net={network.net}"
     return [find("nsenter"), *namespaces, "--preserve-credentials", "--"]
 
 
 def start_in_this_terminal(
-    find: Find, surroundings: LaunchPlan, argv: Sequence[str], cwd: str, records: Path
+    find: Find, plan: LaunchPlan, argv: Sequence[str], cwd: str, records: Path
 ) -> subprocess.Popen[bytes]:
     """Start a child with our own streams. The caller has one thread, and ignores Ctrl-C."""
     if re.match(r"[^=]*/.*=", argv[0]):  # A path, which `env` would take for an assignment.
         argv = ["/bin/sh", "-c", 'exec "$0" "$@"', *argv]
     with ExitStack() as resources:
-        command = command_for(
-            find, surroundings, [find("env"), *RESTORE_SIGNALS, *argv], cwd, resources
-        )
+        command = command_for(find, plan, [find("env"), *RESTORE_SIGNALS, *argv], cwd, resources)
         try:
             return subprocess.Popen(
                 command.argv,

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from gateway.system import processes
 from gateway.system.command import Command
 from gateway.system.errors import HostError
-from gateway.system.launch_command import RESTORE_SIGNALS, Find, command_for, entering
+from gateway.system.launch_command import RESTORE_SIGNALS, Find, command_for, nsenter_words
 from gateway.system.process_records import ENLIST_IN_BASH
 from gateway.system.reasons import Reason
 from gateway.system.sandbox import LaunchPlan, Mount, Sandbox, SharedNetwork
@@ -28,46 +28,50 @@ _HELPER_SECONDS = 20
 
 
 class StartFailure(NamedTuple):
+    """Why a program did not start in its sandbox."""
+
     in_chdir: bool
     cause: str
 
 
 class Launcher:
-    """Starts programs for the daemon and for tmux."""
+    """The starter of programs for the daemon and for tmux."""
 
     def __init__(self, find: Find) -> None:
         self._find = find
         self._sandbox_works = False  # A failure is not remembered: the user may mend it.
 
-    def programs_for(self, surroundings: LaunchPlan) -> dict[str, str]:
-        """What `find` must know of, in `gatewayd run`."""
+    def programs_for(self, plan: LaunchPlan) -> dict[str, str]:
+        """The paths of the programs that `gatewayd run` needs for this plan, by name."""
         names = ["env"]
-        if isinstance(surroundings, Sandbox):
-            names += ["bwrap", "prlimit", *(["nsenter"] if surroundings.shared_network else [])]
+        if isinstance(plan, Sandbox):
+            names += ["bwrap", "prlimit"]
+            if plan.shared_network:
+                names.append("nsenter")
         return {name: self._find(name) for name in names}
 
     @asynccontextmanager
     async def spawn(
-        self, surroundings: LaunchPlan, argv: Sequence[str], cwd: str
+        self, plan: LaunchPlan, argv: Sequence[str], cwd: str
     ) -> AsyncIterator[processes.Child]:
         """Start a child of this process, which ends with the block."""
         with ExitStack() as resources:
             async with processes.spawn(
-                command_for(self._find, surroundings, argv, cwd, resources)
+                command_for(self._find, plan, argv, cwd, resources)
             ) as child:
                 resources.close()
                 yield child
 
     async def run(
         self,
-        surroundings: LaunchPlan,
+        plan: LaunchPlan,
         argv: Sequence[str],
         cwd: str,
         *,
         seconds: float,
         limit: int,
     ) -> processes.Finished:
-        return await processes.finish(self.spawn(surroundings, argv, cwd), seconds, limit)
+        return await processes.finish(self.spawn(plan, argv, cwd), seconds, limit)
 
     async def run_in_network(
         self, network: SharedNetwork | None, argv: Sequence[str], fd: int
@@ -78,11 +82,11 @@ class Launcher:
         be allowed further user namespaces, since each sandbox is one.
         """
         if network:
-            words = entering(self._find, network)
+            words = nsenter_words(self._find, network)
         else:
             words = [self._find("bwrap"), "--unshare-user", "--unshare-net", "--die-with-parent"]
             words += ["--dev-bind", "/", "/", "--"]
-        command = Command([*words, *argv], {}, "/", [fd])
+        command = Command([*words, *argv], env={}, cwd="/", pass_fds=[fd])
         done = await processes.run(command, seconds=_HELPER_SECONDS, limit=1024)
         if done.status != 0:
             said = done.stderr.text.strip() or f"no answer in {_HELPER_SECONDS} s"
@@ -94,7 +98,7 @@ class Launcher:
 
     def for_tmux(
         self,
-        surroundings: LaunchPlan,
+        plan: LaunchPlan,
         argv: Sequence[str],
         cwd: str,
         records: Path,
@@ -104,10 +108,10 @@ class Launcher:
 
         tmux cannot inherit our descriptors, so a shell opens them again through /proc.
         """
-        if isinstance(surroundings, Sandbox):
+        if isinstance(plan, Sandbox):
             inner = command_for(
                 self._find,
-                surroundings,
+                plan,
                 [self._find("env"), *RESTORE_SIGNALS, *argv],
                 cwd,
                 resources,
@@ -115,10 +119,11 @@ class Launcher:
             reopened = " ".join(f"{fd}</proc/{os.getpid()}/fd/{fd}" for fd in inner.pass_fds)
             script = f'trap "" INT QUIT; exec {reopened} || exit; {ENLIST_IN_BASH}; '
             script += 'printf %s "$2" >&2; exec -c "${@:3}"'
-            words = ["".join(f"gatewayd: {text}\n" for text in surroundings.notices), *inner.argv]
+            words = ["".join(f"gatewayd: {text}\n" for text in plan.notices), *inner.argv]
             env = {}
         else:
-            script, env = f'{ENLIST_IN_BASH}; exec "${{@:2}}"', surroundings.env
+            script = f'{ENLIST_IN_BASH}; exec "${{@:2}}"'
+            env = plan.env
             # tmux would expand formats in `-c`. It overrides TERM_PROGRAM, and bash unsets prompts.
             lost = ("TERM_PROGRAM", "TERM_PROGRAM_VERSION", "PS1", "PS2")
             restored = [f"{name}={env[name]}" for name in lost if name in env]
@@ -128,7 +133,10 @@ class Launcher:
         return Command([*shell, *words], env)
 
     async def require_sandbox(self) -> None:
-        """Finding bubblewrap proves nothing: some systems forbid the namespaces that it needs."""
+        """Fail unless a trial sandbox starts.
+
+        Finding bubblewrap proves nothing: some systems forbid the namespaces that it needs.
+        """
         if self._sandbox_works:
             return
         mounts = [*system_mounts(), Mount("read", "/usr", guarded=True)]

@@ -24,12 +24,14 @@ _updating = threading.Lock()
 
 
 class Entry(NamedTuple):
+    """One of the user's entries, and how the private folder gets it."""
+
     kind: str  # `folder`, `link`, `copy` or `mount`.
     version: str  # A link's target, or what changes when a copied file does.
 
 
 def entries_of(folder: str, depth_of: Callable[[str], int]) -> dict[str, Entry] | None:
-    """By relative path, or None if there are too many.
+    """The entries of the user's `folder` by relative path, or None if there are too many.
 
     `depth_of` says how many names a whole entry's path has, or 0 for a path to leave out.
     """
@@ -78,8 +80,10 @@ def update(own: Path, users: str, entries: dict[str, Entry]) -> None:
 
 def _remove(own: str, path: str) -> None:
     with mount_points.parent_of(own, path, make=False) as (parent, name):
-        is_folder = stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode)
-        (os.rmdir if is_folder else os.unlink)(name, dir_fd=parent)
+        if stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode):
+            os.rmdir(name, dir_fd=parent)
+        else:
+            os.unlink(name, dir_fd=parent)
 
 
 def _copy(own: str, users: str, path: str, entry: Entry) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gateway.system import nofollow
 from gateway.system.kill import wrappers
 from gateway.system.process_identity import Identity
-from gateway.system.sandbox import Mount
+from gateway.system.sandbox import Mount, mount_point_above
 from gateway.system.stale_mounts import Changes, mounts_of
 
 
@@ -29,21 +29,23 @@ class Pin(NamedTuple):
 def pins_among(mounts: Sequence[Mount]) -> list[Pin]:
     by_path, pins = {mount.path: mount for mount in mounts}, []
     for path, mount in by_path.items():
-        above = os.path.dirname(path)
-        while above not in by_path and above != "/":
-            above = os.path.dirname(above)
+        above = mount_point_above(path, by_path)
         outer = by_path.get(above)
         # A source that is not guarded is gatewayd's own folder.
         if outer and outer.kind in ("read", "write") and (outer.guarded or not outer.source):
             cover = mount.content if mount.kind in ("hide-file", "text") else None
             if cover is not None or (mount.kind, outer.kind) == ("read", "write"):
                 shown = outer.source or above
-                pins.append(Pin(path, shown, shown + path.removeprefix(above), cover))
+                pins.append(Pin(path, shown, on_host=shown + path.removeprefix(above), cover=cover))
     return pins
 
 
 def find_lifted(pins: Mapping[str, Sequence[Pin]]) -> list[tuple[str, Changes]]:
-    """`pins` are by a folder that only the sandboxes in question have mounted. It blocks."""
+    """The changes that put back the pins that running sandboxes have lost. It blocks.
+
+    The keys of `pins` are folders that only the sandboxes in question have mounted. Each result
+    comes with its key.
+    """
     found, seen = [], {os.stat("/proc/self/ns/mnt").st_ino}
     for inside in wrappers():
         with suppress(OSError):  # It has exited, or is another user's.
@@ -60,6 +62,7 @@ def find_lifted(pins: Mapping[str, Sequence[Pin]]) -> list[tuple[str, Changes]]:
 
 
 def _shows(inside: Identity, pin: Pin) -> bool:
+    """Whether the sandbox now sees the user's own file or folder at the pin's path."""
     real = nofollow.status(pin.on_host)
     if real and (stat.S_ISREG(real.st_mode) or (stat.S_ISDIR(real.st_mode) and pin.cover is None)):
         with suppress(OSError):

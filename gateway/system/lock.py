@@ -1,4 +1,4 @@
-"""The lock that makes a daemon the only one on its state."""
+"""File locks, above all the one that makes a daemon the only one on its state."""
 
 import fcntl
 import os
@@ -15,7 +15,10 @@ from gateway.system.reasons import Reason
 
 @contextmanager
 def daemon_lock(state: Path) -> Iterator[None]:
-    """The kernel releases it however the holder dies, so it is never stale."""
+    """Hold the daemon's lock, or fail. The kernel releases it however the holder dies.
+
+    So it is never stale.
+    """
     fd = os.open(state / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
         try:
@@ -47,7 +50,7 @@ def lock_holder(state: Path) -> Identity | None:
 
 @contextmanager
 def taking_turns(folder: Path) -> Iterator[None]:
-    """Wait until no other process is in such a block for this folder."""
+    """Hold a lock on `folder`, waiting until no other process holds it."""
     fd = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)

@@ -1,4 +1,4 @@
-"""Changing a folder that a running sandbox can write, without being led out of it."""
+"""Changes to a folder that a running sandbox can write, made without being led out of it."""
 
 import os
 import stat

@@ -40,7 +40,7 @@ _LISTENING = "0A"  # A state in /proc/net/tcp.
 
 
 class NetworkNamespace:
-    """It has only loopback. `datagrams` is a UDP socket in it."""
+    """A network namespace that has only loopback. `datagrams` is a UDP socket in it."""
 
     def __init__(self, launcher: Launcher, net: int, datagrams: socket.socket) -> None:
         self._launcher, self._net, self.datagrams = launcher, net, datagrams
@@ -64,7 +64,7 @@ class NetworkNamespace:
     async def rejoin(
         cls, launcher: Launcher, inode: int, processes: Iterable[Identity]
     ) -> "NetworkNamespace | None":
-        """The one that an earlier daemon made, if one of these processes is still in it."""
+        """The namespace that an earlier daemon made, if one of these processes is still in it."""
         if not (member := member_of(inode, processes)):
             return None
         with open(f"/proc/{member.pid}/ns/net", "rb") as net:
@@ -74,7 +74,7 @@ class NetworkNamespace:
                 return await cls.make(launcher, _paths(net.fileno(), user.fileno()))
 
     async def socket(self, family: int = socket.AF_INET) -> socket.socket:
-        """A new TCP socket."""
+        """A new TCP socket in the namespace."""
         async with self._refilling:
             if not self._spare[family]:
                 net, datagrams, self._spare[family] = await _fetch(
@@ -107,7 +107,7 @@ def _paths(net: int, user: int) -> SharedNetwork:
 async def _fetch(
     launcher: Launcher, existing: SharedNetwork | None, family: int, count: int
 ) -> tuple[int, socket.socket, list[socket.socket]]:
-    """The namespace itself, a UDP socket, and `count` TCP ones."""
+    """Have the helper hand out the namespace's descriptor, a UDP socket, and `count` TCP ones."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
         numbers = map(str, (theirs.fileno(), int(family), count))
@@ -133,7 +133,7 @@ def member_of(inode: int, processes: Iterable[Identity]) -> Identity | None:
 
 
 def listening_sockets(member: Identity) -> dict[int, int]:
-    """The port of each TCP listener in its namespace, by the socket's inode. It blocks."""
+    """The port of each TCP listener in the member's namespace, by the socket's inode. It blocks."""
     found = {}
     for table in ("tcp", "tcp6"):
         with suppress(OSError), Path(f"/proc/{member.pid}/net/{table}").open() as rows:

@@ -16,7 +16,7 @@ _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 @contextmanager
 def parent_of(path: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
-    """A descriptor of its folder, and its name there."""
+    """A descriptor of the folder that holds `path`, and its name there."""
     *folders, name = path.strip("/").split("/")
     fd = os.open("/", _STEP)
     try:
@@ -52,14 +52,14 @@ def open_regular(path: str) -> BinaryIO:
 
 
 def read(path: str, limit: int) -> bytes | None:
-    """None unless it is a regular file of at most `limit` bytes."""
+    """A file's content. None unless it is a regular file of at most `limit` bytes."""
     with suppress(OSError), parent_of(path) as (folder, name):
         return directories.read_file(folder, name, limit)
     return None
 
 
 def read_end(path: str, limit: int) -> bytes:
-    """Its last `limit` bytes. Nothing unless it is a regular file."""
+    """A file's last `limit` bytes. Empty unless it is a regular file."""
     with suppress(OSError), open_regular(path) as file:
         file.seek(max(0, os.fstat(file.fileno()).st_size - limit))
         return file.read(limit)
@@ -67,7 +67,7 @@ def read_end(path: str, limit: int) -> bytes:
 
 
 def names(path: str, limit: int) -> list[str]:
-    """At most `limit` entries of a folder. None of what is not a folder."""
+    """At most `limit` names in a folder, sorted. Empty for what is not a folder."""
     with suppress(OSError), parent_of(path) as (parent, name):
         fd = os.open(name, directories.DIRECTORY_FLAGS, dir_fd=parent)
         try:
@@ -160,7 +160,10 @@ def remove(path: str) -> None:
 
 
 def walk(path: str, limit: int) -> Iterator[os.DirEntry[str]]:
-    """At most `limit` entries beneath a folder. It may be led astray, so use only their names."""
+    """At most `limit` entries beneath a folder.
+
+    A symlink that is swapped in meanwhile can lead the walk astray, so use only their names.
+    """
     folders = [path] if is_folder(path) else []
     while folders and limit:
         with suppress(OSError), os.scandir(folders.pop()) as entries:

@@ -18,7 +18,7 @@ SANDBOX_MARK = "/.gatewayd-sandbox"
 
 
 class GrantDirectory:
-    """The private directory of one generation."""
+    """The private directory of one generation of a grant, with its sockets and token."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -28,7 +28,10 @@ class GrantDirectory:
 
 
 class Paths:
-    """Everything is under `$GATEWAYD_HOME` when that is set, else in the XDG directories."""
+    """The paths of gatewayd's sockets and files.
+
+    Everything is under `$GATEWAYD_HOME` when that is set, else in the XDG directories.
+    """
 
     def __init__(self, environ: Mapping[str, str] = os.environ, kept: Path | None = None) -> None:
         """`kept` is an earlier daemon's runtime directory, to go on using."""
@@ -82,7 +85,7 @@ class Paths:
 
     @property
     def spare_admin_socket(self) -> Path:
-        """For a command that has another runtime directory than the daemon, or has lost it."""
+        """A second admin socket, for a command that cannot find the daemon's runtime directory."""
         return self.state / "admin.sock"
 
     @property
@@ -143,7 +146,7 @@ class Paths:
 
     @property
     def authority_key(self) -> Path:
-        """That of the proxy's certificate authority."""
+        """The key of the proxy's certificate authority."""
         return self.state / "proxy-ca.key"
 
     @property
@@ -165,7 +168,7 @@ class Paths:
 
     @cached_property
     def own(self) -> tuple[str, ...]:
-        """What no file call and no sandbox may reach."""
+        """gatewayd's own places, which no file call and no sandbox may reach."""
         config = self.config_file if self.home else self.config_file.parent
         places = self.runtime, self.ee, self.state, self.data, self.cache, config
         return tuple(map(str, (*places, self.config_file.resolve())))
@@ -212,11 +215,13 @@ def is_inside_a_grant() -> bool:
 
 
 def split_mounts(given: Iterable[str], start: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The read-only and the writable ones of `DIR` and `DIR:rw`. `start` is for relative paths."""
+    """Split `DIR` and `DIR:rw` into read-only and writable paths, relative ones from `start`."""
     read_only, writable = list[str](), list[str]()
     for mount in given:
         path = os.path.expanduser(mount[:-3] if mount.endswith((":rw", ":ro")) else mount)
-        (writable if mount.endswith(":rw") else read_only).append(
-            os.path.normpath(os.path.join(start, path))
-        )
+        path = os.path.normpath(os.path.join(start, path))
+        if mount.endswith(":rw"):
+            writable.append(path)
+        else:
+            read_only.append(path)
     return tuple(read_only), tuple(writable)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Peer(NamedTuple):
-    """`None` stands for what the kernel would not tell."""
+    """The user and process at a socket's other end. None is what the kernel would not tell."""
 
     uid: int | None
     pid: int | None

@@ -1,4 +1,4 @@
-"""Making and removing gatewayd's own directories and files, which no other user may open."""
+"""gatewayd's own directories and files, which no other user may open."""
 
 import os
 import stat

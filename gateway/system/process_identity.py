@@ -1,4 +1,4 @@
-"""Telling a process from a later one that has its pid."""
+"""Process identities, which tell a process from a later one that has its pid."""
 
 import errno
 import os
@@ -13,7 +13,7 @@ START_TIME = 22  # A field of proc_pid_stat(5).
 
 
 class Identity(NamedTuple):
-    """Names one process for good, within one boot. A pid alone may come to name another."""
+    """The lasting name of one process, within one boot. A pid alone may come to name another."""
 
     pid: int
     started: int  # In clock ticks since the boot, so unlike a wall-clock time it never shifts.
@@ -23,7 +23,7 @@ class Identity(NamedTuple):
 
 
 def identify(pids: Iterable[int]) -> list[Identity]:
-    """Those of the processes that exist."""
+    """The identities of those of the `pids` that exist."""
     found = []
     for pid in pids:
         with suppress(FileNotFoundError, ProcessLookupError):

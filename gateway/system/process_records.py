@@ -1,9 +1,9 @@
-"""Which processes each grant has started, kept where a revoke finds them with nothing else working.
+"""The records of each grant's processes, which a revoke can read when nothing else works.
 
 Each grant has a folder, and each pane or `gatewayd run` an empty file in it, named for its first
 process. That process makes the file itself, and goes on only if the folder is still there
-afterwards. A revoke renames the folder and then lists it. So either the revoke sees the process,
-or the process sees the revoke.
+afterwards. A revoke renames the folder and then lists it. So either the revoke sees the process, or
+the process sees the revoke.
 """
 
 import os
@@ -34,12 +34,16 @@ def enlist(folder: Path) -> None:
     folder.stat()
 
 
+def _file_name(process: Identity) -> str:
+    return f"{process.pid}-{process.started}"
+
+
 def _record(folder: Path, process: Identity) -> None:
-    (folder / f"{process.pid}-{process.started}").touch(0o600)
+    (folder / _file_name(process)).touch(0o600)
 
 
 class Label(msgspec.Struct):
-    """Whose a folder is, for when the state store cannot say."""
+    """The grant that a folder of records belongs to, for when the state store cannot say."""
 
     name: str
     generation: int
@@ -47,7 +51,7 @@ class Label(msgspec.Struct):
 
 
 class ProcessRecords:
-    """The folders of this boot, by the key of their grant."""
+    """The folders of process records of this boot, by the key of their grant."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory / boot_id()
@@ -68,12 +72,12 @@ class ProcessRecords:
             write_private_file(folder / _LABEL, msgspec.json.encode(label))
         for process in _listed(folder):
             if not process.exists():
-                (folder / f"{process.pid}-{process.started}").unlink(missing_ok=True)
+                (folder / _file_name(process)).unlink(missing_ok=True)
         return folder
 
     def add(self, key: str, label: Label, process: Identity) -> None:
         """Record a process that did not enlist, such as one that an earlier release started."""
-        if not (self._directory / key / f"{process.pid}-{process.started}").exists():
+        if not (self._directory / key / _file_name(process)).exists():
             _record(self.folder_for(key, label), process)
 
     def running(self, key: str) -> list[Identity]:

@@ -1,4 +1,4 @@
-"""Looking at processes that are not our children."""
+"""Queries about processes that are not our children, and about their descendants."""
 
 import os
 from collections import defaultdict, deque
@@ -15,6 +15,8 @@ _FOREGROUND_GROUP = 8  # A field of proc_pid_stat(5).
 
 
 class Process(NamedTuple):
+    """One row of a process tree."""
+
     pid: int
     parent: int | None
     depth: int
@@ -24,6 +26,8 @@ class Process(NamedTuple):
 
 
 class Foreground(NamedTuple):
+    """The leader of a terminal's foreground job."""
+
     pid: int
     argv: list[str]
     cwd: str
@@ -41,7 +45,7 @@ def foreground(pid: int) -> Foreground | None:
 
 
 def namespace_of(pid: int) -> str | None:
-    """Its PID namespace, which the processes of one sandbox share."""
+    """The PID namespace of a process, which the processes of one sandbox share."""
     try:
         return os.readlink(f"/proc/{pid}/ns/pid")
     except OSError:
@@ -66,7 +70,7 @@ def is_stopped(pid: int) -> bool:
 
 
 def started_without(pid: int, variable: str) -> bool:
-    """Whether its program is known to have begun without this in the environment."""
+    """Whether a process's program is known to have begun without `variable` in its environment."""
     try:
         environment = psutil.Process(pid).environ()  # Empty in the middle of an exec.
     except (OSError, psutil.Error):

@@ -25,6 +25,8 @@ _die_with_parent = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signa
 
 @dataclass
 class Child:
+    """A running child process, with pipes to its three streams."""
+
     pid: int
     stdin: FdStream
     stdout: FdStream
@@ -39,7 +41,7 @@ class Child:
         return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
     def kill_group(self) -> None:
-        """Safe against pid reuse, because the child is reaped only when the block ends."""
+        """Kill the child's process group. No pid is reused: it is reaped only as the block ends."""
         with suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
 
@@ -75,7 +77,9 @@ async def spawn(command: Command) -> AsyncIterator[Child]:
             )
         pidfd = libc.pidfd_open(process.pid)  # Three descriptors have just been freed.
         ours.callback(os.close, pidfd)
-        child = Child(process.pid, streams[0], streams[1], streams[2], pidfd)
+        child = Child(
+            process.pid, stdin=streams[0], stdout=streams[1], stderr=streams[2], pidfd=pidfd
+        )
         try:
             yield child
         finally:
@@ -113,6 +117,8 @@ class Capture:
 
 @dataclass(frozen=True)
 class Finished:
+    """The exit status and the output of a child process that has ended."""
+
     status: int
     stdout: Capture
     stderr: Capture

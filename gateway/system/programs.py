@@ -1,4 +1,4 @@
-"""Finding the other programs that gatewayd runs outside a sandbox."""
+"""The lookup of the other programs that gatewayd runs outside a sandbox."""
 
 import os
 import re
@@ -12,8 +12,12 @@ from gateway.system.writable_places import WritablePlaces
 _PACKAGES = {"rg": "ripgrep", "bwrap": "bubblewrap"}
 # Every system has these, so they are found even when the PATH leaves the system's folders out.
 _BASIC = {
-    **dict.fromkeys(("prlimit", "nsenter"), "util-linux"),
-    **dict.fromkeys(("env", "sleep", "rm", "chmod"), "coreutils"),
+    "prlimit": "util-linux",
+    "nsenter": "util-linux",
+    "env": "coreutils",
+    "sleep": "coreutils",
+    "rm": "coreutils",
+    "chmod": "coreutils",
 }
 _INSTALLERS = {
     "apt-get": "apt-get install",
@@ -24,20 +28,29 @@ _INSTALLERS = {
 }
 # The variables that say where programs, libraries and start-up scripts are loaded from.
 _SEARCH_PATHS = (
-    *("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PERL5LIB", "RUBYLIB", "NODE_PATH"),
-    *("BASH_ENV", "ENV", "GCONV_PATH", "SHELL"),
+    "PATH",
+    "LD_LIBRARY_PATH",
+    "PYTHONPATH",
+    "PYTHONHOME",
+    "PERL5LIB",
+    "RUBYLIB",
+    "NODE_PATH",
+    "BASH_ENV",
+    "ENV",
+    "GCONV_PATH",
+    "SHELL",
 )
 _LIBRARY_LISTS = ("LD_PRELOAD", "LD_AUDIT")  # A bare name in these is no relative path.
 
 
 class Programs:
-    """Looks programs up as a shell would, but never takes one that an agent could have written."""
+    """A lookup of programs like a shell's, which takes none that an agent could have written."""
 
     def __init__(self, writable: WritablePlaces) -> None:
         self._writable = writable
 
     def find(self, name: str) -> str | None:
-        """`name` is looked for on the PATH, unless it is a path."""
+        """The path of a program, or None. `name` is looked for on the PATH, unless it is a path."""
         # Ubuntu 25.10 keeps GNU's under this name, and its own `env` cannot restore signals.
         if name == "env" and (gnu := shutil.which("gnuenv", path=os.defpath)):
             return gnu

@@ -1,4 +1,4 @@
-"""Following symlinks and other pointers without letting an agent choose where they lead."""
+"""The record by which symlinks and other pointers are followed only where no agent chose."""
 
 import json
 import os
@@ -16,12 +16,12 @@ _Pointer = tuple[str, str, str]  # The file that names a path, that path, and th
 
 
 class RecordedTargets:
-    """Where pointers led while no agent could have changed them. They are kept in `file`."""
+    """The targets that pointers had while no agent could have changed them, kept in `file`."""
 
     def __init__(self, file: Path, writable: WritablePlaces) -> None:
         self._file, self._writable, self._lock = file, writable, threading.Lock()
         self._recorded: set[_Pointer] = set()
-        with suppress(OSError, ValueError):  # Then less is believed, never more.
+        with suppress(OSError, ValueError):  # Then fewer pointers are trusted, never more.
             self._recorded = set(msgspec.convert(json.loads(file.read_bytes()), list[_Pointer]))
 
     def follow(self, path: str, named_in: str | None = None) -> str | None:

@@ -41,9 +41,11 @@ def _read_only_copy(path: bytes, at: int = _AT_FDCWD) -> int:
 
 
 def _replace(path: bytes, mount_id: str, tree: int, fdinfo: int) -> None:
-    """The sandbox can move the folders above `path`, so what is there is checked once it is held.
+    """Put `tree` in the place of the mount at `path`.
 
-    It cannot rename a mount point itself. Or it could have a mask unmounted in its place.
+    The sandbox can move the folders above `path`, so what is there is checked once it is held.
+    Otherwise the sandbox could have a mask unmounted in its place. It cannot rename a mount point
+    itself.
     """
     folder, name = os.path.split(path)
     os.chdir(folder)
@@ -64,7 +66,10 @@ def _file_holding(content: bytes) -> int:
 
 
 def _cover(path: bytes, mask: int | None) -> None:
-    """Whatever the sandbox has put there meanwhile, this only takes rights away."""
+    """Mount `mask` over `path`, or without one make `path` read-only.
+
+    Whatever the sandbox has put there meanwhile, this only takes rights away.
+    """
     try:
         found = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     except (FileNotFoundError, NotADirectoryError):
@@ -91,7 +96,7 @@ def main() -> None:
                 _replace(path, what, trees[path], fdinfo)
             else:
                 _cover(path, trees.get(path))
-        except (OSError, SystemExit) as error:  # One must not keep the others off.
+        except (OSError, SystemExit) as error:  # One failed step must not stop the others.
             failure = f"{os.fsdecode(path)}: {error}"
     sys.exit(failure)
 

@@ -1,4 +1,4 @@
-"""Removing a folder that an agent has filled."""
+"""The removal of a folder that an agent has filled."""
 
 import math
 import os
@@ -11,7 +11,7 @@ from gateway.system.reasons import Reason
 
 
 async def remove_folder(programs: Programs, folder: str) -> None:
-    """With `rm`, which takes any depth. Python's own walks recurse, and hold up other threads."""
+    """Remove it with `rm`, which takes any depth. Python's walks recurse, and hold up threads."""
 
     async def run(name: str, *options: str) -> processes.Finished:
         command = Command([programs.require(name), *options, "--", folder], {}, "/")

@@ -1,4 +1,4 @@
-"""Keeping to one runtime directory for as long as panes and sandboxes have its paths.
+"""The choice of runtime directory, which stays the same while panes and sandboxes use it.
 
 `su`, cron and some SSH servers set no `$XDG_RUNTIME_DIR`, so the next daemon may be told another.
 """
@@ -26,6 +26,6 @@ def paths_to_serve(paths: Paths) -> Paths:
 
 
 def note_served(paths: Paths) -> None:
-    """This also wakes the commands that are waiting for the daemon to start."""
+    """Record the runtime directory. This also wakes the commands that wait for the daemon."""
     with suppress(OSError):  # A full disk must not keep it from starting.
         write_private_file(paths.last_runtime_directory, bytes(paths.runtime))

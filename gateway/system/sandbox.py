@@ -7,6 +7,8 @@ import msgspec
 
 
 class Mount(msgspec.Struct, frozen=True):
+    """One path in a sandbox, and what is shown there."""
+
     kind: Literal["read", "write", "hide-file", "hide-folder", "scratch", "link", "text"]
     path: str
     source: str = ""  # By default, `path`.
@@ -17,7 +19,7 @@ class Mount(msgspec.Struct, frozen=True):
 
 
 class Limits(msgspec.Struct, frozen=True):
-    """What one sandbox may use. The last two hold for each process."""
+    """The resources that one sandbox may use. The last two hold for each process."""
 
     processes: int = 4096  # With their threads.
     shared_memory_bytes: int = 64 << 20
@@ -33,11 +35,11 @@ class SharedNetwork(msgspec.Struct, frozen=True):
 
 
 class Sandbox(msgspec.Struct, frozen=True, tag=True):
-    """Nothing is visible but `mounts`, and nothing is set but `env`."""
+    """The description of a sandbox. Nothing is visible but `mounts`, and nothing set but `env`."""
 
     mounts: list[Mount]
     env: dict[str, str]
-    network: bool = False  # The host's.
+    network: bool = False  # Whether it has the host's network.
     pinned: list[str] = []  # Folders that cannot be renamed.
     limits: Limits = Limits()
     notices: list[str] = []  # What the user must be told of it, since it would surprise them.
@@ -62,6 +64,14 @@ def guarded(path: str, *, write: bool = False) -> list[Mount]:
     if os.path.realpath(path) != path or not (os.path.isdir(path) or os.path.isfile(path)):
         return []
     return [Mount("write" if write else "read", path, guarded=True)]
+
+
+def mount_point_above(path: str, by_path: dict[str, Mount]) -> str:
+    """The nearest folder above `path` that has a mount, or else `/`."""
+    above = os.path.dirname(path)
+    while above not in by_path and above != "/":
+        above = os.path.dirname(above)
+    return above
 
 
 def hidden(path: str) -> Mount:

@@ -22,10 +22,10 @@ _BUILD_BUBBLEWRAP = (
 
 
 def remedy_for(said: str, bwrap: str) -> str:
-    """`said` is what bubblewrap, or the command in it, printed."""
+    """Advice for a sandbox that fails. `said` is what bubblewrap, or the command in it, printed."""
     if "bwrap: Unknown option" in said:
         cause = "This bubblewrap is older than 0.10. If your distribution has no newer one"
-        return _run(cause, *_BUILD_BUBBLEWRAP)
+        return _advice(cause, *_BUILD_BUBBLEWRAP)
     if "default-signal" in said:
         return "Install GNU coreutils 8.31 or later, whose `env` has --default-signal."
     if _sysctl("user.max_user_namespaces") == "0":
@@ -40,7 +40,7 @@ def remedy_for(said: str, bwrap: str) -> str:
         return _set_sysctl("kernel.unprivileged_userns_clone", 1)
     if _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
         profile = APPARMOR_PROFILE.format(program=os.path.realpath(bwrap))
-        return _run(
+        return _advice(
             "AppArmor keeps user namespaces from programs that have no profile "
             "(kernel.apparmor_restrict_unprivileged_userns is 1). To give bubblewrap one",
             f"printf '%s\\n' {shlex.join(profile.splitlines())} | sudo tee {_PROFILE_FILE}",
@@ -67,12 +67,12 @@ def _sysctl(name: str) -> str | None:
 
 def _set_sysctl(name: str, value: int, kind: str = "User") -> str:
     file = "/etc/sysctl.d/60-gatewayd.conf"
-    return _run(
+    return _advice(
         f"{kind} namespaces are turned off ({name} is 0). To turn them on",
         f"echo '{name} = {value}' | sudo tee -a {file}",
         f"sudo sysctl -p {file}",
     )
 
 
-def _run(cause: str, *commands: str) -> str:
+def _advice(cause: str, *commands: str) -> str:
     return "\n  ".join([f"{cause}, run:", *commands])

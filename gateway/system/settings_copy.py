@@ -18,7 +18,7 @@ _ABSENT = object()
 
 
 class Copy(NamedTuple):
-    """Real paths."""
+    """A settings file of the user's and a sandbox's copy of it, by their real paths."""
 
     users: str
     own: str
@@ -27,14 +27,15 @@ class Copy(NamedTuple):
 
 
 def refresh(copy: Copy) -> None:
-    """The copy is written in place, since it may be mounted. It blocks."""
+    """Merge the user's changes into the copy, in place since it may be mounted. It blocks."""
     users, base = nofollow.read(copy.users, MAX_BYTES), nofollow.read(copy.base, MAX_BYTES)
     if users is None:
         if base is not None and not os.path.lexists(copy.users):
             nofollow.remove(copy.own)
             nofollow.remove(copy.base)
         return
-    users, own = _without_login(users), nofollow.read(copy.own, MAX_BYTES)
+    users = _without_login(users)
+    own = nofollow.read(copy.own, MAX_BYTES)
     if copy.key_answer is not None:
         users = _answering_for_placeholder(users, copy.key_answer)
     if users == base and own:
@@ -66,7 +67,7 @@ def _without_login(content: bytes) -> bytes:
 
 
 def answer_about(key: str, content: bytes) -> str:
-    """`approved` or `rejected`. Empty if the user has not been asked."""
+    """The user's answer when Claude Code asked about `key`: `approved`, `rejected` or empty."""
     with suppress(ValueError, RecursionError, AttributeError, TypeError):
         answers = json.loads(content).get(_ANSWERS, {})
         for answer in ("approved", "rejected"):
@@ -76,7 +77,7 @@ def answer_about(key: str, content: bytes) -> str:
 
 
 def _answering_for_placeholder(content: bytes, answer: str) -> bytes:
-    """And without the ends of the real keys."""
+    """The settings with `answer` given for the placeholder, and without the ends of real keys."""
     answers = {
         each: [PLACEHOLDER_END] if each == answer else [] for each in ("approved", "rejected")
     }
@@ -87,7 +88,10 @@ def _answering_for_placeholder(content: bytes, answer: str) -> bytes:
 
 
 def merged(base: bytes, users: bytes, own: bytes) -> bytes:
-    """Of JSON, the sandbox's changes stay where the user has made none. Else the user's wins."""
+    """A three-way merge of JSON, in which the sandbox's changes stay where the user made none.
+
+    In a conflict, and for what is not JSON, the user's version wins.
+    """
     try:
         return json.dumps(_merge(*map(json.loads, (base, users, own))), indent=2).encode()
     except (ValueError, RecursionError):

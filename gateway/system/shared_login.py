@@ -24,7 +24,7 @@ MAX_BYTES = 1 << 20
 
 
 class Login(NamedTuple):
-    """Its paths are real ones."""
+    """A login file of the user's and the places where a sandbox has it, by their real paths."""
 
     users: str
     folder: str  # The `FOLDER` of the user's.
@@ -37,11 +37,14 @@ class Login(NamedTuple):
 
     @property
     def record(self) -> str:
-        """It holds the version that both sides last had, which tells whose is the new one."""
+        """The file with the version that both sides last had, which tells whose is the new one."""
         return f"{self.folder}/{os.path.basename(self.symlink)}.version"
 
     def version_of(self, path: str) -> bytes:
-        """Empty for all but a regular file."""
+        """A file's inode number, or its digest if it is copied.
+
+        Empty for all but a regular file.
+        """
         if not self.can_be_linked:
             return _digest(nofollow.read(path, MAX_BYTES))
         found = nofollow.status(path)
@@ -53,19 +56,23 @@ def mounted_part(folder: str) -> str:
 
 
 def keep_in_step(login: Login) -> None:
-    """If both sides have a new file, the user's stays. It blocks."""
+    """Pass a new login file to the other side. If both have one, the user's stays. It blocks."""
     for folder in (login.folder, mounted_part(login.folder)):
         nofollow.make_folder(folder)
-    pass_on, version_of = _link if login.can_be_linked else _copy, login.version_of
-    users, agreed = version_of(login.users), nofollow.read(login.record, 64) or b""
+    pass_on = _link if login.can_be_linked else _copy
+    version_of = login.version_of
+    users = version_of(login.users)
+    agreed = nofollow.read(login.record, 64) or b""
 
     def is_unchanged() -> bool:
         return version_of(login.users) == users
 
     # Only a version that was passed on is recorded, since either file may be replaced meanwhile.
     if users != agreed:
-        agreed = pass_on(login.users, login.shared) if users else b""
-        if not users:
+        if users:
+            agreed = pass_on(login.users, login.shared)
+        else:
+            agreed = b""
             nofollow.remove(login.shared)
     elif nofollow.read(login.symlink, MAX_BYTES):  # Some programs rename over the symlink itself.
         _copy(login.symlink, login.users, is_unchanged)
@@ -88,7 +95,7 @@ def _digest(content: bytes | None) -> bytes:
 
 
 def _copy(source: str, target: str, may_replace: Callable[[], bool] = lambda: True) -> bytes:
-    """Returns the version that `target` has got, if any."""
+    """Copy `source` over `target`. Returns the version that `target` has got, if any."""
     content = nofollow.read(source, MAX_BYTES)
     if not content or not may_replace():
         return b""
@@ -98,7 +105,7 @@ def _copy(source: str, target: str, may_replace: Callable[[], bool] = lambda: Tr
 
 
 def _link(source: str, target: str, may_replace: Callable[[], bool] = lambda: True) -> bytes:
-    """The same, with a hard link. The file is held open, so it cannot be swapped meanwhile."""
+    """As `_copy`, with a hard link. The file is held open, so it cannot be swapped meanwhile."""
     staged = f".gatewayd-{os.urandom(6).hex()}"
     with nofollow.open_regular(source) as file, nofollow.parent_of(target) as (folder, name):
         os.fchmod(file.fileno(), 0o600)

@@ -44,7 +44,10 @@ def mounts_of(inside: Identity) -> list[Mounted]:
 
 
 def find_stale(inside: Identity, paths: Collection[str]) -> Changes | None:
-    """Among the read-only mounts at `paths`, in the sandbox of this process. It blocks."""
+    """The changes that renew the stale read-only mounts at `paths` in a sandbox. It blocks.
+
+    `inside` is a process in that sandbox.
+    """
     stale = []
     with suppress(OSError):  # It has exited.
         if os.path.samefile(f"/proc/{inside.pid}/ns/mnt", "/proc/self/ns/mnt"):
@@ -60,7 +63,10 @@ def _unescaped(field: bytes) -> str:
 
 
 def _is_stale(inside: Identity, path: str, source: str) -> bool:
-    """A mask is read-only and differs from the outside too, but its source has another name."""
+    """Whether the mount at `path` shows something else than is at that path outside.
+
+    A mask is read-only and differs from the outside too, but its source has another name.
+    """
     with suppress(OSError):  # It has not been made again yet.
         name = os.path.basename(os.path.realpath(path))
         if source.removesuffix("//deleted").endswith(f"/{name}"):
@@ -81,7 +87,8 @@ async def remount(changes: Changes) -> None:
         contents = "".join(f"{covers[path]}\0" for _, path in steps if path in covers)
         words = [word for step in steps for word in step]
         argv = [_PYTHON, "-I", "-S", "-c", _SCRIPT, str(namespace), *words]
-        command, stdin = Command(argv, {}, "/", [namespace]), os.fsencode(contents)
+        command = Command(argv, env={}, cwd="/", pass_fds=[namespace])
+        stdin = os.fsencode(contents)
         done = await processes.run(command, seconds=_SECONDS, limit=512, stdin=stdin)
     finally:
         os.close(namespace)

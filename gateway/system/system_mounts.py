@@ -11,19 +11,44 @@ from gateway.system.paths import is_within
 from gateway.system.sandbox import Mount, hidden
 
 SYSTEM_DIRECTORIES = (
-    *("/usr", "/etc", "/opt", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"),
-    *("/nix/store", "/run/current-system", "/gnu/store", "/sys/devices/system/cpu"),
+    "/usr",
+    "/etc",
+    "/opt",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/nix/store",
+    "/run/current-system",
+    "/gnu/store",
+    "/sys/devices/system/cpu",
 )
 # Some distributions make these symlinks into /run or /var. What they lead to is shown too.
 MAY_LEAD_OUT = (
-    *("/etc/resolv.conf", "/etc/hosts", "/etc/localtime", "/usr/local", "/opt"),
-    *("/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/ssl/ca-bundle.pem", "/etc/pki/tls/certs"),
-    *("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"),
+    "/etc/resolv.conf",
+    "/etc/hosts",
+    "/etc/localtime",
+    "/usr/local",
+    "/opt",
+    "/etc/ssl/certs",
+    "/etc/ssl/cert.pem",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/pki/tls/certs",
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
 )
 _OPENSUSE_CERTIFICATES = "/var/lib/ca-certificates"  # Each of its links leads there by itself.
 # Root needs no capability to read these, since it owns them.
-_SECRETS_OF_ROOT = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssh",
-                    "/etc/ssl/private")  # fmt: skip
+_SECRETS_OF_ROOT = (
+    "/etc/shadow",
+    "/etc/shadow-",
+    "/etc/gshadow",
+    "/etc/gshadow-",
+    "/etc/ssh",
+    "/etc/ssl/private",
+)
 _MAX_LINK_HOPS = 40  # As in the kernel.
 
 
@@ -55,7 +80,7 @@ def place_inside(path: str) -> str:
 
 
 def replaced(path: str, content: str) -> list[Mount]:
-    """Another text for such a file. Nothing if the system lacks it."""
+    """The mount that shows `content` in place of a system file, if the system has that file."""
     return [Mount("text", place_inside(path), content=content)] if os.path.isfile(path) else []
 
 
@@ -92,7 +117,10 @@ def _own_group() -> str:
 
 
 def _with_line(database: str, line: str) -> list[Mount]:
-    """For an account of SSSD, LDAP or systemd-homed, whose sockets a sandbox does not have."""
+    """A mount of /etc/passwd or /etc/group with `line` added, if the file lacks that id.
+
+    This is for an account of SSSD, LDAP or systemd-homed, whose sockets a sandbox does not have.
+    """
     with suppress(OSError):
         known = os.fsdecode(Path(database).read_bytes()).splitlines()
         if line and line.split(":")[2:3] not in (entry.split(":")[2:3] for entry in known):

@@ -21,7 +21,7 @@ _scratch = memoryview(bytearray(CHUNK_BYTES))
 
 
 class TcpStream(trio.abc.Stream):
-    """Unlike Trio's own it counts its bytes, can take some back, and can be cut."""
+    """A TCP connection that, unlike Trio's, counts its bytes, can unread some, and can be reset."""
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
@@ -40,7 +40,7 @@ class TcpStream(trio.abc.Stream):
         if self._unread:
             data, self._unread = self._unread[:most], self._unread[most:]
             return data
-        # The first bytes are usually there already. Later ones wait their turn, even if they are.
+        # The first bytes are usually there already. Later reads let other tasks run first.
         must_wait = self.received > 0
         while True:
             if must_wait:
@@ -94,7 +94,7 @@ class TcpStream(trio.abc.Stream):
 
 
 def listen(sock: socket.socket, address: str, port: int) -> socket.socket:
-    """Returns `sock`, which is closed if that fails."""
+    """Make `sock` listen, and return it. It is closed if that fails."""
     try:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.bind((address, port))
@@ -113,7 +113,7 @@ def close_listener(listener: socket.socket) -> None:
 
 
 async def clients_of(listener: socket.socket) -> AsyncIterator[TcpStream]:
-    """Until `close_listener`."""
+    """Accept connections until `close_listener`."""
     while listener.fileno() >= 0:
         try:
             await trio.lowlevel.wait_readable(listener)
@@ -128,7 +128,7 @@ async def clients_of(listener: socket.socket) -> AsyncIterator[TcpStream]:
 
 
 async def connect(sock: socket.socket, address: str, port: int) -> TcpStream:
-    """`sock` is closed if that fails."""
+    """Connect `sock`. It is closed if that fails."""
     try:
         stream = TcpStream(sock)
         code = sock.connect_ex((address, port))
@@ -155,7 +155,7 @@ def _socket_for(address: str) -> socket.socket:
 
 
 async def dial(addresses: Sequence[str], port: int) -> TcpStream:
-    """The first to answer. Trio's own would look a name up again."""
+    """Connect to the first of the `addresses` to answer. Trio's own would look a name up again."""
     first, *others = addresses
     if not others or first == LOOPBACK:  # Then there is no race to run.
         try:
@@ -183,7 +183,8 @@ async def _race(addresses: Sequence[str], port: int) -> TcpStream:
     try:
         async with trio.open_nursery() as nursery:
             for address in addresses:
-                nursery.start_soon(attempt, address, failed := trio.Event())
+                failed = trio.Event()
+                nursery.start_soon(attempt, address, failed)
                 with trio.move_on_after(_NEXT_ADDRESS_SECONDS):
                     await failed.wait()
         if not made:
@@ -197,11 +198,13 @@ async def _race(addresses: Sequence[str], port: int) -> TcpStream:
 async def copy_both_ways(
     one: trio.abc.Stream, other: trio.abc.Stream, vet: Callable[[], Awaitable[object]] | None = None
 ) -> bool:
-    """Until both have finished. False if either broke, or stayed silent after the other's end.
+    """Copy between two streams until both have finished.
 
-    Nothing of `one` is passed on until `vet` has returned. Meanwhile `other` may speak.
+    False if either broke, or stayed silent after the other's end. Nothing of `one` is passed on
+    until `vet` has returned. Meanwhile `other` may speak.
     """
-    is_half_closed, has_ended, refusal = False, False, None
+    is_half_closed = has_ended = False
+    refusal = None
 
     async def copy(source: trio.abc.Stream, sink: trio.abc.Stream) -> None:
         nonlocal is_half_closed, has_ended

@@ -1,3 +1,5 @@
+"""Timestamps in the format of RFC 3339."""
+
 from datetime import UTC, datetime
 
 

@@ -1,4 +1,4 @@
-"""tmux's control mode, without I/O."""
+"""The codec of tmux's control mode, without I/O."""
 
 import codecs
 import re
@@ -10,19 +10,25 @@ _OCTAL = [b"\\%03o" % byte for byte in range(256)]
 
 
 class Output(NamedTuple):
+    """What a pane printed, as tmux escapes it."""
+
     pane: str
     escaped: bytes
 
     def data(self) -> bytes:
-        """tmux writes a backslash in octal, so a last one is a line cut short, and no data."""
+        """The bytes, unescaped. tmux writes a backslash in octal, so a last one is a cut line."""
         return codecs.escape_decode(self.escaped.rstrip(b"\\"), "ignore")[0]
 
 
 class Notice(NamedTuple):
+    """A notification from tmux other than output, by its name."""
+
     name: str
 
 
 class Reply(NamedTuple):
+    """tmux's answer to one request."""
+
     blocks: list[list[bytes]]  # The lines that each command printed.
     error: str | None
 
@@ -38,9 +44,12 @@ def quote(word: Word) -> bytes:
 
 
 class ControlCodec:
-    """A pane can print `%end` lines, which `capture-pane` then repeats inside its own reply. So
-    each request is followed by one that prints a secret word, and a block ends at its last
-    matching guard before that word. Only a request's first command may print foreign text."""
+    """The encoder of requests to tmux, and the parser of what it sends back.
+
+    A pane can print `%end` lines, which `capture-pane` then repeats inside its own reply. So each
+    request is followed by one that prints a secret word, and a block ends at its last matching
+    guard before that word. Only a request's first command may print foreign text.
+    """
 
     def __init__(self, sentinel: str) -> None:
         self._sentinel = sentinel.encode()

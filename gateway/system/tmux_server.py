@@ -1,4 +1,4 @@
-"""Finding the process of a tmux server, which may have outlived its socket and its program."""
+"""The search for a tmux server's process, which may have outlived its socket and program."""
 
 import os
 import signal
@@ -43,7 +43,7 @@ def started_for(path: Path) -> Identity | None:
 
 
 def note_socket(paths: Paths) -> None:
-    """For the next daemon, whose own runtime directory may be another."""
+    """Record the socket's path for the next daemon, whose runtime directory may be another."""
     with suppress(OSError):  # A full disk must not keep a pane from opening.
         write_private_file(paths.last_tmux_socket, bytes(paths.tmux_socket))
 

@@ -1,4 +1,4 @@
-"""What must be visible for the programs on a PATH to work, and no more than that."""
+"""The files that a sandbox must see for the programs on a PATH to work, and no more."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from gateway.system.directories import read_file
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Mount, hidden
 from gateway.system.system_mounts import is_system, system_mounts
-from gateway.system.writable_places import steps_to
+from gateway.system.writable_places import MAX_LINK_HOPS, steps_to
 
 # Beside `PREFIX/bin`. Never the prefix itself: `~/.cargo` also holds `credentials.toml`.
 _INSTALLED = ("bin", "lib", "lib64", "libexec", "include", "share", "ssl", "pyvenv.cfg")
@@ -27,7 +27,6 @@ _LAYOUTS = {
 }
 _CONDA_ITSELF = ("conda-meta", "condabin", "envs", "etc/conda", "etc/profile.d")
 _PROGRAM_FOLDERS = ("bin", "condabin")
-_MAX_LINK_HOPS = 40  # As in the kernel.
 MAX_ENTRIES = 20_000  # Of a folder on the PATH.
 MAX_POINTER_BYTES = 64 << 10  # Of a file that is read for the paths that it names.
 
@@ -72,7 +71,7 @@ def node_modules_of(path: str) -> str | None:
 
 def spellings(path: str) -> Iterator[str]:
     """`path`, and what it becomes as each symlink in it is resolved. The last is the real one."""
-    for _ in range(_MAX_LINK_HOPS):
+    for _ in range(MAX_LINK_HOPS):
         yield path
         link = next((step for step, is_link in steps_to(path) if is_link), None)
         if not link or not is_within(path, link):
@@ -85,7 +84,7 @@ def spellings(path: str) -> Iterator[str]:
 
 
 def normalized(path: str) -> str:
-    """`normpath` alone keeps two slashes at the start."""
+    """`normpath` with one slash at the start, where `normpath` alone would keep two."""
     return "/" + os.path.normpath(path).lstrip("/")
 
 
@@ -97,7 +96,7 @@ def read_pointers(file: str) -> str:
 
 
 def read_real_file(file: str, limit: int) -> bytes:
-    """Without following a symlink on the way, since a sandbox may have swapped one in."""
+    """Read a file, following no symlink on the way, since a sandbox may have swapped one in."""
     here = os.open("/", os.O_PATH)
     try:
         *folders, name = file.strip("/").split("/")
@@ -129,16 +128,17 @@ def _is_clear_of(path: str, writable: tuple[str, ...]) -> bool:
     return not any(f"{step}/".startswith(folders) for step, _ in steps_to(path))
 
 
-def _around(program: str, home: str, writable: tuple[str, ...]) -> list[str]:
-    """Its toolchain, wherever its symlinks lead. Nothing if they pass through `writable`."""
+def _toolchain_through_links(program: str, home: str, writable: tuple[str, ...]) -> list[str]:
+    """A program's toolchain, wherever its symlinks lead. Empty if they pass through `writable`."""
     found: list[str] = []
     if os.path.isfile(program) and os.access(program, os.X_OK) and _is_clear_of(program, writable):
         for path in spellings(program):
-            found += [] if is_system(path) else beside(path, home)
+            if not is_system(path):
+                found += toolchain_of(path, home)
     return found
 
 
-def beside(program: str, home: str) -> list[str]:
+def toolchain_of(program: str, home: str) -> list[str]:
     """The toolchain that `program` lies in, or only itself. No symlink is followed."""
     folder = os.path.dirname(program)
     is_installed = folder.endswith("/bin") or node_modules_of(folder)
@@ -146,7 +146,7 @@ def beside(program: str, home: str) -> list[str]:
 
 
 def _installation_now(folder: str, home: str) -> list[str]:
-    """Homebrew has thousands of links into a few hundred folders, so each is looked at once."""
+    """`installation`, cached. Homebrew has thousands of links into a few hundred folders."""
     with suppress(OSError):
         return _installation_at(folder, home, os.stat(os.path.dirname(folder)).st_ctime_ns)
     return []
@@ -158,14 +158,14 @@ def _installation_at(folder: str, home: str, _changed: int) -> list[str]:
 
 
 def _base_interpreters(found: list[str], home: str, writable: tuple[str, ...]) -> list[str]:
-    """Those of the virtual environments among `found`, such as pipx and `uv tool` make."""
+    """The base toolchains of the virtual environments in `found`, as pipx and `uv tool` make."""
     venvs = {os.path.dirname(path) for path in found if path.endswith("/pyvenv.cfg")}
     return [
         path
         for venv in sorted(venvs)
         if _is_clear_of(f"{venv}/pyvenv.cfg", writable)
         for program in interpreters_of(os.path.realpath(venv))
-        for path in _around(program, home, writable)
+        for path in _toolchain_through_links(program, home, writable)
     ]
 
 
@@ -173,9 +173,16 @@ def _base_interpreters(found: list[str], home: str, writable: tuple[str, ...]) -
 def _link_targets(
     directory: str, home: str, writable: tuple[str, ...], _modified: int
 ) -> tuple[str, ...]:
-    """Installers such as uv and pipx put only symlinks on the PATH."""
+    """The toolchains that the symlinks in `directory` lead to.
+
+    Installers such as uv and pipx put only symlinks on the PATH.
+    """
     links = _links_in(directory)
-    found = list(dict.fromkeys(path for link in links for path in _around(link, home, writable)))
+    found = list(
+        dict.fromkeys(
+            path for link in links for path in _toolchain_through_links(link, home, writable)
+        )
+    )
     return tuple(dict.fromkeys(found + _base_interpreters(found, home, writable)))
 
 
@@ -189,7 +196,7 @@ def _links_through(directory: str, writable: tuple[str, ...], _modified: int) ->
     return [link for link in _links_in(directory) if not _is_clear_of(link, writable)]
 
 
-def passed_over(directory: str, writable: Iterable[str]) -> list[str]:
+def unfollowed_links(directory: str, writable: Iterable[str]) -> list[str]:
     """The symlinks in an entry of a PATH that `for_path` does not follow."""
     with suppress(OSError):
         if _is_searched(directory):
@@ -217,7 +224,10 @@ def path_entries(path: str) -> list[str]:
 
 
 def for_path(path: str, home: str, writable: Iterable[str]) -> list[str]:
-    """What leads through `writable` is passed over: an agent chooses what symlinks there name."""
+    """The folders and files that the programs on a PATH need.
+
+    What leads through `writable` is passed over: an agent chooses what symlinks there name.
+    """
     places = tuple(sorted(set(writable)))
     return [
         needed
@@ -228,7 +238,10 @@ def for_path(path: str, home: str, writable: Iterable[str]) -> list[str]:
 
 
 def outermost(paths: Iterable[str], home: str) -> list[str]:
-    """Those that exist and are not covered already. The home directory is never a toolchain."""
+    """The `paths` that exist and are not covered already.
+
+    The home directory is never a toolchain.
+    """
     kept: list[str] = []
     for path in sorted(set(paths)):
         if is_system(path) or any(is_within(path, outer) for outer in kept):

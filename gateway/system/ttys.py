@@ -31,6 +31,6 @@ def has_unread_input(tty: str) -> bool:
 
 
 def set_size(tty: str, columns: int, rows: int) -> None:
-    """tmux sets the same size itself, but up to a third of a second later."""
+    """Set the terminal's size now. tmux sets the same, but up to a third of a second later."""
     with suppress(OSError, termios.error), _opened(tty) as fd:
         termios.tcsetwinsize(fd, (rows, columns))

@@ -8,12 +8,15 @@ from pathlib import Path
 
 from gateway.system.private_files import write_private_file
 
-_MAX_LINK_HOPS = 40  # As in the kernel.
+MAX_LINK_HOPS = 40  # As in the kernel.
 _CLOCK_OF_FILES = 5  # CLOCK_REALTIME_COARSE
 
 
 class WritablePlaces:
-    """What an agent wrote outlasts its grant, so the places are kept in `file`, one a line."""
+    """The places that agents can write, or once could.
+
+    What an agent wrote outlasts its grant, so the places are kept in `file`, one a line.
+    """
 
     def __init__(self, file: Path) -> None:
         self.file = file
@@ -96,7 +99,7 @@ def _from_the_top(path: str) -> Iterator[str]:
 def steps_to(path: str) -> Iterator[tuple[str, bool]]:
     """Each folder, symlink and file on the kernel's way to `path`, and whether it is a symlink."""
     here, ahead, hops = "/", path.split("/")[::-1], 0
-    while ahead and hops < _MAX_LINK_HOPS:
+    while ahead and hops < MAX_LINK_HOPS:
         step = os.path.normpath(os.path.join(here, ahead.pop()))
         try:
             target = os.readlink(step)
@@ -105,12 +108,17 @@ def steps_to(path: str) -> Iterator[tuple[str, bool]]:
             yield step, False
         else:
             yield step, True
-            here, hops = "/" if target.startswith("/") else here, hops + 1
+            if target.startswith("/"):
+                here = "/"
+            hops += 1
             ahead += target.split("/")[::-1]
 
 
 def _can_alter(path: str) -> bool:
-    """A workspace may hold files that are not this user's to change, such as /usr/bin in `/`."""
+    """Whether this user can change `path`.
+
+    A workspace may hold files that are not this user's to change, such as /usr/bin in `/`.
+    """
     try:
         return os.lstat(path).st_uid == os.geteuid() or os.access(path, os.W_OK)
     except OSError:
