@@ -1,1 +1,1 @@
-"""What a grant's programs may see, and the ending of their processes."""
+"""The sandbox service: what a grant's programs may see, and the checks on what they leave."""

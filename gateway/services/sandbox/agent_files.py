@@ -1,8 +1,9 @@
 """An agent's own files, such as `~/.claude`, as its sandbox sees them.
 
-A folder of settings is a private one inside. Of the user's entries it has the login and the
-history to write, copies of the files that the program rewrites, and the rest read-only. So nothing
-that a sandbox writes there is obeyed by the same program outside.
+Inside, a folder of settings is replaced by a private folder. Of the user's entries that has the
+login and the history writable, copies of the files that the program rewrites, and the rest
+read-only. So nothing that a sandbox writes there is obeyed by the same program outside. Gemini CLI
+also gets gatewayd's extension in that folder.
 """
 
 import os
@@ -34,14 +35,24 @@ from gateway.system.shared_login import Login
 MAX_LEVELS = 4
 MAX_ENTRIES = 4000
 MAX_MOUNTS = 256  # For the entries of one folder of settings.
-CLAUDES_KEY = "ANTHROPIC_API_KEY"
+CLAUDE_KEY_VARIABLE = "ANTHROPIC_API_KEY"
 
-# Not SessionEnd, which also comes when it restarts itself, as after its trust screen.
-_EVENTS = "SessionStart", "BeforeAgent", "AfterAgent", "BeforeTool", "AfterTool", "Notification"
+# Not SessionEnd, which also comes when Gemini CLI restarts itself, as after its trust screen.
+_GEMINI_HOOK_EVENTS = (
+    "SessionStart",
+    "BeforeAgent",
+    "AfterAgent",
+    "BeforeTool",
+    "AfterTool",
+    "Notification",
+)
 
 
 class AgentFiles:
-    """It adds one kind's files to a view. `stores` is shared by grants of equal rights."""
+    """The settings, logins and history of one kind of agent, which `show` adds to a view.
+
+    `stores` is the folder for the private copies. Grants of equal rights share it.
+    """
 
     def __init__(
         self, view: HostView, kind: AgentKind, stores: Path, hidden_key: str | None
@@ -49,9 +60,9 @@ class AgentFiles:
         """`hidden_key` is the user's ANTHROPIC_API_KEY, if the sandbox will get a placeholder."""
         self._hidden_key = hidden_key
         self._view, self._kind, self._stores = view, kind, stores
-        self.followed = Followed([], [], [], [])
+        self.followed = Followed(logins=[], copies=[], watched_logins=[], folders=[])
         self.env: dict[str, str] = {}
-        self.login_variables: dict[str, str] = {}  # Those of the user's environment outrank them.
+        self.login_variables: dict[str, str] = {}  # The user's own variables outrank these.
 
     def show(self, environ: Mapping[str, str]) -> None:
         kind, view = self._kind, self._view
@@ -63,8 +74,8 @@ class AgentFiles:
             path = os.path.normpath(place)
             if place.endswith("/") and not os.path.lexists(path):
                 os.makedirs(path, 0o700, exist_ok=True)  # Now, so that a first login is kept too.
-            real, inside = view.follow(path), view.landing(path)
-            if not is_settings or self._is_writable_anyway(inside):
+            real, inside = view.follow(path), view.resolve_inside(path)
+            if not is_settings or view.writes_to_host(inside):
                 if real and (point := view.show(path, real, write=True)) and os.path.isdir(real):
                     self._show_shared(point, real)
             elif view.may_cover(inside):
@@ -72,11 +83,6 @@ class AgentFiles:
                     self._show_copy(inside, real)
                 elif real:
                     self._show_settings(inside, real)
-
-    def _is_writable_anyway(self, inside: str) -> bool:
-        """As a profile's `writable_mounts` can make it."""
-        over = self._view.mount_over(inside)
-        return bool(over and over.kind == "write" and self._view.on_host(inside))
 
     def _own_folder(self, inside: str) -> str:
         folder = self._stores / f"agent-{workspace_hash(inside)}"
@@ -88,7 +94,7 @@ class AgentFiles:
         if os.path.basename(own) == ".claude.json":
             content = nofollow.read(users, settings_copy.MAX_BYTES) or b""
             if key := settings_copy.api_key_in(content):
-                self.login_variables[CLAUDES_KEY] = key
+                self.login_variables[CLAUDE_KEY_VARIABLE] = key
             if self._hidden_key:
                 answer = settings_copy.answer_about(self._hidden_key, content)
         self.followed.copies.append(Copy(users, own, base, answer))
@@ -100,25 +106,28 @@ class AgentFiles:
             self._view.put(Mount("write", inside, own))
 
     def _show_shared(self, inside: str, real: str) -> None:
-        """A folder that is the user's own, but for its read-only and private entries."""
+        """Finish showing a folder that is the user's own, but for read-only and private entries."""
         kind, view = self._kind, self._view
-        writable = _plain((*kind.logins, *kind.state_writable))
+        writable = _without_slashes((*kind.logins, *kind.state_writable))
         if kind.wiring == "opencode":
             self.followed.watched_logins.append(os.path.realpath(f"{real}/auth.json"))
         links = links_in(real, MAX_LEVELS, last=writable)
-        for _, path, target in view.dangling(inside, [k for k in links if _is_under(k, writable)]):
+        for _, path, target in view.dangling_links(
+            inside, [k for k in links if _is_under(k, writable)]
+        ):
             view.show(path, target, write=not view.is_in_checkout(target))
         self._show_link_targets(inside, links)
         self._cover_private_folders(inside)
 
     def _show_settings(self, inside: str, real: str) -> None:
+        """Mount a private folder in place of the user's folder of settings, and fill it."""
         kind, view = self._kind, self._view
         own = self._own_folder(inside)
         entries = self._entries(real)
         layered_folder.update(Path(own), real, entries)
         view.put_layer(Mount("write", inside, own), real, entries)
         for name in (name for name, entry in entries.items() if entry.kind == "mount"):
-            view.put(_mount("read", f"{inside}/{name}", f"{real}/{name}"), f"{real}/{name}")
+            view.put(_guarded_mount("read", f"{inside}/{name}", f"{real}/{name}"), f"{real}/{name}")
         for name in kind.state_copied:
             if name not in kind.state_read_only and not name.endswith("/"):
                 if users := view.follow(f"{real}/{name}"):
@@ -126,22 +135,24 @@ class AgentFiles:
                 elif not os.path.lexists(f"{real}/{name}"):
                     self._copy(f"{real}/{name}", f"{own}/{name}", f"{own}.base/{name}")
         for name in kind.state_writable:
-            self._share(f"{inside}/{name}", f"{real}/{name}")
+            self._share_history(f"{inside}/{name}", f"{real}/{name}")
         if kind.wiring == "gemini":
-            install(view.settings.paths, own)
+            _install_gemini_extension(view.settings.paths, own)
         for name in kind.logins:
             self._share_login(inside, real, own, name)
-        links = links_in(real, MAX_LEVELS, last=_plain((*kind.state_writable, *kind.state_private)))
+        links = links_in(
+            real, MAX_LEVELS, last=_without_slashes((*kind.state_writable, *kind.state_private))
+        )
         self._show_link_targets(inside, [k for k in links if k.partition("/")[0] in entries])
         self._cover_private_folders(inside)
 
     def _entries(self, real: str) -> dict[str, Entry]:
-        """What is shown read-only, and what is in the folders that are copied."""
+        """The entries that are shown read-only, and the contents of the folders that are copied."""
         kind = self._kind
         copied = [name for name in kind.state_copied if name not in kind.state_read_only]
-        folders = _plain(tuple(name for name in copied if name.endswith("/")))
+        folders = _without_slashes(tuple(name for name in copied if name.endswith("/")))
         others = (shared_login.FOLDER, *kind.logins, *kind.state_writable, *kind.state_private)
-        left_out = _plain((*others, *copied))
+        left_out = _without_slashes((*others, *copied))
 
         def depth_of(path: str) -> int:
             if path.partition("/")[0] in folders:
@@ -153,70 +164,79 @@ class AgentFiles:
             if entry.kind == "copy" and "/" not in name:  # It may be a login that we do not know.
                 entries[name] = Entry("mount", "")
         if len(entries) > MAX_MOUNTS:
-            self._view.tell(f"{real!a} has over {MAX_MOUNTS} entries, and only so many are shown")
+            self._view.add_notice(
+                f"{real!a} has over {MAX_MOUNTS} entries, and only so many are shown"
+            )
             return dict(sorted(entries.items(), key=lambda item: len(item[0]))[:MAX_MOUNTS])
         return entries
 
-    def _share(self, inside: str, users: str) -> None:
-        """History. It is made now, since a mount needs something to show."""
+    def _share_history(self, inside: str, users: str) -> None:
+        """Mount the user's history. If absent it is made, since a mount needs a source."""
         view, path = self._view, users.rstrip("/")
         with suppress(OSError):
             if users.endswith("/"):
                 os.mkdir(path, 0o700)
             elif users.endswith(".jsonl"):
                 os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-        if (real := view.follow(path)) and not view.is_closed(real):
+        if (real := view.follow(path)) and not view.is_off_limits(real):
             is_writable = real == path or not view.is_in_checkout(real)
-            view.put(_mount("write" if is_writable else "read", inside.rstrip("/"), real), real)
-            view.shared += [real] * is_writable
+            view.put(
+                _guarded_mount("write" if is_writable else "read", inside.rstrip("/"), real), real
+            )
+            if is_writable:
+                view.shared.append(real)
 
     def _share_login(self, inside: str, real: str, own: str, name: str) -> None:
         view, path = self._view, f"{real}/{name}"
         users = view.follow(path) if os.path.islink(path) else path
-        if not users or view.is_closed(users):
+        if not users or view.is_off_limits(users):
             return
         is_in_checkout = users != path and view.is_in_checkout(users)
         can_be_linked = self._kind.wiring != "codex"
         is_elsewhere = os.stat(os.path.dirname(users)).st_dev != os.stat(real).st_dev
         if is_in_checkout or (can_be_linked and is_elsewhere):
-            view.put(_mount("read" if is_in_checkout else "write", f"{inside}/{name}", users))
-            view.tell(f"{path!a} is a symlink to where a refresh of its token may fail inside")
+            view.put(
+                _guarded_mount("read" if is_in_checkout else "write", f"{inside}/{name}", users)
+            )
+            view.add_notice(
+                f"{path!a} is a symlink to where a refresh of its token may fail inside"
+            )
             return
         folder = f"{real}/{shared_login.FOLDER}"
         self.followed.watched_logins.append(users)
         self.followed.logins.append(Login(users, folder, f"{own}/{name}", can_be_linked))
-        view.put(_mount("write", shared_login.INSIDE, shared_login.mounted_part(folder)))
+        view.put(_guarded_mount("write", shared_login.INSIDE, shared_login.mounted_part(folder)))
 
     def _show_link_targets(self, inside: str, links: list[str]) -> None:
         kind, view = self._kind, self._view
         # Directly in the folder, a file such as `.env` is the agent's own login.
-        for link, path, target in view.dangling(inside, [k for k in links if "/" not in k]):
+        for link, path, target in view.dangling_links(inside, [k for k in links if "/" not in k]):
             is_secret = host_secrets.is_secret(view.settings.policy, target)
             if is_secret and os.path.isfile(target) and os.path.basename(target) == link:
                 view.show(path, target)
         view.show_link_targets(inside, links)
         pinned = [*kind.state_read_only, *(k for k in links if _is_under(k, kind.state_read_only))]
         for name in pinned:
-            place = view.landing(f"{inside}/{name}")
+            place = view.resolve_inside(f"{inside}/{name}")
             real = view.on_host(place) or ""
-            if self._is_writable_anyway(place) and (os.path.isdir(real) or os.path.isfile(real)):
+            if view.writes_to_host(place) and (os.path.isdir(real) or os.path.isfile(real)):
                 view.show(place, real, guarded=True)
 
     def _cover_private_folders(self, inside: str) -> None:
-        """Those that lie in a folder of the user's, and hold what the program runs."""
+        """Put private folders over those of the user's that hold what the program runs."""
         for name in (name.rstrip("/") for name in self._kind.state_private if name.endswith("/")):
             path = f"{inside}/{name}"
-            if (real := self._view.on_host(path)) and self._is_writable_anyway(path):
+            if (real := self._view.on_host(path)) and self._view.writes_to_host(path):
                 with suppress(FileExistsError):
                     os.mkdir(real, 0o700)
                 self._view.put(Mount("write", path, self._own_folder(path)))
 
 
-def _mount(kind: Literal["read", "write"], inside: str, real: str) -> Mount:
+def _guarded_mount(kind: Literal["read", "write"], inside: str, real: str) -> Mount:
     return Mount(kind, inside, "" if inside == real else real, guarded=True)
 
 
-def _plain(names: tuple[str, ...]) -> tuple[str, ...]:
+def _without_slashes(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name.rstrip("/") for name in names)
 
 
@@ -240,13 +260,12 @@ def links_in(folder: str, levels: int, last: tuple[str, ...] = ()) -> list[str]:
     return links
 
 
-# The extension that gives Gemini CLI gatewayd's hooks and tools.
-#
-# It has no option for either, and takes a system settings file only from root. So the extension
-# goes into its private folder in a sandbox. Without a sandbox there is no such place.
+def _install_gemini_extension(paths: Paths, private_folder: str) -> None:
+    """Write the extension that gives Gemini CLI gatewayd's hooks and tools.
 
-
-def install(paths: Paths, private_folder: str) -> None:
+    Gemini CLI has no option for either, and takes a system settings file only from root. So the
+    extension goes into its private folder in a sandbox. Without a sandbox there is no such place.
+    """
     hook = {"name": "gatewayd", "type": "command", "command": hook_line(paths, "gemini")}
     run = [{"hooks": [hook | {"timeout": HOOK_SECONDS * 1000}]}]
     manifest: dict[str, object] = {"name": "gatewayd", "version": gateway.__version__}
@@ -256,5 +275,5 @@ def install(paths: Paths, private_folder: str) -> None:
     for folder in (f"{private_folder}/extensions", extension, f"{extension}/hooks"):
         nofollow.make_folder(folder)
     nofollow.write(f"{extension}/gemini-extension.json", msgspec.json.encode(manifest))
-    hooks = {"hooks": dict.fromkeys(_EVENTS, run)}
+    hooks = {"hooks": dict.fromkeys(_GEMINI_HOOK_EVENTS, run)}
     nofollow.write(f"{extension}/hooks/hooks.json", msgspec.json.encode(hooks))

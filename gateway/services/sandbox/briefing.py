@@ -1,4 +1,4 @@
-"""What an agent is told of its sandbox, so that it need not guess from errors."""
+"""The text that tells an agent about its sandbox, so that it need not guess from errors."""
 
 import json
 import shlex
@@ -10,7 +10,7 @@ from gateway.core.grants import Grant
 
 _FILE = "briefing.txt"  # Among the grant's files.
 _MAX_NAMED = 6
-_OF_THE_FILTER = (
+_FILTERED_NETWORK = (
     "- Only some hosts can be reached. A connection to another may wait for the user, and then "
     "fails. `gatewayd why {0} connect HOST:PORT` gives the command with which the user allows it. "
     "The user reaches a server of yours after `gatewayd publish {0}`."
@@ -34,7 +34,7 @@ def write_briefing(authority: Authority, masked: list[str]) -> None:
         "Your home and /tmp are your own.",
         f"- Secrets read as empty: {named}{more}." if masked else "",
         "" if rules.network else "- There is no network.",
-        _OF_THE_FILTER.format(shlex.quote(authority.grant.name)) if rules.is_filtered else "",
+        _FILTERED_NETWORK.format(shlex.quote(authority.grant.name)) if rules.is_filtered else "",
         "" if rules.may_commit else "- Git is read-only.",
         "If that is in your way, do not work around it. Ask the user, who can change the grant.",
     ]
@@ -42,7 +42,7 @@ def write_briefing(authority: Authority, masked: list[str]) -> None:
 
 
 def read_briefing(grant: Grant) -> str:
-    """Empty for a grant that has no sandbox."""
+    """The text that `write_briefing` stored. Empty for a grant that has no sandbox."""
     with suppress(OSError):
         return grant.files.read(_FILE).decode()
     return ""

@@ -1,4 +1,4 @@
-"""What a program in a sandbox reaches gatewayd through: its commands, sockets and installation.
+"""The commands, sockets and installation through which a sandboxed program reaches gatewayd.
 
 A logout, a cleaner of temporary files or a reinstall removes these under running agents. Once they
 are back, a sandbox still has the deleted folders mounted, so it is given the new ones.
@@ -36,7 +36,7 @@ exit 0
 
 
 class DaemonAccess:
-    """It writes the commands, and renews the mounts of running sandboxes."""
+    """The keeper of gatewayd's commands on disk, and of their mounts in running sandboxes."""
 
     def __init__(
         self, settings: Settings, log: AuditLog, registry: Registry, processes: GrantProcesses
@@ -46,7 +46,7 @@ class DaemonAccess:
         self.installed = toolchains.outermost(installation.needed_paths(), str(Path.home()))
         paths = self._paths
         command = shlex.join([sys.executable, "-P", "-m", "gateway"])
-        # It needs nothing of the virtual environment, and does not fail even without a Python:
+        # The hook needs nothing of the virtual environment, and succeeds even without a Python:
         # to an agent, a hook's exit status can mean "block this".
         hook = _HOOK.format(
             python=shlex.quote(os.path.realpath(sys.executable)),
@@ -59,7 +59,7 @@ class DaemonAccess:
         }
 
     def install_commands(self) -> None:
-        """A directory with only gatewayd's two commands, to put on PATH without our Python."""
+        """Write gatewayd's two commands to a directory that can go on PATH without our Python."""
         for path, content in self.files.items():
             make_private_directory(path.parent)
             if not path.is_file() or path.read_bytes() != content:
@@ -77,15 +77,14 @@ class DaemonAccess:
                 )
 
     async def stranded(self) -> set[Grant]:
-        """Those with a sandbox that lacks our sockets, or the installation as it is now."""
+        """The grants with a sandbox that lacks our sockets, or the installation as it is now."""
         holders, package = self._sandboxes(), gateway.__file__
 
         def reaches_us(inside: Identity, grant: Grant) -> bool:
             root = f"/proc/{inside.pid}/root"
             needed = self._paths.nebula_socket, grant.control_socket, sys.executable, package
-            return all(os.path.lexists(f"{root}{path}") for path in needed) or not is_running(
-                inside
-            )
+            has_all = all(os.path.lexists(f"{root}{path}") for path in needed)
+            return has_all or not is_running(inside)
 
         def find() -> set[Grant]:
             found = first_children(holders).items()
@@ -96,7 +95,7 @@ class DaemonAccess:
         return await trio.to_thread.run_sync(find)
 
     def _sandboxes(self) -> dict[Identity, Grant]:
-        """By their first process."""
+        """The grant of each running sandbox, by the sandbox's first process."""
         grants = [grant for grant in self._registry.grants() if not grant.rules.trusted]
         return {first: grant for grant in grants for first in self._processes.running(grant)}
 

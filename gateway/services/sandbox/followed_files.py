@@ -1,4 +1,7 @@
-"""Keeping the logins and the copied settings of running agents in step with the user's."""
+"""The logins and copied settings of running agents, which follow the user's own files.
+
+To follow a file is to be kept in step with it while the sandbox runs.
+"""
 
 import json
 import os
@@ -25,7 +28,7 @@ _MAX_NAMED = 12
 
 
 class PrivateFolder(NamedTuple):
-    """One that stands in for a read-only folder of the project's."""
+    """A sandbox's own folder that stands in for a read-only folder of the project's."""
 
     own: str
     users: str
@@ -33,11 +36,11 @@ class PrivateFolder(NamedTuple):
 
 
 class Followed(NamedTuple):
-    """The files of one sandbox that follow the user's, or are watched."""
+    """The files of one sandbox that are kept in step with the user's, or are watched."""
 
     logins: list[Login]
     copies: list[Copy]
-    watched_logins: list[str]  # With those in a folder that the sandbox has as it is.
+    watched_logins: list[str]  # Includes logins in a folder that the sandbox shares directly.
     folders: list[PrivateFolder]
 
     def paths(self) -> list[str]:
@@ -47,20 +50,23 @@ class Followed(NamedTuple):
 
 
 class FollowedFiles(Follower):
-    """Those of each grant's latest launch. They are looked at whenever one of them changes."""
+    """The background task that syncs the `Followed` files of each grant's latest launch.
+
+    It checks them all whenever one of them changes.
+    """
 
     def __init__(self, events: FolderEvents, notices: Notices) -> None:
         self._events, self._notices = events, notices
         self._followed: dict[Grant, Followed] = {}
         self._changed, self._lock = trio.Event(), trio.StrictFIFOLock()
         self._paths = PathEvents(events, lambda: self._changed.set())  # noqa: PLW0108
-        self._code: dict[str, set[str]] = {}  # What each login file was last seen with.
-        self._kept: dict[str, set[str]] = {}  # What has been reported of each private folder.
+        self._code: dict[str, set[str]] = {}  # The code last seen in each login file.
+        self._reported: dict[str, set[str]] = {}  # The names, for each private folder.
         self._failing: set[Login | Copy] = set()
         self._own_thread = trio.CapacityLimiter(1)
 
     async def keep(self, grant: Grant, followed: Followed) -> None:
-        """Before a launch, which mounts what this makes."""
+        """Start syncing these files. Call it before a launch, which mounts what this makes."""
         if any(followed) and not grant.ended:
             grant.files.write(_FILE, json.dumps(followed).encode())
             self._followed[grant] = followed
@@ -82,7 +88,7 @@ class FollowedFiles(Follower):
             await trio.sleep(_REST_SECONDS)
 
     async def catch_up(self) -> None:
-        """Then each side has what the other did before this call."""
+        """Return once the user and the sandboxes each have the other's earlier changes."""
         if self._followed:
             self._events.deliver()
         if self._changed.is_set() or self._lock.locked():
@@ -112,7 +118,7 @@ class FollowedFiles(Follower):
         for grant, files in followed.items():
             holders.update(dict.fromkeys(files.logins, grant))
             holders.update(dict.fromkeys(files.copies, grant))
-        self._watch()  # First, so that no change falls between the look and the watch.
+        self._watch()  # First, so that no change falls between the check and the watch.
         for file, grant in holders.items():
             try:
                 await trio.to_thread.run_sync(_update, file, limiter=self._own_thread)
@@ -125,7 +131,7 @@ class FollowedFiles(Follower):
             self._failing.discard(file)
         for grant, files in followed.items():
             await self._look_for_code(grant, files.watched_logins)
-            await self._tell_of_private_entries(grant, files.folders)
+            await self._report_private_entries(grant, files.folders)
         if self._watch():  # A folder that was just made.
             self._changed.set()
 
@@ -140,16 +146,16 @@ class FollowedFiles(Follower):
                 self._report(grant, "sandbox.hazard", text, "A login file can run code")
             self._code[login] = code
 
-    async def _tell_of_private_entries(self, grant: Grant, folders: list[PrivateFolder]) -> None:
+    async def _report_private_entries(self, grant: Grant, folders: list[PrivateFolder]) -> None:
         for folder in folders:
             names = await trio.to_thread.run_sync(_only_inside, folder, limiter=self._own_thread)
-            if new := sorted(names - self._kept.get(folder.own, set())):
+            if new := sorted(names - self._reported.get(folder.own, set())):
                 text = (
                     f"an agent added {', '.join(map(repr, new[:_MAX_NAMED]))} to {folder.users} "
                     f"inside its sandbox only. If you want that, take it from {folder.own}"
                 )
                 self._report(grant, "sandbox.hazard", text, "An agent's settings were kept apart")
-            self._kept[folder.own] = names
+            self._reported[folder.own] = names
 
     def _watch(self) -> bool:
         paths = {path for followed in self._followed.values() for path in followed.paths()}
@@ -168,6 +174,7 @@ def _update(file: Login | Copy) -> None:
 
 
 def _code_in(login: str) -> set[str]:
+    """The entries of a login file that can make the agent run code."""
     with suppress(ValueError, RecursionError, AttributeError):
         entries = json.loads(nofollow.read(login, shared_login.MAX_BYTES) or b"").items()
         encoded = ((name, json.dumps(entry)) for name, entry in entries)  # No escape hides it now.

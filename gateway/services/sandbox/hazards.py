@@ -1,4 +1,7 @@
-"""Watching the roots that sandboxes write for what would run outside them, and telling the user."""
+"""The watch for files that a sandbox leaves in its root and that would run outside it.
+
+Such a file, a hazard, is a Git hook or an agent's settings, for example. The user is told of it.
+"""
 
 import json
 import os
@@ -28,7 +31,7 @@ from gateway.system.paths import workspace_hash
 from gateway.system.private_files import make_private_directory, write_private_file
 
 MAX_NAMED = 12  # In one report.
-_REST_SECONDS = 0.05  # Between two looks at the Git directory.
+_REST_SECONDS = 0.05  # Between two checks of the Git directory.
 _REST_FACTOR = 10  # A search in the background takes at most a tenth of the time.
 _MIN_SEARCH_REST_SECONDS = 2
 _HEADLINE = "Something that an agent could write may run outside its sandbox"
@@ -47,7 +50,7 @@ class _Record(msgspec.Struct):
 
 
 class _RootWatch:
-    """That of one root, from its first sandbox until its last grant has ended."""
+    """The watch on one root, from its first sandbox until its last grant has ended."""
 
     def __init__(
         self,
@@ -62,14 +65,15 @@ class _RootWatch:
         self._repositories, self._notices = repositories, notices
         self.grants: set[Grant] = set()
         self.has_begun = False
-        self.lock, self._looking = trio.StrictFIFOLock(), trio.StrictFIFOLock()
+        self.lock, self._git_lock = trio.StrictFIFOLock(), trio.StrictFIFOLock()
         self.following = trio.CancelScope()
         self._changed, self.wants_search = trio.Event(), trio.Event()
         self._paths = PathEvents(events, lambda: self._changed.set())  # noqa: PLW0108
-        self._events, self._is_looked_at = events, True
+        self._events = events
         self._own_thread = trio.CapacityLimiter(1)
 
     async def begin(self, search: Search | None) -> None:
+        """Record the root as it is before any sandbox runs, to compare with later."""
         record = self.record
         record.start = await self._repositories.note_start(record.workspace, record.root)
         search = search or await self._search()
@@ -78,7 +82,7 @@ class _RootWatch:
         if not checkout or (not checkout.is_linked and checkout.top == record.root):
             paths = (f"{record.root}/{path}" for path in search.protection.read_only)
             record.pinned_folders = list(filter(nofollow.is_folder, paths))
-        await self.look_at_git(is_first=True)
+        await self.check_git(is_first=True)
         record.of_tree = await self._of_tree(search)
         self._store()
         self.has_begun = True
@@ -89,7 +93,7 @@ class _RootWatch:
                 nursery.start_soon(self._search_when_asked)
                 while True:
                     await self._changed.wait()
-                    await self.telling_of_failure(self.look_at_git)
+                    await self.reporting_failure(self.check_git)
                     await trio.sleep(_REST_SECONDS)
 
     async def _search_when_asked(self) -> None:
@@ -97,7 +101,7 @@ class _RootWatch:
             await self.wants_search.wait()
             self.wants_search, began = trio.Event(), trio.current_time()
             async with self.lock:
-                await self.telling_of_failure(self.look_everywhere)
+                await self.reporting_failure(self.check_whole_root)
             took = trio.current_time() - began
             await trio.sleep(max(_MIN_SEARCH_REST_SECONDS, _REST_FACTOR * took))
 
@@ -105,14 +109,14 @@ class _RootWatch:
         self.following.cancel()
         self._paths.watch(())
 
-    def has_news(self) -> bool:
+    def may_have_changed(self) -> bool:
         self._events.deliver()
-        return self._changed.is_set() or self._looking.locked() or not self._paths.is_complete
+        return self._changed.is_set() or self._git_lock.locked() or not self._paths.is_complete
 
-    async def look_at_git(self, *, is_first: bool = False) -> None:
+    async def check_git(self, *, is_first: bool = False) -> None:
         record = self.record
         git = self._repositories.hazards(record.root, record.start)
-        async with self._looking:
+        async with self._git_lock:
             if self._changed.is_set():
                 self._changed = trio.Event()
             top = record.start.checkout.common if record.start else ""
@@ -126,11 +130,11 @@ class _RootWatch:
             if not is_first:
                 self._report_changes(before, record.of_settings)
 
-    async def look_everywhere(self) -> None:
-        """The caller holds the lock."""
+    async def check_whole_root(self) -> None:
+        """Check the Git directory and search the files. The caller holds `lock`."""
         record = self.record
         if os.path.isdir(record.root):
-            await self.look_at_git()
+            await self.check_git()
             before, record.of_tree = record.of_tree, await self._of_tree(await self._search())
             self._report_changes(before, record.of_tree)
 
@@ -145,7 +149,9 @@ class _RootWatch:
         record = self.record
 
         def of_protected_paths() -> Hazards:
-            paths = (f"{record.root}/{p}" for p in (*search.protection.read_only, *search.odd))
+            paths = (
+                f"{record.root}/{p}" for p in (*search.protection.read_only, *search.symlinked)
+            )
             found = {path: fingerprint(path) for path in paths if path not in record.pinned_folders}
             unlisted = (f"{record.root}/{path}" for path in search.protection.unlisted)
             return found | {f"{path}, which cannot be searched": "closed" for path in unlisted}
@@ -153,7 +159,7 @@ class _RootWatch:
         git = self._repositories.hazards(record.root, record.start)
         found = await git.of_tree(search.repositories)
         found |= await git.entered_by_status(but=record.repositories)
-        if any((search.protection.read_only, search.protection.unlisted, search.odd)):
+        if any((search.protection.read_only, search.protection.unlisted, search.symlinked)):
             found |= await trio.to_thread.run_sync(of_protected_paths, limiter=self._own_thread)
         return found
 
@@ -168,9 +174,9 @@ class _RootWatch:
         if before != now:
             self._store()
 
-    async def telling_of_failure(self, look: Callable[[], Awaitable[None]]) -> None:
+    async def reporting_failure(self, check: Callable[[], Awaitable[None]]) -> None:
         try:
-            await look()
+            await check()
         except (GatewayError, HostError, OSError) as error:
             self._report(
                 f"{self.record.root} could not be checked for what a sandbox left: {error}"
@@ -188,8 +194,11 @@ class _RootWatch:
 
 
 class HazardWatch(Follower):
-    """The Git directory is looked at whenever it changes. The rest of a root is searched when a
-    grant ends, and in the background after commands and turns."""
+    """The watches on all roots that sandboxes can write.
+
+    A Git directory is checked whenever it changes. The rest of a root is searched when a grant
+    ends, and in the background after commands and turns.
+    """
 
     def __init__(
         self,
@@ -202,7 +211,7 @@ class HazardWatch(Follower):
         self._folder, self._tasks = settings.paths.hazard_records, tasks
         self._parts = settings, repositories, events, notices
         self._by_root: dict[str, _RootWatch] = {}
-        self._last_looks: dict[trio.Event, str] = {}  # Those under way, with their root.
+        self._final_checks: dict[trio.Event, str] = {}  # Those under way, with their root.
 
     def _open(self, record: _Record) -> _RootWatch:
         watch = _RootWatch(record, self._folder / workspace_hash(record.root), *self._parts)
@@ -211,7 +220,7 @@ class HazardWatch(Follower):
         return watch
 
     async def before_launch(self, grant: Grant, search: Search | None) -> None:
-        """`search` is a recent one of the whole root."""
+        """Start watching the grant's root. `search` is a recent search of the whole root."""
         root = grant.root.path
         if grant.ended:
             return
@@ -225,42 +234,42 @@ class HazardWatch(Follower):
     async def after_command(self, root: str) -> None:
         if (watch := self._by_root.get(root)) and watch.has_begun:
             watch.wants_search.set()
-            if watch.has_news():
-                look = partial(watch.telling_of_failure, watch.look_at_git)
-                await self._tasks.see_through("looking at a Git directory", look)
+            if watch.may_have_changed():
+                check = partial(watch.reporting_failure, watch.check_git)
+                await self._tasks.see_through("looking at a Git directory", check)
 
     async def release(self, grant: Grant) -> None:
-        """In the background: how long it takes is up to the agent that filled the root."""
+        """Check the root in the background, since an agent may have made it very large."""
         if (watch := self._by_root.get(grant.root.path)) and grant in watch.grants:
             watch.grants.remove(grant)
-            self._look_once_more(watch)
+            self._start_final_check(watch)
 
-    def _look_once_more(self, watch: _RootWatch) -> None:
-        async def look() -> None:
+    def _start_final_check(self, watch: _RootWatch) -> None:
+        async def check() -> None:
             try:
                 async with watch.lock:
                     # Of the grants that end together, the last one's search does for all.
                     if watch.has_begun and done is self._latest(root):
-                        await watch.telling_of_failure(watch.look_everywhere)
-                    is_open = self._by_root.get(root) is watch  # A later look may have run first.
+                        await watch.reporting_failure(watch.check_whole_root)
+                    is_open = self._by_root.get(root) is watch  # A later check may have run first.
                     if is_open and not watch.grants and done is self._latest(root):
                         self._by_root.pop(root).close()
                         (self._folder / workspace_hash(root)).unlink(missing_ok=True)
             finally:
-                del self._last_looks[done]
+                del self._final_checks[done]
                 done.set()
 
         root, done = watch.record.root, trio.Event()
-        self._last_looks[done] = root
-        self._tasks.spawn("searching a root", look)
+        self._final_checks[done] = root
+        self._tasks.spawn("searching a root", check)
 
     def _latest(self, root: str) -> trio.Event:
-        return next(done for done, its in reversed(self._last_looks.items()) if its == root)
+        return next(done for done, its in reversed(self._final_checks.items()) if its == root)
 
-    async def wait_for_last_looks(self, root: str | None) -> None:
-        """Until what the grants that have ended left in this root, or in any, has been reported."""
+    async def wait_for_final_checks(self, root: str | None) -> None:
+        """Wait until what ended grants left in this root, or in any if None, has been reported."""
         for _ in range(2):  # One of them may have left its search to a later one.
-            for done in [d for d, its in self._last_looks.items() if root in (None, its)]:
+            for done in [d for d, its in self._final_checks.items() if root in (None, its)]:
                 await done.wait()
 
     def restore(self, grants: list[Grant]) -> None:
@@ -272,4 +281,4 @@ class HazardWatch(Follower):
             watch = self._open(record)
             watch.has_begun = True
             watch.grants = {g for g in grants if g.root.path == record.root and not g.rules.trusted}
-            self._look_once_more(watch)
+            self._start_final_check(watch)

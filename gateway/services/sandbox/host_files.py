@@ -1,4 +1,8 @@
-"""What a sandbox is given of the machine beyond its root: tools, variables and an agent's state."""
+"""What a sandbox is given of the machine beyond its root.
+
+That is the system, the profile's mounts, toolchains and the programs on the PATH, environment
+variables, and an agent's own files.
+"""
 
 import os
 import re
@@ -31,7 +35,7 @@ _NAMES_REGISTRY = re.compile(r"(?i)INDEX|REGISTRY|GOPROXY")
 # The variables that name a toolchain's prefix, and those that name a version manager's folder.
 _PREFIXES = ("JAVA_HOME", "GOROOT", "CONDA_PREFIX", "VIRTUAL_ENV")
 _MANAGERS = ("PYENV_ROOT", "RBENV_ROOT", "RUSTUP_HOME", "ASDF_DIR", "ASDF_DATA_DIR", "VOLTA_HOME")
-_OF_NVM = ("versions", "alias", "nvm.sh", "nvm-exec")
+_NVM_PARTS = ("versions", "alias", "nvm.sh", "nvm-exec")
 
 
 class HostPart(NamedTuple):
@@ -39,13 +43,13 @@ class HostPart(NamedTuple):
 
     mounts: list[Mount]
     env: dict[str, str]
-    shared: list[str]  # The user's own places that it can write.
+    shared: list[str]  # The user's own places that the sandbox can write.
     notices: list[str]
     followed: Followed
 
 
 class HostFiles:
-    """It chooses what a sandbox is shown of the system, of toolchains and of the user's home."""
+    """The planner of what a sandbox is shown of the system, toolchains and the user's home."""
 
     def __init__(self, settings: Settings, registry: Registry) -> None:
         self._settings, self._paths, self._registry = settings, settings.paths, registry
@@ -83,20 +87,26 @@ class HostFiles:
             view.put(mount)
         _show_profile_mounts(view, rules, reads_all=reads_all)
         folder = private.stores_of(self._paths, grant, rules)
-        hidden_key = env.get(agent_files.CLAUDES_KEY) if rules.is_filtered else None
-        state = agent_files.AgentFiles(view, kind or AgentKind(), folder, hidden_key)
-        state.show(environ)
+        hidden_key = env.get(agent_files.CLAUDE_KEY_VARIABLE) if rules.is_filtered else None
+        agent = agent_files.AgentFiles(view, kind or AgentKind(), folder, hidden_key)
+        agent.show(environ)
         settings = ToolSettings(view, environ, env)
         stores = Stores(view, folder, environ, chosen, settings.texts)
         self._show_toolchains(view, stores, env, path_entries)
         interpreters.show_for_root(view, path_entries)
-        show(view, path_entries, main_checkout)
+        _show_writable_path_entries(view, path_entries, main_checkout)
         interpreters.show_programs(view, programs, main_checkout)
         stores.show_caches(path_entries)
         stores.show_pnpm_store()
         settings.show(private.home_of(self._paths, grant), chosen)
-        env = stores.env | state.login_variables | env | state.env
-        return HostPart(view.mounts(), env, view.shared, view.notices(), state.followed)
+        env = stores.env | agent.login_variables | env | agent.env
+        return HostPart(
+            mounts=view.mounts(),
+            env=env,
+            shared=view.shared,
+            notices=view.notices(),
+            followed=agent.followed,
+        )
 
     def _environment(
         self, rules: Rules, environ: Mapping[str, str], kind: AgentKind | None
@@ -122,7 +132,7 @@ class HostFiles:
         named = {name: toolchains.normalized(v) for name, v in env.items() if is_usable(v)}
         folders = [os.path.expanduser(path) for path in self._settings.config.sandbox.toolchains]
         folders += [named[name] for name in _MANAGERS if name in named]
-        folders += [f"{named['NVM_DIR']}/{part}" for part in _OF_NVM if "NVM_DIR" in named]
+        folders += [f"{named['NVM_DIR']}/{part}" for part in _NVM_PARTS if "NVM_DIR" in named]
         folders = [path for path in map(toolchains.normalized, folders) if os.path.exists(path)]
         entries = [*path_entries, *(f"{named[name]}/bin" for name in _PREFIXES if name in named)]
         closed = [*view.checkouts, *self._paths.own]
@@ -142,7 +152,7 @@ class HostFiles:
         for path in sorted(set(tools) - set(unmanaged) - set(managed)):
             view.show_tool(path)
         for folder in folders:
-            inside = view.landing(folder)
+            inside = view.resolve_inside(folder)
             if folder not in managed and (real := view.on_host(inside)) and not is_system(real):
                 view.show_linked_tools(inside, agent_files.links_in(real, 2))
 
@@ -166,26 +176,29 @@ def _show_profile_mounts(view: HostView, rules: Rules, *, reads_all: bool) -> No
         view.show_link_targets(inside, found)
 
 
-# The part of the PATH that leads through places where agents can write.
+def _show_writable_path_entries(
+    view: HostView, entries: list[str], main_checkout: str | None
+) -> None:
+    """Show the part of the PATH that leads through places where agents can write.
 
-
-def show(view: HostView, entries: list[str], main_checkout: str | None) -> None:
-    """Make the programs of those `entries` work, as far as no agent chose where they lead."""
+    The programs of those `entries` are made to work, as far as no agent chose where they lead.
+    """
     # What this sandbox is about to be given counts too, so that its symlinks are recorded in time.
     writable = [*view.checkouts, *view.settings.writable.given(), *view.shared]
     links: list[str] = []
     for entry in entries:
-        if not os.path.isdir(entry) or view.is_closed(os.path.realpath(entry)):
+        if not os.path.isdir(entry) or view.is_off_limits(os.path.realpath(entry)):
             continue
         if not any(map(view.is_in_checkout, toolchains.spellings(entry))):
             if view.settings.writable.holding(entry) and view.follow(entry):
                 for part in toolchains.installation(entry, view.home):
                     view.show_tool(part)
-            links += toolchains.passed_over(entry, writable) if view.has(entry) else []
+            if view.has(entry):
+                links += toolchains.unfollowed_links(entry, writable)
         elif not view.has(entry) and not (
             main_checkout and interpreters.show_environment(view, f"{entry}/any", main_checkout)
         ):
-            view.tell_missing(entry, "agents can write it, though it is on the PATH")
+            view.note_missing(entry, "agents can write it, though it is on the PATH")
     for link in links[:MAX_LINKS_FOLLOWED]:
         if os.path.isfile(link) and os.access(link, os.X_OK):
             _show_linked_program(view, link)
@@ -195,8 +208,8 @@ def _show_linked_program(view: HostView, link: str) -> None:
     real = view.follow(link, quietly=True)
     if real and not host_secrets.is_secret(view.settings.policy, real):
         if not view.is_in_checkout(real) and not is_system(real):
-            for part in toolchains.beside(real, view.home):
+            for part in toolchains.toolchain_of(real, view.home):
                 view.show_tool(part)
-        if not view.has(link) and not view.is_closed(real):
+        if not view.has(link) and not view.is_off_limits(real):
             view.show(link, real)
     interpreters.show_recognised(view, link)

@@ -1,4 +1,4 @@
-"""Finding the secrets and symlinks in a folder that is mounted beside the root."""
+"""The search for secrets and symlinks in a folder that is mounted outside the root."""
 
 import os
 from collections import Counter
@@ -11,16 +11,14 @@ import trio
 
 from gateway.core.globs import quick_test
 from gateway.core.policy import PathPolicy
+from gateway.services.sandbox.protection import NOT_SEARCHED, is_too_deep
 from gateway.system.toolchains import read_real_file
 
-MAX_DEPTH = 64  # A deeper or longer folder is hidden: a mount's path must fit the kernel's limit.
-MAX_FOLDER_BYTES = 2048
 _MAX_KEY_FILE_BYTES = 1 << 20
-_NOT_SEARCHED = frozenset({".git", "node_modules", "site-packages", "__pycache__"})
 
 
 class Found(NamedTuple):
-    """Paths relative to the folder. Those of folders end in a slash."""
+    """What a search found, as paths relative to its folder. Those of folders end in a slash."""
 
     secrets: list[str]
     unlisted: list[str]  # Folders that could not be searched, so may hold anything.
@@ -50,13 +48,14 @@ def search(
     It runs in a worker thread, and ends when the launch is cancelled.
     """
     is_candidate = quick_test(policy.secrets, policy.key_files)
-    is_all_in_doubt = is_candidate(real) or is_candidate(named)
-    found, folders = Found([], [], []), [""]
+    all_are_candidates = is_candidate(real) or is_candidate(named)
+    found = Found(secrets=[], unlisted=[], links=[])
+    folders = [""]
     while folders:
         trio.from_thread.check_cancelled()
         folder = folders.pop()
         try:
-            if folder.count("/") > MAX_DEPTH or len(os.fsencode(folder)) > MAX_FOLDER_BYTES:
+            if is_too_deep(folder):
                 raise PermissionError
             entries = os.scandir(f"{real}/{folder}")
         except (FileNotFoundError, NotADirectoryError):
@@ -72,22 +71,25 @@ def search(
                     found.links.append(path)
                 elif entry.path in skipped or not (is_folder or entry.is_file()):
                     continue
-                elif (is_all_in_doubt or is_candidate(path)) and is_secret(
+                elif (all_are_candidates or is_candidate(path)) and is_secret(
                     policy, entry.path, path, f"{named}/{path}"
                 ):
                     found.secrets.append(f"{path}/" if is_folder else path)
-                elif is_folder and entry.name not in _NOT_SEARCHED and folder.count("/") != levels:
+                elif is_folder and entry.name not in NOT_SEARCHED and folder.count("/") != levels:
                     folders.append(path + "/")
     return found
 
 
 def folders_above(path: str) -> list[str]:
-    """Of a relative path, without the top. Each ends in a slash."""
+    """The folders that hold a relative path, without the top one. Each ends in a slash."""
     return [f"{folder}/" for folder in PurePosixPath(path).parents[:-1]]
 
 
 def fit(real: str, masks: list[str], room: int) -> tuple[list[str], list[str]]:
-    """At most `room` masks, counting the folders above; and those that stand for many others."""
+    """Reduce `masks` to at most `room` mounts, counting the folders above them.
+
+    Returns the masks, and those of them that hide a whole folder in place of many secrets.
+    """
 
     def is_over() -> bool:
         return len({*masks, *(up for path in masks for up in folders_above(path))}) > max(room, 1)

@@ -27,7 +27,7 @@ _NOT_RECOGNISED = "it is not in a recognised toolchain that agents cannot write"
 
 
 def show_for_root(view: HostView, path_entries: list[str]) -> None:
-    """The interpreters of the root's virtual environments, and of its `path:` tool versions."""
+    """Show the interpreters of the root's virtual environments and `path:` tool versions."""
     active = [os.path.dirname(entry) for entry in path_entries if is_within(entry, view.root)]
     for venv in islice(dict.fromkeys([*active, *_venvs_in(view.root)]), MAX_POINTERS):
         if os.path.realpath(venv) == venv:
@@ -39,7 +39,7 @@ def show_for_root(view: HostView, path_entries: list[str]) -> None:
 
 
 def _venvs_in(root: str) -> Iterator[str]:
-    """Those in the root by any name, and up to two folders down by the usual names."""
+    """The virtual environments: in the root by any name, two folders down by the usual names."""
     top = _folders_in(root, MAX_ENTRIES)
     below: list[str] = []
     for folder in top:
@@ -57,7 +57,7 @@ def _folders_in(folder: str, limit: int) -> list[str]:
 
 
 def show_path_versions(view: HostView, settings: str) -> None:
-    """mise and asdf take `path:FOLDER` for a version."""
+    """Show the toolchains that `settings` names. mise and asdf take `path:FOLDER` for a version."""
     for folder in re.findall(r"""\bpath(?::|\s*=\s*["'])(~?/[^\s"']*)""", settings)[:MAX_POINTERS]:
         prefix = view.home + folder[1:] if folder.startswith("~") else folder
         if is_usable(prefix) and os.path.exists(prefix):
@@ -88,11 +88,14 @@ def show_recognised(view: HostView, program: str, *, with_base: bool = True) -> 
         if view.has(real) and _is_recognised(view, *os.path.split(real), system=True):
             view.show_tool(program, real)  # By a lone symlink, such as `~/.local/bin/python3`.
         if not view.has(program):
-            view.tell_missing(real, _NOT_RECOGNISED)
+            view.note_missing(real, _NOT_RECOGNISED)
 
 
 def _is_recognised(view: HostView, folder: str, name: str, *, system: bool = False) -> bool:
-    """`folder` is real, so what is decided here cannot be changed by swapping a symlink."""
+    """Whether the program `name` in `folder` belongs to a toolchain that no agent can write.
+
+    `folder` is a real path, so what is decided here cannot be changed by swapping a symlink.
+    """
     program, prefix = f"{folder}/{name}", os.path.dirname(folder)
     if is_system(folder):
         return system and bool(_INTERPRETER.fullmatch(name))
@@ -103,7 +106,7 @@ def _is_recognised(view: HostView, folder: str, name: str, *, system: bool = Fal
     return (
         bool(is_installed or is_global_package)
         and not is_within(view.real_home, prefix)
-        and not view.is_closed(folder)
+        and not view.is_off_limits(folder)
         and not view.is_in_checkout(folder)
         and not view.settings.writable.holding(folder)
         and not host_secrets.is_secret(view.settings.policy, folder)
@@ -128,7 +131,10 @@ def _show_toolchain(view: HostView, program: str, real_folder: str) -> None:
 
 
 def show_programs(view: HostView, programs: Iterable[str], main_checkout: str | None) -> None:
-    """Those that hooks and filters name. Of `main_checkout`, only the environment that has one."""
+    """Show the programs that Git's hooks and filters name.
+
+    Of `main_checkout`, only the environment that holds such a program is shown.
+    """
     usable = dict.fromkeys(toolchains.normalized(path) for path in programs if is_usable(path))
     runnable = (path for path in usable if os.path.isfile(path) and not view.has(path))
     for program in list(islice(runnable, MAX_POINTERS)):
@@ -143,7 +149,7 @@ def show_environment(view: HostView, program: str, checkout: str) -> bool:
     folder = packages or os.path.dirname(os.path.dirname(program))
     if folder == checkout or not is_within(folder, checkout) or is_within(folder, view.root):
         return False
-    if os.path.realpath(folder) != folder or not _is_open(view, folder):
+    if os.path.realpath(folder) != folder or not _may_be_shown(view, folder):
         return False
     if packages:
         if not view.has(packages) and (inside := view.show(packages, packages, guarded=True)):
@@ -161,5 +167,7 @@ def show_environment(view: HostView, program: str, checkout: str) -> bool:
     return True
 
 
-def _is_open(view: HostView, folder: str) -> bool:
-    return not view.is_closed(folder) and not host_secrets.is_secret(view.settings.policy, folder)
+def _may_be_shown(view: HostView, folder: str) -> bool:
+    return not view.is_off_limits(folder) and not host_secrets.is_secret(
+        view.settings.policy, folder
+    )

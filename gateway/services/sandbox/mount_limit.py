@@ -1,8 +1,8 @@
-"""What is done when a root has more protected paths than a sandbox can have mounts.
+"""The fallback for a root that has more protected paths than a sandbox can have mounts.
 
-Refusing would let any agent shut the others out, and leaving secrets unmasked would let it
-uncover them. So the folder that holds most of them is replaced by one that has only its other
-entries, those that Git tracks first. They work as before, but nothing can be added beside them.
+Refusing would let any agent shut the others out, and leaving secrets unmasked would let it uncover
+them. So the folder that holds most of them is replaced by one that has only its other entries,
+those that Git tracks first. They work as before, but nothing can be added beside them.
 """
 
 import os
@@ -20,6 +20,8 @@ MAX_MOUNTS_KEPT = 256  # For the entries that are kept in crowded folders.
 
 
 class CrowdedFolder(NamedTuple):
+    """A folder with too many protected paths, of which a sandbox sees only some entries."""
+
     path: str
     kept: list[str]  # The names of the entries that are still shown.
     missing: int
@@ -43,10 +45,11 @@ def is_crowded(found: Protection) -> bool:
 
 
 def fit(root: str, found: Protection, tracked: list[str]) -> tuple[Protection, list[CrowdedFolder]]:
-    """The protected paths that get a mount each, and the folders that stand for the rest."""
+    """The protected paths that get a mount each, and the crowded folders that hold the rest."""
     if is_crowded(found):  # An empty file has nothing to hide.
         found = found._replace(secrets=[p for p in found.secrets if not _is_empty(f"{root}/{p}")])
-    paths, crowded = _all_of(found), list[str]()
+    paths = _all_of(found)
+    crowded: list[str] = []
     while not _fits(paths):
         folder = _most_crowded(paths)
         crowded = [*(other for other in crowded if not other.startswith(folder)), folder]
@@ -58,7 +61,11 @@ def fit(root: str, found: Protection, tracked: list[str]) -> tuple[Protection, l
         in_git = set(_by_entry(folder, tracked))
         names, missing = _entries_to_keep(root, folder, inside, covered, in_git, len(crowded))
         place = f"{root}/{folder}".removesuffix("/")
-        folders.append(CrowdedFolder(place, names, len(missing), bool(missing & in_git)))
+        folders.append(
+            CrowdedFolder(
+                place, kept=names, missing=len(missing), misses_tracked=bool(missing & in_git)
+            )
+        )
         shown.update(path for name in names for path in inside[name])
     return Protection(*([path for path in kind if path in shown] for kind in found)), folders
 
@@ -74,7 +81,7 @@ def _is_empty(path: str) -> bool:
 
 
 def _folders_above(path: str) -> Iterator[str]:
-    """Each ends in a slash, apart from the root, which is empty."""
+    """The folders that hold `path`. Each ends in a slash, apart from the root, which is empty."""
     yield ""
     end = -1
     while (end := path.find("/", end + 1)) >= 0:
@@ -90,7 +97,7 @@ def _fits(paths: list[str]) -> bool:
 
 
 def _most_crowded(paths: list[str]) -> str:
-    """The deepest folder that holds over half of them."""
+    """The deepest folder that holds over half of the paths."""
     return max((f for f, count in _count_folders(paths).items() if 2 * count > len(paths)), key=len)
 
 
@@ -110,7 +117,11 @@ def _entries_to_keep(
     tracked: set[str],
     sharing: int,
 ) -> tuple[list[str], set[str]]:
-    """The tracked ones, then those that take the fewest mounts, folders first; and the rest."""
+    """The names in a crowded folder that stay visible, and the names that do not.
+
+    Tracked entries come first, then those that take the fewest mounts, then folders before files.
+    `sharing` is the number of crowded folders that share the mounts.
+    """
 
     def cost(name: str) -> int:
         paths = [path.removeprefix(folder) for path in inside.get(name, ())]

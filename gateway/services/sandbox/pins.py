@@ -1,4 +1,8 @@
-"""Putting back the pins and masks that the user's Git or editor lifts from running sandboxes."""
+"""The repair of pins and masks that running sandboxes lose.
+
+A pin is a read-only mount on a protected path, and a mask is an empty file mounted over a secret.
+Linux drops either when the user's Git or editor replaces the file outside.
+"""
 
 import json
 from contextlib import suppress
@@ -17,11 +21,11 @@ from gateway.system.stale_mounts import Changes, remount
 
 _FILE = "pins.json"  # Among the grant's files, for the next daemon.
 _AT_ONCE = 8
-_SETTING_UP_SECONDS = 0.4  # A sandbox that was being set up at the first look is running by then.
+_SETTING_UP_SECONDS = 0.4  # A sandbox that was being set up at the first check is running by then.
 
 
 class Pins(Follower):
-    """Those of each grant's latest launch, which it applies to all of the grant's sandboxes."""
+    """The pins and masks of each grant's latest launch, kept in place in all of its sandboxes."""
 
     def __init__(self, repositories: Repositories, events: FolderEvents, notices: Notices) -> None:
         self._repositories, self._events, self._notices = repositories, events, notices
@@ -72,7 +76,8 @@ class Pins(Follower):
         while True:
             with trio.move_on_after(_SETTING_UP_SECONDS if again else float("inf")):
                 await self._woken.wait()
-            fresh, self._touched, self._woken = self._touched, set(), trio.Event()
+            fresh, self._touched = self._touched, set()
+            self._woken = trio.Event()
             await self._put_back([grant for grant in fresh | again if grant in self._pins])
             again = fresh
 

@@ -1,4 +1,4 @@
-"""From a grant to the description of its sandbox."""
+"""The planning of a sandbox: from a grant's rules to mounts, variables and limits."""
 
 import os
 import shlex
@@ -33,7 +33,8 @@ from gateway.services.sandbox.protection import (
     untracked_among,
     with_submodule_pointers,
 )
-from gateway.services.sandbox.tree import Reach, folders_above, mount_tree
+from gateway.services.sandbox.shell_access import nearest_mount
+from gateway.services.sandbox.tree import RootAccess, folders_above, mount_tree
 from gateway.system import installation
 from gateway.system.launcher import Launcher
 from gateway.system.paths import is_within
@@ -47,14 +48,14 @@ class Plan(NamedTuple):
     """A sandbox's description, and what was learned on the way to it."""
 
     sandbox: Sandbox
-    search: Search | None  # If it was of the whole root.
+    search: Search | None  # None unless the whole root was searched.
     writes_root: bool
     followed: Followed
     masked: list[str]  # The secrets that read as empty, relative to the root.
 
 
 class Planner:
-    """It decides the mounts, variables and limits of a grant's sandbox."""
+    """The planner of the mounts, variables and limits of a grant's sandbox."""
 
     def __init__(
         self,
@@ -81,41 +82,55 @@ class Planner:
                 f"{root} holds your home directory, so a sandbox would hide nothing; "
                 "use a project's folder as the workspace",
             )
-        reach = Reach.of(root, rules)
+        access = RootAccess.of(root, rules)
         await self._launcher.require_sandbox()
         git = await self._repositories.for_sandbox(
-            authority, sees_whole_root=root in reach.readable
+            authority, sees_whole_root=root in access.readable
         )
         search, host = await both(
-            partial(self._protected.find, authority, reach.readable),
+            partial(self._protected.find, authority, access.readable),
             partial(self._host_files.plan, authority, environ, kind, git.programs),
         )
         protected = await self._to_protect(authority, search, git)
         tracked = await self._repositories.tracked_paths(authority) if is_crowded(protected) else []
-        tree = await trio.to_thread.run_sync(mount_tree, reach, protected, git.directories, tracked)
+        tree = await trio.to_thread.run_sync(
+            mount_tree, access, protected, git.directories, tracked
+        )
 
-        of_root = tree.mounts
+        root_mounts = tree.mounts
         if kind and kind.project_writable:
             stores = private.stores_of(self._paths, grant, rules)
-            of_root = await trio.to_thread.run_sync(
-                with_private_settings, of_root, kind, root, stores, host.followed
+            root_mounts = await trio.to_thread.run_sync(
+                with_private_settings, root_mounts, kind, root, stores, host.followed
             )
         is_traced = bool(git.directories and protected.read_only and rules.may_commit)
         env = host.env | for_sandboxes.environment(grant, git, tree.masked, traced=is_traced)
         users_git = [m.path for m in git.directories if m.kind == "write" and not m.source]
         self._settings.writable.remember([*host.shared, *users_git])
         mounts, pinned = _with_installation_read_only(
-            host.mounts + git.other_mounts + of_root, [root, *host.shared]
+            host.mounts + git.other_mounts + root_mounts, [root, *host.shared]
         )
         mounts += _masks(mounts, [*authority.policy.own_places, *self._key_files()])
         mounts.append(Mount("read", str(self._paths.api)))
         mounts.append(Mount("read", str(grant.directory.path), guarded=True))
         limits = Limits(rules.max_processes, rules.shared_memory_mb << 20)
-        notices = [*_say_what_is_hidden(tree.masked), *tree.notices, *host.notices, *git.notices]
-        is_open = rules.network and not rules.is_filtered
-        sandbox = Sandbox(mounts, env, is_open, sorted({*tree.pinned, *pinned}), limits, notices)
-        of_whole_root = search if root in reach.readable else None
-        return Plan(sandbox, of_whole_root, bool(reach.writable), host.followed, tree.masked)
+        notices = [*_notices_of_masks(tree.masked), *tree.notices, *host.notices, *git.notices]
+        has_host_network = rules.network and not rules.is_filtered
+        sandbox = Sandbox(
+            mounts,
+            env,
+            network=has_host_network,
+            pinned=sorted({*tree.pinned, *pinned}),
+            limits=limits,
+            notices=notices,
+        )
+        return Plan(
+            sandbox,
+            search=search if root in access.readable else None,
+            writes_root=bool(access.writable),
+            followed=host.followed,
+            masked=tree.masked,
+        )
 
     def _key_files(self) -> list[str]:
         files = (key.file for key in self._settings.config.keys.values() if key.file)
@@ -134,7 +149,7 @@ class Planner:
         return await trio.to_thread.run_sync(with_submodule_pointers, root, search)
 
 
-def _say_what_is_hidden(masked: list[str]) -> list[str]:
+def _notices_of_masks(masked: list[str]) -> list[str]:
     if not masked:
         return []
     names = [CONTROL_CHARACTER.sub("?", readable(path)) for path in masked[:_MAX_NAMED]]
@@ -147,7 +162,10 @@ def _say_what_is_hidden(masked: list[str]) -> list[str]:
 def _with_installation_read_only(
     mounts: list[Mount], areas: list[str]
 ) -> tuple[list[Mount], list[str]]:
-    """With gatewayd's own files in the writable `areas` read-only; and the folders to pin."""
+    """Make gatewayd's own files in the writable `areas` read-only.
+
+    Returns the new mounts, and the folders to pin.
+    """
     pinned = []
     for area in areas:
         real_area = os.path.realpath(area)
@@ -166,14 +184,13 @@ def _with_installation_read_only(
 
 
 def _is_writable(mounts: list[Mount], path: str) -> bool:
-    """Whether the real `path` is. The nearest mount decides, and of two at one place the later."""
-    above = [mount for mount in reversed(mounts) if is_within(path, mount.path)]
-    nearest = max(above, key=lambda mount: len(mount.path), default=None)
+    """Whether the mounts let a sandbox write the host's own file at the real `path`."""
+    nearest = nearest_mount(mounts, path)
     return nearest is not None and nearest.kind == "write" and not nearest.source
 
 
 def _masks(mounts: list[Mount], places: Sequence[str]) -> list[Mount]:
-    """Hide those of `places` that some mount would show."""
+    """The mounts that hide those of `places` that some mount would show."""
     shown = [m.path for m in mounts if m.kind in ("read", "write") and not m.source]
     masks = []
     for place in filter(os.path.exists, places):

@@ -1,4 +1,4 @@
-"""A sandbox's own home, /tmp and stores."""
+"""The folders that a sandbox has in place of the user's: its home, /tmp and package stores."""
 
 import dataclasses
 import hashlib
@@ -14,12 +14,15 @@ from gateway.core.rules import Rules
 from gateway.system import mount_points
 from gateway.system.paths import Paths
 from gateway.system.private_files import make_private_directory
-from gateway.system.sandbox import Mount
+from gateway.system.sandbox import Mount, mount_point_above
 
 
 def home_of(paths: Paths, grant: Grant) -> Path:
-    """It lasts across generations. Other rights get another home, or a narrow grant could leave a
-    start-up file for a wide one to run."""
+    """The folder that is the grant's home directory. It lasts across generations.
+
+    Other rights get another home, or a narrow grant could leave a start-up file for a wide one to
+    run.
+    """
     profiles = (
         (g.name, g.record.amendment.extras.added_to(g.record.profile)) for g in grant.lineage
     )
@@ -30,7 +33,10 @@ def home_of(paths: Paths, grant: Grant) -> Path:
 
 
 def stores_of(paths: Paths, grant: Grant, rules: Rules) -> Path:
-    """Grants of equal rights share it. With other rights one could leave code for another."""
+    """The folder for package stores and agents' settings, which grants of equal rights share.
+
+    If grants with different rights shared it, one could leave code for another.
+    """
     rights = {field.name: getattr(rules, field.name) for field in dataclasses.fields(rules)}
     for key in (*KEYS_THAT_OPEN_NOTHING, "allow_secrets", "hosts", "keys"):
         del rights[key]
@@ -48,7 +54,7 @@ def stores_of(paths: Paths, grant: Grant, rules: Rules) -> Path:
 
 
 def tmp_of(paths: Paths, grant: Grant) -> Path:
-    """A real folder, so that a pane and its execs share it."""
+    """The grant's /tmp. It is a real folder, so that a pane and its execs share it."""
     return paths.cache / "tmp" / grant.record.key
 
 
@@ -60,13 +66,14 @@ def private_mounts(paths: Paths, grant: Grant, home: str) -> list[Mount]:
 
 
 def clear_mount_points(mounts: list[Mount]) -> None:
-    """bubblewrap makes mount points in the private folders. It must find no symlink on the way,
-    and nothing of another type, with which one grant could stop the launches of the others."""
+    """Clear the places in the private folders where bubblewrap will make mount points.
+
+    It must find no symlink on the way, and nothing of another type, with which one grant could stop
+    the launches of the others.
+    """
     by_path = {mount.path: mount for mount in mounts}
     for path, mount in by_path.items():
-        above = os.path.dirname(path)
-        while above not in by_path and above != "/":
-            above = os.path.dirname(above)
+        above = mount_point_above(path, by_path)
         outer = by_path.get(above)
         # A guarded source is the user's own folder.
         if not outer or outer.kind != "write" or not outer.source or outer.guarded:

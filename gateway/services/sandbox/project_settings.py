@@ -23,7 +23,10 @@ _MAX_COPIED_BYTES = 1 << 20
 def with_private_settings(
     mounts: list[Mount], kind: AgentKind, root: str, stores: Path, followed: Followed
 ) -> list[Mount]:
-    """The root's `mounts` with that folder. `followed` gets what it needs. It blocks."""
+    """The root's `mounts`, with a private folder over the agent's settings. It blocks.
+
+    The files that must be kept in step with the user's are added to `followed`.
+    """
     by_path, copies = {mount.path: mount for mount in mounts}, followed.copies
     for path in (f"{root}/{name}" for name in kind.project_writable):
         folder = os.path.dirname(path)
@@ -54,7 +57,10 @@ def _is_pinned(mount: Mount | None) -> bool:
 
 
 def _read_only(path: str, own: str, copies: list[Copy]) -> list[Mount]:
-    """A file is a copy, since a mount would go on showing it after Git has replaced it outside."""
+    """The mounts that show one of the project's entries read-only in the private folder.
+
+    A file is a copy, since a mount would go on showing it after Git has replaced it outside.
+    """
     name, found = os.path.basename(path), os.lstat(path)
     if stat.S_ISLNK(found.st_mode):
         nofollow.link(f"{own}/{name}", os.readlink(path))
@@ -66,7 +72,7 @@ def _read_only(path: str, own: str, copies: list[Copy]) -> list[Mount]:
 
 
 def _remove_mount_point(path: str) -> None:
-    """Or Git inside would find an empty file where the project has none any more."""
+    """Remove what an earlier mount left, or Git inside would find a file that the project lacks."""
     found = nofollow.status(path)
     if found and (stat.S_ISLNK(found.st_mode) or not found.st_size):
         nofollow.remove(path)

@@ -1,4 +1,7 @@
-"""Finding the protected paths of a root. Mounts cover only what exists at launch."""
+"""The search for a root's protected paths: secrets to mask, and settings to make read-only.
+
+Mounts cover only what exists at launch.
+"""
 
 import os
 from collections.abc import Collection
@@ -29,16 +32,16 @@ from gateway.system.reasons import Reason
 # A deeper or longer folder is not searched: a mount's path must fit the kernel's limit.
 MAX_DEPTH = 64
 MAX_FOLDER_BYTES = 2048
-_NOT_SEARCHED = frozenset({".git", "node_modules", "site-packages", "__pycache__"})
-_MARK_A_REPOSITORY = frozenset({".git", "HEAD"})
-_OF_HOOK_MANAGERS = (".husky", ".githooks")
+NOT_SEARCHED = frozenset({".git", "node_modules", "site-packages", "__pycache__"})
+_REPOSITORY_MARKS = frozenset({".git", "HEAD"})
+_HOOK_MANAGER_FOLDERS = (".husky", ".githooks")
 _MAX_ENTRIES = 4096
 _RECORD_KIND = "masked-secrets"
 _MAX_COMPARED_BYTES = 1 << 20
 
 
 class Protection(NamedTuple):
-    """Paths relative to the root."""
+    """The protected paths of a root, relative to it."""
 
     secrets: list[str]
     read_only: list[str]
@@ -50,36 +53,41 @@ class Search(NamedTuple):
 
     protection: Protection
     repositories: list[str]  # The folders that hold a `.git`, or are a Git directory. Absolute.
-    odd: list[str]  # Relative paths that should be read-only, and are symlinks.
+    symlinked: list[str]  # Relative paths that should be read-only, and are symlinks.
 
 
 class _Masked(msgspec.Struct):
+    """The stored record of the secrets that were masked at a root's last launch."""
+
     root: str
     paths: list[str]
 
 
 @dataclass
 class _Searches:
-    """Those of one root, for as long as some launch is waiting for one."""
+    """The searches of one root. It exists for as long as some launch is waiting for one."""
 
-    turn: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
+    lock: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
     own_thread: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(1))
     begun: int = 0
     latest: dict[object, tuple[int, Search]] = field(default_factory=dict)
 
 
 class ProtectedPaths:
-    """Launches that come together share one search, in a thread of their root's own."""
+    """The finder of the protected paths of all roots.
+
+    Launches that come together share one search, in a thread of their root's own.
+    """
 
     def __init__(self, state: State, repositories: Repositories) -> None:
         self._state, self._repositories = state, repositories
         self._by_root: WeakValueDictionary[str, _Searches] = WeakValueDictionary()
 
     async def find(self, authority: Authority, readable: list[str]) -> Search:
-        """Those within the `readable` folders, by a search that began after this call."""
+        """The protected paths in the `readable` folders, by a search that began after this call."""
         searches = self._by_root.setdefault(authority.root.path, _Searches())
         begun_before, key = searches.begun, (authority.policy, *readable)
-        async with searches.turn:
+        async with searches.lock:
             if key not in searches.latest or searches.latest[key][0] <= begun_before:
                 searches.begun += 1
                 found = await self._search(authority, readable, searches.own_thread)
@@ -142,7 +150,7 @@ def is_too_deep(folder: str) -> bool:
 
 
 def walk(policy: PathPolicy, root: Root, readable: list[str]) -> Search:
-    """It blocks."""
+    """Search the `readable` folders of a root for protected paths and repositories. It blocks."""
     is_candidate = quick_test(policy.secrets, policy.key_files, policy.read_only)
 
     def is_readable(path: str) -> bool:
@@ -151,8 +159,10 @@ def walk(policy: PathPolicy, root: Root, readable: list[str]) -> Search:
     def leads_to_readable(path: str) -> bool:
         return any(is_within(folder, f"{root.path}/{path}") for folder in readable)
 
-    found, folders = Protection([], [], []), [""]
-    marked, odd = set[str](), []
+    found = Protection(secrets=[], read_only=[], unlisted=[])
+    folders = [""]
+    marked: set[str] = set()  # The folders that may be repositories.
+    symlinked = []
     while folders:
         trio.from_thread.check_cancelled()
         folder = folders.pop()
@@ -174,10 +184,10 @@ def walk(policy: PathPolicy, root: Root, readable: list[str]) -> Search:
         with entries:
             for entry in entries:
                 path = folder + entry.name
-                if entry.name in _MARK_A_REPOSITORY:
+                if entry.name in _REPOSITORY_MARKS:
                     marked.add(f"{root.path}/{folder}".removesuffix("/"))
                 if entry.is_dir(follow_symlinks=False):
-                    if entry.name in _NOT_SEARCHED or f"{root.path}/{path}" in policy.own_places:
+                    if entry.name in NOT_SEARCHED or f"{root.path}/{path}" in policy.own_places:
                         continue
                     if not (is_readable(path) or leads_to_readable(path)):
                         continue
@@ -192,17 +202,20 @@ def walk(policy: PathPolicy, root: Root, readable: list[str]) -> Search:
                     is_protected = policy.read_only.covers(path)
                 else:
                     if entry.name != ".git" and policy.read_only.covers(path):
-                        odd.append(path)
+                        symlinked.append(path)
                     continue
                 if is_protected and not (folder and policy.read_only.covers(folder)):
                     found.read_only.append(path)
     repositories = [f for f in marked if os.path.lexists(f"{f}/.git") or is_git_directory(f)]
     protection = Protection(*(sorted(set(paths)) for paths in found))
-    return Search(protection, sorted(repositories), sorted(odd))
+    return Search(protection, sorted(repositories), sorted(symlinked))
 
 
 def with_submodule_pointers(root: str, search: Search) -> Protection:
-    """A submodule's `.git` file says which config the user's `git status` obeys. It blocks."""
+    """The protected paths, with each submodule's `.git` file read-only too. It blocks.
+
+    That file says which config the user's `git status` obeys.
+    """
     pointers = [
         os.path.relpath(f"{folder}/.git", root)
         for folder in search.repositories
@@ -212,11 +225,14 @@ def with_submodule_pointers(root: str, search: Search) -> Protection:
 
 
 def untracked_among(root: str, paths: list[str], tracked: Collection[str]) -> list[str]:
-    """The pins of a root in which Git must be free to change what it tracks. It blocks."""
+    """The parts of the read-only `paths` that Git does not track. It blocks.
+
+    Only these are pinned in a root in which Git must be free to change what it tracks.
+    """
     holding_tracked = {str(folder) for path in tracked for folder in PurePath(path).parents}
     pins, ahead = [], []
     for path in paths:  # Hook managers write to their folder each time they set themselves up.
-        if os.path.basename(path) not in _OF_HOOK_MANAGERS:
+        if os.path.basename(path) not in _HOOK_MANAGER_FOLDERS:
             ahead.append((path, True))
     while ahead:
         path, is_outermost = ahead.pop()

@@ -1,4 +1,4 @@
-"""The sandbox service: the surroundings in which a grant's programs start."""
+"""The sandbox service: the launch plans with which a grant's programs start."""
 
 import os
 from collections.abc import AsyncIterator, Mapping
@@ -35,21 +35,21 @@ from gateway.system.removal import remove_folder
 from gateway.system.sandbox import LaunchPlan, Sandbox, Unconfined
 
 TERMINAL_TYPE = "tmux-256color"
-_OF_ANOTHER_TERMINAL = ("TMUX", "TERM_", "PEBREL_", "NEBULA_", "GATEWAYD_GRANT", "GATEWAYD_NEBULA")
+_TERMINAL_PREFIXES = ("TMUX", "TERM_", "PEBREL_", "NEBULA_", "GATEWAYD_GRANT", "GATEWAYD_NEBULA")
 _SET_BY_SHELLS = frozenset({"TERM", "PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "_"})
 
 
 def without_terminal(environ: Mapping[str, str]) -> dict[str, str]:
-    """Without what describes the terminal that it comes from."""
+    """`environ` without the variables that describe the terminal that it comes from."""
     return {
         name: value
         for name, value in environ.items()
-        if name not in _SET_BY_SHELLS and not name.startswith(_OF_ANOTHER_TERMINAL)
+        if name not in _SET_BY_SHELLS and not name.startswith(_TERMINAL_PREFIXES)
     }
 
 
 def start_directory(authority: Authority, cwd: str | None) -> str:
-    """A directory in the grant's root. An unsandboxed grant may use any worktree too."""
+    """The real directory to start in: one in the grant's root or, unsandboxed, in any worktree."""
     root, is_trusted = authority.root.path, authority.rules.trusted
     if cwd is None:
         return root
@@ -70,7 +70,7 @@ def start_directory(authority: Authority, cwd: str | None) -> str:
 
 
 class Sandboxes(Follower):
-    """It describes each launch, and clears a grant's /tmp away afterwards."""
+    """The service that plans each launch of a grant, and removes its /tmp when it ends."""
 
     def __init__(
         self,
@@ -92,13 +92,13 @@ class Sandboxes(Follower):
         self._removing = trio.CapacityLimiter(2)
         self._environments: dict[Grant, dict[str, str]] = {}  # Never stored: they hold keys.
 
-    def remember_environment(self, grant: Grant, owners: Mapping[str, str]) -> None:
-        """The owner's, when they made the grant. It holds for its descendants too."""
+    def remember_environment(self, grant: Grant, environ: Mapping[str, str]) -> None:
+        """Keep the owner's environment from when the grant was made. Descendants use it too."""
         if not grant.ended:
-            self._environments[grant] = without_terminal(owners)
+            self._environments[grant] = without_terminal(environ)
 
     def environment_of(self, grant: Grant) -> dict[str, str]:
-        """What the grant's launches are planned from. Unless one is remembered, the daemon's."""
+        """The environment that launches are planned from: a remembered one, or the daemon's."""
         known = (self._environments[each] for each in grant.lineage if each in self._environments)
         return next(known, None) or without_terminal(os.environ)
 
@@ -110,7 +110,7 @@ class Sandboxes(Follower):
         pane_id: int | None = None,
         agent_kind: str | None = None,
     ) -> LaunchPlan:
-        """The grant's sandbox, or for a trusted grant just its environment.
+        """The plan for a launch: the grant's sandbox, or for a trusted grant its environment.
 
         A pane may begin to work at once, so for one this waits for the grant's first checkpoint.
         """
@@ -121,7 +121,7 @@ class Sandboxes(Follower):
             if grant.record.agent_kind:  # We choose its program, and so the interpreter of that.
                 environ = self._settings.programs.environment(environ)
             env = {**environ, **authority.rules.env}
-            return Unconfined(env | self._identity(grant, pane_id, env))
+            return Unconfined(env | self._grant_variables(grant, pane_id, env))
         kind = self._settings.config.kinds.get(agent_kind or grant.record.agent_kind or "")
         plan = await self._planner.plan(authority, environ, kind)
         await self._watch.before_launch(grant, plan)
@@ -134,18 +134,21 @@ class Sandboxes(Follower):
             sandbox = self._networks.without_keys(grant, sandbox)
         sandbox.notices.extend(warnings)
         shell_access.note_mounts(grant, sandbox.mounts)
-        sandbox.env.update(self._identity(grant, pane_id, sandbox.env))
+        sandbox.env.update(self._grant_variables(grant, pane_id, sandbox.env))
         private.clear_mount_points(sandbox.mounts)
         return sandbox
 
     async def explain_shell(
         self, authority: Authority, operation: str, path: str, *, is_running: bool
     ) -> ShellAccess | None:
-        """What its sandboxes can do or, if none runs, a new one could. None if it gets none."""
+        """What the grant's sandboxes can do with `path` or, if none runs, a new one could.
+
+        None if the grant gets no shell.
+        """
         if Action.TERMINAL not in authority.rules.actions:
             return None
         if authority.rules.trusted:
-            return ShellAccess(True, "it has no sandbox")
+            return ShellAccess(allowed=True, rule="it has no sandbox")
         launches = shell_access.noted_mounts(authority.grant) if is_running else []
         if not launches:
             kind = self._settings.config.kinds.get(authority.grant.record.agent_kind or "")
@@ -160,7 +163,10 @@ class Sandboxes(Follower):
         return max(shell_access.decide(mounts, root, operation, path) for mounts in launches)
 
     def make_ready_again(self, sandbox: Sandbox) -> bool:
-        """False if it cannot be launched again: a mask on an absent path would create it."""
+        """Prepare an earlier plan for another launch.
+
+        False if a masked or guarded path has gone, since a mask on an absent path would create it.
+        """
         if not all(
             os.path.lexists(m.path) for m in sandbox.mounts if m.guarded or "hide" in m.kind
         ):
@@ -168,13 +174,13 @@ class Sandboxes(Follower):
         private.clear_mount_points(sandbox.mounts)
         return True
 
-    def _identity(
+    def _grant_variables(
         self, grant: Grant, pane_id: int | None, env: Mapping[str, str]
     ) -> dict[str, str]:
-        """What tells a program whose it is, and how to reach gatewayd."""
+        """The variables that tell a program which grant it has, and how to reach gatewayd."""
         token, command = self._credentials.token_of(grant), self._paths.command
         path = [str(command.parent), *env.get("PATH", os.defpath).split(":")]
-        told = {
+        variables = {
             "PATH": ":".join(dict.fromkeys(path)),
             GRANT_KEY_VARIABLE: grant.record.key,
             "GATEWAYD_WORKSPACE": grant.workspace.path,
@@ -187,17 +193,17 @@ class Sandboxes(Follower):
             "NEBULA_HOOK_EXE": str(self._paths.hook),
         }
         if not grant.is_owner:
-            told[GRANT_DIR_VARIABLE] = str(grant.directory.path)
+            variables[GRANT_DIR_VARIABLE] = str(grant.directory.path)
         if self._tcp_port:
-            told["PEBREL_RUNTIME_ENDPOINT"] = f"{self._tcp_port} {token}"
+            variables["PEBREL_RUNTIME_ENDPOINT"] = f"{self._tcp_port} {token}"
         if pane_id is not None:
-            told |= {"TERM": TERMINAL_TYPE, "TERM_PROGRAM": "pebrel"}
-            told["TERM_PROGRAM_VERSION"] = gateway.__version__
+            variables |= {"TERM": TERMINAL_TYPE, "TERM_PROGRAM": "pebrel"}
+            variables["TERM_PROGRAM_VERSION"] = gateway.__version__
             for prefix in ("PEBREL_", "NEBULA_"):
-                told[prefix + "PANE_ID"] = str(pane_id)
-                told[prefix + "CLI"] = str(command)
-                told[prefix + "BIN_DIR"] = str(command.parent)
-        return told
+                variables[prefix + "PANE_ID"] = str(pane_id)
+                variables[prefix + "CLI"] = str(command)
+                variables[prefix + "BIN_DIR"] = str(command.parent)
+        return variables
 
     async def release(self, grant: Grant) -> None:
         self._environments.pop(grant, None)
@@ -207,7 +213,7 @@ class Sandboxes(Follower):
         self._discard(self._paths.sandbox_homes(workspace))
 
     def _discard(self, folder: Path) -> None:
-        """In the background: how long it takes is up to the agent that filled it."""
+        """Remove a folder in the background, since an agent may have made it very large."""
         if folder.exists():
             with suppress(OSError):  # On a full disk it is removed where it is.
                 make_private_directory(self._trash)

@@ -14,6 +14,8 @@ _FIRST, _LAST = "first-mounts.json", "last-mounts.json"
 
 
 class ShellAccess(NamedTuple):
+    """Whether a shell may read or write a path, with the reason in words."""
+
     allowed: bool
     rule: str
 
@@ -26,7 +28,7 @@ def note_mounts(grant: Grant, mounts: list[Mount]) -> None:
 
 
 def noted_mounts(grant: Grant) -> list[list[Mount]]:
-    """Those of its first sandbox and of its last."""
+    """The mounts of the grant's first sandbox and of its last."""
     found = []
     for name in (_FIRST, _LAST):
         with suppress(OSError):
@@ -34,10 +36,14 @@ def noted_mounts(grant: Grant) -> list[list[Mount]]:
     return found
 
 
-def decide(mounts: list[Mount], root: str, operation: str, path: str) -> ShellAccess:
-    """The nearest mount does, and of two at one place the later."""
+def nearest_mount(mounts: list[Mount], path: str) -> Mount | None:
+    """The mount that decides what is at `path`. Of two at one place, that is the later."""
     above = [mount for mount in reversed(mounts) if is_within(path, mount.path)]
-    nearest = max(above, key=lambda mount: len(mount.path), default=None)
+    return max(above, key=lambda mount: len(mount.path), default=None)
+
+
+def decide(mounts: list[Mount], root: str, operation: str, path: str) -> ShellAccess:
+    nearest = nearest_mount(mounts, path)
     if nearest is None or nearest.kind in ("hide-folder", "scratch", "link"):
         return ShellAccess(False, "it is not mounted in the sandbox")
     place = readable(nearest.path)

@@ -1,7 +1,9 @@
 """The stores and caches that package managers write in place of the user's.
 
-Where a project records a store's path, as `node_modules` and `.venv` do, gatewayd's own is
-mounted at that same path, so that the project works on both sides.
+Where a project records a store's path, as `node_modules` and `.venv` do, gatewayd's own is mounted
+at that same path, so that the project works on both sides. pnpm needs most care: it refuses a
+`node_modules` that came from another store, so the last functions here work out where it keeps its
+store outside.
 """
 
 import glob
@@ -22,9 +24,9 @@ from gateway.system.toolchains import normalized, read_real_file
 
 CACHES = "/.gatewayd-caches"
 MAX_MOUNTS = 128  # For the versions that one manager has installed.
-_APART = "/.gatewayd-pnpm"
+_PNPM_PROGRAMS_ROOT = "/.gatewayd-pnpm"
 # By variable: the folder in CACHES, and the usual place that it stands for.
-_MOVED = {
+_CACHES_BY_VARIABLE = {
     "npm_config_cache": ("npm", ".npm"),
     "pnpm_config_cache_dir": ("pnpm", ".cache/pnpm"),
     "YARN_GLOBAL_FOLDER": ("yarn-berry", ".yarn/berry"),
@@ -43,15 +45,15 @@ _MOVED = {
     "COMPOSER_CACHE_DIR": ("composer", ".cache/composer"),
 }
 # These have no variable of their own. Each is mounted only where its program is on the PATH.
-_MOUNTED = {
+_CACHES_BY_PROGRAM = {
     "cargo": (".cargo/registry", ".cargo/git"),
     "java": (".m2/repository", ".gradle/caches", ".gradle/wrapper"),
     "yarn": (".cache/yarn",),
 }
 
 _MAX_MODULES_FILE_BYTES = 4 << 20
-_RECORDED = re.compile(r"""storeDir"?: {0,4}["']?(/[^\0\r\n"']{0,1000})/v\d+\b""")
-_CONFIGURED = re.compile(r"""(?m)^store(?:-dir|Dir) *[=:] *["']?([^\n"']+)""")
+_RECORDED_PNPM_STORE = re.compile(r"""storeDir"?: {0,4}["']?(/[^\0\r\n"']{0,1000})/v\d+\b""")
+_CONFIGURED_PNPM_STORE = re.compile(r"""(?m)^store(?:-dir|Dir) *[=:] *["']?([^\n"']+)""")
 
 
 class Manager(NamedTuple):
@@ -66,22 +68,43 @@ class Manager(NamedTuple):
     def place(self, home: str, environ: Mapping[str, str]) -> str:
         _, kind, rest = self.usual.split("/", 2)
         base = environ.get("XDG_STATE_HOME" if kind == "state" else "XDG_DATA_HOME", "")
-        places = environ.get(self.variable, ""), base and f"{base}/{rest}", f"{home}/{self.usual}"
+        in_xdg = f"{base}/{rest}" if base else ""
+        places = environ.get(self.variable, ""), in_xdg, f"{home}/{self.usual}"
         return toolchains.normalized(next(filter(is_usable, places)))
 
 
 _UV_WORK = {".lock": 0, ".temp": 0, ".cache": 0}
-_UV = Manager("uv-python", ".local/share/uv/python", "UV_PYTHON_INSTALL_DIR", _UV_WORK, 1)
-_MISE = Manager("mise", ".local/share/mise", "MISE_DATA_DIR", {"installs": 3, "downloads": 0}, 2)
+_UV = Manager(
+    name="uv-python",
+    usual=".local/share/uv/python",
+    variable="UV_PYTHON_INSTALL_DIR",
+    depths=_UV_WORK,
+    depth=1,
+)
+_MISE = Manager(
+    name="mise",
+    usual=".local/share/mise",
+    variable="MISE_DATA_DIR",
+    depths={"installs": 3, "downloads": 0},
+    depth=2,
+)
 _TRUST = {"trusted-configs": 2, "ignored-configs": 2}
-_MISE_TRUST = Manager("mise-state", ".local/state/mise", "MISE_STATE_DIR", _TRUST, 0)
+_MISE_TRUST = Manager(
+    name="mise-state", usual=".local/state/mise", variable="MISE_STATE_DIR", depths=_TRUST, depth=0
+)
 _PNPM_DEPTHS = {"store": 0, ".tools": 3, "package-manager-store": 0}
-_PNPM = Manager("pnpm", ".local/share/pnpm", "PNPM_HOME", _PNPM_DEPTHS, 1)
+_PNPM = Manager(
+    name="pnpm", usual=".local/share/pnpm", variable="PNPM_HOME", depths=_PNPM_DEPTHS, depth=1
+)
 MANAGERS = (_UV, _MISE, _MISE_TRUST, _PNPM)
 
 
 class Stores:
-    """Those in `folder`, which grants of equal rights share. `env` gets their variables."""
+    """The package stores and caches of one sandbox.
+
+    They lie in `folder`, which grants of equal rights share. `env` collects the variables that
+    point the tools to them.
+    """
 
     def __init__(
         self,
@@ -99,14 +122,15 @@ class Stores:
         self.env: dict[str, str] = {}
 
     def _is_chosen(self, place: str) -> bool:
-        inside = self._view.landing(place)
+        """Whether the profile gives the sandbox the user's own folder at `place`."""
+        inside = self._view.resolve_inside(place)
         over = self._view.mount_over(inside)
-        is_writable = over and over.kind == "write" and self._view.on_host(inside)
+        is_writable = self._view.writes_to_host(inside)
         is_users = is_writable and over and not over.source.startswith(str(self._folder))
         return place in self._chosen or bool(is_users)
 
     def _mount(self, name: str, place: str) -> Mount | None:
-        inside = self._view.landing(place)
+        inside = self._view.resolve_inside(place)
         if self._is_chosen(place) or not self._view.may_cover(inside):
             return None
         make_private_directory(self._folder / name)
@@ -116,16 +140,19 @@ class Stores:
     def show_caches(self, path_entries: list[str]) -> None:
         home = self._view.home
         self._mount("caches", CACHES)
-        for variable, (name, usual) in _MOVED.items():
+        for variable, (name, usual) in _CACHES_BY_VARIABLE.items():
             if not self._is_chosen(f"{home}/{usual}"):
                 self.env[variable] = f"{CACHES}/{name}"
-        for program, places in _MOUNTED.items():
+        for program, places in _CACHES_BY_PROGRAM.items():
             if any(os.access(f"{entry}/{program}", os.X_OK) for entry in path_entries):
                 for place in places:
                     self._mount(place[1:].replace("/", "-"), f"{home}/{place}")
 
     def show_managers(self, wanted: list[str]) -> None:
-        """The user's entries are shown for the managers whose usual folder is in `wanted`."""
+        """Mount a private folder for each version manager.
+
+        The user's entries are shown for the managers whose usual folder is in `wanted`.
+        """
         for manager in MANAGERS:
             place, usual = self.places[manager.name], f"{self._view.home}/{manager.usual}"
             if place != usual:
@@ -144,13 +171,15 @@ class Stores:
             is_secret = view.settings.policy.secrets.covers(path)
             return 0 if is_secret else manager.depths.get(path.partition("/")[0], manager.depth)
 
-        if real and view.is_closed(real):
+        if real and view.is_off_limits(real):
             return
         entries = layered_folder.entries_of(real, depth_of) if real else {}
         mounted = [path for path, entry in (entries or {}).items() if entry.kind == "mount"]
         if entries is None or len(mounted) > MAX_MOUNTS:
             view.show_tool(place)
-            view.tell(f"{place!a} has too many entries, so nothing can be installed there inside")
+            view.add_notice(
+                f"{place!a} has too many entries, so nothing can be installed there inside"
+            )
         elif mount := self._mount(manager.name, place):
             if real and manager is _PNPM:
                 self._set_pnpm_programs_apart(real, entries)
@@ -166,23 +195,32 @@ class Stores:
                     view.show_linked_tools(mount.path, links)
 
     def _set_pnpm_programs_apart(self, real: str, entries: dict[str, layered_folder.Entry]) -> None:
-        """From pnpm 11 on, global programs are relative symlinks into the user's store, which
-        gatewayd's own covers. So both are shown under another root, where those still hold."""
-        view, store = self._view, configured_store(self._view, self._environ, self._texts)
+        """Show pnpm's global programs and the user's store under another root.
+
+        From pnpm 11 on, those programs are relative symlinks into the user's store, which
+        gatewayd's own covers. Under the other root the symlinks still resolve.
+        """
+        view = self._view
+        store = _configured_pnpm_store(view, self._environ, self._texts)
         versions = glob.glob(f"{glob.escape(store or f'{real}/store')}/v[0-9]*/links")
-        links = [path for path in map(view.follow, versions) if path and not view.is_closed(path)]
+        links = [
+            path for path in map(view.follow, versions) if path and not view.is_off_limits(path)
+        ]
         if links and entries.get("global") == layered_folder.Entry("mount", ""):
-            entries["global"] = layered_folder.Entry("link", f"{_APART}{real}/global")
+            entries["global"] = layered_folder.Entry("link", f"{_PNPM_PROGRAMS_ROOT}{real}/global")
             for path in (f"{real}/global", *links):
-                view.put(Mount("read", _APART + path, path, guarded=True), path)
+                view.put(Mount("read", _PNPM_PROGRAMS_ROOT + path, path, guarded=True), path)
 
     def show_pnpm_store(self) -> None:
-        """Unless it is told where, pnpm puts a store in a project that is on another mount."""
+        """Mount a private store where pnpm has its store outside, and point pnpm to it.
+
+        Unless it is told where, pnpm puts a store in a project that is on another mount.
+        """
         view, texts = self._view, self._texts
         store = (
-            store_in_use(view.root)
-            or configured_store(view, self._environ, texts)
-            or store_on_another_disk(view.root, view.home)
+            _pnpm_store_in_use(view.root)
+            or _configured_pnpm_store(view, self._environ, texts)
+            or _pnpm_store_on_another_disk(view.root, view.home)
             or f"{self.places[_PNPM.name]}/store"
         )
         if not is_within(store, view.root):
@@ -195,43 +233,49 @@ class Stores:
             texts[settings] += f"cache-dir={cache}\n"
 
 
-# Where pnpm keeps its store outside. It refuses a `node_modules` that came from another.
-
-
-def _stores_above(root: str) -> list[str]:
+def _pnpm_stores_above(root: str) -> list[str]:
     return [str(folder / ".pnpm-store") for folder in reversed(Path(root).parents)]
 
 
-def store_in_use(root: str) -> str | None:
-    """A sandbox can write the file that says so. It therefore only picks among usual places."""
+def _pnpm_store_in_use(root: str) -> str | None:
+    """The store that the root's `node_modules` was installed from.
+
+    A sandbox can write the file that says so. So that file only picks among the usual places.
+    """
     with suppress(OSError):
         modules = read_real_file(f"{root}/node_modules/.modules.yaml", _MAX_MODULES_FILE_BYTES)
         start = max(modules.find(b"storeDir"), 0)
-        if recorded := _RECORDED.match(os.fsdecode(modules[start : start + 4096])):
+        if recorded := _RECORDED_PNPM_STORE.match(os.fsdecode(modules[start : start + 4096])):
             store = normalized(recorded[1])
-            if store in _stores_above(root) or is_within(store, root):
+            if store in _pnpm_stores_above(root) or is_within(store, root):
                 return store
     return None
 
 
-def configured_store(
+def _configured_pnpm_store(
     view: HostView, environ: Mapping[str, str], texts: Mapping[str, str]
 ) -> str | None:
-    """By the user's variables and settings files. `texts` has those files by their path."""
+    """The store that the user's variables or settings files name. `texts` has those by path."""
     variables = ("pnpm_config_store_dir", "npm_config_store_dir")
     named = [value for name, value in environ.items() if name.lower() in variables]
     for name in (".config/pnpm/config.yaml", ".npmrc", PNPM_SETTINGS):
         file = f"{view.home}/{name}"
-        for store in _CONFIGURED.findall(texts.get(file, ""))[-1:]:
-            named += [] if view.settings.writable.holding(file) else [store.strip()]
+        stores = _CONFIGURED_PNPM_STORE.findall(texts.get(file, ""))
+        if stores and not view.settings.writable.holding(file):
+            named.append(stores[-1].strip())
     return next(map(normalized, filter(is_usable, map(os.path.expanduser, named))), None)
 
 
-def store_on_another_disk(root: str, home: str) -> str | None:
-    """pnpm then uses the highest folder of the root's file system that it can write."""
+def _pnpm_store_on_another_disk(root: str, home: str) -> str | None:
+    """The store for a root that is on another file system than the home directory.
+
+    pnpm then uses the highest folder of the root's file system that it can write.
+    """
     with suppress(OSError):
         disk = os.stat(root).st_dev
-        for store in _stores_above(root) if disk != os.stat(home).st_dev else ():
+        if disk == os.stat(home).st_dev:
+            return None
+        for store in _pnpm_stores_above(root):
             folder = os.path.dirname(store)
             if os.stat(folder).st_dev == disk and os.access(folder, os.W_OK):
                 return store

@@ -17,26 +17,58 @@ MAX_FILES_IN_FOLDER = 32
 _MAX_CERTIFICATE_BYTES = 1 << 20
 PNPM_SETTINGS = ".config/pnpm/rc"
 _IN_HOME = (
-    *(".npmrc", PNPM_SETTINGS, ".config/pnpm/config.yaml", ".config/pnpm/auth.ini", ".yarnrc"),
-    *(".yarnrc.yml", ".bunfig.toml", ".pip/pip.conf", ".config/pip/pip.conf", ".config/uv/uv.toml"),
-    *(".config/uv/.python-version", ".config/pypoetry/config.toml", ".config/pdm/config.toml"),
-    *(".cargo/config.toml", ".cargo/config", ".config/go/env", ".gemrc", ".m2/settings.xml"),
-    *(".condarc", ".mambarc", ".config/conda/.condarc", ".conda/environments.txt", ".asdfrc"),
-    *(".config/mise/settings.toml", ".config/mise/mise.lock"),
+    ".npmrc",
+    PNPM_SETTINGS,
+    ".config/pnpm/config.yaml",
+    ".config/pnpm/auth.ini",
+    ".yarnrc",
+    ".yarnrc.yml",
+    ".bunfig.toml",
+    ".pip/pip.conf",
+    ".config/pip/pip.conf",
+    ".config/uv/uv.toml",
+    ".config/uv/.python-version",
+    ".config/pypoetry/config.toml",
+    ".config/pdm/config.toml",
+    ".cargo/config.toml",
+    ".cargo/config",
+    ".config/go/env",
+    ".gemrc",
+    ".m2/settings.xml",
+    ".condarc",
+    ".mambarc",
+    ".config/conda/.condarc",
+    ".conda/environments.txt",
+    ".asdfrc",
+    ".config/mise/settings.toml",
+    ".config/mise/mise.lock",
 )
 # Looked for in every folder above the root, and in the home directory.
 _VERSION_FILES = (
-    *(".tool-versions", ".python-version", ".nvmrc", ".node-version", ".ruby-version"),
-    *(".java-version", ".go-version", ".sdkmanrc", "rust-toolchain", "rust-toolchain.toml"),
+    ".tool-versions",
+    ".python-version",
+    ".nvmrc",
+    ".node-version",
+    ".ruby-version",
+    ".java-version",
+    ".go-version",
+    ".sdkmanrc",
+    "rust-toolchain",
+    "rust-toolchain.toml",
 )
 # These too, each followed by `.toml`, `.local.toml` or `.MISE_ENV.toml`.
 _MISE_STEMS = (
-    *("mise", ".mise", "mise/config", ".mise/config"),
-    *(".config/mise", ".config/mise/config", ".config/mise/mise"),
+    "mise",
+    ".mise",
+    "mise/config",
+    ".mise/config",
+    ".config/mise",
+    ".config/mise/config",
+    ".config/mise/mise",
 )
 _ABOVE_ROOT = (*_VERSION_FILES, ".cargo/config.toml", ".yarnrc.yml", "uv.toml")
 # These would otherwise be visible as they are, or missing from a toolchain that is.
-_OF_THE_SYSTEM = ("/etc/pip.conf", "/etc/uv/uv.toml", "/etc/conda/.condarc", "/etc/npmrc")
+_SYSTEM_FILES = ("/etc/pip.conf", "/etc/uv/uv.toml", "/etc/conda/.condarc", "/etc/npmrc")
 _IN_PREFIX = ("etc/npmrc", ".condarc")
 # The variables that move a file or folder outside. Inside it is always at its usual place.
 _MOVED_BY = (
@@ -58,7 +90,10 @@ _CERTIFICATES = re.compile(
 
 
 class ToolSettings:
-    """`environ` is the user's, and `env` the sandbox's."""
+    """The tools' settings files for one sandbox, as text with no credentials in it.
+
+    `environ` is the user's environment, and `env` the sandbox's.
+    """
 
     def __init__(self, view: HostView, environ: Mapping[str, str], env: Mapping[str, str]) -> None:
         self._view, self._environ, self._env = view, environ, env
@@ -72,7 +107,7 @@ class ToolSettings:
                 self.texts[path] = text
 
     def _files(self) -> Iterator[tuple[str, str]]:
-        """Each by its path inside and its path outside."""
+        """Every settings file that may exist, as its path inside and its path outside."""
         home, names = self._view.home, list(_IN_HOME)
         with suppress(OSError):
             more = sorted(os.listdir(self._outside(".config/mise/conf.d")))[:MAX_FILES_IN_FOLDER]
@@ -80,7 +115,7 @@ class ToolSettings:
         profiles = re.findall(r"[\w-]+", self._env.get("MISE_ENV", ""))[:MAX_FILES_IN_FOLDER]
         variants = ["", ".local", *(f".{p}{local}" for p in profiles for local in ("", ".local"))]
         of_mise = [f"{stem}{variant}.toml" for stem in _MISE_STEMS for variant in variants]
-        in_place = [*map(Path, _OF_THE_SYSTEM)]
+        in_place = [*map(Path, _SYSTEM_FILES)]
         for entry in toolchains.path_entries(self._env.get("PATH", "")):
             if entry.endswith("bin") and not self._view.is_in_checkout(entry):
                 in_place += [Path(entry).parent / name for name in _IN_PREFIX]
@@ -101,8 +136,8 @@ class ToolSettings:
         view = self._view
         if not os.path.isfile(path) or not (real := view.follow(path)):
             return None
-        if view.is_closed(real) or host_secrets.is_secret(view.settings.policy, real):
-            view.tell_missing(path, "it is a secret")
+        if view.is_off_limits(real) or host_secrets.is_secret(view.settings.policy, real):
+            view.note_missing(path, "it is a secret")
             return None
         try:
             content = toolchains.read_real_file(real, MAX_BYTES)
@@ -116,12 +151,13 @@ class ToolSettings:
                 return credential_filter.scrub_xml(text)
             return credential_filter.scrub_lines(text, self._env)
         except OSError as error:
-            view.tell_missing(path, f"it could not be read ({error.strerror})")
+            view.note_missing(path, f"it could not be read ({error.strerror})")
         except ValueError:  # Its message could quote a token.
-            view.tell_missing(path, "it could not be parsed to take out its credentials")
+            view.note_missing(path, "it could not be parsed to take out its credentials")
         return None
 
     def _show_what_is_named(self, text: str, named_in: str) -> None:
+        """Show the toolchains and certificates that a settings file names."""
         view = self._view
         interpreters.show_path_versions(view, text)
         for name in _CERTIFICATES.findall(text)[: interpreters.MAX_POINTERS]:
@@ -133,15 +169,14 @@ class ToolSettings:
                         view.show_tool(path, real)
 
     def show(self, private_home: Path, chosen: list[str]) -> None:
-        """The paths in `chosen` are those that the profile names, and so come as they are."""
+        """Mount the texts. The paths in `chosen`, which the profile names, come as they are."""
         view = self._view
-        # One that could not be scrubbed must not show through a mount above it.
+        # A file that could not be scrubbed must not show through a mount above it.
         blanked = {path: "" for path in self._absent if os.path.isfile(path) and view.has(path)}
         for path, text in (blanked | self.texts).items():
             self._show_what_is_named(text, self._sources[path])
-            inside = view.landing(path)
-            over = view.mount_over(inside)
-            is_users = over and over.kind == "write" and view.on_host(inside)
+            inside = view.resolve_inside(path)
+            is_users = view.writes_to_host(inside)
             if path not in chosen and not is_users and view.may_cover(inside):
                 view.put(Mount("text", inside, content=text))
         # An empty file where the user's was would hide a version file further up.

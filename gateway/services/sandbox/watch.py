@@ -1,4 +1,4 @@
-"""What is done before and after a sandbox's commands."""
+"""The checks and syncing that are done before and after a sandbox's commands."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -26,7 +26,10 @@ from gateway.system.folder_events import FolderEvents
 
 
 class SandboxWatch(Follower):
-    """It keeps Git in step and the pins in place, and tells the user what a sandbox has left."""
+    """The service that looks after running sandboxes.
+
+    It keeps Git in step and the pins in place, and tells the user what a sandbox has left.
+    """
 
     def __init__(
         self,
@@ -42,7 +45,7 @@ class SandboxWatch(Follower):
         self._paths, self._log, self._repositories = settings.paths, log, repositories
         self._notices, self._pins, self._hazards = notices, pins, hazards
         self._followed, self._history = followed, history
-        self._traces_read: dict[Grant, int] = {}  # How far, of each grant's Git trace.
+        self._traces_read: dict[Grant, int] = {}  # The bytes read of each grant's Git trace.
 
     async def before_launch(self, grant: Grant, plan: Plan) -> None:
         if plan.writes_root:
@@ -56,14 +59,14 @@ class SandboxWatch(Follower):
             self._notices.remember(Place(grant.workspace.path, grant.root.path), notice)
 
     async def before_command(self, grant: Grant) -> None:
-        """Then the grant's Git has what the user has done."""
+        """Give the grant's Git and its agent's files what the user has done meanwhile."""
         await self._repositories.bring_in(grant.root.path)
         await self._followed.catch_up()
 
     async def after_command(self, grant: Grant) -> None:
-        """Then the user's Git has what the grant has done, and nothing that it has planted.
+        """Give the user's Git what the grant has done, but nothing that it has planted.
 
-        And what the user changes from then on is not taken for the work of its last turn.
+        What the user changes from then on is not taken for the work of the grant's last turn.
         """
         await self._repositories.bring_out(grant.root.path)
         await self._hazards.after_command(grant.root.path)
@@ -73,7 +76,7 @@ class SandboxWatch(Follower):
 
     @asynccontextmanager
     async def waiting_for(self, grant: Grant) -> AsyncIterator[None]:
-        """`after_command` when the block ends, also with a timeout or because a pane has."""
+        """Run `after_command` when the block ends, also by a timeout or by the end of a pane."""
         try:
             yield
         except Refused:
@@ -82,17 +85,19 @@ class SandboxWatch(Follower):
         await self.after_command(grant)
 
     async def before_end(self, grant: Grant) -> None:
-        """An ending grant gets only seconds for this, so one that may wait does it first."""
+        """Bring out the grant's Git work ahead of its end.
+
+        An ending grant gets only seconds for that, so a caller that can wait does it first.
+        """
         await self._repositories.bring_out(grant.root.path)
         await self._report_left_behind(grant)
 
     async def _report_left_behind(self, grant: Grant) -> None:
+        """Tell the user of Git commands that were left half done because a path is pinned."""
         trace = f"{private.tmp_of(self._paths, grant).resolve()}/{TRACE_FILE}"
-        found, start, root = (
-            nofollow.status(trace),
-            self._traces_read.get(grant, 0),
-            grant.root.path,
-        )
+        root = grant.root.path
+        found = nofollow.status(trace)
+        start = self._traces_read.get(grant, 0)
         if not found or found.st_size == start:
             return
         pinned = [path.removeprefix(f"{root}/") for path in self._pins.paths(grant)]
@@ -105,7 +110,8 @@ class SandboxWatch(Follower):
         for failure in failures:
             index = await self._repositories.index_entries(grant, failure.paths)
             if text := await trio.to_thread.run_sync(failed_writes.explain, root, failure, index):
-                place, headline = Place(grant.workspace.path, root), "Git was left half done"
+                place = Place(grant.workspace.path, root)
+                headline = "Git was left half done"
                 self._notices.report(place, "git.left_behind", text, headline=headline)
 
     async def release(self, grant: Grant) -> None:
@@ -114,12 +120,18 @@ class SandboxWatch(Follower):
         self._traces_read.pop(grant, None)
 
     async def notices_since(self, moment: float, root: str | None, seconds: float) -> list[str]:
-        """Of one root, or of all. It waits that long for the searches after grants that ended."""
+        """The notices of one root, or of all, since `moment`.
+
+        It waits up to `seconds` for the searches that follow the end of a grant.
+        """
         with trio.move_on_after(seconds) as waiting:
-            await self._hazards.wait_for_last_looks(root)
+            await self._hazards.wait_for_final_checks(root)
             await self._history.ends_recorded(root)
         late = "the search for what the sandbox left goes on; `gatewayd logs` will have its result"
-        return self._notices.since(moment, root) + [late] * waiting.cancelled_caught
+        notices = self._notices.since(moment, root)
+        if waiting.cancelled_caught:
+            notices.append(late)
+        return notices
 
 
 @asynccontextmanager
@@ -133,10 +145,8 @@ async def open_sandbox_watch(
     history: History,
 ) -> AsyncIterator[SandboxWatch]:
     async with open_tasks(log) as tasks:
-        pins, hazards = (
-            Pins(repositories, events, notices),
-            HazardWatch(settings, repositories, events, notices, tasks),
-        )
+        pins = Pins(repositories, events, notices)
+        hazards = HazardWatch(settings, repositories, events, notices, tasks)
         followed = FollowedFiles(events, notices)
         watch = SandboxWatch(settings, log, repositories, notices, pins, hazards, followed, history)
         with (
