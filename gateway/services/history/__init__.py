@@ -1,4 +1,4 @@
-"""What grants did to their roots, and the way back: checkpoints, diffs, undo and the agent log.
+"""The history of what grants did to their roots: checkpoints, diffs, undo and the agent log.
 
 A snapshot is the content of a root at one moment, with its Git state. A checkpoint is a snapshot
 that is kept, in a series: those of one grant, or of an agent through all its resumes. Each

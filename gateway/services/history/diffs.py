@@ -1,4 +1,4 @@
-"""Saying what has changed between two snapshots: files, lines, commits and a patch."""
+"""The comparison of two snapshots: changed files, line counts, commits and a patch."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -29,7 +29,10 @@ def shown(name: bytes) -> str:
 
 
 def is_among(path: str, chosen: Sequence[str]) -> bool:
-    """`chosen` are relative paths, of which `.` is the root. If there are none, all are."""
+    """Whether `path` is at or under one of the `chosen` relative paths, of which `.` is the root.
+
+    If none is chosen, every path counts.
+    """
     return not chosen or any(each == "." or is_within(path, each) for each in chosen)
 
 
@@ -39,7 +42,7 @@ def describe_head(git: SavedGit) -> str:
 
 
 class Comparer:
-    """It compares snapshots of one series."""
+    """The comparer of the snapshots of one series."""
 
     def __init__(self, history: WorkspaceHistory, policy: PathPolicy, series: Series) -> None:
         self._history, self._policy, self._series = history, policy, series
@@ -54,20 +57,21 @@ class Comparer:
     async def files(
         self, before: Snapshot, after: Snapshot, chosen: Sequence[str] = ()
     ) -> list[Change]:
-        """The files and symlinks of which both sides are known."""
+        """The changed files and symlinks of which both versions are saved."""
         return await self._history.in_thread(
-            lambda: _of_files(self._differences(before, after, chosen))
+            lambda: _file_changes(self._differences(before, after, chosen))
         )
 
     async def line_counts(self, files: Iterable[Change]) -> dict[bytes, LineCount]:
-        """By `_versions`. Those that could not be counted are missing."""
-        by_key = {_versions(change): change for change in files}
+        """The lines added and removed, by `_version_key`. What cannot be counted is missing."""
+        by_key = {_version_key(change): change for change in files}
         counts = await self._history.in_thread(self._store.line_counts, by_key)
         missing = {key: change for key, change in by_key.items() if key not in counts}
         with suppress(Refused, HostError):  # They are too many, or there is no Git.
             if pairs := await self._pairs(list(missing.values())):
                 new = await self._history.repositories.count_lines(pairs)
-                counts |= (counted := dict(zip(missing, new, strict=True)))
+                counted = dict(zip(missing, new, strict=True))
+                counts |= counted
                 await self._history.in_thread(self._store.add_line_counts, counted)
         return counts
 
@@ -90,14 +94,16 @@ class Comparer:
         if entry is None:
             return None
         read = partial(self._store.load, entry.id)
-        return Version(read, bool(entry.mode & 0o100), entry.kind == "link")
+        is_executable, is_link = bool(entry.mode & 0o100), entry.kind == "link"
+        return Version(read, is_executable, is_link)
 
     async def patch(self, files: Sequence[Change], first: set[str], *, binary: bool) -> bytes:
+        """The patch of `files`, with the paths in `first` at its top."""
         ordered = sorted(files, key=lambda change: shown(change.path) not in first)
         return await self._history.repositories.patch(await self._pairs(ordered), binary=binary)
 
     async def commits(self, old: SavedGit | None, new: SavedGit | None) -> list[CommitInfo]:
-        """Those that HEAD has gained, as far as the repository still has them."""
+        """The commits that HEAD has gained, as far as the repository still has them."""
         if new and new.commit and old and old.commit != new.commit:
             with suppress(GatewayError, HostError):
                 if states := self._history.repositories.states(self._series.workspace):
@@ -112,13 +118,16 @@ class Comparer:
     async def changes(
         self, before: Snapshot, after: Snapshot, chosen: Sequence[str] = ()
     ) -> Changes:
-        """`chosen` limits the lists of files."""
+        """Everything that differs between two snapshots. `chosen` limits the lists of files."""
         in_thread = self._history.in_thread
         differences = await in_thread(self._differences, before, after, chosen)
-        files = await in_thread(_of_files, differences)
-        counts, (old, new) = await self.line_counts(files), await self.git_of(before, after)
-        commits, head = await self.commits(old, new), None
-        committed, gitlinks = list[str](), set[str]()
+        files = await in_thread(_file_changes, differences)
+        counts = await self.line_counts(files)
+        old, new = await self.git_of(before, after)
+        commits = await self.commits(old, new)
+        head = None
+        committed: list[str] = []
+        gitlinks: set[str] = set()
         if old and new and old != new:
             committed, gitlinks = await self._committed(old, new)
             if old.branch != new.branch or await self.commits(new, old) or not commits:
@@ -128,7 +137,7 @@ class Comparer:
             head = f"{describe_head(old)} -> nothing: the repository has gone, or is damaged"
 
         def describe() -> Changes:
-            touched = (c for c in differences if not (is_folder(c.after) or _is_no_news(c)))
+            touched = (c for c in differences if not (is_folder(c.after) or _is_opaque(c)))
             paths = sorted({*(os.fsdecode(change.path) for change in touched), *committed})
             flagged = [Noted(readable(path), risks.GITLINK) for path in sorted(gitlinks)]
             flagged += [
@@ -136,11 +145,17 @@ class Comparer:
                 for change in differences
                 if change.after and change.after.kind == "repository"
             ]
-            flagged += [Noted(".git", risks.NEW_REPOSITORY)] if new and not old else []
+            if new and not old:
+                flagged.append(Noted(".git", risks.NEW_REPOSITORY))
             flagged += risks.flag(self._policy, paths)
             listed = [_describe(change, counts) for change in files]
             return Changes(
-                diffstat(files, counts), flagged, listed, _not_saved(differences), commits, head
+                diffstat=diffstat(files, counts),
+                flagged=flagged,
+                files=listed,
+                not_saved=_not_saved(differences),
+                commits=commits,
+                head=head,
             )
 
         return await in_thread(describe)
@@ -165,24 +180,24 @@ class Comparer:
         return [], gitlinks
 
 
-def _is_no_news(change: Change) -> bool:
-    """What goes on inside an ignored folder, such as an editor's, is not known."""
+def _is_opaque(change: Change) -> bool:
+    """Whether it is a change inside something ignored or a nested `.git`, which is not known."""
     kinds = {entry.kind if entry else None for entry in (change.before, change.after)}
     return kinds == {"ignored"} or "repository" in kinds
 
 
-def _of_files(differences: list[Change]) -> list[Change]:
+def _file_changes(differences: list[Change]) -> list[Change]:
     saved = (change for change in differences if change.is_saved)
     files = (Change(path, *(None if is_folder(e) else e for e in sides)) for path, *sides in saved)
     return [change for change in files if change.before or change.after]
 
 
-def _versions(change: Change) -> bytes:
+def _version_key(change: Change) -> bytes:
     return b"".join(entry.id if entry else bytes(32) for entry in (change.before, change.after))
 
 
 def diffstat(files: Sequence[Change], counts: dict[bytes, LineCount]) -> Diffstat:
-    keys = [_versions(change) for change in files]
+    keys = [_version_key(change) for change in files]
     if any(key not in counts for key in keys):
         return Diffstat(len(files), None, None)
     lines = [counts[key] or (0, 0) for key in keys]
@@ -191,7 +206,7 @@ def diffstat(files: Sequence[Change], counts: dict[bytes, LineCount]) -> Diffsta
 
 def _describe(change: Change, counts: dict[bytes, LineCount]) -> FileChange:
     path, before, after = change
-    more, less = counts.get(_versions(change)) or (None, None)
+    more, less = counts.get(_version_key(change)) or (None, None)
     if not (before and after):
         return FileChange(shown(path), "added" if after else "deleted", more, less)
     modes = [f"{entry.mode:o}" if entry.kind == "file" else "symlink" for entry in (before, after)]
@@ -200,7 +215,7 @@ def _describe(change: Change, counts: dict[bytes, LineCount]) -> FileChange:
 
 
 def _not_saved(differences: list[Change]) -> list[Noted]:
-    """Ignored files are news only when they have gone."""
+    """The changes whose content no checkpoint has. Ignored files count only when they have gone."""
     noted = []
     for path, before, after in differences:
         if before and not before.is_saved and not after:

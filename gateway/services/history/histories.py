@@ -1,4 +1,4 @@
-"""The histories of all workspaces: opening their stores, pruning them in turn, and moving one."""
+"""The histories of all workspaces: opening their stores, pruning them, and moving one."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -18,7 +18,10 @@ PRUNE_EVERY_SECONDS = 6 * 3600
 
 
 class Histories:
-    """A store is opened when it is first used, and stays open while its workspace is served."""
+    """The `WorkspaceHistory` of each workspace.
+
+    A store is opened when it is first used, and stays open while its workspace is served.
+    """
 
     def __init__(
         self, settings: Settings, log: AuditLog, repositories: Repositories, tasks: Tasks
@@ -47,12 +50,12 @@ class Histories:
             yield history
 
     def files_scanned(self, workspace: str, root: str) -> int:
-        """By the scan under way there."""
+        """How many files the scan under way in `root` has seen. 0 if there is none."""
         history = self._open.get(self._paths.history_store(workspace))
         return (history.files_scanned(root) if history else None) or 0
 
     def prune_now(self) -> None:
-        """The limits may have changed."""
+        """End the wait for the next pruning, since the limits may have changed."""
         self._until_pruning.cancel()
 
     async def prune_regularly(self, registry: Registry) -> None:
@@ -67,7 +70,7 @@ class Histories:
                 await trio.sleep(PRUNE_EVERY_SECONDS)
 
     async def _prune(self, file: Path, registry: Registry) -> None:
-        """The store of a workspace that is no longer served goes when it is empty."""
+        """Prune one store. It is deleted if it is empty and its workspace is no longer served."""
         history = await self._history_in(file)
         history.prune_soon()
         async with history.using():
@@ -78,13 +81,14 @@ class Histories:
                 file.unlink()
 
     async def carry_over(self, old: str, new: str) -> None:
-        """For a workspace that has moved. One that has a history at its new path keeps that."""
+        """Move the history of a workspace that has moved, unless its new path has one."""
         source, target = self._paths.history_store(old), self._paths.history_store(new)
         if not source.exists() or target.exists():
             return
         async with self.using(old) as history:
             for series in await history.in_thread(history.store.series):
-                series.root = new if series.root == old else series.root
+                if series.root == old:
+                    series.root = new
                 series.workspace = new
                 await history.in_thread(history.store.save, series)
         if history.is_idle:

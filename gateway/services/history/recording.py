@@ -1,4 +1,4 @@
-"""Recording one grant's work as it happens: its checkpoints, its turns and what it reports."""
+"""The record of one grant's work as it happens: its checkpoints, turns and tool calls."""
 
 import math
 import time
@@ -22,13 +22,17 @@ from gateway.system.reasons import Reason
 MAX_TOOL_CALLS_IN_TURN = 2000
 MAX_WAITING_STEPS = 32  # Past it, turns that an agent claims are counted as one.
 MAX_SCREEN_CHARACTERS = 32_768
-_FINDING_OUT_SECONDS = 15  # So long a new daemon can take to see that a turn is over.
+_CATCH_UP_SECONDS = 15  # How long a new daemon can take to see that a turn is over.
 _MAX_LOGGED = 16  # Of a turn's tools, and of its paths.
 Step = Callable[[WorkspaceHistory], Awaitable[object]]
 
 
 class Recording:
-    """Each method returns at once. The steps that it asks for are then done in order."""
+    """The recorder of one live grant's series.
+
+    Each method returns at once. The steps that it asks for are then done in order, in the
+    background.
+    """
 
     def __init__(
         self,
@@ -48,21 +52,29 @@ class Recording:
         self.ready = self.caught_up  # Set when the checkpoint before its present work is taken.
         self._screen_rows: Sequence[str] | None = None
         self._was_late = False
-        self._restored_at, self._unseen_seconds = -math.inf, 0.0
-        self._waiting, self._calls_in_turn = 0, 0
+        self._restored_at = -math.inf
+        self._unseen_seconds = 0.0
+        self._waiting = 0  # The steps that are not done yet.
+        self._calls_in_turn = 0
         self._turn: Turn | None = None
         self._calls: list[ToolCall] = []  # Those that a waiting step will store.
         self._tools, self._paths = Counter[str](), dict[str, None]()
         self._warnings: list[str] = []
 
     def restored(self) -> None:
-        """Its work may have ended while no daemon ran, and someone else's followed."""
+        """Note that a new daemon has taken up this series.
+
+        The grant's work may have ended while no daemon ran, and someone else's may have followed.
+        """
         self._restored_at = trio.current_time()
         self._unseen_seconds = max(0.001, time.time() - self.series.changed_at)
 
-    def _then(self, step: Step, unless_it_fails: str) -> None:
+    def _enqueue(self, step: Step, failure_text: str) -> None:
+        """Run `step` after the earlier ones. If it fails, warn the user with `failure_text`."""
         earlier, done = self.caught_up, trio.Event()
-        self.caught_up, self._waiting, self._calls = done, self._waiting + 1, []
+        self.caught_up = done
+        self._waiting += 1
+        self._calls = []
 
         async def run() -> None:
             try:
@@ -70,7 +82,7 @@ class Recording:
                 async with self._using() as history:
                     await step(history)
             except Exception as error:
-                self._warn("checkpoint.failed", f"{unless_it_fails}: {explain(error)}")
+                self._warn("checkpoint.failed", f"{failure_text}: {explain(error)}")
                 if isinstance(explain(error), InternalError):
                     raise
             finally:
@@ -86,12 +98,12 @@ class Recording:
         self._warnings = [*self._warnings[-7:], told]
 
     def take_warnings(self) -> list[str]:
-        """Those since the last call, for a caller who can show them before the work begins."""
+        """The warnings since the last call, for a caller who can show them before work begins."""
         warnings, self._warnings = self._warnings, []
         return warnings
 
     @property
-    def _no_checkpoint(self) -> str:
+    def _no_checkpoint_text(self) -> str:
         return f"no checkpoint was taken, so what {self.series.name!r} does next cannot be undone"
 
     async def _checkpoint(
@@ -102,8 +114,9 @@ class Recording:
         begins_work: bool,
         unseen_seconds: float = 0,
     ) -> tuple[Checkpoint | None, Checkpoint | None]:
-        """The last one, and a new one that is not stored yet."""
-        series, ends = self.series, await history.ends_of(self.series)
+        """The series' last checkpoint, and a new one that is not stored yet."""
+        series = self.series
+        ends = await history.first_and_last(series)
         if not self._takes_checkpoints or not (ends or begins_work):
             return None, None
         snapshot = await history.snapshot(series)
@@ -112,8 +125,9 @@ class Recording:
             names = [f"{path.decode(errors='replace')} ({WHY_LEFT_OUT[why]})" for path, why in new]
             text = f"the checkpoint leaves out {listed(names, 4)}"
             self._warn("checkpoint.incomplete", text)
-        for problem in history.snapshots_of(series).problems if begins_work else ():
-            self._warn("checkpoint.incomplete", f"the checkpoint has the files, but {problem}")
+        if begins_work:
+            for problem in history.snapshots_of(series).problems:
+                self._warn("checkpoint.incomplete", f"the checkpoint has the files, but {problem}")
         checkpoint = new_checkpoint(series, reason, snapshot, begins_work=begins_work)
         checkpoint.unseen_seconds = unseen_seconds
         return ends[-1] if ends else None, checkpoint
@@ -129,7 +143,7 @@ class Recording:
         await history.in_thread(history.store.save, self.series, checkpoint, turn, calls or ())
 
     def saw(self, screen_rows: Sequence[str]) -> None:
-        """It is stored with the next step."""
+        """Note the text of the agent's terminal. It is stored with the next step."""
         self._screen_rows = screen_rows
 
     def screen(self) -> str:
@@ -140,7 +154,7 @@ class Recording:
         return self.series.screen
 
     def began_too_soon(self) -> None:
-        """The agent could not be kept waiting for `ready`."""
+        """Warn, once, that the agent began a turn because it could not wait for `ready`."""
         if not self._was_late:
             self._was_late = True
             self._warn(
@@ -150,7 +164,10 @@ class Recording:
             )
 
     def begin(self, *, continues: bool, after: trio.Event | None) -> None:
-        """`continues` is for an agent that is resumed, whose last series may still be ending."""
+        """Start the series with a checkpoint, once `after` is set.
+
+        `continues` is for an agent that is resumed, whose last series may still be ending.
+        """
         if after is not None:
             self.caught_up = after
 
@@ -165,20 +182,23 @@ class Recording:
             finally:
                 await self._save(history, checkpoint)
 
-        self._then(step, self._no_checkpoint)
+        self._enqueue(step, self._no_checkpoint_text)
         self.ready, self._was_late = self.caught_up, False
 
     def begin_turn(self) -> None:
-        """Unless one is under way."""
+        """Start a turn with a checkpoint, unless a turn is under way."""
         if self.in_turn:
             return
-        self.in_turn, self.was_prompted, self._calls_in_turn = True, False, 0
+        self.in_turn = True
+        self.was_prompted = False
+        self._calls_in_turn = 0
         self._restored_at = -math.inf
         started_at = time.time()
 
         async def step(history: WorkspaceHistory) -> None:
             series, checkpoint = self.series, None
-            series.turns, series.in_turn = series.turns + 1, True
+            series.turns += 1
+            series.in_turn = True
             self._turn = Turn(
                 number=series.turns, generation=series.generation, started_at=started_at
             )
@@ -187,11 +207,14 @@ class Recording:
             finally:
                 await self._save(history, checkpoint, self._turn)
 
-        self._then(step, self._no_checkpoint)
+        self._enqueue(step, self._no_checkpoint_text)
         self.ready, self._was_late = self.caught_up, False
 
     def prompted(self, prompt: str | None, *, is_new_turn: bool) -> None:
-        """The agent says that it has taken one. `is_new_turn` if it says so only once in a turn."""
+        """Record the prompt that the agent says it has taken.
+
+        `is_new_turn` is for an agent that says so only once in a turn.
+        """
         if is_new_turn and self.was_prompted:
             self.end_turn(None)
         self.begin_turn()
@@ -203,9 +226,10 @@ class Recording:
 
         if not self.was_prompted:
             self.was_prompted = True
-            self._then(step, "a prompt was not recorded")
+            self._enqueue(step, "a prompt was not recorded")
 
     def called(self, call: ToolCall) -> None:
+        """Record a tool call. Calls that come while a step is waiting are stored by that step."""
         self.begin_turn()
         self._calls_in_turn += 1
         if self._calls_in_turn > MAX_TOOL_CALLS_IN_TURN:
@@ -219,7 +243,7 @@ class Recording:
             await self._save(history, calls=calls)
 
         if not (calls := self._calls):
-            self._then(step, "a tool call was not recorded")
+            self._enqueue(step, "a tool call was not recorded")
             self._calls = calls = []
         calls.append(call)
 
@@ -230,22 +254,20 @@ class Recording:
         return self._turn
 
     def end_turn(self, outcome: str | None, *, is_last: bool = False) -> None:
-        """Unless none is under way."""
+        """End the turn with a checkpoint, unless no turn is under way."""
         if not self.in_turn or (self._waiting > MAX_WAITING_STEPS and not is_last):
             return
         calls, ended_at = self._calls_in_turn, time.time()
-        is_news = trio.current_time() > self._restored_at + _FINDING_OUT_SECONDS
-        unseen, self._restored_at = 0 if is_news else self._unseen_seconds, -math.inf
+        was_seen = trio.current_time() > self._restored_at + _CATCH_UP_SECONDS
+        unseen = 0 if was_seen else self._unseen_seconds
+        self._restored_at = -math.inf
         is_real = bool(outcome or calls or self.was_prompted)
         self.in_turn = self.was_prompted = False
 
         async def step(history: WorkspaceHistory) -> None:
-            series, turn, last, checkpoint = (
-                self.series,
-                await self._turn_under_way(history),
-                None,
-                None,
-            )
+            series = self.series
+            turn = await self._turn_under_way(history)
+            last, checkpoint = None, None
             try:
                 last, checkpoint = await self._checkpoint(
                     history, "end", begins_work=False, unseen_seconds=unseen
@@ -261,7 +283,9 @@ class Recording:
                         self._log_turn(turn)
                     await self._save(history, checkpoint, turn)
 
-        self._then(step, f"no checkpoint was taken at the end of the turn of {self.series.name!r}")
+        self._enqueue(
+            step, f"no checkpoint was taken at the end of the turn of {self.series.name!r}"
+        )
 
     async def _forget(self, history: WorkspaceHistory, turn: Turn, last: Checkpoint | None) -> None:
         self.series.turns -= 1
@@ -284,7 +308,7 @@ class Recording:
         self._paths.clear()
 
     def finish(self, *, was_unseen: bool) -> None:
-        """The grant has ended, and nothing of it runs."""
+        """Take the last checkpoint, once the grant has ended and nothing of it runs."""
         was_in_turn = self.in_turn
         self.end_turn("interrupted", is_last=True)
 
@@ -298,8 +322,8 @@ class Recording:
                         begins_work=False,
                         unseen_seconds=self._unseen_seconds if was_unseen else 0,
                     )
-                    is_news = checkpoint and last and not last.snapshot.is_like(checkpoint.snapshot)
-                    if last and not (is_news or last.begins_work or self.series.is_run):
+                    differs = checkpoint and last and not last.snapshot.is_like(checkpoint.snapshot)
+                    if last and not (differs or last.begins_work or self.series.is_run):
                         checkpoint = None
             except Refused as error:
                 if error.reason != Reason.ROOT_GONE:
@@ -308,4 +332,4 @@ class Recording:
                 self.series.is_finished = True
                 await self._save(history, checkpoint)
 
-        self._then(step, f"no checkpoint was taken at the end of {self.series.name!r}")
+        self._enqueue(step, f"no checkpoint was taken at the end of {self.series.name!r}")

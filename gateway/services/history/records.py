@@ -1,4 +1,7 @@
-"""What the store holds. A field may be added with a default. Else it needs a migration."""
+"""The records that a history's store holds.
+
+A field may be added with a default. Any other change needs a migration.
+"""
 
 from typing import Literal
 
@@ -12,9 +15,9 @@ Occasion = Literal["start", "turn", "end", "undo", "undone"]
 
 
 class Series(msgspec.Struct, kw_only=True):
-    """One grant, or an agent through all its resumes."""
+    """The work of one grant, or of an agent through all its resumes."""
 
-    key: str  # That of its first grant.
+    key: str  # The key of its first grant.
     workspace: str
     name: str
     root: str
@@ -49,6 +52,8 @@ class SavedGit(msgspec.Struct, frozen=True):
 
 
 class Snapshot(msgspec.Struct, frozen=True):
+    """The content of a root at one moment, as the ids of its tree and its Git state."""
+
     tree: bytes
     git: bytes | None  # None outside Git, or if Git could not read it.
     left_out: list[tuple[bytes, str]] = []  # The first few that are `SURPRISING`, with their kind.
@@ -59,6 +64,8 @@ class Snapshot(msgspec.Struct, frozen=True):
 
 
 class Checkpoint(msgspec.Struct, kw_only=True):
+    """A snapshot that is kept in a series, with when and why it was taken."""
+
     id: int = 0
     series: str
     generation: int
@@ -68,21 +75,23 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     snapshot: Snapshot
     begins_work: bool  # What changes until the next checkpoint is the grant's, or an undo's.
     unseen_seconds: float = 0  # For an end that no daemon saw: how long ago it may have been.
-    kept_refs: list[str] = []  # In the user's repository. They go with it.
+    kept_refs: list[str] = []  # In the user's repository. They are pruned with it.
 
 
 class Turn(msgspec.Struct, kw_only=True):
+    """One turn of an agent, from a prompt to its answer."""
+
     number: int
     generation: int
     started_at: float
     ended_at: float | None = None
     prompt: str | None = None
     outcome: str | None = None
-    tool_calls: int = 0  # Those past the limit too.
+    tool_calls: int = 0  # Counts the calls past the limit too.
 
 
 class ToolCall(msgspec.Struct, frozen=True):
-    """As an agent reported it, without the credentials that could be recognized."""
+    """A tool call as an agent reported it, without the credentials that could be recognized."""
 
     time: float
     tool: str
@@ -118,8 +127,10 @@ class Restore(msgspec.Struct, kw_only=True):
 
 
 class PendingUndo(msgspec.Struct):
-    before: Checkpoint  # The one that it took first.
+    """An undo that has begun, stored so that the next daemon can finish it."""
+
+    before: Checkpoint  # The checkpoint that the undo took first.
     target: Snapshot
     steps: Restore
-    was_at_work: bool  # Whether the grant was, and so is again afterwards.
-    staging_name: str  # Of each file while it is being written.
+    was_at_work: bool  # Whether the grant was at work, and so is again afterwards.
+    staging_name: str  # The name that each file has while it is being written.

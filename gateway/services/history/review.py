@@ -1,4 +1,4 @@
-"""The owner's questions about a workspace's history: the list, a diff, and an agent's log."""
+"""The answers to the owner's questions about a history: the list, a diff, and an agent's log."""
 
 import os
 from collections import defaultdict
@@ -29,6 +29,8 @@ def no_checkpoints(name: str) -> NotFound:
 
 
 class Review:
+    """The read-only queries on one workspace's history."""
+
     def __init__(self, history: WorkspaceHistory, policy: PathPolicy) -> None:
         self._history, self._store, self._policy = history, history.store, policy
 
@@ -36,13 +38,15 @@ class Review:
         return Comparer(self._history, self._policy, series)
 
     async def checkpoints(self, all_series: list[Series]) -> list[views.CheckpointInfo]:
-        by_key, earlier = {series.key: series for series in all_series}, dict[str, Checkpoint]()
+        by_key = {series.key: series for series in all_series}
+        earlier: dict[str, Checkpoint] = {}
         pairs = []
         for checkpoint in await self._history.in_thread(self._store.checkpoints):
             if checkpoint.series in by_key and checkpoint.reason != "undone":
                 pairs.append((earlier.get(checkpoint.series, checkpoint), checkpoint))
             earlier[checkpoint.series] = checkpoint
-        if not (pairs := pairs[-MAX_LISTED:]):
+        pairs = pairs[-MAX_LISTED:]
+        if not pairs:
             return []
         comparer = self._comparer(all_series[0])
         changed = [await comparer.files(old.snapshot, new.snapshot) for old, new in pairs]
@@ -69,7 +73,10 @@ class Review:
         ]
 
     async def _latest(self, series: Series, last: Checkpoint) -> tuple[Snapshot, int | None]:
-        """Once a grant has ended, later changes are not its own."""
+        """The series' latest snapshot, and its checkpoint's id if it has one.
+
+        That is the root as it is now, until the grant ends. Later changes are not the grant's own.
+        """
         if os.path.isdir(series.root) and not series.is_finished:
             return await self._history.snapshot(series), None
         return last.snapshot, last.id
@@ -77,8 +84,9 @@ class Review:
     async def _span(
         self, series: Series, turn: int | None
     ) -> tuple[Checkpoint, Snapshot, int | None]:
+        """The first checkpoint of a turn or a series, and its last snapshot and that one's id."""
         if turn is None:
-            ends = await self._history.ends_of(series)
+            ends = await self._history.first_and_last(series)
             if not ends or (series.is_finished and ends[0].id == ends[1].id):
                 raise no_checkpoints(series.name)
             return ends[0], *await self._latest(series, ends[1])
@@ -94,9 +102,14 @@ class Review:
     async def diff(
         self, series: Series, turn: int | None, paths: Sequence[str], patch: str | None
     ) -> views.Diff:
-        """`patch` is `text`, or `binary` for one that has binary files too."""
-        (first, last, until), comparer = await self._span(series, turn), self._comparer(series)
-        changes, text = await comparer.changes(first.snapshot, last, paths), None
+        """The changes of a turn or the whole series. `patch` is `text`, `binary` or None.
+
+        A `binary` patch has binary files too.
+        """
+        first, last, until = await self._span(series, turn)
+        comparer = self._comparer(series)
+        changes = await comparer.changes(first.snapshot, last, paths)
+        text = None
         if patch:
             files = await comparer.files(first.snapshot, last, paths)
             flagged = {noted.path for noted in changes.flagged}
@@ -108,7 +121,8 @@ class Review:
         )
 
     async def summary(self, series: Series) -> views.Summary:
-        (first, last, _), comparer = await self._span(series, None), self._comparer(series)
+        first, last, _ = await self._span(series, None)
+        comparer = self._comparer(series)
         if first.reason != "start":
             raise no_checkpoints(series.name)
         files = await comparer.files(first.snapshot, last)
@@ -130,7 +144,8 @@ class Review:
         }
         turns = []
         for turn in (await in_thread(self._store.turns, series.key))[-MAX_LOGGED_TURNS:]:
-            (first, following), observed = spans.get(turn.number, (None, None)), None
+            first, following = spans.get(turn.number, (None, None))
+            observed = None
             if first:
                 last = following.snapshot if following else (await self._latest(series, first))[0]
                 observed = await comparer.changes(first.snapshot, last)

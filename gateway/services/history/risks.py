@@ -46,7 +46,7 @@ _RISKS = {
 
 
 def flag(policy: PathPolicy, paths: Iterable[str]) -> list[Noted]:
-    """It blocks for a long list."""
+    """The `paths` that could run on the host, each with the reason. It blocks for a long list."""
     kinds = [
         (compiled(tuple(f"**/{name}" for name in names.split()), ignore_case=True), why)
         for why, names in _RISKS.items()

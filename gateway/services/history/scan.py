@@ -1,4 +1,4 @@
-"""Reading a root's files into the store, in a worker thread. No symlink is followed.
+"""The scan that reads a root's files into the store, in a worker thread. It follows no symlink.
 
 A scan has two passes. The first only compares each known folder's inodes, sizes and times with the
 last scan's, while Git is still being asked what it ignores. The second reads what has changed.
@@ -26,7 +26,14 @@ from gateway.core.policy import PathPolicy
 from gateway.core.workspaces import Root
 from gateway.services.history import trees
 from gateway.services.history.records import ScannedFolder
-from gateway.services.history.store import ROW_BYTES, Chunk, KnownFiles, ScannedFolders, Store, pack
+from gateway.services.history.store import (
+    ROW_BYTES,
+    Chunk,
+    KnownFiles,
+    ScannedFolders,
+    Store,
+    pack_chunks,
+)
 from gateway.services.history.trees import SURPRISING, Entry, Folder, Trees, object_id
 from gateway.system import directories
 from gateway.system.reasons import Reason
@@ -43,7 +50,7 @@ _signature = attrgetter("st_ino", "st_mode", "st_size", "st_mtime_ns", "st_ctime
 _encode = msgspec.msgpack.encode
 
 
-class Choices(NamedTuple):
+class SaveOptions(NamedTuple):
     """What decides which files are saved, beyond the policy."""
 
     ignored: Iterable[str]
@@ -76,7 +83,7 @@ class Scan:
         return bool(self._known) and len(self._unchanged) == len(self._known)
 
     def compare_times(self) -> None:
-        """The first pass."""
+        """The first pass: find the known folders in which nothing has changed."""
         for path in sorted(self._known):
             trio.from_thread.check_cancelled()
             if not (times := self._known[path].times):
@@ -100,12 +107,12 @@ class Scan:
         signatures = _encode(list(map(_signature, statuses)))
         return object_id(self._salt + os.fsencode("/".join(names)) + signatures)
 
-    def save(self, choices: Choices) -> bytes:
-        """The second pass. Returns the tree's id."""
-        self._choices, self._room = choices, choices.room
+    def save(self, options: SaveOptions) -> bytes:
+        """The second pass: store what has changed. Returns the tree's id."""
+        self._options, self._room = options, options.room
         self._trees, self._asked = Trees(self._store.load), set(self.repositories)
         self._ignored: defaultdict[bytes, set[bytes]] = defaultdict(set)
-        self._note_ignored(choices.ignored)
+        self._note_ignored(options.ignored)
         self._done: dict[bytes, bytes] = {}
         self._objects: dict[bytes, bytes] = {}
         self._folders: ScannedFolders = {}
@@ -125,16 +132,19 @@ class Scan:
             self._ignored[folder].add(name)
 
     def _saved_earlier(self, path: bytes) -> set[bytes]:
-        """The names in a folder."""
-        entries = (self._trees.entry(tree, path) for tree in self._choices.earlier)
+        """The names in the folder `path` that one of the earlier trees has saved."""
+        entries = (self._trees.entry(tree, path) for tree in self._options.earlier)
         folders = (self._trees.folder(e.id) for e in entries if e and e.kind == "folder")
         return {name for folder in folders for name, entry in folder.items() if entry.is_saved}
 
     def _folder(self, path: bytes, *, only_earlier: bool) -> bytes:
-        """`only_earlier` is for one that is ignored now."""
+        """Scan a folder, and return its tree's id.
+
+        `only_earlier` is for a folder that is ignored now: only what was saved earlier is saved.
+        """
         if path not in self._done:
             trio.from_thread.check_cancelled()
-            scanned = None if only_earlier else self._as_known(path)
+            scanned = None if only_earlier else self._reuse_known(path)
             scanned = scanned or self._read_folder(path, only_earlier=only_earlier)
             self._done[path] = scanned.tree
             self.left_out += [(_join(path, name), why) for name, why in scanned.left_out.items()]
@@ -154,12 +164,14 @@ class Scan:
         spared = ignored & self._saved_earlier(path)
         return ignored - spared, spared, object_id(_encode([sorted(ignored), sorted(spared)]))
 
-    def _as_known(self, path: bytes) -> ScannedFolder | None:
+    def _reuse_known(self, path: bytes) -> ScannedFolder | None:
+        """The last scan's record of a folder, if it still holds."""
         if path not in self._unchanged:
             return None
-        known, (_, spared, digest) = self._known[path], self._ignored_in(path)
+        known = self._known[path]
+        _, spared, digest = self._ignored_in(path)
         if known.ignored != digest or any(
-            (_join(path, name) in self._choices.tracked()) != was_tracked
+            (_join(path, name) in self._options.tracked()) != was_tracked
             for name, was_tracked in known.secrets.items()
         ):
             return None
@@ -177,13 +189,15 @@ class Scan:
         try:
             return Entry("folder", mode, self._folder(path, only_earlier=only_earlier))
         except OSError as error:
-            return _unless_gone(error)
+            return _entry_for_error(error)
 
     def _read_folder(self, path: bytes, *, only_earlier: bool) -> ScannedFolder:
         fd = self._open(path)
         try:
-            looked_at, statuses = time.time_ns(), {}
-            self._require_few_enough(len(listed := os.listdir(fd)))
+            looked_at = time.time_ns()
+            listed = os.listdir(fd)
+            self._require_few_enough(len(listed))
+            statuses = {}
             for listed_name in listed:
                 with suppress(FileNotFoundError):
                     statuses[listed_name] = os.lstat(listed_name, dir_fd=fd)
@@ -195,7 +209,7 @@ class Scan:
                 spared = self._saved_earlier(path)
                 ignored = set(map(os.fsencode, statuses)) - spared
             known = self._store.known_files(self._key, path) if path in self._known else {}
-            found = _Found(path, fd, known, looked_at)
+            found = _OpenFolder(path, fd, known, looked_at)
             for name, status in statuses.items():
                 self._read_entry(found, name, status, ignored)
         finally:
@@ -222,10 +236,10 @@ class Scan:
     def _ask_about(self, repository: str) -> None:
         if repository not in self._asked and len(self._asked) < MAX_REPOSITORIES:
             self._asked.add(repository)
-            self._note_ignored(self._choices.ignored_in(repository))
+            self._note_ignored(self._options.ignored_in(repository))
 
     def _read_entry(
-        self, found: "_Found", listed_name: str, status: os.stat_result, ignored: set[bytes]
+        self, found: "_OpenFolder", listed_name: str, status: os.stat_result, ignored: set[bytes]
     ) -> None:
         name, mode = os.fsencode(listed_name), status.st_mode
         entry: Entry | None = None
@@ -249,10 +263,10 @@ class Scan:
         if entry:
             found.entries[name] = entry
 
-    def _file(self, found: "_Found", name: bytes, status: os.stat_result) -> Entry | None:
+    def _file(self, found: "_OpenFolder", name: bytes, status: os.stat_result) -> Entry | None:
         is_link, path = stat.S_ISLNK(status.st_mode), _join(found.path, name)
         if not is_link and self._is_secret(path):
-            found.secrets[name] = path in self._choices.tracked()
+            found.secrets[name] = path in self._options.tracked()
             if not found.secrets[name]:
                 return Entry("secret", id=trees.identity(status))
         if status.st_size > self._max_file_bytes:
@@ -264,7 +278,7 @@ class Scan:
             try:
                 content = _content(found.fd, name, status)
             except OSError as error:
-                return _unless_gone(error)
+                return _entry_for_error(error)
             id = self._add(content)
         return Entry("link", 0, id) if is_link else Entry("file", stat.S_IMODE(status.st_mode), id)
 
@@ -279,13 +293,14 @@ class Scan:
         return size <= self._room
 
     def _always_fits(self, path: bytes) -> bool:
-        """What an undo is about to replace must be saved first, however full the store is."""
-        earlier = self._choices.earlier if self._choices.earlier_always_fit else ()
+        """Whether an undo is about to replace `path`. Then it is saved even in a full store."""
+        earlier = self._options.earlier if self._options.earlier_always_fit else ()
         entries = (self._trees.entry(tree, path) for tree in earlier)
         return any(entry and entry.is_saved for entry in entries)
 
     def _add(self, content: bytes) -> bytes:
-        self._objects[id := object_id(content)] = content
+        id = object_id(content)
+        self._objects[id] = content
         self._waiting_bytes += len(content) + ROW_BYTES
         if self._waiting_bytes > _BATCH_BYTES:
             self._flush()
@@ -294,13 +309,16 @@ class Scan:
     def _flush(self) -> None:
         trio.from_thread.check_cancelled()
         self._wait_until_stored()
-        packing = self._packer.submit(pack, self._store.lacking(self._objects))
+        packing = self._packer.submit(pack_chunks, self._store.lacking(self._objects))
         self._storing = packing, self._folders
         self._objects, self._folders = {}, {}
         self._storing_bytes, self._waiting_bytes = self._waiting_bytes, 0
 
     def _wait_until_stored(self) -> None:
-        """Folders go in with or after their objects, so a scan that is cut short is not in vain."""
+        """Store the batch that is being compressed.
+
+        Folders go in with or after their objects, so a scan that is cut short is not in vain.
+        """
         if self._storing:
             packed, folders = self._storing[0].result(), self._storing[1]
             self._store.add_scanned(self._key, packed, folders)
@@ -309,7 +327,7 @@ class Scan:
 
 
 @dataclass
-class _Found:
+class _OpenFolder:
     """A folder, while it is being read."""
 
     path: bytes
@@ -338,8 +356,12 @@ def _content(folder: int, name: bytes, status: os.stat_result) -> bytes:
         os.close(fd)
 
 
-def _unless_gone(error: OSError) -> Entry | None:
-    """A fault of the daemon's own, such as having no descriptor, must not pass for either."""
+def _entry_for_error(error: OSError) -> Entry | None:
+    """The entry for what could not be read: `unreadable`, or None if it has gone.
+
+    Other errors are raised. A fault of the daemon's own, such as having no descriptor, must not
+    pass for either.
+    """
     if error.errno in (errno.EACCES, errno.EPERM):
         return Entry("unreadable")
     if error.errno in (*_HAS_GONE, errno.EISDIR):

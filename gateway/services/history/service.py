@@ -39,7 +39,11 @@ SUMMARY_SECONDS = 5
 
 
 class History(Follower):
-    """Recording takes a grant, since it is the daemon's own doing. Asking takes the owner."""
+    """The service that records what grants do, and shows or undoes that for the owner.
+
+    The methods that record take a `Grant`, since recording is the daemon's own doing. Those that
+    answer questions take the owner's `Authority`.
+    """
 
     def __init__(
         self, paths: Paths, log: AuditLog, histories: Histories, notices: Notices, tasks: Tasks
@@ -63,7 +67,7 @@ class History(Follower):
     def recording_of(
         self, grant: Grant, *, is_run: bool = False, continues: bool = False
     ) -> Recording | None:
-        """It begins, with a checkpoint, when first asked for.
+        """The grant's recording, which begins with a checkpoint when it is first asked for.
 
         None once the grant has ended, and for the owner, whose doings are not an agent's work.
         """
@@ -105,22 +109,22 @@ class History(Follower):
 
     async def before_write(self, grant: Grant) -> None:
         recording = self.recording_of(grant)
-        if recording and not recording.ready.is_set():  # Any wait costs a turn of the event loop.
+        if recording and not recording.ready.is_set():  # Any wait costs a pass of the event loop.
             await recording.ready.wait()
 
     async def caught_up(self, grant: Grant) -> None:
-        """Until the checkpoints that its last turn or its end asked for have been taken."""
+        """Wait until the checkpoints that the grant's last turn or end asked for are taken."""
         if recording := self._live.get(grant):
             await recording.caught_up.wait()
 
     async def ends_recorded(self, root: str | None) -> None:
-        """The same for all grants that have ended, in one root or in any."""
+        """Wait for the last checkpoints of all grants that have ended, in one root or in any."""
         for recording in list(self._finishing):
             if root in (None, recording.series.root):
                 await recording.caught_up.wait()
 
     async def release(self, grant: Grant) -> None:
-        """In the background: how long it takes is up to the agent that filled the root."""
+        """Finish the recording in the background, since an agent may have made the root large."""
         if recording := self._live.pop(grant, None):
             self._finish(recording, was_unseen=False)
 
@@ -136,10 +140,13 @@ class History(Follower):
     # The owner's questions
 
     @asynccontextmanager
-    async def _asking(
+    async def _owners_series(
         self, owner: Authority, name: str | None
     ) -> AsyncIterator[tuple[WorkspaceHistory, list[Series]]]:
-        """With the series of that name or of all names, oldest first, and none of them behind."""
+        """The owner's history and its series of that name, or of all names, oldest first.
+
+        It waits until their recordings have caught up.
+        """
         owner.require_owner("looking at checkpoints")
         workspace = owner.grant.workspace.path
         for recording in (*self._live.values(), *self._finishing):
@@ -155,18 +162,18 @@ class History(Follower):
             yield history, found
 
     async def checkpoints(self, owner: Authority, name: str | None) -> list[views.CheckpointInfo]:
-        async with self._asking(owner, name) as (history, found):
+        async with self._owners_series(owner, name) as (history, found):
             return await Review(history, owner.policy).checkpoints(found)
 
     async def diff(
         self, owner: Authority, name: str, turn: int | None, paths: Sequence[str], patch: str | None
     ) -> views.Diff:
-        async with self._asking(owner, name) as (history, (*_, series)):
+        async with self._owners_series(owner, name) as (history, (*_, series)):
             chosen = _relative(paths, series.root, owner.root.path)
             return await Review(history, owner.policy).diff(series, turn, chosen, patch)
 
     async def agent_log(self, owner: Authority, name: str) -> views.AgentLog:
-        async with self._asking(owner, name) as (history, (*_, series)):
+        async with self._owners_series(owner, name) as (history, (*_, series)):
             log = await Review(history, owner.policy).agent_log(series)
         for recording in self._live.values():
             if recording.series.key == series.key:
@@ -176,22 +183,22 @@ class History(Follower):
     async def started_at(self, owner: Authority, name: str) -> float:
         """When that name's latest work began, across resumes. 0 if no record of it can be read."""
         with suppress(NotFound, HostError, sqlite3.Error):
-            async with self._asking(owner, name) as (_, (*_, series)):
+            async with self._owners_series(owner, name) as (_, (*_, series)):
                 return series.started_at
         return 0
 
     async def summaries(
         self, owner: Authority, folders: Mapping[str, str]
     ) -> dict[str, views.Summary]:
-        """What each name has changed since it started in the root that has this folder.
+        """What each name has changed since it started, in the root that holds its folder.
 
-        One that cannot be told in time is missing.
+        A summary that cannot be made in time is missing.
         """
         found = {}
 
         async def summarize(name: str) -> None:
             with suppress(GatewayError, HostError, OSError, sqlite3.DatabaseError):
-                async with self._asking(owner, name) as (history, known):
+                async with self._owners_series(owner, name) as (history, known):
                     for series in [s for s in known if is_within(folders[name], s.root)][-1:]:
                         found[name] = await Review(history, owner.policy).summary(series)
 
@@ -209,10 +216,10 @@ class History(Follower):
         dry_run: bool,
         confirmed: str | None,
     ) -> views.Undo:
-        """Once begun, it goes on to its end even if the caller leaves."""
+        """Go back to a checkpoint. Once begun, it goes on to its end even if the caller leaves."""
 
         async def undo() -> views.Undo:
-            async with self._asking(owner, name) as (history, found):
+            async with self._owners_series(owner, name) as (history, found):
                 series = found[-1]
                 paths = _relative(wanted.paths, series.root, owner.root.path)
                 done = await Undoer(history, series).run(
@@ -247,10 +254,10 @@ class History(Follower):
                 )
 
     @asynccontextmanager
-    async def _looking_at(
+    async def _current_snapshot(
         self, owner: Authority, name: str, root: str
     ) -> AsyncIterator[tuple[WorkspaceHistory, Series, Snapshot]]:
-        """A worktree as it is now, whatever its agent's profile says of checkpoints."""
+        """A snapshot of a worktree as it is now, whatever the profile says of checkpoints."""
         owner.require_owner("taking a checkpoint")
         await self.ends_recorded(root)
         workspace = owner.grant.workspace.path
@@ -262,7 +269,7 @@ class History(Follower):
                 series.is_finished = True
             if os.path.isdir(root):
                 snapshot = await history.snapshot(series)
-            elif ends := await history.ends_of(series):
+            elif ends := await history.first_and_last(series):
                 snapshot = ends[-1].snapshot
             else:
                 nothing = await history.in_thread(history.store.add, trees.encode({}))
@@ -271,14 +278,17 @@ class History(Follower):
 
     async def would_be_lost(self, owner: Authority, name: str, root: str) -> list[views.Noted]:
         """The files that a last checkpoint could not hold, although they are not ignored."""
-        async with self._looking_at(owner, name, root) as (_, _, snapshot):
+        async with self._current_snapshot(owner, name, root) as (_, _, snapshot):
             return left_out_of(snapshot)
 
     async def last_checkpoint(
         self, owner: Authority, name: str, root: str, commits: set[str]
     ) -> tuple[int, list[str]]:
-        """Before a worktree is removed. Returns its id, and the refs that keep the commits."""
-        async with self._looking_at(owner, name, root) as (history, series, snapshot):
+        """Take a checkpoint of a worktree that is about to be removed.
+
+        Returns its id, and the refs that keep the `commits`.
+        """
+        async with self._current_snapshot(owner, name, root) as (history, series, snapshot):
             checkpoint = new_checkpoint(series, "end", snapshot, begins_work=False)
             await history.in_thread(history.store.save, series, checkpoint)
             await history.keep_commits(series, checkpoint, commits)
@@ -302,7 +312,8 @@ class History(Follower):
                 series = next(series for series in known if series.key == undo.before.series)
                 await self._tasks.start("finishing an undo", self._finish_undo, series, undo)
             for series in await history.in_thread(partial(history.store.series, unfinished=True)):
-                recording = self._recording(series, grant := registry.by_key(series.grant_key))
+                grant = registry.by_key(series.grant_key)
+                recording = self._recording(series, grant)
                 recording.restored()
                 if grant:
                     self._live[grant] = recording
@@ -313,19 +324,20 @@ class History(Follower):
         self, series: Series, undo: PendingUndo, started: Callable[[None], None]
     ) -> None:
         async with self._using(series.workspace) as history:
-            undoing = Undoer(history, series)
-            async with undoing.snapshots.lock:
+            undoer = Undoer(history, series)
+            async with undoer.snapshots.lock:
                 started(None)
-                failed = [f"{item.name} ({item.detail})" for item in await undoing.carry_out(undo)]
+                failed = [f"{item.name} ({item.detail})" for item in await undoer.carry_out(undo)]
         text = f"an undo of {series.name!r} was cut short, and has been finished"
-        text += f", except for {listed(failed)}" if failed else ""
+        if failed:
+            text += f", except for {listed(failed)}"
         self._notices.report(Place(series.workspace, series.root), "checkpoint.recovered", text)
 
     def prune_now(self) -> None:
         self._histories.prune_now()
 
     async def carry_over(self, old: str, new: str) -> None:
-        """For a workspace that has moved, and whose grants have ended."""
+        """Move the history of a workspace that has moved, and whose grants have ended."""
         await self.ends_recorded(None)
         await self._histories.carry_over(old, new)
 
@@ -344,7 +356,10 @@ def _new_series(key: str, workspace: str, name: str, root: str, generation: int)
 
 
 def _relative(paths: Sequence[str], *roots: str) -> list[str]:
-    """A path in the caller's checkout stands for the same path in the grant's worktree."""
+    """Each path relative to the first of the `roots` that holds it.
+
+    A path in the caller's checkout stands for the same path in the grant's worktree.
+    """
     chosen = []
     for path in paths:
         root = next((root for root in roots if is_within(path, root)), None)

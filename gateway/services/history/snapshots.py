@@ -1,4 +1,4 @@
-"""Taking the snapshots of one root: its files and its Git state, side by side."""
+"""The snapshots of one root, whose files and Git state are read concurrently."""
 
 import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -14,7 +14,7 @@ from gateway.core.settings import Settings
 from gateway.core.tasks import together
 from gateway.core.workspaces import Root
 from gateway.services.history.records import SavedGit, Snapshot
-from gateway.services.history.scan import Choices, Scan
+from gateway.services.history.scan import SaveOptions, Scan
 from gateway.services.history.store import Store
 from gateway.services.repo import index_rows
 from gateway.services.repo.ignored_files import IgnoredFiles
@@ -41,7 +41,10 @@ class _FromGit(NamedTuple):
 
 
 class Snapshots:
-    """Those of one root. Whoever takes one, or changes the root by it, holds `lock`."""
+    """The taker of one root's snapshots.
+
+    Whoever takes a snapshot, or changes the root back to one, holds `lock`.
+    """
 
     def __init__(
         self,
@@ -55,8 +58,8 @@ class Snapshots:
         self._workspace, self.root = workspace, root
         self.lock = trio.StrictFIFOLock()
         self.begun = 0
-        self.scan: Scan | None = None  # The one under way.
-        self.problems: list[str] = []  # What the last one lacks, in words.
+        self.scan: Scan | None = None  # The scan under way.
+        self.problems: list[str] = []  # What the last snapshot lacks, in words.
         self._own_thread = trio.CapacityLimiter(2)  # A large root holds up no other.
         self._last: tuple[int, Sequence[bytes], Snapshot] | None = None
         self._git = _FromGit()
@@ -72,9 +75,10 @@ class Snapshots:
     async def take(
         self, earlier: Sequence[Snapshot], *, after: int | None = None, for_undo: bool = False
     ) -> Snapshot:
-        """What the `earlier` ones have is saved even if it is ignored now.
+        """Take a snapshot. What the `earlier` ones have is saved even if it is ignored now.
 
-        Those who ask at the same time share one, if they give `begun` as it was then.
+        Callers that ask at the same time share one, if each passes as `after` the value that
+        `begun` had when it asked.
         """
         trees = sorted({snapshot.tree for snapshot in earlier})
         if after is not None and self._last and self._last[0] > after and self._last[1] == trees:
@@ -94,8 +98,11 @@ class Snapshots:
         return snapshot
 
     async def _take(self, scan: Scan, earlier: list[bytes], *, for_undo: bool) -> Snapshot:
-        states, ignoring = await self._repositories.for_checkpoints(self._workspace, self.root)
-        git, state, compared, tree = self._git, None, trio.Event(), b""
+        states, ignored_files = await self._repositories.for_checkpoints(self._workspace, self.root)
+        git = self._git
+        state: State | None = None
+        compared = trio.Event()
+        tree = b""
         self.problems = []
         self._git = git._replace(times=None)  # In case this one is cut short.
 
@@ -104,14 +111,14 @@ class Snapshots:
             compared.set()
 
         async def ask_git() -> None:
-            """Unless a small root soon turns out to be as it was."""
+            """Ask Git for its state, unless a small root soon turns out to be unchanged."""
             nonlocal git, state
-            times = await self._git_times(states, ignoring)
+            times = await self._git_times(states, ignored_files)
             with trio.move_on_after(_QUICK_PASS_SECONDS):
                 await compared.wait()
             is_same = compared.is_set() and scan.is_unchanged and not scan.repositories
             if not (is_same and times is not None and times == git.times):
-                git, state = await self._ask_git(states, ignoring, scan.repositories, times)
+                git, state = await self._ask_git(states, ignored_files, scan.repositories, times)
 
         @cache
         def tracked() -> set[bytes]:
@@ -124,14 +131,21 @@ class Snapshots:
             return {path.removeprefix(start) for path in paths if path.startswith(start)}
 
         def ignored_in(repository: str) -> Iterable[str]:
-            return trio.from_thread.run(self._ignored, ignoring, [repository])
+            return trio.from_thread.run(self._ignored, ignored_files, [repository])
 
         async def save_files() -> None:
             nonlocal tree
             limit = self._settings.config.checkpoints.max_store_mb << 20
             room = limit - await self.in_thread(self._store.size)
-            choices = Choices(git.ignored, ignored_in, tracked, earlier, room, for_undo)
-            tree = await self.in_thread(scan.save, choices)
+            options = SaveOptions(
+                ignored=git.ignored,
+                ignored_in=ignored_in,
+                tracked=tracked,
+                earlier=earlier,
+                room=room,
+                earlier_always_fit=for_undo,
+            )
+            tree = await self.in_thread(scan.save, options)
 
         async def save_git() -> None:
             nonlocal git
@@ -144,36 +158,44 @@ class Snapshots:
         left_out = sorted(scan.left_out)
         return Snapshot(tree, git.id, left_out[:MAX_NAMED], len(left_out))
 
-    async def _git_times(self, states: States | None, ignoring: IgnoredFiles) -> object:
+    async def _git_times(self, states: States | None, ignored_files: IgnoredFiles) -> object:
         times = await self.in_thread(states.file_times) if states else []
-        rules = await self._or_else(ignoring.users_rules, b"", "")
+        rules = await self._ask_or_default(ignored_files.users_rules, b"", "")
         return None if times is None else (times, rules)
 
     async def _ask_git(
-        self, states: States | None, ignoring: IgnoredFiles, nested: list[str], times: object
+        self, states: States | None, ignored_files: IgnoredFiles, nested: list[str], times: object
     ) -> tuple[_FromGit, State | None]:
-        before, ignored, state = self._git, set[str](), None
+        before = self._git
+        ignored: set[str] = set()
+        state: State | None = None
         version = states.index_version() if states else ""
 
         async def list_ignored() -> None:
-            ignored.update(await self._ignored(ignoring, ["", *nested]))
+            ignored.update(await self._ignored(ignored_files, ["", *nested]))
 
         async def read_state() -> None:
             nonlocal state
             if states:
                 is_new = not before.saved or version != before.index_version
                 read = partial(states.read, with_index=is_new)
-                state = await self._or_else(read, None, "the branch and the index are not in it")
+                state = await self._ask_or_default(
+                    read, None, "the branch and the index are not in it"
+                )
 
         await together(list_ignored, read_state)
-        return _FromGit(times, version, ignored, before.saved if state else None), state
+        saved = before.saved if state else None
+        return _FromGit(times=times, index_version=version, ignored=ignored, saved=saved), state
 
-    async def _ignored(self, ignoring: IgnoredFiles, repositories: list[str]) -> set[str]:
-        ask = partial(ignoring.ignored, repositories)
-        return await self._or_else(ask, set[str](), "ignored files are in it too")
+    async def _ignored(self, ignored_files: IgnoredFiles, repositories: list[str]) -> set[str]:
+        ask = partial(ignored_files.ignored, repositories)
+        return await self._ask_or_default(ask, set[str](), "ignored files are in it too")
 
-    async def _or_else(self, ask: Callable[[], Awaitable[T]], otherwise: T, lack: str) -> T:
-        """The files are worth saving even when Git cannot help."""
+    async def _ask_or_default(self, ask: Callable[[], Awaitable[T]], default: T, lack: str) -> T:
+        """Git's answer, or else `default`: the files are worth saving even when Git cannot help.
+
+        `lack` says what the snapshot then lacks, for `problems`.
+        """
         why = f"Git did not answer in {GIT_SECONDS} s"
         with trio.move_on_after(GIT_SECONDS):
             try:
@@ -182,7 +204,7 @@ class Snapshots:
                 why = str(error)
         if lack and os.path.lexists(f"{self.root}/.git"):
             self.problems.append(f"{lack}: {why}")
-        return otherwise
+        return default
 
     async def _save_git(self, states: States, state: State, git: _FromGit) -> _FromGit:
         before, commit = git.saved, commit_of(state.head, state.branches)
@@ -195,10 +217,16 @@ class Snapshots:
         if not before or (before.commit, before.index) != (commit, index):
             known = before.commit if before and len(packs) < MAX_PACKS else None
             packs = packs if len(packs) < MAX_PACKS else []
-            pack = await self._or_else(partial(states.pack, commit, known), None, "")
+            pack = await self._ask_or_default(partial(states.pack, commit, known), None, "")
             limit = self._settings.config.checkpoints.max_store_mb << 20
             if pack and len(pack) < (limit - await self.in_thread(self._store.size)) // 2:
                 packs = list(dict.fromkeys([*packs, await self.in_thread(self._store.add, pack)]))
-        saved = SavedGit(state.head, state.branches, state.operations, index, packs)
+        saved = SavedGit(
+            head=state.head,
+            branches=state.branches,
+            operations=state.operations,
+            index=index,
+            packs=packs,
+        )
         id = await self.in_thread(self._store.add, msgspec.msgpack.encode(saved))
         return git._replace(saved=saved, id=id)

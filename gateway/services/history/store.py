@@ -1,4 +1,7 @@
-"""A workspace's history on disk: one SQLite file. Every method blocks."""
+"""A workspace's history on disk: one SQLite file, with its objects in compressed chunks.
+
+Every method blocks.
+"""
 
 import sqlite3
 import zlib
@@ -62,13 +65,7 @@ CHUNK_BYTES = 128 << 10
 ROW_BYTES = 80  # What an object takes in the store beyond its content.
 
 
-# Compressing objects for the store. Small ones share a chunk.
-#
-# One at a time they would take twice as long and half as much room again, and each would hand
-# Python's lock from one thread to another.
-
-
-class Placed(NamedTuple):
+class ChunkEntry(NamedTuple):
     """Where an object is in its chunk."""
 
     id: bytes
@@ -78,12 +75,18 @@ class Placed(NamedTuple):
 
 
 class Chunk(NamedTuple):
+    """Some objects that are compressed together."""
+
     compressed: bytes
-    objects: list[Placed]
+    objects: list[ChunkEntry]
 
 
-def pack(contents: Mapping[bytes, bytes]) -> list[Chunk]:
-    """`contents` are by id."""
+def pack_chunks(contents: Mapping[bytes, bytes]) -> list[Chunk]:
+    """Compress objects, given by id, for the store. Small ones share a chunk.
+
+    One at a time they would take twice as long and half as much room again, and each would hand
+    Python's lock from one thread to another.
+    """
     groups: list[list[bytes]] = []
     room = 0
     for id, content in contents.items():
@@ -92,23 +95,23 @@ def pack(contents: Mapping[bytes, bytes]) -> list[Chunk]:
             room = CHUNK_BYTES
         groups[-1].append(id)
         room -= len(content)
-    return [_chunk(ids, contents) for ids in groups]
+    return [_make_chunk(ids, contents) for ids in groups]
 
 
-def _chunk(ids: list[bytes], contents: Mapping[bytes, bytes]) -> Chunk:
+def _make_chunk(ids: list[bytes], contents: Mapping[bytes, bytes]) -> Chunk:
     whole = b"".join([contents[id] for id in ids])
-    compressed, placed, start = zlib.compress(whole, 1), [], 0
+    compressed = zlib.compress(whole, 1)
+    placed, start = [], 0
     for id in ids:
         size = len(contents[id])
-        placed.append(
-            Placed(id, start, size, size * len(compressed) // (len(whole) or 1) + ROW_BYTES)
-        )
+        stored_size = size * len(compressed) // (len(whole) or 1) + ROW_BYTES
+        placed.append(ChunkEntry(id, start, size, stored_size))
         start += size
     return Chunk(compressed, placed)
 
 
-def unpack(compressed: bytes) -> bytes:
-    """Empty if it is damaged, which the objects' hashes then show."""
+def _unpack_chunk(compressed: bytes) -> bytes:
+    """A chunk's content. Empty if it is damaged, which the objects' hashes then show."""
     try:
         return zlib.decompress(compressed)
     except zlib.error:
@@ -116,7 +119,10 @@ def unpack(compressed: bytes) -> bytes:
 
 
 class Store:
-    """Objects are named by the SHA-256 of their content, so each is stored once."""
+    """The database of one workspace's objects, series, checkpoints and turns.
+
+    Objects are named by the SHA-256 of their content, so each is stored once.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -153,7 +159,7 @@ class Store:
         last, content = self._last_chunk
         if last != id:
             rows = self._rows("SELECT content FROM chunks WHERE id = ?", id)
-            content = unpack(rows[0][0]) if rows else b""
+            content = _unpack_chunk(rows[0][0]) if rows else b""
             if len(content) <= CHUNK_BYTES:
                 self._last_chunk = id, content
         return content
@@ -178,9 +184,9 @@ class Store:
         return {id: content for id, content in contents.items() if id not in known}
 
     def add(self, content: bytes) -> bytes:
-        """Returns its id."""
+        """Store one object, and return its id."""
         id = object_id(content)
-        self.add_scanned(b"", pack(self.lacking({id: content})), {})
+        self.add_scanned(b"", pack_chunks(self.lacking({id: content})), {})
         return id
 
     # What scans know
@@ -202,7 +208,7 @@ class Store:
         packed: Sequence[Chunk],
         folders: ScannedFolders,
     ) -> None:
-        """Objects, and the folders that lead to them. None forgets a folder."""
+        """Store objects, and the scanned folders that lead to them. None forgets a folder."""
         if not packed and not folders:
             return
         rows = [(root, path, *map(_encode, found)) for path, found in folders.items() if found]
@@ -226,7 +232,7 @@ class Store:
     # Series
 
     def series(self, name: str | None = None, *, unfinished: bool = False) -> list[Series]:
-        """Oldest first."""
+        """The series of one name or of all, oldest first."""
         conditions = ["name = ?" if name else "? IS NULL", "NOT is_finished" if unfinished else "1"]
         query = f"SELECT record FROM series WHERE {' AND '.join(conditions)} ORDER BY rowid"
         return self._records(Series, query, name or None)
@@ -238,7 +244,10 @@ class Store:
         turn: Turn | None = None,
         calls: Sequence[ToolCall] = (),
     ) -> None:
-        """In one transaction. A new checkpoint is given its id. The calls are of the last turn."""
+        """Store a series and what is new in it, in one transaction.
+
+        A new checkpoint is given its id. The calls belong to the last turn.
+        """
         upsert = (
             "INSERT INTO series VALUES (?1, ?2, ?3, ?4)"
             " ON CONFLICT DO UPDATE SET is_finished = ?3, record = ?4"
@@ -267,7 +276,7 @@ class Store:
         return self._records(Turn, query, series)
 
     def tool_calls(self, series: str) -> list[tuple[int, ToolCall]]:
-        """Each with its turn's number."""
+        """The series' tool calls, each with its turn's number."""
         query = "SELECT turn, record FROM tool_calls WHERE series = ? ORDER BY rowid"
         rows = self._rows(query, series)
         return [(turn, msgspec.msgpack.decode(record, type=ToolCall)) for turn, record in rows]
@@ -279,7 +288,10 @@ class Store:
     # Checkpoints
 
     def checkpoints(self, series: str | None = None, last: int = -1) -> list[Checkpoint]:
-        """Oldest first. With `last`, only that many of the newest."""
+        """The checkpoints of one series or all, oldest first.
+
+        `last` keeps so many of the newest.
+        """
         condition = "series = ?" if series else "? IS NULL"
         query = f"SELECT record FROM checkpoints WHERE {condition} ORDER BY id DESC LIMIT ?"
         return self._records(Checkpoint, query, series, last)[::-1]
@@ -313,7 +325,7 @@ class Store:
     # Pruning
 
     def forget(self, series: Iterable[str], roots: Iterable[bytes]) -> None:
-        """Series that have no checkpoint left, and what was scanned of some roots."""
+        """Delete series that have no checkpoint left, and what was scanned of some roots."""
         keys = list(zip(series))
         with self._db.transaction() as db:
             db.executemany("DELETE FROM series WHERE key = ?", keys).close()
@@ -322,7 +334,7 @@ class Store:
             db.executemany("DELETE FROM scanned WHERE root = ?", zip(roots)).close()
 
     def keep_only(self, objects: set[bytes]) -> None:
-        """A chunk that loses some of its objects is packed again."""
+        """Delete every other object. A chunk that loses some of its objects is packed again."""
         with self._db.transaction() as db:
             everything = "SELECT id, start, size, chunk FROM objects"
             unused = {id: chunk for id, _, _, chunk in db.execute(everything) if id not in objects}
@@ -349,10 +361,10 @@ def _pack_again(db: sqlite3.Connection, chunk: int, places: list[tuple[bytes, in
     rows = (
         db.execute("SELECT content FROM chunks WHERE id = ?", (chunk,)).fetchall() if places else []
     )
-    whole = unpack(rows[0][0]) if rows else b""
+    whole = _unpack_chunk(rows[0][0]) if rows else b""
     db.execute("DELETE FROM chunks WHERE id = ?", (chunk,))
     db.executemany("DELETE FROM objects WHERE id = ?", [place[:1] for place in places]).close()
-    _put_chunks(db, pack({id: whole[start : start + size] for id, start, size in places}))
+    _put_chunks(db, pack_chunks({id: whole[start : start + size] for id, start, size in places}))
 
 
 def _put_checkpoint(db: sqlite3.Connection, checkpoint: Checkpoint) -> None:

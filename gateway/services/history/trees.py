@@ -1,4 +1,4 @@
-"""How a root's files are stored: a tree of folders, each an object named by its hash.
+"""The stored form of a root's files: a tree of folders, each an object named by its hash.
 
 Unlike Git's trees these have whole modes and empty folders, and they name what was left out. So an
 undo can tell a file that did not exist from one that was not saved.
@@ -57,7 +57,7 @@ _decode = msgspec.msgpack.Decoder(Folder).decode
 
 
 class Change(NamedTuple):
-    """A path that two trees have differently. For a folder that is its kind or mode alone."""
+    """A path that differs between two trees. For a folder, only its kind or mode counts."""
 
     path: bytes
     before: Entry | None
@@ -74,7 +74,7 @@ def object_id(content: bytes) -> bytes:
 
 
 def identity(status: os.stat_result) -> bytes:
-    """Of what is left out. A change alters it, and a rename does not."""
+    """What stands for the content of a file that is left out. A change alters it, a rename not."""
     return msgspec.msgpack.encode([status.st_ino, status.st_size, status.st_mtime_ns])
 
 
@@ -87,13 +87,13 @@ def is_folder(entry: Entry | None) -> bool:
 
 
 def above(path: bytes) -> Iterator[bytes]:
-    """The folders that hold it, nearest first, without the root."""
+    """The folders that hold `path`, nearest first, without the root."""
     while path := path.rpartition(b"/")[0]:
         yield path
 
 
 class Trees:
-    """Reads stored trees, in a worker thread."""
+    """A reader of stored trees, for use in a worker thread."""
 
     def __init__(self, load: Callable[[bytes], bytes]) -> None:
         self.folder: Callable[[bytes], Folder] = lru_cache(256)(lambda id: _decode(load(id)))
@@ -108,15 +108,17 @@ class Trees:
         return self.folder(entry.id) if entry and entry.kind == "folder" else {}
 
     def differences(self, before: bytes, after: bytes) -> list[Change]:
-        """By path. Nothing is said of the inside of a folder that either side left out."""
-        found, ahead = [], [Change(b"", Entry("folder", id=before), Entry("folder", id=after))]
+        """The changes, sorted by path. None is from inside a folder that either side left out."""
+        found = []
+        ahead = [Change(b"", Entry("folder", id=before), Entry("folder", id=after))]
         while ahead and before != after:
             trio.from_thread.check_cancelled()
             folder = ahead.pop()
             old, new = self._inside(folder.before), self._inside(folder.after)
             for name in {name for name, _ in old.items() ^ new.items()}:
                 path = folder.path + b"/" + name if folder.path else name
-                change = Change(path, a := old.get(name), b := new.get(name))
+                a, b = old.get(name), new.get(name)
+                change = Change(path, a, b)
                 if not (a and b and a.kind == b.kind == "folder" and a.mode == b.mode):
                     found.append(change)
                 if change.is_saved and (is_folder(a) or is_folder(b)):

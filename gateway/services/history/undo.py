@@ -1,4 +1,4 @@
-"""Carrying out an undo: a checkpoint first, then the files, and then Git.
+"""The undo itself: it takes a checkpoint first, then restores the files, and then Git.
 
 The steps are stored with that checkpoint, so the next daemon finishes what a crash cuts short.
 """
@@ -21,7 +21,7 @@ from gateway.services.history.diffs import shown
 from gateway.services.history.records import Checkpoint, PendingUndo, Restore, Series
 from gateway.services.history.review import no_checkpoints
 from gateway.services.history.trees import Change, Entry, is_folder, object_id
-from gateway.services.history.undo_plans import Place, Planner, Wanted
+from gateway.services.history.undo_plans import GitPosition, UndoPlanner, Wanted
 from gateway.services.history.workspace import WorkspaceHistory, new_checkpoint
 from gateway.services.repo import index_rows
 from gateway.services.repo.locks import busy, is_locked
@@ -37,7 +37,7 @@ _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 class Undoer:
-    """An undo in the root of `series`, which is the newest of its name there."""
+    """The runner of an undo in the root of `series`, which is the newest of its name there."""
 
     def __init__(self, history: WorkspaceHistory, series: Series) -> None:
         self._history, self._store, self._series = history, history.store, series
@@ -53,7 +53,10 @@ class Undoer:
         confirmed: str | None,
         require_at_rest: Callable[[], None],
     ) -> views.Undo:
-        """`confirmed` is the digest of the list that the user was shown."""
+        """Plan an undo and, unless it is a dry run, carry it out.
+
+        `confirmed` is the digest of the list that the user was shown.
+        """
         series, in_thread = self._series, self._history.in_thread
         if not os.path.isdir(series.root):
             raise Refused(
@@ -68,17 +71,22 @@ class Undoer:
             target = self._target(known, to)
             since = [checkpoint for checkpoint in known if checkpoint.id >= target.id]
             now = await self.snapshots.take([target.snapshot, since[-1].snapshot], for_undo=True)
-            planner = Planner(self._store, since, now, wanted)
+            planner = UndoPlanner(self._store, since, now, wanted)
             await in_thread(planner.plan_files, series.root)
             states, _ = await self._repositories.for_checkpoints(series.workspace, series.root)
-            await in_thread(planner.plan_git, await self._place(states if now.git else None))
+            await in_thread(planner.plan_git, await self._git_position(states if now.git else None))
             steps = planner.steps
             changes = await in_thread(undo_plans.describe, steps)
             digest = await in_thread(lambda: object_id(msgspec.msgpack.encode(steps)).hex())
             done = views.Undo(
-                series.name, target.id, _describe(target), changes, planner.skipped, digest
+                name=series.name,
+                to=target.id,
+                description=_describe(target),
+                changes=changes,
+                skipped=planner.skipped,
+                digest=digest,
+                warning=planner.warning,
             )
-            done.warning = planner.warning
             if not changes and (unknown := await in_thread(planner.unknown_paths)):
                 raise NotFound(Reason.NOT_FOUND, f"no checkpoint has {listed(unknown)}")
             if not changes and not done.skipped:
@@ -95,29 +103,31 @@ class Undoer:
                 raise busy(index)
             before = new_checkpoint(series, "undo", now, begins_work=True)
             pending = PendingUndo(
-                before,
-                target.snapshot,
-                steps,
-                since[-1].begins_work,
-                f".gatewayd-undo-{os.urandom(6).hex()}",
+                before=before,
+                target=target.snapshot,
+                steps=steps,
+                was_at_work=since[-1].begins_work,
+                staging_name=f".gatewayd-undo-{os.urandom(6).hex()}",
             )
             await in_thread(self._store.begin_undo, pending)
-            done.checkpoint, done.failed = before.id, await self.carry_out(pending)
+            done.checkpoint = before.id
+            done.failed = await self.carry_out(pending)
         return done
 
-    async def _place(self, states: States | None) -> Place:
+    async def _git_position(self, states: States | None) -> GitPosition:
         workspace, root = self._series.workspace, self._series.root
         if states is None:
-            return Place(".", False, (), b"")
-        return Place(
-            os.path.relpath(root, states.checkout.top),
-            states.checkout.is_linked,
-            await self._repositories.branches_elsewhere(workspace, root),
-            os.fsencode(f"refs/heads/{self._repositories.fork_prefix}"),
+            return GitPosition(prefix=".", is_linked=False, elsewhere=(), fork_prefix=b"")
+        return GitPosition(
+            prefix=os.path.relpath(root, states.checkout.top),
+            is_linked=states.checkout.is_linked,
+            elsewhere=await self._repositories.branches_elsewhere(workspace, root),
+            fork_prefix=os.fsencode(f"refs/heads/{self._repositories.fork_prefix}"),
         )
 
     def _target(self, known: list[Checkpoint], to: int | None) -> Checkpoint:
-        series, listing = self._series, f"`gatewayd checkpoints {shlex.quote(self._series.name)}`"
+        series = self._series
+        listing = f"`gatewayd checkpoints {shlex.quote(series.name)}`"
         if not known:
             raise no_checkpoints(series.name)
         if to is not None:
@@ -138,16 +148,16 @@ class Undoer:
         return chosen[0]
 
     async def carry_out(self, undo: PendingUndo) -> list[views.UndoItem]:
-        """The caller holds the root's lock. Returns what could not be done."""
-        series, snapshots, after = self._series, self.snapshots, None
+        """Do the stored steps, and return those that failed. The caller holds the root's lock."""
+        series, snapshots = self._series, self.snapshots
         try:
             with closing(snapshots.open_root()) as root:
                 failures = await snapshots.in_thread(
-                    restore, root.fd, undo.steps.files, self._store.load, undo.staging_name
+                    _restore_files, root.fd, undo.steps.files, self._store.load, undo.staging_name
                 )
             failed = [views.UndoItem("file", shown(path), why) for path, why in failures.items()]
             if undo.steps.touches_git:
-                failed += await self._restore_git_patiently(undo)
+                failed += await self._restore_git_with_retries(undo)
                 await self._repositories.bring_in(series.root)
             now = await snapshots.take([undo.before.snapshot, undo.target], for_undo=True)
             after = new_checkpoint(series, "undone", now, begins_work=undo.was_at_work)
@@ -157,8 +167,11 @@ class Undoer:
         await self._history.in_thread(self._store.finish_undo, undo, after)
         return failed
 
-    async def _restore_git_patiently(self, undo: PendingUndo) -> list[views.UndoItem]:
-        """An editor's Git, or one that outlived the last daemon, may hold a lock for a moment."""
+    async def _restore_git_with_retries(self, undo: PendingUndo) -> list[views.UndoItem]:
+        """Restore Git's state, trying again after a failure.
+
+        An editor's Git, or one that outlived the last daemon, may hold a lock for a moment.
+        """
         for pause in _PAUSES_SECONDS:
             await trio.sleep(pause)
             try:
@@ -197,7 +210,10 @@ class Undoer:
         return failed
 
     async def _bring_back_objects(self, states: States, undo: PendingUndo) -> list[bytes]:
-        """A `git gc` may have removed them. Returns the other branches whose commits are lost."""
+        """Put back the Git objects that the undo needs, which a `git gc` may have removed.
+
+        Returns the branches, other than the one checked out, whose commits are lost.
+        """
         steps, in_thread = undo.steps, self._history.in_thread
         rows = (row for _, rows in steps.staged.values() for row in rows)
         staged = {index_rows.object_of(row) for row in rows if _needs_content(row)}
@@ -218,12 +234,15 @@ class Undoer:
 
 
 def _needs_content(row: bytes) -> bool:
-    """Not a file that is only intended, or that a sparse checkout leaves out."""
+    """Whether an index row needs its blob.
+
+    An intent to add, a sparse entry or a gitlink does not.
+    """
     return row[:1] in b"HhMm" and index_rows.mode_of(row) != index_rows.GITLINK
 
 
 def _commits(steps: Restore, side: int) -> set[str]:
-    """Those that refs have now, on side 0, or will have, on side 1."""
+    """The commits that the refs have now, on side 0, or will have, on side 1."""
     values = [values[side] for values in (*steps.branches.values(), *filter(None, [steps.head]))]
     return {value.decode() for value in values if value and not value.startswith(b"refs/")}
 
@@ -250,8 +269,9 @@ def _describe(checkpoint: Checkpoint) -> str:
 
 
 def _hint(name: str, known: list[Checkpoint], target: Checkpoint) -> str | None:
-    """Where else one might want to go, when there is nothing to undo."""
-    command, hints = f"`gatewayd undo {shlex.quote(name)} --to", []
+    """Other checkpoints that the user may have meant, for when there is nothing to undo."""
+    command = f"`gatewayd undo {shlex.quote(name)} --to"
+    hints = []
     earlier = [
         checkpoint
         for checkpoint in known
@@ -265,29 +285,29 @@ def _hint(name: str, known: list[Checkpoint], target: Checkpoint) -> str | None:
     return "; ".join(hints) or None
 
 
-# Giving files the content that an undo has planned. It runs in a worker thread.
-#
-# Every folder is opened from the one above, so no symlink leads out of the root. A file is replaced
-# only while it still is what was saved, and by a rename, so nothing is written through a hard link.
-# Each step can be done twice, which is how an undo is finished after a crash.
-
-
 class _ChangedMeanwhile(OSError):
     def __init__(self) -> None:
-        super().__init__(errno.EBUSY, "it changed while the undo ran")
+        super().__init__(errno.EBUSY, _MEANWHILE)
 
 
-def restore(
+def _restore_files(
     root: int, steps: Sequence[Change], load: Callable[[bytes], bytes], staged: str
 ) -> dict[bytes, str]:
-    """`steps` are sorted by path. Returns why, for each path that could not be restored."""
+    """Give files the content that an undo has planned. It runs in a worker thread.
+
+    `steps` are sorted by path. Returns the reason for each path that could not be restored.
+
+    Every folder is opened from the one above, so no symlink leads out of the root. A file is
+    replaced only while it still is what was saved, and by a rename, so nothing is written through a
+    hard link. Each step can be done twice, which is how an undo is finished after a crash.
+    """
     failures: dict[bytes, str] = {}
 
     def each(changes: Sequence[Change], do: Callable[[int, str, Change], None]) -> None:
         for change in (change for change in changes if change.path not in failures):
             folder, _, name = os.fsdecode(change.path).rpartition("/")
             try:
-                with _writable(root, folder) as parent:
+                with _open_writable(root, folder) as parent:
                     do(parent, name, change)
             except OSError as error:
                 is_gone = error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
@@ -298,22 +318,22 @@ def restore(
         assert change.after
         if change.after.kind != "folder":
             _put_file(parent, name, change.before, change.after, load, staged)
-        elif not _is(parent, name, change.after):
+        elif not _matches(parent, name, change.after):
             os.mkdir(name, 0o700, dir_fd=parent)
 
-    each([change for change in reversed(steps) if _must_go_first(change)], _remove)
+    each([change for change in reversed(steps) if _needs_removal(change)], _remove)
     each([change for change in steps if change.after], put)
     each([change for change in reversed(steps) if is_folder(change.after)], _set_mode)
     return failures
 
 
-def _must_go_first(change: Change) -> bool:
+def _needs_removal(change: Change) -> bool:
     _, now, then = change
     return now is not None and (then is None or is_folder(now) != is_folder(then))
 
 
 @contextmanager
-def _writable(root: int, folder: str) -> Iterator[int]:
+def _open_writable(root: int, folder: str) -> Iterator[int]:
     fd = directories.open_directory(root, folder)
     try:
         mode = stat.S_IMODE(os.fstat(fd).st_mode)
@@ -328,8 +348,8 @@ def _writable(root: int, folder: str) -> Iterator[int]:
         os.close(fd)
 
 
-def _is(parent: int, name: str, entry: Entry | None) -> bool:
-    """For a folder only the kind counts."""
+def _matches(parent: int, name: str, entry: Entry | None) -> bool:
+    """Whether what is at `name` is what `entry` describes. For a folder only the kind counts."""
     try:
         mode = os.lstat(name, dir_fd=parent).st_mode
     except FileNotFoundError:
@@ -347,9 +367,12 @@ def _is(parent: int, name: str, entry: Entry | None) -> bool:
 
 
 def _remove(parent: int, name: str, change: Change) -> None:
-    if _is(parent, name, change.before):
-        (os.rmdir if is_folder(change.before) else os.unlink)(name, dir_fd=parent)
-    elif not (_is(parent, name, None) or _is(parent, name, change.after)):
+    if _matches(parent, name, change.before):
+        if is_folder(change.before):
+            os.rmdir(name, dir_fd=parent)
+        else:
+            os.unlink(name, dir_fd=parent)
+    elif not (_matches(parent, name, None) or _matches(parent, name, change.after)):
         raise _ChangedMeanwhile
 
 
@@ -363,7 +386,7 @@ def _put_file(
 ) -> None:
     with suppress(FileNotFoundError):  # A crash has left it.
         os.unlink(staged, dir_fd=parent)
-    if _is(parent, name, then):
+    if _matches(parent, name, then):
         return
     try:
         if then.kind == "link":
@@ -373,7 +396,7 @@ def _put_file(
                 file.write(load(then.id))
                 file.flush()  # A write would clear the set-user-ID bit.
                 os.fchmod(file.fileno(), then.mode)
-        if not (_is(parent, name, None) or _is(parent, name, now)):
+        if not (_matches(parent, name, None) or _matches(parent, name, now)):
             raise _ChangedMeanwhile
         os.rename(staged, name, src_dir_fd=parent, dst_dir_fd=parent)
     except BaseException:

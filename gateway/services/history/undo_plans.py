@@ -1,4 +1,4 @@
-"""Working out what an undo would do. It reads only the store, in a worker thread.
+"""The planning of an undo. It reads only the store, in a worker thread.
 
 The snapshots from the target to now are compared pair by pair. What changed while the grant was at
 work is put back. What changed at any other time is someone else's, and is skipped unless forced.
@@ -38,23 +38,26 @@ _MADE_AFTERWARDS = "made afterwards; `--force` removes it if you name it"
 
 
 class Wanted(NamedTuple):
-    """What the user asked for."""
+    """The options of an undo that the user chose."""
 
     paths: Sequence[str] = ()  # Relative to the root. With any, HEAD and branches stay.
     force: bool = False
 
 
-class Place(NamedTuple):
+class GitPosition(NamedTuple):
     """Where the root is in its repository."""
 
     prefix: str  # From the checkout's top.
     is_linked: bool
     elsewhere: Container[bytes]  # The branches that other worktrees are on.
-    fork_prefix: bytes  # That of forks' branches, with `refs/heads/`.
+    fork_prefix: bytes  # The prefix of forks' branches, with `refs/heads/`.
 
 
-class Planner:
-    """`checkpoints` go from the target to the newest."""
+class UndoPlanner:
+    """The planner of one undo, which fills `steps` and `skipped`.
+
+    `checkpoints` go from the target to the newest.
+    """
 
     def __init__(
         self, store: Store, checkpoints: Sequence[Checkpoint], now: Snapshot, wanted: Wanted
@@ -86,7 +89,8 @@ class Planner:
         return grants, others
 
     def plan_files(self, root: str) -> None:
-        trees, (paths, force) = [snapshot.tree for snapshot in self._snapshots], self._wanted
+        trees = [snapshot.tree for snapshot in self._snapshots]
+        paths, force = self._wanted
         differences = self._trees.differences
         grants, others = self._changed_by(trees, lambda a, b: (c.path for c in differences(a, b)))
         every = {change.path: change for change in differences(trees[-1], trees[0])}
@@ -112,7 +116,10 @@ class Planner:
         self.skipped.append(UndoItem("folder" if is_a_folder else "file", shown(change.path), why))
 
     def _skip_unsaved(self, change: Change, *, is_grants: bool) -> None:
-        """Ignored files are news only when they have gone."""
+        """List a path that no checkpoint can restore.
+
+        Ignored files count only if they have gone.
+        """
         now, then = change.before, change.after
         if then and not then.is_saved:
             if not now or (is_grants and then.kind in (*SURPRISING, "secret")):
@@ -124,7 +131,10 @@ class Planner:
     def _keep_what_was_renamed(
         self, steps: dict[bytes, Change], every: dict[bytes, Change], root: str
     ) -> None:
-        """An ignored folder under a new name looks like new files, and is the only copy."""
+        """Drop the steps that would remove something unsaved that was only renamed.
+
+        An ignored folder under a new name looks like new files, and is the only copy.
+        """
         gone = {
             c.after.id: path
             for path, c in every.items()
@@ -136,17 +146,20 @@ class Planner:
             if status and (former := gone.get(identity(status))):
                 self._skip_file(steps[path], f"it is {shown(former)}, renamed; move it back")
                 renamed.add(path)
-        for path in list(steps) if renamed else ():
+        if not renamed:
+            return
+        for path in list(steps):
             if not renamed.isdisjoint((path, *above(path))):
                 del steps[path]
 
     def _keep_folders_in_use(self, steps: dict[bytes, Change], every: dict[bytes, Change]) -> None:
-        """One can go only if all that is in it does."""
+        """Drop the removal of each folder that holds something that stays."""
         holding = {
             up for path, c in every.items() if c.before and path not in steps for up in above(path)
         }
         for path in sorted(holding & steps.keys()):
-            if is_folder((change := steps[path]).before) and not is_folder(change.after):
+            change = steps[path]
+            if is_folder(change.before) and not is_folder(change.after):
                 self._skip_file(steps.pop(path), "holds files that stay")
 
     def _make_folders_above(self, steps: dict[bytes, Change], every: dict[bytes, Change]) -> None:
@@ -161,7 +174,7 @@ class Planner:
         self.skipped = [item for item in self.skipped if item.name not in planned]
 
     def unknown_paths(self) -> list[str]:
-        """Those that were named, and are in none of the snapshots."""
+        """The paths that the user named and that are in none of the snapshots."""
         return [
             path
             for path in self._wanted.paths
@@ -169,7 +182,7 @@ class Planner:
             and not any(self._trees.entry(s.tree, os.fsencode(path)) for s in self._snapshots)
         ]
 
-    def plan_git(self, place: Place) -> None:
+    def plan_git(self, position: GitPosition) -> None:
         loaded = [self._store.load_git(snapshot.git) for snapshot in self._snapshots]
         then, now = loaded[0], loaded[-1]
         if not then or not now:
@@ -183,9 +196,9 @@ class Planner:
         gits = [then]
         for git in loaded[1:]:  # Where Git could not be read, it counts as unchanged.
             gits.append(git or gits[-1])
-        self._plan_index([git.index for git in gits], place.prefix)
+        self._plan_index([git.index for git in gits], position.prefix)
         if not self._wanted.paths:
-            self._plan_refs(gits, place)
+            self._plan_refs(gits, position)
 
     def _plan_index(self, indexes: list[bytes], prefix: str) -> None:
         @lru_cache(3)
@@ -200,51 +213,51 @@ class Planner:
         now, then = rows(indexes[-1]), rows(indexes[0])
         chosen = [os.path.normpath(os.path.join(prefix, path)) for path in self._wanted.paths]
         paths = {p for p in map(index_rows.path_of, now ^ then) if is_among(os.fsdecode(p), chosen)}
-        for path in sorted(paths & others) if not self._wanted.force else ():
-            self.skipped.append(UndoItem("index", shown(path), CHANGED_AFTERWARDS))
-            paths.remove(path)
+        if not self._wanted.force:
+            for path in sorted(paths & others):
+                self.skipped.append(UndoItem("index", shown(path), CHANGED_AFTERWARDS))
+                paths.remove(path)
         staged: defaultdict[bytes, tuple[list[bytes], list[bytes]]] = defaultdict(lambda: ([], []))
         for side, listing in enumerate((now, then)):
             for row in sorted(index_rows.rows_at(listing, paths)):
                 staged[index_rows.path_of(row)][side].append(row)
         self.steps.staged = dict(sorted(staged.items()))
 
-    def _branches_of_grant(self, gits: list[SavedGit], place: Place) -> set[bytes]:
-        """Those that it was on and, in the main checkout, the others that changed as it worked.
+    def _branches_of_grant(self, gits: list[SavedGit], position: GitPosition) -> set[bytes]:
+        """The branches that count as the grant's.
 
-        Agents in worktrees move their own branches in the same repository meanwhile.
+        Those are the ones that it was on and, in the main checkout, the others that changed as it
+        worked. Agents in worktrees move their own branches in the same repository meanwhile.
         """
         changed, _ = self._changed_by(
             [git.branches for git in gits], lambda a, b: (name for name, _ in a.items() ^ b.items())
         )
-        forks = place.fork_prefix if place.fork_prefix != b"refs/heads/" else ()
+        forks = position.fork_prefix if position.fork_prefix != b"refs/heads/" else ()
         return {git.branch for git in gits if git.branch} | {
             name
             for name in changed
-            if not (place.is_linked or name in place.elsewhere or name.startswith(forks))
+            if not (position.is_linked or name in position.elsewhere or name.startswith(forks))
         }
 
-    def _plan_refs(self, gits: list[SavedGit], place: Place) -> None:
-        branches, steps, elsewhere = (
-            self._branches_of_grant(gits, place),
-            self.steps,
-            place.elsewhere,
-        )
+    def _plan_refs(self, gits: list[SavedGit], position: GitPosition) -> None:
+        branches = self._branches_of_grant(gits, position)
+        steps, elsewhere = self.steps, position.elsewhere
         values = [
             {b"HEAD": git.head, **{name: git.branches.get(name) for name in branches}}
             for git in gits
         ]
         _, others = self._changed_by(values, lambda a, b: (key for key in a if a[key] != b[key]))
-        others = set() if self._wanted.force else others
+        if self._wanted.force:
+            others = set()
         now, then = gits[-1], gits[0]
         if now.head != then.head:
-            if why := _objection(b"HEAD" in others, is_elsewhere=then.head in elsewhere):
+            if why := _reason_to_skip(b"HEAD" in others, is_elsewhere=then.head in elsewhere):
                 self.skipped.append(UndoItem("head", "HEAD", why))
             else:
                 steps.head = now.head, then.head
         head = then.head if steps.head else now.head
         for name in sorted(name for name in branches if values[-1][name] != values[0][name]):
-            why = _objection(name in others, is_elsewhere=name in elsewhere)
+            why = _reason_to_skip(name in others, is_elsewhere=name in elsewhere)
             if not why and not values[0][name] and name == head != then.head:
                 why = "it is checked out"
             if why:
@@ -254,7 +267,10 @@ class Planner:
         self._plan_operations(gits)
 
     def _plan_operations(self, gits: list[SavedGit]) -> None:
-        """All or none: half of a merge's files would mislead Git."""
+        """Plan the state files of a merge, a rebase or the like.
+
+        All are restored or none: half of a merge's files would mislead Git.
+        """
         units = [git.operations for git in gits]
         if units[-1] != units[0]:
             _, others = self._changed_by(units, lambda _a, _b: [b"any"])
@@ -265,7 +281,7 @@ class Planner:
                 self.steps.operations = {name: units[0].get(name, {}) for name in names}
 
 
-def _objection(is_others: bool, *, is_elsewhere: bool) -> str | None:
+def _reason_to_skip(is_others: bool, *, is_elsewhere: bool) -> str | None:
     if is_elsewhere:
         return "the branch is checked out in another worktree"
     return CHANGED_AFTERWARDS if is_others else None
@@ -286,7 +302,12 @@ def describe(steps: Restore) -> list[UndoItem]:
     for file, unit in steps.operations.items():
         items.append(UndoItem("operation", file, "restore" if unit else "remove"))
     for path, now, then in steps.files:
-        action = "remove" if not then else "restore" if now else "bring back"
+        if not then:
+            action = "remove"
+        elif now:
+            action = "restore"
+        else:
+            action = "bring back"
         items.append(UndoItem("folder" if is_folder(then or now) else "file", shown(path), action))
     for path, (_, rows) in steps.staged.items():
         items.append(UndoItem("index", shown(path), "restore" if rows else "remove"))

@@ -6,6 +6,8 @@ import msgspec
 
 
 class Diffstat(msgspec.Struct):
+    """The number of files and lines that have changed."""
+
     files: int = 0
     # None if there was too much to count, or no Git to count with.
     insertions: int | None = 0
@@ -13,6 +15,8 @@ class Diffstat(msgspec.Struct):
 
 
 class FileChange(msgspec.Struct):
+    """One file that was added, deleted or modified."""
+
     path: str
     status: Literal["added", "deleted", "modified"]
     insertions: int | None  # None for a binary file too.
@@ -28,11 +32,15 @@ class Noted(msgspec.Struct, frozen=True):
 
 
 class CommitInfo(msgspec.Struct):
+    """A commit's id and subject line."""
+
     id: str
     subject: str
 
 
 class CheckpointInfo(msgspec.Struct):
+    """One checkpoint, as `gatewayd checkpoints` lists it."""
+
     id: int
     name: str
     generation: int
@@ -59,6 +67,8 @@ class Changes(msgspec.Struct):
 
 
 class Diff(Changes):
+    """The changes of one turn or of a whole series, as `gatewayd diff` shows them."""
+
     name: str
     since: int  # A checkpoint's id.
     until: int | None  # None is now.
@@ -73,12 +83,16 @@ class Summary(Diffstat):
 
 
 class UndoItem(msgspec.Struct, frozen=True):
+    """One thing that an undo changes, skips or fails to change."""
+
     kind: Literal["file", "folder", "index", "branch", "head", "operation"]
     name: str
     detail: str  # What is done to it, or why it is skipped.
 
 
 class Undo(msgspec.Struct):
+    """The plan or the result of an undo."""
+
     name: str
     to: int
     description: str  # Of that checkpoint.
@@ -87,11 +101,13 @@ class Undo(msgspec.Struct):
     digest: str  # Of the changes, so that what was confirmed is what is done.
     hint: str | None = None
     warning: str | None = None
-    checkpoint: int | None = None  # The one that it took first. None if it changed nothing.
+    checkpoint: int | None = None  # Taken before the undo. None if it changed nothing.
     failed: list[UndoItem] = []
 
 
 class ReportedCall(msgspec.Struct):
+    """A tool call, as the agent reported it."""
+
     time: str
     tool: str
     command: str | None
@@ -107,6 +123,8 @@ class Reported(msgspec.Struct):
 
 
 class TurnInfo(msgspec.Struct):
+    """One turn in an agent's log: what the agent reported, and what gatewayd observed."""
+
     turn: int
     generation: int
     started_at: str
@@ -118,6 +136,8 @@ class TurnInfo(msgspec.Struct):
 
 
 class AgentLog(msgspec.Struct):
+    """An agent's turns, with the last text of its terminal."""
+
     name: str
     workspace: str
     root: str

@@ -1,4 +1,4 @@
-"""One workspace's history: its store, the snapshots of its roots, and when it is pruned."""
+"""One workspace's history: its store, the snapshots of its roots, and its pruning."""
 
 import os
 import time
@@ -32,11 +32,11 @@ MAX_CHECKPOINTS = 2000  # Of one series, so that no grant can crowd out another'
 _ALWAYS_KEPT = 2  # The newest of a live series, and of the workspace: enough for one undo.
 
 
-# Choosing the checkpoints that go, by age, count and size. It runs in a worker thread.
-
-
 class Pruner:
-    """One pass over a store in which nothing else is going on."""
+    """One pass that removes checkpoints from a store, by age, count and size.
+
+    It runs in a worker thread, while nothing else uses the store.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store, self._trees = store, Trees(store.load)
@@ -50,27 +50,30 @@ class Pruner:
         self._size = 0
 
     def choose(self, oldest: float, most_bytes: int | None) -> list[Checkpoint]:
-        """Those that go. The first and the last ones of a live grant never do."""
+        """The checkpoints to remove. A live grant always keeps its first and its last ones."""
         spared = set()
         for key, checkpoints in self._by_series.items():
             if not self.series[key].is_finished:
                 spared |= {c.id for c in (checkpoints[0], *checkpoints[-_ALWAYS_KEPT:])}
-        going = {c.id for c in self._all if c.time < oldest}
-        going |= {c.id for its in self._by_series.values() for c in its[:-MAX_CHECKPOINTS]}
-        spared |= {c.id for c in self._all[-_ALWAYS_KEPT:]} - going
-        going -= spared
+        to_remove = {c.id for c in self._all if c.time < oldest}
+        to_remove |= {c.id for its in self._by_series.values() for c in its[:-MAX_CHECKPOINTS]}
+        spared |= {c.id for c in self._all[-_ALWAYS_KEPT:]} - to_remove
+        to_remove -= spared
         if most_bytes is not None:
             for checkpoint in sorted(self._all, key=lambda c: (c.id not in spared, -c.id)):
-                if self._size <= most_bytes and checkpoint.id not in going:
+                if self._size <= most_bytes and checkpoint.id not in to_remove:
                     self._mark(checkpoint.snapshot)
                 if self._size > most_bytes:
-                    going.add(checkpoint.id)
-        going -= spared
-        return [checkpoint for checkpoint in self._all if checkpoint.id in going]
+                    to_remove.add(checkpoint.id)
+        to_remove -= spared
+        return [checkpoint for checkpoint in self._all if checkpoint.id in to_remove]
 
-    def remove(self, going: Sequence[Checkpoint], oldest: float, *, sweep: bool) -> None:
-        """With `sweep`, unused objects go even if no checkpoint does."""
-        ids, store = {checkpoint.id for checkpoint in going}, self._store
+    def remove(self, to_remove: Sequence[Checkpoint], oldest: float, *, sweep: bool) -> None:
+        """Delete checkpoints, with the series and the objects that nothing needs any more.
+
+        With `sweep`, unused objects go even if no checkpoint does.
+        """
+        ids, store = {checkpoint.id for checkpoint in to_remove}, self._store
         for checkpoints in self._by_series.values():
             for earlier, later in pairwise(checkpoints):
                 if earlier.id not in ids and later.id in ids and earlier.begins_work:
@@ -94,18 +97,20 @@ class Pruner:
             store.add_scanned(root, [], dict.fromkeys(unused))
         store.keep_only(self._needed)
 
-    def _is_over(self, series: Series, going: set[int], oldest: float) -> bool:
+    def _is_over(self, series: Series, to_remove: set[int], oldest: float) -> bool:
         checkpoints = self._by_series.get(series.key, [])
-        if not series.is_finished or any(c.id not in going for c in checkpoints):
+        if not series.is_finished or any(c.id not in to_remove for c in checkpoints):
             return False
         return bool(checkpoints) or series.changed_at < oldest
 
     def _mark(self, snapshot: Snapshot) -> None:
+        """Note the objects of `snapshot` as needed, and add the size of the new ones."""
         new, ahead = [], [snapshot.tree]
         if snapshot.git and snapshot.git not in self._walked:
             self._walked.add(snapshot.git)
             git = self._store.load_git(snapshot.git)
-            new += [snapshot.git, git.index, *git.packs] if git else []
+            if git:
+                new += [snapshot.git, git.index, *git.packs]
         while ahead:
             trio.from_thread.check_cancelled()
             if (id := ahead.pop()) not in self._walked:
@@ -119,7 +124,10 @@ class Pruner:
 
 
 class WorkspaceHistory:
-    """All work on the store happens inside `using`, which pruning waits out."""
+    """The history of one workspace: its store, and the `Snapshots` of each of its roots.
+
+    All work on the store happens inside `using`, and pruning waits until there is none.
+    """
 
     def __init__(
         self,
@@ -129,13 +137,13 @@ class WorkspaceHistory:
         tasks: Tasks,
         file: Path,
     ) -> None:
-        """It blocks."""
+        """Open the store in `file`. It blocks."""
         self._settings, self._log, self._tasks = settings, log, tasks
         self.repositories, self.store = repositories, Store(file)
         self._users = 0
         self._snapshots: dict[str, Snapshots] = {}
         self._thread = trio.CapacityLimiter(4)
-        self._pruning: trio.Event | None = None  # Set when the one under way has ended.
+        self._pruning: trio.Event | None = None  # Set when the pruning under way has ended.
         self._size = self._size_when_pruned = 0
         self._is_pruning_due = False
 
@@ -166,12 +174,12 @@ class WorkspaceHistory:
         return found
 
     def files_scanned(self, root: str) -> int | None:
-        """By the scan under way there."""
+        """How many files the scan under way in `root` has seen. None if there is no scan."""
         snapshots = self._snapshots.get(root)
         return snapshots.scan.entries if snapshots and snapshots.scan else None
 
-    async def ends_of(self, series: Series) -> list[Checkpoint]:
-        """Its first and its last checkpoint. Empty if it has none."""
+    async def first_and_last(self, series: Series) -> list[Checkpoint]:
+        """The series' first and last checkpoint. Empty if it has none."""
 
         def read() -> list[Checkpoint]:
             first = self.store.first_checkpoint(series.key)
@@ -180,14 +188,15 @@ class WorkspaceHistory:
         return await self.in_thread(read)
 
     async def snapshot(self, series: Series) -> Snapshot:
-        """Of its root as it is now."""
+        """A snapshot of the series' root as it is now."""
         snapshots = self.snapshots_of(series)
-        begun, earlier = snapshots.begun, [c.snapshot for c in await self.ends_of(series)]
+        begun = snapshots.begun  # Before the wait, so that a snapshot begun meanwhile is shared.
+        earlier = [checkpoint.snapshot for checkpoint in await self.first_and_last(series)]
         async with snapshots.lock:
             return await snapshots.take(earlier, after=begun)
 
     async def keep_commits(self, series: Series, checkpoint: Checkpoint, commits: set[str]) -> None:
-        """In the user's repository, for as long as the checkpoint is kept."""
+        """Make refs that keep `commits` in the user's repository as long as the checkpoint."""
         refs = {f"{KEPT_REFS}{checkpoint.id}/{commit[:12]}": commit for commit in sorted(commits)}
         if refs and (states := self.repositories.states(series.workspace)):
             checkpoint.kept_refs = sorted({*checkpoint.kept_refs, *refs})
@@ -211,24 +220,27 @@ class WorkspaceHistory:
 
     async def _prune(self, done: trio.Event) -> None:
         limits = self._settings.config.checkpoints
-        oldest, limit = time.time() - limits.keep_days * 86400, limits.max_store_mb << 20
+        oldest = time.time() - limits.keep_days * 86400
+        limit = limits.max_store_mb << 20
         try:
             is_full = await self.in_thread(self.store.size) > PRUNE_AT * limit
-            pruning = await self.in_thread(Pruner, self.store)
+            pruner = await self.in_thread(Pruner, self.store)
             most_bytes = int(PRUNE_TO * limit) if is_full else None
-            going = await self.in_thread(pruning.choose, oldest, most_bytes)
-            for checkpoint in (checkpoint for checkpoint in going if checkpoint.kept_refs):
-                await self._let_go(pruning.series[checkpoint.series].workspace, checkpoint)
+            to_remove = await self.in_thread(pruner.choose, oldest, most_bytes)
+            for checkpoint in (checkpoint for checkpoint in to_remove if checkpoint.kept_refs):
+                await self._delete_kept_refs(pruner.series[checkpoint.series].workspace, checkpoint)
             self._snapshots.clear()  # They remember objects that may go.
-            await self.in_thread(lambda: pruning.remove(going, oldest, sweep=is_full))
+            await self.in_thread(lambda: pruner.remove(to_remove, oldest, sweep=is_full))
             self._size = await self.in_thread(self.store.size)
-            if going:
-                self._log.info("checkpoints.pruned", target=str(self.store.path), count=len(going))
+            if to_remove:
+                self._log.info(
+                    "checkpoints.pruned", target=str(self.store.path), count=len(to_remove)
+                )
         finally:
             self._size_when_pruned, self._pruning = self._size, None
             done.set()
 
-    async def _let_go(self, workspace: str, checkpoint: Checkpoint) -> None:
+    async def _delete_kept_refs(self, workspace: str, checkpoint: Checkpoint) -> None:
         with suppress(GatewayError, HostError):  # The repository may have gone.
             if os.path.isdir(workspace) and (states := self.repositories.states(workspace)):
                 await states.let_go(checkpoint.kept_refs)
