@@ -1,6 +1,6 @@
 """The processes that each grant has started, and the killing of them when it ends.
 
-It needs neither tmux, nor the state store, nor a lock, nor a thread of the shared pool.
+The killing needs neither tmux, nor the state store, nor a lock, nor a thread of the shared pool.
 """
 
 from collections import defaultdict
@@ -23,7 +23,10 @@ from gateway.system.process_records import Label, ProcessRecords
 
 
 class GrantProcesses(Follower):
-    """The first processes of panes and of `gatewayd run`. A call kills its own, when cancelled."""
+    """The first process of each pane and each `gatewayd run`, by grant.
+
+    The processes of a request are not here: the request kills its own when it is cancelled.
+    """
 
     def __init__(self, paths: Paths) -> None:
         self._records = ProcessRecords(paths.process_records)
@@ -32,19 +35,19 @@ class GrantProcesses(Follower):
         self._being_killed: dict[Grant, Targets] = {}
 
     def records_for(self, authority: Authority) -> Path:
-        """The folder in which a process must enlist before it runs anything of the grant's."""
+        """The folder in which a process must record itself before it runs a grant's command."""
         authority.require_live()
         return self._records.folder_for(authority.grant.record.key, _label(authority.grant))
 
     def add(self, grant: Grant, pid: int) -> None:
-        """Note a process of a live grant, in case it did not enlist."""
+        """Note a process of a live grant, in case it did not record itself."""
         for process in identify([pid]):
             self._seen[grant].add(process)
             with suppress(OSError, HostError):
                 self._records.add(grant.record.key, _label(grant), process)
 
     def running(self, grant: Grant) -> set[Identity]:
-        """The first process of each of its panes and runs. Some may have exited."""
+        """The first process of each of the grant's panes and runs. Some may have exited."""
         return {*self._records.running(grant.record.key), *self._seen.get(grant, ())}
 
     def forget_exited(self, grant: Grant) -> None:
@@ -100,7 +103,7 @@ async def open_grant_processes(
 
 
 async def end_all_without_daemon(paths: Paths) -> list[tuple[Label, int]]:
-    """`kill_all`, with a note for the next daemon to store the ends.
+    """Run `kill_all`, and leave a note for the next daemon to store that the grants ended.
 
     The state store is not opened, since it may be what is broken.
     """
@@ -135,15 +138,15 @@ async def kill_all(paths: Paths) -> list[tuple[Label, int]]:
 
 
 async def _sandboxes_by_key(paths: Paths, keys: Container[str]) -> dict[str, set[Identity]]:
-    """The sandboxes of these grants and of this daemon's others, by what their programs were told.
+    """The sandboxes of these grants and of this daemon's others, found by their environment.
 
-    This finds those that were started before there were records. A sandbox that lies about it
-    gains only another way to be killed.
+    This finds those that were started before there were records. A sandbox that lies about it gains
+    only another way to be killed.
     """
     found = await trio.to_thread.run_sync(find_sandboxes, GRANT_DIR_VARIABLE)
     ours: defaultdict[str, set[Identity]] = defaultdict(set)
-    for told, roots in found.items():
-        folder = Path(told)
+    for directory, roots in found.items():
+        folder = Path(directory)
         if folder.name in keys or (folder.parent == paths.grants and folder.name.isalnum()):
             ours[folder.name] |= roots
     return ours

@@ -1,4 +1,4 @@
-"""Telling the user things: in the log, on the desktop, and when their command ends."""
+"""Notices to the user: in the log, on the desktop, and when their command ends."""
 
 import time
 from collections import deque
@@ -34,14 +34,21 @@ class _Notice(NamedTuple):
 
 
 class Notices:
-    """What no request's reply can carry, since it happened in a sandbox or in the background."""
+    """The service that tells the user what happened in a sandbox or in the background.
+
+    No request's reply can carry such news.
+    """
 
     def __init__(self, settings: Settings, log: AuditLog, tasks: Tasks) -> None:
-        self._settings, self._log, self._tasks, self._running = settings, log, tasks, 0
+        self._settings, self._log, self._tasks = settings, log, tasks
+        self._running = 0  # How many notification commands are running.
         self._recent: deque[_Notice] = deque(maxlen=MAX_KEPT)
 
     def report(self, place: Place, event: str, text: str, *, headline: str | None = None) -> str:
-        """With a `headline`, it is a desktop notification too. Returns the text as it was told."""
+        """Log a warning and remember it. With a `headline` it is a desktop notification too.
+
+        Returns the text as it was logged.
+        """
         text = CONTROL_CHARACTER.sub(" ", readable(text))[:MAX_CHARACTERS]
         self._log.warning(event, workspace=place.workspace, target=place.root, detail=text)
         self.remember(place, text)
@@ -50,11 +57,11 @@ class Notices:
         return text
 
     def remember(self, place: Place, text: str) -> None:
-        """For `since` alone."""
+        """Keep a notice for `since`, without logging it."""
         self._recent.append(_Notice(time.time(), place.root, readable(text)))
 
     def since(self, moment: float, root: str | None) -> list[str]:
-        """Oldest first. None stands for all roots."""
+        """The notices of `root` since `moment`, oldest first. None stands for all roots."""
         found = (n.text for n in self._recent if n.time >= moment and root in (None, n.root))
         return list(dict.fromkeys(found))
 

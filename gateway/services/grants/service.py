@@ -1,4 +1,7 @@
-"""Making, amending and revoking grants by name, and the daemon's half of `gatewayd run`."""
+"""The grants service: making and revoking grants by name, and the daemon's half of `run`.
+
+A grant made by `gatewayd run` lasts as long as that command does.
+"""
 
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -41,11 +44,8 @@ from gateway.system.sandbox import LaunchPlan
 _RECORD_KIND = "tether"
 
 
-# Grants that last as long as one `gatewayd run` does, even across a restart of the daemon.
-
-
 class _Run(msgspec.Struct):
-    """The stored form: a grant's key, and the `gatewayd run` process that it ends with."""
+    """The stored record of a run: a grant's key, and the `gatewayd run` process it ends with."""
 
     grant: str
     pid: int
@@ -57,7 +57,10 @@ class _Run(msgspec.Struct):
 
 
 class RunGrants(Follower):
-    """A grant's end kills the command, and spares the client, to put its terminal right."""
+    """The grants that last as long as one `gatewayd run`, even across a restart of the daemon.
+
+    A grant's end kills the command but spares the client, which must put its terminal right.
+    """
 
     def __init__(
         self, registry: Registry, state: State, processes: GrantProcesses, tasks: Tasks
@@ -79,7 +82,7 @@ class RunGrants(Follower):
     async def restore(self) -> None:
         for raw in await self._state.records(_RECORD_KIND):
             run = msgspec.json.decode(raw, type=_Run)
-            commands = _children_of(run.client())  # Those of an earlier release did not enlist.
+            commands = _children_of(run.client())  # An earlier release did not record them.
             if grant := self._registry.by_key(run.grant):
                 for pid in commands:
                     self._processes.add(grant, pid)
@@ -121,7 +124,7 @@ class GrantRequest(NamedTuple):
     ttl: float | None
     replace: bool
     extras: Extras
-    publishes: bool = False  # Ports, as soon as it is made.
+    publishes: bool = False  # Whether it publishes ports as soon as it is made.
     run_kind: str | None = None
 
 
@@ -132,12 +135,12 @@ class Run(NamedTuple):
     surroundings: LaunchPlan
     records: Path
     programs: dict[str, str]
-    arguments: list[str]  # Those that wire an agent, to go before the user's own.
+    arguments: list[str]  # Those that connect an agent to gatewayd, to go before the user's own.
     warnings: list[str]  # About its checkpoint.
 
 
 class Grants:
-    """What the owner's commands do to grants."""
+    """The service behind the commands that make, revoke and explain grants."""
 
     def __init__(
         self,
@@ -155,7 +158,7 @@ class Grants:
         self._terminals, self._history, self._runs = terminals, history, runs
 
     def vet(self, owner: Authority, name: str, request: GrantRequest) -> NewGrant:
-        """Refuses what `make` would. Nothing is made or ended."""
+        """Check a request, and refuse what `make` would. Nothing is made or ended."""
         owner.require_owner("making a grant")
         check_name(name)
         if name == OWNER:
@@ -164,7 +167,8 @@ class Grants:
         config, workspace = self._settings.config, owner.grant.workspace.path
         profile_name = request.profile or config.project(workspace).profile or "agent"
         profile = config.profile_in(workspace, profile_name).narrowed(request.read, request.write)
-        (amendment := Amendment(extras=request.extras)).check()
+        amendment = Amendment(extras=request.extras)
+        amendment.check()
         vet_options(profile_name, profile, request.extras, publishes=request.publishes)
         if earlier := self._registry.by_name(owner.grant, name):
             self._require_replaceable(request, earlier)
@@ -191,7 +195,7 @@ class Grants:
         return await self._registry.grant(owner, new, partial(self._require_replaceable, request))
 
     def name_for_run(self, owner: Authority) -> str:
-        """Nobody else takes it, if `begin_run` is called before anything is awaited."""
+        """An unused name for a run. It stays free if `begin_run` is called before any await."""
         names = (f"run-{number}" if number > 1 else "run" for number in count(1))
         return self._registry.first_unused(owner.grant, names)
 
@@ -214,22 +218,27 @@ class Grants:
         try:
             with made.grant.hold("run.begin"):
                 await self._runs.attach(made.grant, client_pid)
-                grant, wired = made.grant, AgentLaunch()
+                grant, agent_launch = made.grant, AgentLaunch()
                 self._sandboxes.remember_environment(grant, environ)
-                found = await self._sandboxes.surroundings(made, environ, agent_kind=kind)
+                plan = await self._sandboxes.surroundings(made, environ, agent_kind=kind)
                 if kind:
-                    wiring = Wiring(self._settings.paths, grant, kind, found.env)
-                    wired = wiring.of(config.kinds[kind], command[1:])
-                    found.env.update(wired.env)
-                    found.env.pop(PANE_VARIABLE, None)  # It is not that pane's agent.
-                programs, records = (
-                    self._launcher.programs_for(found),
-                    self._processes.records_for(made),
-                )
+                    wiring = Wiring(self._settings.paths, grant, kind, plan.env)
+                    agent_launch = wiring.of(config.kinds[kind], command[1:])
+                    plan.env.update(agent_launch.env)
+                    plan.env.pop(PANE_VARIABLE, None)  # It is not that pane's agent.
+                programs = self._launcher.programs_for(plan)
+                records = self._processes.records_for(made)
                 warnings = []
                 if not dry_run:
                     warnings = await self._history.before_work(grant, progress, is_run=True)
-                return Run(grant, found, records, programs, wired.arguments, warnings)
+                return Run(
+                    grant=grant,
+                    surroundings=plan,
+                    records=records,
+                    programs=programs,
+                    arguments=agent_launch.arguments,
+                    warnings=warnings,
+                )
         except Exception:
             await self._registry.end(made.grant, "finished")
             raise
@@ -255,7 +264,7 @@ class Grants:
     async def explain_shell(
         self, caller: Authority, name: str, operation: str, path: str
     ) -> ShellAccess | None:
-        """None for a grant that gets no shell."""
+        """What the grant's shell can do with `path`. None for a grant that gets no shell."""
         target = self._registry.governed_by(caller, name)
         if is_within(path, caller.root.path) and not is_within(path, target.root.path):
             path = target.root.path + path.removeprefix(caller.root.path)

@@ -1,4 +1,4 @@
-"""Adding, finding and removing workspaces, and recognizing one that has been renamed or moved."""
+"""The workspaces: adding, finding and removing them, and recognizing one that has moved."""
 
 import os
 from contextlib import suppress
@@ -28,7 +28,10 @@ _RECORD_KIND = "workspace"
 
 
 class _Known(msgspec.Struct):
-    """The stored form: what a workspace is recognized by at another path. It outlasts `remove`."""
+    """The stored record by which a workspace is recognized at another path.
+
+    It outlasts `remove`.
+    """
 
     path: str
     identity: str
@@ -38,7 +41,7 @@ class _Known(msgspec.Struct):
     displaced: "_Known | None" = None  # What was at this path before, and may turn up elsewhere.
 
     def is_at(self, path: str) -> bool:
-        """It, or a copy of it."""
+        """Whether this workspace, or a copy of it, is at `path`."""
         return self.is_itself_at(path) or (self.birthmark or 0) == layout.birthmark(path)
 
     def is_in_place(self) -> bool:
@@ -57,8 +60,11 @@ class _Former(NamedTuple):
 
 
 class Workspaces:
-    """When a workspace turns up at a new path, its memories follow it. Its grants end, because
-    their sandboxes have the old path."""
+    """The service that adds, finds and removes workspaces.
+
+    When a workspace turns up at a new path, its memories follow it. Its grants end, because their
+    sandboxes have the old path.
+    """
 
     def __init__(
         self,
@@ -96,19 +102,22 @@ class Workspaces:
 
     def locate(self, directory: str, *, for_revoke: bool = False) -> tuple[Grant, str]:
         """The owner of the workspace that holds `directory`, and the root that it lies in."""
-        owners, found = self._registry.owners, layout.locate(directory, self._registry.owners)
+        owners = self._registry.owners
+        found = layout.locate(directory, owners)
         if found and (for_revoke or not self._leaves_out(found[0], directory)):
             return owners[found[0]], found[1]
         here = Path(directory).resolve()
-        for place in (here, *here.parents) if for_revoke else ():
-            if owner := self._owner_moved_to(str(place)):
-                return owner, owner.root.path
+        if for_revoke:
+            for place in (here, *here.parents):
+                if owner := self._owner_moved_to(str(place)):
+                    return owner, owner.root.path
         raise NotFound(
             Reason.UNKNOWN_WORKSPACE,
             "this directory is in no workspace; add it with `gatewayd workspace add`",
         )
 
     def _leaves_out(self, workspace: str, directory: str) -> bool:
+        """Whether `directory` is in a repository beneath a workspace added by first use."""
         known = self._known.get(workspace)
         if not (known and known.is_by_first_use):
             return False
@@ -124,7 +133,10 @@ class Workspaces:
     async def add(
         self, directory: str, moved_from: str | None = None, *, by_first_use: bool = False
     ) -> tuple[Grant, str | None]:
-        """Returns its owner and, if it has moved, where from. A worktree adds its main checkout."""
+        """Add a workspace. For a worktree, its main checkout is added.
+
+        Returns the owner's grant and, if the workspace has moved, its old path.
+        """
         path = layout.main_checkout(os.path.realpath(directory))
         self._registry.vet_workspace(path)
         async with self._adding:
@@ -152,7 +164,10 @@ class Workspaces:
         return next((owner for owner in owners if owner.root.has_moved_to(path)), None)
 
     def _former_place_of(self, path: str) -> _Former | None:
-        """A copy is no move, for as long as the original is in its place."""
+        """Where the workspace at `path` was before, if it has moved.
+
+        A copy is no move, for as long as the original is in its place.
+        """
         if owner := self._owner_moved_to(path):
             return _Former(owner.root.path, is_certain=True)
         displaced = [known.displaced for known in self._known.values() if known.displaced]
@@ -172,12 +187,14 @@ class Workspaces:
             raise NotFound(Reason.UNKNOWN_WORKSPACE, f"{old} is no workspace, and has no memories")
 
     async def _carry_over(self, former: _Former, new: str) -> None:
-        """After a crash in the middle, the next `add` does it again."""
+        """Move a workspace's data to its new path. After a crash, the next `add` does it again."""
         old, owners = former.path, self._registry.owners
         is_taken = _is_real_directory(old)  # As by a fresh clone, which has the memories too.
         if (owner := owners.get(old)) and not (is_taken and owner.root.is_in_place()):
             # It may have moved before any daemon had noted it.
-            await self._store(self._known.get(old) or _Known(old, owner.root.identity, None))
+            await self._store(
+                self._known.get(old) or _Known(old, owner.root.identity, birthmark=None)
+            )
             await self._registry.end(owner, "moved")
         if (replaced := owners.get(new)) and not replaced.root.is_in_place():
             await self._registry.end(replaced, "replaced")
@@ -203,7 +220,15 @@ class Workspaces:
         if before and not before.is_in_place() and before.identity != owner.root.identity:
             displaced = msgspec.structs.replace(before, displaced=None)
         birthmark = layout.birthmark(path)
-        await self._store(_Known(path, owner.root.identity, birthmark, by_first_use, displaced))
+        await self._store(
+            _Known(
+                path=path,
+                identity=owner.root.identity,
+                birthmark=birthmark,
+                is_by_first_use=by_first_use,
+                displaced=displaced,
+            )
+        )
 
     async def _store(self, known: _Known) -> None:
         if known != self._known.get(known.path):
@@ -216,5 +241,5 @@ class Workspaces:
 
 
 def _is_real_directory(path: str) -> bool:
-    """False also where a symlink has been left in the place of what has moved."""
+    """Whether `path` is a directory, and not a symlink left in the place of one that moved."""
     return os.path.isdir(path) and os.path.realpath(path) == path
