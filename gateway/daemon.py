@@ -21,11 +21,11 @@ from gateway.core.errors import GatewayError
 from gateway.core.grants import Grant
 from gateway.core.host_policy import HostPolicy
 from gateway.core.log_file import LogFile
-from gateway.core.registry import Follower, Registry, open_registry
+from gateway.core.registry import GrantObserver, Registry, open_registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import open_tasks
-from gateway.planes.admin.context import Host
+from gateway.planes.admin.context import AdminServices
 from gateway.planes.admin.daemon import status_of
 from gateway.planes.admin.plane import AdminPlane
 from gateway.planes.admin.wire import Launched, Status
@@ -39,7 +39,7 @@ from gateway.planes.net.plane import NetPlane
 from gateway.planes.pi.plane import PiPlane
 from gateway.services.agents.merge_and_discard import MergeAndDiscard
 from gateway.services.agents.service import Agents, open_agents
-from gateway.services.checks.process import Services as ProviderServices
+from gateway.services.checks.process import ProviderServices
 from gateway.services.checks.service import Checks, open_checks
 from gateway.services.files.writes import Writer
 from gateway.services.grant_processes import open_grant_processes
@@ -161,7 +161,7 @@ async def _run(
                 sockets = _Sockets(
                     options, core, services, tcp, connections, endpoints, serving, watch
                 )
-                with core.registry.followed_by(sockets), core.registry.followed_by(sockets.upkeep):
+                with core.registry.observed_by(sockets), core.registry.observed_by(sockets.upkeep):
                     for directory in options.workspaces:
                         await services.workspaces.add(directory)
                     sockets.upkeep.open_missing()
@@ -231,7 +231,7 @@ async def _open_tcp(options: Options, core: _Core) -> AsyncIterator[_Tcp | None]
     with ExitStack() as stack:
         listener = stack.enter_context(closing(await endpoint.listen(core.state)))
         stack.callback(endpoint.withdraw)
-        stack.enter_context(core.registry.followed_by(endpoint))
+        stack.enter_context(core.registry.observed_by(endpoint))
         yield _Tcp(endpoint, listener)
 
 
@@ -279,7 +279,7 @@ async def _open_services(
         merge_and_discard = MergeAndDiscard(
             settings, log, registry, repositories, agents, checks, history, merges
         )
-        with registry.followed_by(memories):
+        with registry.observed_by(memories):
             workspaces = Workspaces(*common, repositories, sandboxes, memories, history, hosts)
             await workspaces.restore()
             daemon_access = DaemonAccess(settings, log, registry, processes)
@@ -327,7 +327,7 @@ def _reload_on_signal(reload: Callable[[], None]) -> None:
             print(f"gatewayd: {error}", file=sys.stderr)
 
 
-class _Sockets(Follower):
+class _Sockets(GrantObserver):
     """The planes, and the sockets on which they are served: the shared ones, and each grant's."""
 
     def __init__(
@@ -363,7 +363,7 @@ class _Sockets(Follower):
             watch,
         )
         code = installation.code_digest()
-        self.host = Host(
+        self.host = AdminServices(
             settings=settings,
             registry=self._registry,
             workspaces=services.workspaces,

@@ -49,7 +49,7 @@ async def _problem_of_sockets(
     for workspace, cause in upkeep.unopened.items():
         detail = f"a socket of {workspace} is not served: {cause}"
         return Problem("sockets", detail, "end or remove what is in its way")
-    if names := sorted({grant.name for grant in await daemon_access.stranded()}):
+    if names := sorted({grant.name for grant in await daemon_access.grants_cut_off()}):
         detail = f"running sandboxes can no longer reach gatewayd: {', '.join(names)}"
         return Problem("sockets", detail, "end what runs in them, and start it again")
     return None

@@ -12,7 +12,7 @@ import trio
 
 from gateway.core.audit import AuditLog
 from gateway.core.grants import Grant
-from gateway.core.registry import Follower, Registry
+from gateway.core.registry import GrantObserver, Registry
 from gateway.planes.endpoints import Endpoints
 from gateway.services.sandbox.daemon_access import DaemonAccess
 from gateway.services.terminal.service import Terminals
@@ -24,7 +24,7 @@ _QUIET_SECONDS = 0.5  # For whoever is deleting or installing to finish.
 _LONGEST_WAIT_SECONDS = 3  # Grants that keep ending must not put the check off for ever.
 
 
-class Upkeep(Follower):
+class Upkeep(GrantObserver):
     """The task that puts the daemon's sockets, files and mounts back when they go missing.
 
     It sleeps until one of the daemon's folders, or the table of mounts, changes. Only root can make

@@ -27,7 +27,7 @@ from gateway.core.config_file import load_config
 from gateway.planes.admin.wire import Launched, WorkspaceInfo
 from gateway.system import inotify
 from gateway.system.errors import HostError
-from gateway.system.lock import lock_holder, taking_turns
+from gateway.system.lock import folder_lock, lock_holder
 from gateway.system.paths import GRANT_DIR_VARIABLE, GRANT_KEY_VARIABLE, Paths
 from gateway.system.private_files import make_private_directory
 from gateway.system.programs import Programs
@@ -115,7 +115,7 @@ def _require_no_options(pid: int, cause: NotRunning) -> None:
 def startup_lock(paths: Paths) -> Iterator[None]:
     """Hold the lock on starting a daemon. Other commands wait, and then find the daemon up."""
     make_private_directory(paths.state)
-    with taking_turns(paths.state):
+    with folder_lock(paths.state):
         yield
 
 

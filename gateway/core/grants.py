@@ -223,7 +223,7 @@ class Grant:
             and self.record.ceilings == other.record.ceilings
         )
 
-    def knew(self, lineage: Sequence[str], sibling_group: str) -> bool:
+    def could_address(self, lineage: Sequence[str], sibling_group: str) -> bool:
         """Whether this grant may know of an ended pane or agent with these grant keys and group."""
         is_sibling = (
             self.rules.siblings and bool(sibling_group) and sibling_group == self.sibling_group

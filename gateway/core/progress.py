@@ -6,5 +6,5 @@ from collections.abc import Awaitable, Callable
 Progress = Callable[[str], Awaitable[None]]
 
 
-async def untold(_text: str) -> None:
+async def no_progress(_text: str) -> None:
     """Discard the progress, for a caller whose protocol has no room for it."""

@@ -49,7 +49,7 @@ MAX_DEPTH = 16
 _KILL_RETRY_SECONDS = 1
 
 
-class Follower:
+class GrantObserver:
     """The base of the parts of the daemon that are told when grants begin and end.
 
     Each method does nothing by default. When a grant ends, the order is `cut_off`, `kill`,
@@ -107,7 +107,7 @@ class Registry:
         self.owners: dict[str, Grant] = {}
         self._settings, self._log, self._state, self._clock = settings, log, state, clock
         self._paths, self._tasks = settings.paths, tasks
-        self._followers: list[Follower] = []
+        self._followers: list[GrantObserver] = []
         self._by_key: dict[str, Grant] = {}
         self._by_name: dict[tuple[str, str], Grant] = {}
         self._endings: dict[Grant, _Ending] = {}  # A second revoke gets the first one's result.
@@ -119,7 +119,7 @@ class Registry:
         self._expiry_timer = trio.CancelScope()
 
     @contextmanager
-    def followed_by(self, follower: Follower) -> Iterator[None]:
+    def observed_by(self, follower: GrantObserver) -> Iterator[None]:
         """Tell `follower` of grants during the block. Followers are told in the order of entry."""
         self._followers.append(follower)
         try:
@@ -243,11 +243,14 @@ class Registry:
             return await self._create(None, owner)
 
     async def grant(
-        self, maker: Authority, new: NewGrant, vet: Callable[[Grant], None] = lambda earlier: None
+        self,
+        maker: Authority,
+        new: NewGrant,
+        validate: Callable[[Grant], None] = lambda earlier: None,
     ) -> Authority:
         """Make the next generation of a name, as a child of `maker`.
 
-        The earlier generation is ended first, if `maker` governs it and `vet` does not refuse.
+        The earlier generation is ended first, if `maker` governs it and `validate` does not refuse.
         """
         parent = maker.grant
         check_name(new.name)
@@ -257,7 +260,7 @@ class Registry:
         full_name = parent.workspace.path, new.name
         async with self._name_locks.setdefault(full_name, trio.Lock()):
             if earlier := self.by_name(parent.owner, new.name):
-                vet(earlier)
+                validate(earlier)
                 if earlier is parent or not parent.governs(earlier):
                     message = f"the name {new.name!r} is taken; choose another"
                     raise Denied(Reason.NAME_TAKEN, message, Rule("no_way_up", subject=new.name))
@@ -431,7 +434,7 @@ class Registry:
                 f"the grant has ended, but would return after a restart: {explain(error)}",
             )
 
-    async def _kill(self, follower: Follower, grants: list[Grant], ending: _Ending) -> None:
+    async def _kill(self, follower: GrantObserver, grants: list[Grant], ending: _Ending) -> None:
         while True:
             try:
                 ending.tally += await follower.kill(grants)
@@ -440,7 +443,9 @@ class Registry:
                 self._log.report_fault("killing a grant's processes", error)
             await trio.sleep(_KILL_RETRY_SECONDS)
 
-    async def _close_one(self, grant: Grant, followers: list[Follower], ending: _Ending) -> None:
+    async def _close_one(
+        self, grant: Grant, followers: list[GrantObserver], ending: _Ending
+    ) -> None:
         await grant.wait_released()
         grant.files.remove()
         for follower in followers:

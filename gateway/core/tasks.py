@@ -51,7 +51,7 @@ class Tasks:
 
         return await self._nursery.start(run, name=doing)
 
-    async def see_through(self, doing: str, work: Callable[[], Awaitable[T]]) -> T:
+    async def run_to_completion(self, doing: str, work: Callable[[], Awaitable[T]]) -> T:
         """Await `work`, which goes on to its end if the caller is cancelled.
 
         Unlike a shield, this never makes the caller, or the revoke that cancelled it, wait.

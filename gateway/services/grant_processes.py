@@ -13,7 +13,7 @@ import trio
 from gateway.core.audit import AuditLog
 from gateway.core.authority import Authority
 from gateway.core.grants import Grant, Tally
-from gateway.core.registry import Follower, Registry
+from gateway.core.registry import GrantObserver, Registry
 from gateway.system.errors import HostError
 from gateway.system.kill import Targets, end_in_time, end_processes, find_sandboxes, still_running
 from gateway.system.lock import daemon_lock
@@ -22,7 +22,7 @@ from gateway.system.process_identity import Identity, identify
 from gateway.system.process_records import Label, ProcessRecords
 
 
-class GrantProcesses(Follower):
+class GrantProcesses(GrantObserver):
     """The first process of each pane and each `gatewayd run`, by grant.
 
     The processes of a request are not here: the request kills its own when it is cancelled.
@@ -97,7 +97,7 @@ async def open_grant_processes(
     paths: Paths, registry: Registry, log: AuditLog
 ) -> AsyncIterator[GrantProcesses]:
     processes = GrantProcesses(paths)
-    with registry.followed_by(processes):
+    with registry.observed_by(processes):
         await processes.restore(paths, registry, log)
         yield processes
 

@@ -49,7 +49,7 @@ def lock_holder(state: Path) -> Identity | None:
 
 
 @contextmanager
-def taking_turns(folder: Path) -> Iterator[None]:
+def folder_lock(folder: Path) -> Iterator[None]:
     """Hold a lock on `folder`, waiting until no other process holds it."""
     fd = os.open(folder, os.O_RDONLY)
     try:

@@ -26,7 +26,7 @@ SYSTEM_DIRECTORIES = (
     "/sys/devices/system/cpu",
 )
 # Some distributions make these symlinks into /run or /var. What they lead to is shown too.
-MAY_LEAD_OUT = (
+SYMLINKED_SYSTEM_PATHS = (
     "/etc/resolv.conf",
     "/etc/hosts",
     "/etc/localtime",
@@ -63,7 +63,9 @@ def system_mounts() -> list[Mount]:
         if os.path.exists(path)
     ]
     outside: list[str] = []
-    for path in sorted(filter(None, map(_way_out, (*MAY_LEAD_OUT, _OPENSUSE_CERTIFICATES)))):
+    for path in sorted(
+        filter(None, map(_way_out, (*SYMLINKED_SYSTEM_PATHS, _OPENSUSE_CERTIFICATES)))
+    ):
         holds_home = is_within(os.path.realpath(Path.home()), os.path.realpath(path))
         if not holds_home and not any(is_within(path, shown) for shown in outside):
             outside.append(path)
@@ -75,7 +77,7 @@ def system_mounts() -> list[Mount]:
 
 
 def place_inside(path: str) -> str:
-    """Where a mount covers one of the files in `MAY_LEAD_OUT`."""
+    """Where a mount covers one of the files in `SYMLINKED_SYSTEM_PATHS`."""
     return _way_out(path) or os.path.realpath(path)
 
 

@@ -196,12 +196,14 @@ async def _race(addresses: Sequence[str], port: int) -> TcpStream:
 
 
 async def copy_both_ways(
-    one: trio.abc.Stream, other: trio.abc.Stream, vet: Callable[[], Awaitable[object]] | None = None
+    one: trio.abc.Stream,
+    other: trio.abc.Stream,
+    validate: Callable[[], Awaitable[object]] | None = None,
 ) -> bool:
     """Copy between two streams until both have finished.
 
     False if either broke, or stayed silent after the other's end. Nothing of `one` is passed on
-    until `vet` has returned. Meanwhile `other` may speak.
+    until `validate` has returned. Meanwhile `other` may speak.
     """
     is_half_closed = has_ended = False
     refusal = None
@@ -237,8 +239,8 @@ async def copy_both_ways(
         scope = nursery.cancel_scope
         nursery.start_soon(copy, other, one)
         try:
-            if vet:
-                await vet()
+            if validate:
+                await validate()
         except Exception as error:  # It is raised as it is, and not in a group.
             refusal = error
             scope.cancel()

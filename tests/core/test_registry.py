@@ -16,7 +16,7 @@ from gateway.client.log import read_events
 from gateway.core.config import Action, Profile
 from gateway.core.errors import Denied, Ended, Invalid, Refused, StorageError
 from gateway.core.methods import Effect, MethodTable, Who
-from gateway.core.registry import MAX_DEPTH, Follower, NewGrant
+from gateway.core.registry import MAX_DEPTH, GrantObserver, NewGrant
 from gateway.services.grant_processes import open_grant_processes
 from gateway.system import libc
 from gateway.system.peers import Peer
@@ -31,7 +31,7 @@ async def nothing(context, params: None) -> None:
 
 @asynccontextmanager
 async def following(core, follower):
-    with core.registry.followed_by(follower):
+    with core.registry.observed_by(follower):
         yield
 
 
@@ -175,7 +175,7 @@ async def test_tokens_and_spent_handles_outlive_a_reboot(core):
 async def test_a_slow_ending_holds_up_only_its_own_name(core):
     released = trio.Event()
 
-    class Slow(Follower):
+    class Slow(GrantObserver):
         async def release(self, grant):
             await released.wait()
 
@@ -249,7 +249,7 @@ async def test_a_revoke_needs_no_shared_thread_and_no_turn_at_the_store(core, sl
         grant = await core.grant("a")
         processes.add(grant, sleeper.pid)
         pool = trio.to_thread.current_default_thread_limiter()
-        async with trio.open_nursery() as nursery, core.state._db._turn:
+        async with trio.open_nursery() as nursery, core.state._db._lock:
             for _ in range(int(pool.total_tokens)):
                 nursery.start_soon(trio.to_thread.run_sync, release.wait)
             await wait_all_tasks_blocked()
@@ -281,7 +281,7 @@ async def test_an_end_that_is_not_confirmed_fails_and_says_what_runs(core, sleep
 async def test_a_kill_that_fails_is_tried_again(core, monkeypatch):
     attempts = []
 
-    class ShortOfDescriptors(Follower):
+    class ShortOfDescriptors(GrantObserver):
         async def kill(self, grants):
             attempts.append(grants)
             if len(attempts) == 1:
@@ -307,7 +307,7 @@ async def test_a_folder_that_cannot_be_a_workspace(core):
 
 @pytest.mark.parametrize("fault", ["not stored", "not opened", "expired"])
 async def test_a_grant_that_fails_half_made_leaves_nothing(core, monkeypatch, fault):
-    class Opener(Follower):
+    class Opener(GrantObserver):
         def opened(self, grant):
             if grant.name == "a" and fault == "not opened":
                 raise OSError(errno.EMFILE, "no socket")

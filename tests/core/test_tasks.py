@@ -40,7 +40,7 @@ async def test_work_that_outlives_its_caller_logs_a_bug_but_no_refusal(core):
     async with core.running(), open_tasks(AuditLog(core.log_file)) as tasks:
         for doing, error in (("a bug", KeyError()), ("a refusal", Refused("no", "no"))):
             with trio.move_on_after(0):
-                await tasks.see_through(doing, partial(fail, error))
+                await tasks.run_to_completion(doing, partial(fail, error))
         go_on.set()
         await wait_all_tasks_blocked()
     assert faults(core) == [("a bug", "KeyError")]

@@ -23,7 +23,7 @@ from gateway.system.paths import Paths, is_within
 from gateway.system.programs import Programs
 from gateway.system.sandbox import Mount, Sandbox
 from gateway.system.sockets import LOOPBACK
-from gateway.system.system_mounts import MAY_LEAD_OUT, is_system, system_mounts
+from gateway.system.system_mounts import SYMLINKED_SYSTEM_PATHS, is_system, system_mounts
 from gateway.system.tmux import ControlClient
 
 OLDEST_TMUX = (3, 2)
@@ -112,7 +112,7 @@ async def check_sandbox(programs: Programs) -> str:
 async def _require_system_files_in_sandbox(launcher: Launcher) -> None:
     """Check that a sandbox sees the system's files for looking up host names and certificates."""
     certificates = sorted(glob("/etc/ssl/certs/*"))
-    files = [*MAY_LEAD_OUT, *certificates[:1], *certificates[-1:]]
+    files = [*SYMLINKED_SYSTEM_PATHS, *certificates[:1], *certificates[-1:]]
     script = 'for file; do test -e "$file" || echo "$file"; done'
     argv = ["/bin/sh", "-c", script, "sh", *filter(os.path.exists, files)]
     sandbox = Sandbox(system_mounts(), {})

@@ -56,7 +56,7 @@ def _start_request(context: Context, params: wire.StartParams) -> StartRequest:
         publishes=bool(params.publish),
         progress=context.progress,
     )
-    return agents.vet(caller, name, params.kind, None, params.profile, options)
+    return agents.validate(caller, name, params.kind, None, params.profile, options)
 
 
 @METHODS.add("agent.start", Action.TERMINAL, Effect.CHANGES)

@@ -27,7 +27,7 @@ from gateway.system.peers import Peer
 
 
 @dataclass(frozen=True)
-class Host:
+class AdminServices:
     """The daemon's services, as the admin methods use them.
 
     The callables stand for parts of the daemon that this plane may not import.
@@ -60,7 +60,7 @@ class Host:
 class Context:
     """What one call of an admin method works with: the services, the caller and its authority."""
 
-    host: Host
+    host: AdminServices
     call: Call
     peer: Peer
     granted: Authority | None

@@ -7,18 +7,18 @@ from gateway.core.grants import Grant
 from gateway.core.hosts import appended
 from gateway.core.methods import Effect, Who
 from gateway.planes.admin import wire
-from gateway.planes.admin.context import METHODS, Context, Host
+from gateway.planes.admin.context import METHODS, AdminServices, Context
 from gateway.system.timestamps import timestamp_of
 
 
-def hosts_of(host: Host, grant: Grant) -> list[str] | None:
+def hosts_of(host: AdminServices, grant: Grant) -> list[str] | None:
     """The grant's own host rules, or None if its network is not filtered."""
     if not grant.rules.is_filtered:
         return None
     return list(appended((), map(str, host.networks.policy.own_rules(grant))))
 
 
-def questions_of(host: Host, grants: list[Grant]) -> list[wire.Question]:
+def questions_of(host: AdminServices, grants: list[Grant]) -> list[wire.Question]:
     return [
         wire.Question(
             grant=grant.name,
@@ -33,7 +33,7 @@ def questions_of(host: Host, grants: list[Grant]) -> list[wire.Question]:
     ]
 
 
-def describe_grant(host: Host, grant: Grant) -> wire.GrantInfo:
+def describe_grant(host: AdminServices, grant: Grant) -> wire.GrantInfo:
     return wire.GrantInfo(
         name=grant.name,
         generation=grant.generation,
@@ -52,7 +52,7 @@ def describe_grant(host: Host, grant: Grant) -> wire.GrantInfo:
     )
 
 
-def _describe_workspace(host: Host, owner: Grant) -> wire.WorkspaceInfo:
+def _describe_workspace(host: AdminServices, owner: Grant) -> wire.WorkspaceInfo:
     path = owner.root.path
     port_file = str(host.port_file(owner)) if host.port_file else None
     return wire.WorkspaceInfo(
@@ -63,7 +63,7 @@ def _describe_workspace(host: Host, owner: Grant) -> wire.WorkspaceInfo:
     )
 
 
-def status_of(host: Host, caller: Grant | None) -> wire.Status:
+def status_of(host: AdminServices, caller: Grant | None) -> wire.Status:
     """The daemon's status. A grant is told only of its workspace, itself and its descendants."""
     paths, registry = host.settings.paths, host.registry
     owners = [caller.owner] if caller else list(registry.owners.values())

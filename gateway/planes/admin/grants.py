@@ -12,7 +12,7 @@ from gateway.core.errors import Denied, Invalid, NotFound, Refused, explain
 from gateway.core.grants import Amendment
 from gateway.core.methods import Effect, Who
 from gateway.planes.admin import wire
-from gateway.planes.admin.context import METHODS, Context, Host
+from gateway.planes.admin.context import METHODS, AdminServices, Context
 from gateway.planes.admin.daemon import describe_grant, hosts_of
 from gateway.services.grants.service import GrantRequest
 from gateway.system.reasons import Reason
@@ -39,7 +39,7 @@ def _request(options: wire.GrantOptions) -> GrantRequest:
     )
 
 
-def _access(host: Host, authority: Authority) -> wire.Access:
+def _access(host: AdminServices, authority: Authority) -> wire.Access:
     grant, workspace = authority.grant, authority.grant.workspace.path
     token = host.registry.credentials.token_of(grant)
     socket = host.settings.paths.nebula_socket
@@ -68,10 +68,10 @@ async def grant(context: Context, params: wire.GrantParams) -> wire.Granted:
 
 
 @METHODS.add("grant.vet", Who.OWNER, Effect.READS)
-async def vet(context: Context, params: wire.GrantParams) -> None:
+async def validate(context: Context, params: wire.GrantParams) -> None:
     """Refuse what `grant` would refuse, without making or ending anything."""
     context.call.target = params.name
-    context.host.grants.vet(context.authority, params.name, _request(params))
+    context.host.grants.validate(context.authority, params.name, _request(params))
 
 
 @METHODS.add("amend", Who.OWNER, Effect.CHANGES)
@@ -151,7 +151,7 @@ async def begin_run(context: Context, params: wire.RunParams) -> wire.RunPlan:
         name=made.name,
         key=made.record.key,
         root=made.root.path,
-        surroundings=json.dumps(msgspec.to_builtins(run.surroundings)),
+        surroundings=json.dumps(msgspec.to_builtins(run.launch_plan)),
         records=str(run.records),
         programs=run.programs,
         arguments=run.arguments,

@@ -5,7 +5,7 @@ from gateway.planes.admin import wire
 from gateway.planes.admin.context import METHODS, Context
 from gateway.services.agents.merge_and_discard import Discard, Merge, MergeOptions
 from gateway.services.history import views
-from gateway.services.history.undo_plans import Wanted
+from gateway.services.history.undo_plans import UndoOptions
 
 
 def _is_not_dry_run(params: wire.UndoParams | wire.MergeParams | wire.DiscardParams) -> bool:
@@ -35,7 +35,7 @@ async def undo(context: Context, params: wire.UndoParams) -> views.Undo:
         context.authority,
         params.name,
         params.to,
-        Wanted(params.paths, params.force),
+        UndoOptions(params.paths, params.force),
         dry_run=params.dry_run,
         confirmed=params.confirmed,
     )

@@ -24,7 +24,7 @@ from gateway.core.progress import Progress
 from gateway.core.text import encodable
 from gateway.core.workspaces import Root
 from gateway.planes.admin import agents, checks, daemon, grants, history, memory, network, wire  # noqa: F401  They fill METHODS.
-from gateway.planes.admin.context import METHODS, Context, Host
+from gateway.planes.admin.context import METHODS, AdminServices, Context
 from gateway.planes.channel import Channel, Inspector
 from gateway.planes.conversation import converse
 from gateway.planes.framing import encode_line
@@ -68,7 +68,9 @@ def _decode(call: Call, line: bytes) -> wire.Request:
 class AdminPlane:
     """The server of `admin.sock`, for which `caller` is None, and of every control socket."""
 
-    def __init__(self, dispatcher: Dispatcher, host: Host, inspector: Inspector | None) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, host: AdminServices, inspector: Inspector | None
+    ) -> None:
         self._dispatcher, self._host, self._inspector = dispatcher, host, inspector
 
     async def serve(self, caller: Grant | None, connection: Connection) -> None:

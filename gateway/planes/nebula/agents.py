@@ -23,7 +23,7 @@ def _select(context: Context, params: wire.AgentParams, *, closed_too: bool = Fa
 
 def _start_request(context: Context, params: wire.LaunchParams) -> StartRequest:
     context.call.target = params.name
-    return context.agents.vet(
+    return context.agents.validate(
         context.authority, params.name, params.kind, params.resume_session_id, params.profile
     )
 

@@ -49,7 +49,7 @@ class Context:
         self.call.target = f"pane {params.pane_id}"
         return self.terminals.reader(self.authority, params.pane_id, params.window_id)
 
-    def own_pane(self, params: wire.PaneParams | wire.FocusParams) -> PaneControl:
+    def controlled_pane(self, params: wire.PaneParams | wire.FocusParams) -> PaneControl:
         """The pane that `params` names, or else the focused one, for controlling."""
         if params.pane_id is not None:
             self.call.target = f"pane {params.pane_id}"

@@ -8,7 +8,7 @@ import trio
 
 from gateway.core.credentials import Credentials
 from gateway.core.grants import Grant
-from gateway.core.registry import Follower
+from gateway.core.registry import GrantObserver
 from gateway.core.state import State
 from gateway.system.paths import Paths, workspace_hash
 from gateway.system.private_files import make_private_directory, write_private_file
@@ -30,7 +30,7 @@ def stock_port_file(paths: Paths) -> Path | None:
     return None if paths.home else platformdirs.user_config_path("pebrel").resolve() / _FILE
 
 
-class TcpEndpoint(Follower):
+class TcpEndpoint(GrantObserver):
     """The loopback port, and for each workspace a file with that port and the owner's token."""
 
     def __init__(self, paths: Paths, credentials: Credentials) -> None:

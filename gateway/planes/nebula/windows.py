@@ -23,7 +23,7 @@ async def close_window(context: Context, params: wire.NewTabParams) -> Acted[wir
 
 @METHODS.add("window.focus", Action.TERMINAL, Effect.CHANGES)
 async def focus_window(context: Context, params: wire.FocusParams) -> Acted[wire.Focused]:
-    pane = context.own_pane(params)
+    pane = context.controlled_pane(params)
     await pane.focus(keep_zoom=params.pane_id is None)
     return context.acted(wire.Focused(context.place(pane)[0], params.pane_id))
 

@@ -16,7 +16,7 @@ from gateway.core.registry import Registry
 from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks
 from gateway.hook import MAX_MISSED_BYTES, missed_name
-from gateway.services.agents.hooks import Report, read_report
+from gateway.services.agents.hooks import HookReport, read_report
 from gateway.services.agents.kinds import identify
 from gateway.services.agents.roster import MAX_REASON_CHARACTERS, Agent, Roster
 from gateway.services.agents.state import AgentState, ScreenMatch, TurnEnd, classify_screen
@@ -58,7 +58,7 @@ class HookReceived:
     """The event that a hook has come. It follows the change of state that the hook brought."""
 
     shell: Shell
-    report: Report
+    report: HookReport
 
 
 @dataclass(frozen=True)
@@ -253,7 +253,7 @@ class Detection:
         ):
             self._announce(TurnEnded(agent_state.agent, agent_state.last_turn))
 
-    def on_hook(self, shell: Shell, kind: str, report: Report) -> None:
+    def on_hook(self, shell: Shell, kind: str, report: HookReport) -> None:
         """Take in a hook. One from another program than the shell's agent is ignored."""
         agent_state = self.states.get(shell)
         if agent_state is None:
@@ -329,7 +329,7 @@ class Detection:
         if self.states.get(shell) is agent_state:
             earlier_turn = agent_state.last_turn
             is_outdated = before != (shell.pane.seq, agent_state.hooks)
-            if is_outdated or agent_state.saw(screen_match, trio.current_time()):
+            if is_outdated or agent_state.note_screen(screen_match, trio.current_time()):
                 self._terminals.inspect_soon(shell)
             self._publish_with_turn_end(shell, earlier_turn)
 
@@ -342,7 +342,7 @@ class Detection:
         return identify(self._settings.config, front.argv)
 
 
-def take_missed_hook(paths: Paths, grant: Grant, pane_id: int) -> Report | None:
+def take_missed_hook(paths: Paths, grant: Grant, pane_id: int) -> HookReport | None:
     """Read and remove the last hook that an agent sent while no daemon was running.
 
     `gateway/hook.py` leaves it in a file.

@@ -68,7 +68,7 @@ class ToolUse(NamedTuple):
     path: str | None
 
 
-class Report(NamedTuple):
+class HookReport(NamedTuple):
     """The meaning of one hook, in any dialect."""
 
     effect: Effect
@@ -84,7 +84,7 @@ class Report(NamedTuple):
     event: str = ""  # The hook's name, in the native dialect.
 
 
-def read_report(payload: bytes) -> Report:
+def read_report(payload: bytes) -> HookReport:
     try:
         fields = json.loads(payload)  # Unlike msgspec it takes half of an emoji, which agents send.
     except (ValueError, RecursionError):
@@ -101,7 +101,7 @@ def read_report(payload: bytes) -> Report:
         effect = _native_effect(name, fields)
         source = text("source") if effect == "start" else ""
         message = text("last_assistant_message", "prompt_response", "error_details", "error")
-        return Report(
+        return HookReport(
             effect,
             session_id,
             text("prompt") if effect == "prompt" else message,
@@ -119,7 +119,7 @@ def read_report(payload: bytes) -> Report:
         effect = _EXTENSION.get(text("kind"), "none")
     if effect == "done" and (reason := text("stop_reason")) not in ("", "stop"):
         effect = "interrupted" if reason == "aborted" else "failed"
-    return Report(
+    return HookReport(
         effect,
         session_id,
         text("message", "last-assistant-message"),
@@ -157,7 +157,7 @@ def _native_effect(name: str, fields: dict[str, Any]) -> Effect:
     return _NATIVE.get(name, "none")
 
 
-def reply_with(report: Report, context: str, warnings: Sequence[str]) -> bytes:
+def reply_with(report: HookReport, context: str, warnings: Sequence[str]) -> bytes:
     """What a hook prints, in the dialect that the report came in.
 
     `context` is for the agent. `warnings` are for the user, where the dialect has room for them.

@@ -199,7 +199,7 @@ class MergeAndDiscard:
             self._log.info("agent.discarded", workspace=agent.workspace, grant=agent.name)
 
         if not dry_run:
-            await self._tasks.see_through("discarding a fork", carry_out)
+            await self._tasks.run_to_completion("discarding a fork", carry_out)
         return done
 
     async def merge(self, owner: Authority, name: str, options: MergeOptions) -> Merge:
@@ -211,7 +211,7 @@ class MergeAndDiscard:
         assert agent.worktree
         root = agent.worktree.source_root if owner.root.path == fork.root else owner.root.path
         await self._repositories.bring_out(root)
-        merger = self._repositories.merging_into(owner, root)
+        merger = self._repositories.merger_for(owner, root)
         source, target = await fork.tip(), await merger.tip()
         if not (source and source.commit):
             message = (
@@ -267,7 +267,7 @@ class MergeAndDiscard:
             work = partial(
                 self._carry_out_merge, owner, agent, fork, merger, target, merged, plan, options
             )
-            await self._tasks.see_through("merging a fork", work)
+            await self._tasks.run_to_completion("merging a fork", work)
             await self._repositories.bring_in(root)
         return plan
 

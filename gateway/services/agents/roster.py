@@ -166,7 +166,7 @@ class Roster:
             return agent.workspace == grant.workspace.path
         if holder := self._registry.by_key(agent.grant_key):
             return grant.governs(holder) or grant.is_sibling_of(holder)
-        return grant.knew(agent.lineage, agent.sibling_group)
+        return grant.could_address(agent.lineage, agent.sibling_group)
 
     def select(
         self, viewer: Authority, selector: str, generation: int | None, *, closed_too: bool = False

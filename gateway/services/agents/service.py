@@ -19,7 +19,7 @@ from gateway.core.state import State
 from gateway.core.tasks import Tasks, open_tasks
 from gateway.core.text import readable
 from gateway.services.agents.detection import AgentEvent, Detection, StateChanged
-from gateway.services.agents.hooks import Report, read_report, reply_with
+from gateway.services.agents.hooks import HookReport, read_report, reply_with
 from gateway.services.agents.kinds import identify, kind_called, launch_command
 from gateway.services.agents.messages import AgentMessages, DelegationView, Settled
 from gateway.services.agents.notifications import Notifier
@@ -135,7 +135,7 @@ class Agents:
         new = (name for name in names if not self._roster.latest(workspace, name))
         return self._registry.first_unused(caller.grant.owner, new)
 
-    def vet(
+    def validate(
         self,
         caller: Authority,
         name: str,
@@ -145,7 +145,9 @@ class Agents:
         options: StartOptions | None = None,
     ) -> StartRequest:
         """Check and build the request for `start` or `fork`. Nothing is made or ended yet."""
-        return self._starter.vet(caller, name, kind, session_id, profile, options or StartOptions())
+        return self._starter.validate(
+            caller, name, kind, session_id, profile, options or StartOptions()
+        )
 
     async def start(self, request: StartRequest, cwd: str | None, window_id: int | None) -> Agent:
         cwd = start_directory(request.parent, cwd)
@@ -191,10 +193,12 @@ class Agents:
         if not caller.grant.is_owner:
             options = options._replace(environ=None)
         if profile or (record and has_same_rights(caller.grant, record)):
-            request = self.vet(caller, agent.name, agent.kind, agent.session_id, profile, options)
+            request = self.validate(
+                caller, agent.name, agent.kind, agent.session_id, profile, options
+            )
             return await self.start(request, agent.cwd, None)
         parent, grant = original_grant(self._settings, self._registry, caller, agent, record)
-        request = self._starter.vet(
+        request = self._starter.validate(
             parent, agent.name, agent.kind, agent.session_id, grant, options
         )
         return await self._starter.start_in_new_tab(request, grant.root, agent.cwd, None)
@@ -325,7 +329,7 @@ class Agents:
         return next((a for a in seen if a.pane_id and a.worktree and a.worktree.path == path), None)
 
 
-def _is_time_to_brief(kind: AgentKind, report: Report, agent_state: AgentState | None) -> bool:
+def _is_time_to_brief(kind: AgentKind, report: HookReport, agent_state: AgentState | None) -> bool:
     """Whether to answer this hook with the briefing, which is given once in each session.
 
     In a resumed session, Codex and Gemini CLI have kept the last briefing. Gemini CLI drops what it

@@ -21,7 +21,7 @@ from gateway.core.authority import Authority
 from gateway.core.config import Action, Extras, Project
 from gateway.core.errors import Denied, Refused, Rule, invalid_params
 from gateway.core.grants import Amendment, Grant, check_name
-from gateway.core.progress import Progress, untold
+from gateway.core.progress import Progress, no_progress
 from gateway.core.registry import NewGrant, Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
@@ -31,7 +31,7 @@ from gateway.services.agents.kinds import launch_command
 from gateway.services.agents.roster import Agent, Roster
 from gateway.services.agents.wiring import Wiring
 from gateway.services.history.service import History
-from gateway.services.network.service import vet_options
+from gateway.services.network.service import check_network_options
 from gateway.services.repo import layout
 from gateway.services.repo.model import Worktree
 from gateway.services.sandbox.service import Sandboxes, start_directory, without_terminal
@@ -60,7 +60,7 @@ class StartOptions(NamedTuple):
     environ: Mapping[str, str] | None = None  # The caller's. Only the owner's counts.
     must_run: bool = False  # Fail, and leave nothing, if the program cannot be run.
     extras: Extras = Extras()  # Only the owner may give any.
-    progress: Progress = untold
+    progress: Progress = no_progress
     publishes: bool = False  # Ports will be published as soon as it has started.
 
 
@@ -121,7 +121,7 @@ class Starter:
             )
         return NewGrant(name, grant.record.profile_name, grant.record.profile, grant.root.path)
 
-    def vet(
+    def validate(
         self,
         parent: Authority,
         name: str,
@@ -148,7 +148,9 @@ class Starter:
             more.check()
             grant = grant._replace(amendment=more.applied_to(grant.amendment))
             profile = grant.amendment.applied_to(grant.profile)
-            vet_options(grant.profile_name, profile, options.extras, publishes=options.publishes)
+            check_network_options(
+                grant.profile_name, profile, options.extras, publishes=options.publishes
+            )
         if any("\0" in word for word in options.arguments):
             raise invalid_params("an argument of the agent's has a NUL")
         if not parent.grant.is_owner:  # Its variables would choose mounts and programs.
@@ -244,8 +246,10 @@ class Starter:
         worktree: Worktree | None,
         get_pane: Callable[[Grant], Awaitable[PaneControl]],
     ) -> Agent:
-        vet = partial(self._require_replaceable, request.parent.grant)
-        made = await self._registry.grant(request.parent, request.grant._replace(root=root), vet)
+        validate = partial(self._require_replaceable, request.parent.grant)
+        made = await self._registry.grant(
+            request.parent, request.grant._replace(root=root), validate
+        )
         grant = made.grant
         try:
             with grant.hold("agent.start"):
@@ -356,7 +360,7 @@ async def run_project_setup(
 
     Whatever the command leaves running ends with it.
     """
-    plan = await sandboxes.surroundings(agent, sandboxes.environment_of(agent.grant))
+    plan = await sandboxes.plan_launch(agent, sandboxes.environment_of(agent.grant))
     output_tail = ""
 
     async def pass_on(stream: FdStream) -> None:

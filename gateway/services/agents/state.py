@@ -16,7 +16,7 @@ import msgspec
 import trio
 
 from gateway.core.config import AgentKind, Agents
-from gateway.services.agents.hooks import Effect, Report
+from gateway.services.agents.hooks import Effect, HookReport
 from gateway.services.agents.roster import Agent, Outcome
 from gateway.services.terminal.views import AgentView, TaskState
 
@@ -163,7 +163,7 @@ class AgentState:
     owes_briefing: bool = False
     has_queued: bool = False  # A prompt came within the turn. Claude Code begins it with no hook.
     # A turn's end, of which only the screen tells whether it failed, or another turn follows.
-    pending_end: Report | None = None
+    pending_end: HookReport | None = None
 
     has_box: bool = False  # Its input box has been seen.
     last_match: ScreenMatch | None = None
@@ -210,7 +210,7 @@ class AgentState:
         if self.awaiting_work:
             self.state, self.awaiting_work = "idle", False
 
-    def is_another_programs(self, report: Report) -> bool:
+    def is_another_programs(self, report: HookReport) -> bool:
         """Whether the hook is from a second copy of the program, which the agent itself runs.
 
         The agent's own new session, after a `/clear` or `/new`, does not count as that.
@@ -221,7 +221,7 @@ class AgentState:
             self.in_turn or report.effect not in ("start", "prompt")
         )
 
-    def on_hook(self, report: Report) -> None:
+    def on_hook(self, report: HookReport) -> None:
         effect = report.effect
         self.hooks += 1
         self.starting = False
@@ -268,7 +268,7 @@ class AgentState:
         self.pending_end = None
         self.in_turn = self.awaiting_work = self.dialog_seen = self.has_queued = False
 
-    def saw(self, screen_match: ScreenMatch | None, now: float) -> bool:
+    def note_screen(self, screen_match: ScreenMatch | None, now: float) -> bool:
         """Take in one reading of the screen. Returns whether another is needed."""
         before, self.last_match = self.last_match, screen_match
         again = screen_match == before
@@ -289,7 +289,7 @@ class AgentState:
         return self._saw_rows(screen_match, again=again)
 
     def _saw_with_box(self, screen_match: ScreenMatch, lasted: float) -> bool:
-        """`saw`, for a program whose input box and dialogs are known."""
+        """`note_screen`, for a program whose input box and dialogs are known."""
         if (
             screen_match.state != "attention"
             and screen_match.typed is None
@@ -368,7 +368,7 @@ class AgentState:
             self._end_turn("completed", "", "screen", screen_match.rule)
 
     def _saw_rows(self, screen_match: ScreenMatch, *, again: bool) -> bool:
-        """`saw`, for a program of which only single rows are known. Hooks always outrank those."""
+        """`note_screen`, for a program of which only single rows are known. Hooks outrank them."""
         confirmed = self.doubted and again
         self.doubted = False
         if self.fully_hooked:

@@ -16,7 +16,7 @@ from gateway.services.agents.detection import (
     ScreenRead,
     StateChanged,
 )
-from gateway.services.agents.hooks import Report
+from gateway.services.agents.hooks import HookReport
 from gateway.services.agents.state import AgentState
 from gateway.services.history.recording import Recording
 from gateway.services.history.records import ToolCall
@@ -54,7 +54,7 @@ class Turns:
                     _record_hook(recording, report, may_begin_turn=False)
             case ScreenRead(shell, rows):
                 if recording := self._history.recording_if_any(shell.grant):
-                    recording.saw(rows)
+                    recording.note_screen(rows)
             case AgentLeft(shell):
                 self.agent_left(shell.grant)
 
@@ -95,14 +95,14 @@ class Turns:
                 recording.end_turn(None)
             raise
 
-    def on_hook_in_run(self, grant: Grant, report: Report) -> None:
+    def on_hook_in_run(self, grant: Grant, report: HookReport) -> None:
         """Record a hook from `gatewayd run`, which has no pane to watch, so only hooks tell."""
         if (recording := self._history.recording_if_any(grant)) and recording.series.is_run:
             _record_hook(recording, report, may_begin_turn=True)
             if report.effect in _OUTCOMES:
                 recording.end_turn(_OUTCOMES[report.effect])
 
-    async def wait_for_checkpoint(self, grant: Grant, report: Report) -> list[str]:
+    async def wait_for_checkpoint(self, grant: Grant, report: HookReport) -> list[str]:
         """Delay a hook's reply, and so the agent, until the turn's checkpoint has been taken.
 
         Returns the warnings to show the user.
@@ -113,11 +113,11 @@ class Turns:
         with trio.move_on_after(_WAIT_SECONDS):
             await recording.ready.wait()
         if not recording.ready.is_set() and report.tool:
-            recording.began_too_soon()
+            recording.warn_late_checkpoint()
         return recording.take_warnings() if report.native else []
 
 
-def _record_hook(recording: Recording, report: Report, *, may_begin_turn: bool) -> None:
+def _record_hook(recording: Recording, report: HookReport, *, may_begin_turn: bool) -> None:
     if report.transcript:
         recording.series.transcript = report.transcript[:MAX_PATH_CHARACTERS]
     if report.effect == "prompt":
@@ -126,7 +126,7 @@ def _record_hook(recording: Recording, report: Report, *, may_begin_turn: bool) 
     if (tool := report.tool) and (recording.in_turn or may_begin_turn):
         name = _redacted(tool.name, _MAX_TOOL_NAME_CHARACTERS) or ""
         command = _redacted(tool.command, MAX_COMMAND_CHARACTERS)
-        recording.called(
+        recording.record_tool_call(
             ToolCall(time.time(), name, command, _redacted(tool.path, MAX_PATH_CHARACTERS))
         )
 

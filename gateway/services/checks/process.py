@@ -171,7 +171,7 @@ def _failure_of(error: asp.RpcError) -> Failure:
 
 
 @dataclass
-class Services:
+class ProviderServices:
     """The parts of the daemon that a provider's process needs.
 
     Its pipe is a plane, hence the dispatcher.
@@ -207,7 +207,11 @@ class Running:
 
 
 async def launch(
-    name: str, settings: ProviderSettings, project: list[Mount], owner: Grant, services: Services
+    name: str,
+    settings: ProviderSettings,
+    project: list[Mount],
+    owner: Grant,
+    services: ProviderServices,
 ) -> Running:
     """Start a provider's process, which needs `initialize` before any other request.
 
@@ -252,7 +256,7 @@ async def _run(
     settings: ProviderSettings,
     project: list[Mount],
     owner: Grant,
-    services: Services,
+    services: ProviderServices,
     started: Callable[[Running], None],
 ) -> None:
     """The life of one process, under a generation of its own."""
@@ -285,7 +289,7 @@ async def _serve(
     settings: ProviderSettings,
     project: list[Mount],
     grant: Grant,
-    services: Services,
+    services: ProviderServices,
     scope: trio.CancelScope,
     announce: Callable[[Running], None],
 ) -> None:

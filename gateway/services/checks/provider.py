@@ -12,7 +12,7 @@ from gateway.core.grants import Grant
 from gateway.services.checks import asp, dependencies, sandbox
 from gateway.services.checks.callbacks import Job
 from gateway.services.checks.check_input import CheckInput, View
-from gateway.services.checks.process import Running, Services, initialize, launch
+from gateway.services.checks.process import ProviderServices, Running, initialize, launch
 from gateway.services.checks.sanitize import Failure
 from gateway.system.sandbox import Mount
 
@@ -32,7 +32,7 @@ class Provider:
     """One provider of one workspace: started on demand, kept warm, restarted or quarantined."""
 
     def __init__(
-        self, name: str, settings: ProviderSettings, owner: Grant, services: Services
+        self, name: str, settings: ProviderSettings, owner: Grant, services: ProviderServices
     ) -> None:
         self.name = name
         self.settings = settings

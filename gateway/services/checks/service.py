@@ -11,7 +11,7 @@ from gateway.core.authority import Authority
 from gateway.core.config import Action
 from gateway.core.errors import Denied, Refused, Rule
 from gateway.core.grants import Grant
-from gateway.core.registry import Follower
+from gateway.core.registry import GrantObserver
 from gateway.services.checks import asp, sandbox
 from gateway.services.checks.baselines import Baselines
 from gateway.services.checks.callbacks import Job
@@ -19,7 +19,7 @@ from gateway.services.checks.check_input import CheckInput
 from gateway.services.checks.edit_plans import EditPlans
 from gateway.services.checks.evaluation import judge
 from gateway.services.checks.inspection import inspect
-from gateway.services.checks.process import PROFILE_NAME, Services
+from gateway.services.checks.process import PROFILE_NAME, ProviderServices
 from gateway.services.checks.provider import Provider
 from gateway.services.checks.sanitize import Failure
 from gateway.services.checks.trials import Trial, try_out
@@ -48,14 +48,14 @@ class Checked(msgspec.Struct):
     not_fixed_because: str | None
 
 
-class Checks(Follower):
+class Checks(GrantObserver):
     """The checks service, which holds each workspace's providers, baselines and edit plans.
 
     A method that changes files is passed the `Writer`, because the writer itself calls this service
     for `gate_writes`.
     """
 
-    def __init__(self, services: Services, repositories: Repositories) -> None:
+    def __init__(self, services: ProviderServices, repositories: Repositories) -> None:
         self._services, self._repositories = services, repositories
         self._settings, self._log = services.settings, services.log
         self._by_workspace: dict[Grant, _WorkspaceChecks] = {}
@@ -286,9 +286,11 @@ class Checks(Follower):
 
 
 @asynccontextmanager
-async def open_checks(services: Services, repositories: Repositories) -> AsyncIterator[Checks]:
+async def open_checks(
+    services: ProviderServices, repositories: Repositories
+) -> AsyncIterator[Checks]:
     registry, checks = services.registry, Checks(services, repositories)
-    with registry.followed_by(checks):
+    with registry.observed_by(checks):
         for grant in registry.grants():  # Providers do not outlive the daemon, nor their grants.
             if grant.record.profile_name == PROFILE_NAME:
                 await registry.end(grant, "finished")

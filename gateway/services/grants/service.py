@@ -21,7 +21,7 @@ from gateway.core.config import Extras
 from gateway.core.errors import Denied, Invalid, Refused, Rule
 from gateway.core.grants import OWNER, Amendment, Grant, Tally, check_name
 from gateway.core.progress import Progress
-from gateway.core.registry import Follower, NewGrant, Registry
+from gateway.core.registry import GrantObserver, NewGrant, Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import Tasks, open_tasks
@@ -30,7 +30,7 @@ from gateway.services.agents.wiring import AgentLaunch, Wiring
 from gateway.services.files.why import beneath, explain_access
 from gateway.services.grant_processes import GrantProcesses
 from gateway.services.history.service import History
-from gateway.services.network.service import vet_options
+from gateway.services.network.service import check_network_options
 from gateway.services.sandbox.service import Sandboxes
 from gateway.services.sandbox.shell_access import ShellAccess
 from gateway.services.terminal.service import Terminals
@@ -56,7 +56,7 @@ class _Run(msgspec.Struct):
         return Identity(self.pid, int(started)) if boot == boot_id() else None
 
 
-class RunGrants(Follower):
+class RunGrants(GrantObserver):
     """The grants that last as long as one `gatewayd run`, even across a restart of the daemon.
 
     A grant's end kills the command but spares the client, which must put its terminal right.
@@ -132,7 +132,7 @@ class Run(NamedTuple):
     """All that `gatewayd run` needs in order to start its command."""
 
     grant: Grant
-    surroundings: LaunchPlan
+    launch_plan: LaunchPlan
     records: Path
     programs: dict[str, str]
     arguments: list[str]  # Those that connect an agent to gatewayd, to go before the user's own.
@@ -157,7 +157,7 @@ class Grants:
         self._sandboxes, self._processes = sandboxes, processes
         self._terminals, self._history, self._runs = terminals, history, runs
 
-    def vet(self, owner: Authority, name: str, request: GrantRequest) -> NewGrant:
+    def validate(self, owner: Authority, name: str, request: GrantRequest) -> NewGrant:
         """Check a request, and refuse what `make` would. Nothing is made or ended."""
         owner.require_owner("making a grant")
         check_name(name)
@@ -169,7 +169,7 @@ class Grants:
         profile = config.profile_in(workspace, profile_name).narrowed(request.read, request.write)
         amendment = Amendment(extras=request.extras)
         amendment.check()
-        vet_options(profile_name, profile, request.extras, publishes=request.publishes)
+        check_network_options(profile_name, profile, request.extras, publishes=request.publishes)
         if earlier := self._registry.by_name(owner.grant, name):
             self._require_replaceable(request, earlier)
         return NewGrant(
@@ -191,7 +191,7 @@ class Grants:
         return grant in self._runs or self._terminals.has_panes(grant)
 
     async def make(self, owner: Authority, name: str, request: GrantRequest) -> Authority:
-        new = self.vet(owner, name, request)
+        new = self.validate(owner, name, request)
         return await self._registry.grant(owner, new, partial(self._require_replaceable, request))
 
     def name_for_run(self, owner: Authority) -> str:
@@ -220,7 +220,7 @@ class Grants:
                 await self._runs.attach(made.grant, client_pid)
                 grant, agent_launch = made.grant, AgentLaunch()
                 self._sandboxes.remember_environment(grant, environ)
-                plan = await self._sandboxes.surroundings(made, environ, agent_kind=kind)
+                plan = await self._sandboxes.plan_launch(made, environ, agent_kind=kind)
                 if kind:
                     wiring = Wiring(self._settings.paths, grant, kind, plan.env)
                     agent_launch = wiring.of(config.kinds[kind], command[1:])
@@ -233,7 +233,7 @@ class Grants:
                     warnings = await self._history.before_work(grant, progress, is_run=True)
                 return Run(
                     grant=grant,
-                    surroundings=plan,
+                    launch_plan=plan,
                     records=records,
                     programs=programs,
                     arguments=agent_launch.arguments,
@@ -288,7 +288,7 @@ async def open_grants(
 ) -> AsyncIterator[Grants]:
     async with open_tasks(log) as tasks:
         runs = RunGrants(registry, state, processes, tasks)
-        with registry.followed_by(runs):
+        with registry.observed_by(runs):
             await runs.restore()
             yield Grants(
                 settings, registry, launcher, sandboxes, processes, terminals, history, runs

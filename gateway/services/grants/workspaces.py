@@ -35,14 +35,14 @@ class _Known(msgspec.Struct):
 
     path: str
     identity: str
-    birthmark: int | None
+    clone_id: int | None
     # A plain folder that nobody asked for. It does not take in the repositories beneath it.
     is_by_first_use: bool = False
     displaced: "_Known | None" = None  # What was at this path before, and may turn up elsewhere.
 
     def is_at(self, path: str) -> bool:
         """Whether this workspace, or a copy of it, is at `path`."""
-        return self.is_itself_at(path) or (self.birthmark or 0) == layout.birthmark(path)
+        return self.is_itself_at(path) or (self.clone_id or 0) == layout.clone_id(path)
 
     def is_in_place(self) -> bool:
         return _is_real_directory(self.path) and self.is_at(self.path)
@@ -193,7 +193,7 @@ class Workspaces:
         if (owner := owners.get(old)) and not (is_taken and owner.root.is_in_place()):
             # It may have moved before any daemon had noted it.
             await self._store(
-                self._known.get(old) or _Known(old, owner.root.identity, birthmark=None)
+                self._known.get(old) or _Known(old, owner.root.identity, clone_id=None)
             )
             await self._registry.end(owner, "moved")
         if (replaced := owners.get(new)) and not replaced.root.is_in_place():
@@ -219,12 +219,12 @@ class Workspaces:
         displaced = before.displaced if before else None
         if before and not before.is_in_place() and before.identity != owner.root.identity:
             displaced = msgspec.structs.replace(before, displaced=None)
-        birthmark = layout.birthmark(path)
+        clone_id = layout.clone_id(path)
         await self._store(
             _Known(
                 path=path,
                 identity=owner.root.identity,
-                birthmark=birthmark,
+                clone_id=clone_id,
                 is_by_first_use=by_first_use,
                 displaced=displaced,
             )

@@ -142,7 +142,7 @@ class Recording:
         self.series.changed_at, self.series.screen = time.time(), self.screen()
         await history.in_thread(history.store.save, self.series, checkpoint, turn, calls or ())
 
-    def saw(self, screen_rows: Sequence[str]) -> None:
+    def note_screen(self, screen_rows: Sequence[str]) -> None:
         """Note the text of the agent's terminal. It is stored with the next step."""
         self._screen_rows = screen_rows
 
@@ -153,7 +153,7 @@ class Recording:
             self._screen_rows = None
         return self.series.screen
 
-    def began_too_soon(self) -> None:
+    def warn_late_checkpoint(self) -> None:
         """Warn, once, that the agent began a turn because it could not wait for `ready`."""
         if not self._was_late:
             self._was_late = True
@@ -228,7 +228,7 @@ class Recording:
             self.was_prompted = True
             self._enqueue(step, "a prompt was not recorded")
 
-    def called(self, call: ToolCall) -> None:
+    def record_tool_call(self, call: ToolCall) -> None:
         """Record a tool call. Calls that come while a step is waiting are stored by that step."""
         self.begin_turn()
         self._calls_in_turn += 1

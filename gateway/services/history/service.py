@@ -14,8 +14,8 @@ from gateway.core.authority import Authority
 from gateway.core.config import Action
 from gateway.core.errors import GatewayError, NotFound, Refused, invalid_params
 from gateway.core.grants import Grant
-from gateway.core.progress import Progress, untold
-from gateway.core.registry import Follower, Registry
+from gateway.core.progress import Progress, no_progress
+from gateway.core.registry import GrantObserver, Registry
 from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks, open_tasks, together
 from gateway.core.text import listed
@@ -26,7 +26,7 @@ from gateway.services.history.recording import Recording
 from gateway.services.history.records import PendingUndo, Series, Snapshot
 from gateway.services.history.review import Review
 from gateway.services.history.undo import Undoer
-from gateway.services.history.undo_plans import Wanted
+from gateway.services.history.undo_plans import UndoOptions
 from gateway.services.history.workspace import WorkspaceHistory, new_checkpoint
 from gateway.services.notices import Notices, Place
 from gateway.services.repo.service import Repositories
@@ -38,7 +38,7 @@ PROGRESS_SECONDS = 1
 SUMMARY_SECONDS = 5
 
 
-class History(Follower):
+class History(GrantObserver):
     """The service that records what grants do, and shows or undoes that for the owner.
 
     The methods that record take a `Grant`, since recording is the daemon's own doing. Those that
@@ -90,7 +90,7 @@ class History(Follower):
     async def before_work(
         self,
         grant: Grant,
-        progress: Progress = untold,
+        progress: Progress = no_progress,
         *,
         is_run: bool = False,
         continues: bool = False,
@@ -211,7 +211,7 @@ class History(Follower):
         owner: Authority,
         name: str,
         to: int | None,
-        wanted: Wanted,
+        wanted: UndoOptions,
         *,
         dry_run: bool,
         confirmed: str | None,
@@ -240,7 +240,7 @@ class History(Follower):
                 )
             return done
 
-        return await self._tasks.see_through("undoing", undo)
+        return await self._tasks.run_to_completion("undoing", undo)
 
     def _require_at_rest(self, series: Series) -> None:
         for recording in self._live.values():
@@ -381,7 +381,7 @@ async def open_history(
         async with open_tasks(log) as tasks:
             histories = stores.enter_context(closing(Histories(settings, log, repositories, tasks)))
             history = History(settings.paths, log, histories, notices, tasks)
-            with registry.followed_by(history):
+            with registry.observed_by(history):
                 await history.restore(registry)
                 tasks.spawn("pruning checkpoints", histories.prune_regularly, registry)
                 yield history

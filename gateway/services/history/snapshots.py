@@ -19,7 +19,7 @@ from gateway.services.history.store import Store
 from gateway.services.repo import index_rows
 from gateway.services.repo.ignored_files import IgnoredFiles
 from gateway.services.repo.service import Repositories
-from gateway.services.repo.states import State, States, commit_of
+from gateway.services.repo.states import GitStates, State, commit_of
 from gateway.system.errors import HostError
 from gateway.system.reasons import Reason
 
@@ -158,13 +158,17 @@ class Snapshots:
         left_out = sorted(scan.left_out)
         return Snapshot(tree, git.id, left_out[:MAX_NAMED], len(left_out))
 
-    async def _git_times(self, states: States | None, ignored_files: IgnoredFiles) -> object:
-        times = await self.in_thread(states.file_times) if states else []
+    async def _git_times(self, states: GitStates | None, ignored_files: IgnoredFiles) -> object:
+        times = await self.in_thread(states.file_signatures) if states else []
         rules = await self._ask_or_default(ignored_files.users_rules, b"", "")
         return None if times is None else (times, rules)
 
     async def _ask_git(
-        self, states: States | None, ignored_files: IgnoredFiles, nested: list[str], times: object
+        self,
+        states: GitStates | None,
+        ignored_files: IgnoredFiles,
+        nested: list[str],
+        times: object,
     ) -> tuple[_FromGit, State | None]:
         before = self._git
         ignored: set[str] = set()
@@ -206,7 +210,7 @@ class Snapshots:
             self.problems.append(f"{lack}: {why}")
         return default
 
-    async def _save_git(self, states: States, state: State, git: _FromGit) -> _FromGit:
+    async def _save_git(self, states: GitStates, state: State, git: _FromGit) -> _FromGit:
         before, commit = git.saved, commit_of(state.head, state.branches)
         if state.index_listing is None:
             assert before

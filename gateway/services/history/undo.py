@@ -21,11 +21,11 @@ from gateway.services.history.diffs import shown
 from gateway.services.history.records import Checkpoint, PendingUndo, Restore, Series
 from gateway.services.history.review import no_checkpoints
 from gateway.services.history.trees import Change, Entry, is_folder, object_id
-from gateway.services.history.undo_plans import GitPosition, UndoPlanner, Wanted
+from gateway.services.history.undo_plans import GitPosition, UndoOptions, UndoPlanner
 from gateway.services.history.workspace import WorkspaceHistory, new_checkpoint
 from gateway.services.repo import index_rows
 from gateway.services.repo.locks import busy, is_locked
-from gateway.services.repo.states import States
+from gateway.services.repo.states import GitStates
 from gateway.system import directories
 from gateway.system.errors import HostError
 from gateway.system.reasons import Reason
@@ -47,7 +47,7 @@ class Undoer:
         self,
         all_series: Sequence[Series],
         to: int | None,
-        wanted: Wanted,
+        wanted: UndoOptions,
         *,
         dry_run: bool,
         confirmed: str | None,
@@ -114,7 +114,7 @@ class Undoer:
             done.failed = await self.carry_out(pending)
         return done
 
-    async def _git_position(self, states: States | None) -> GitPosition:
+    async def _git_position(self, states: GitStates | None) -> GitPosition:
         workspace, root = self._series.workspace, self._series.root
         if states is None:
             return GitPosition(prefix=".", is_linked=False, elsewhere=(), fork_prefix=b"")
@@ -209,7 +209,7 @@ class Undoer:
         await states.set_operations(steps.operations)
         return failed
 
-    async def _bring_back_objects(self, states: States, undo: PendingUndo) -> list[bytes]:
+    async def _bring_back_objects(self, states: GitStates, undo: PendingUndo) -> list[bytes]:
         """Put back the Git objects that the undo needs, which a `git gc` may have removed.
 
         Returns the branches, other than the one checked out, whose commits are lost.

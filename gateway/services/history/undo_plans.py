@@ -37,7 +37,7 @@ _REPOSITORY_GONE = (
 _MADE_AFTERWARDS = "made afterwards; `--force` removes it if you name it"
 
 
-class Wanted(NamedTuple):
+class UndoOptions(NamedTuple):
     """The options of an undo that the user chose."""
 
     paths: Sequence[str] = ()  # Relative to the root. With any, HEAD and branches stay.
@@ -60,7 +60,7 @@ class UndoPlanner:
     """
 
     def __init__(
-        self, store: Store, checkpoints: Sequence[Checkpoint], now: Snapshot, wanted: Wanted
+        self, store: Store, checkpoints: Sequence[Checkpoint], now: Snapshot, wanted: UndoOptions
     ) -> None:
         self._store, self._trees, self._wanted = store, Trees(store.load), wanted
         self._snapshots = [*(checkpoint.snapshot for checkpoint in checkpoints), now]

@@ -243,7 +243,7 @@ class WorkspaceHistory:
     async def _delete_kept_refs(self, workspace: str, checkpoint: Checkpoint) -> None:
         with suppress(GatewayError, HostError):  # The repository may have gone.
             if os.path.isdir(workspace) and (states := self.repositories.states(workspace)):
-                await states.let_go(checkpoint.kept_refs)
+                await states.delete_refs(checkpoint.kept_refs)
 
 
 def new_checkpoint(

@@ -18,7 +18,7 @@ from gateway.core.authority import Authority
 from gateway.core.config import Action
 from gateway.core.errors import Refused, invalid_params
 from gateway.core.grants import Grant
-from gateway.core.registry import Follower
+from gateway.core.registry import GrantObserver
 from gateway.core.secret_formats import name_of_secret_in
 from gateway.core.settings import Settings
 from gateway.core.tasks import open_tasks
@@ -41,7 +41,7 @@ _DELETED = "the memory store was deleted or replaced during this write; write it
 _MAYBE_TOKEN = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
 
 
-class Memories(Follower):
+class Memories(GrantObserver):
     """The memory service: a store for each workspace, opened on first use."""
 
     def __init__(

@@ -17,7 +17,7 @@ from gateway.core.errors import Ended, NotFound, Refused, invalid_params
 from gateway.core.grants import Amendment, Grant, Tally
 from gateway.core.host_policy import HostDenied, HostPolicy, allow_command
 from gateway.core.hosts import LOCALHOST, Destination, HostRule
-from gateway.core.registry import Follower, Registry
+from gateway.core.registry import GrantObserver, Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import open_tasks
@@ -49,7 +49,9 @@ class _NetworkAndPorts(NamedTuple):
     published: PublishedPorts
 
 
-def vet_options(profile_name: str, profile: Profile, extras: Extras, *, publishes: bool) -> None:
+def check_network_options(
+    profile_name: str, profile: Profile, extras: Extras, *, publishes: bool
+) -> None:
     """Refuse `--host` and `--publish` where they could have no effect."""
     if extras.hosts or publishes:
         flag = "--host" if extras.hosts else "--publish"
@@ -65,7 +67,7 @@ def vet_options(profile_name: str, profile: Profile, extras: Extras, *, publishe
             )
 
 
-class Networks(Follower):
+class Networks(GrantObserver):
     """The networks of all filtered grants.
 
     A grant gets its network at its first launch, and keeps it until it ends.
@@ -369,6 +371,6 @@ async def open_networks(
             descriptors=descriptors,
         )
         networks = Networks(shared, registry, state)
-        with registry.followed_by(networks):
+        with registry.observed_by(networks):
             await networks.restore()
             yield networks

@@ -10,7 +10,7 @@ from gateway.system.reasons import Reason
 _ABSENT = "000000"
 
 
-class Version(NamedTuple):
+class ChangedPathState(NamedTuple):
     """What a changed path holds now."""
 
     exists: bool
@@ -18,11 +18,11 @@ class Version(NamedTuple):
     on_disk: bool = False  # Whether the file on disk overrides what Git has.
 
 
-Changed = dict[str, Version]
+Changed = dict[str, ChangedPathState]
 
 
-def _in_git(mode: str, object_id: str, *, on_disk: bool = False) -> Version:
-    return Version(mode != _ABSENT, object_id if mode.startswith("100") else "", on_disk)
+def _in_git(mode: str, object_id: str, *, on_disk: bool = False) -> ChangedPathState:
+    return ChangedPathState(mode != _ABSENT, object_id if mode.startswith("100") else "", on_disk)
 
 
 def from_diff(output: bytes) -> Changed:
@@ -45,10 +45,10 @@ def from_status(output: bytes, prefix: str) -> Changed:
             if letters[1] == ".":  # A sparse checkout may have it only in the index.
                 version = _in_git(staged_mode, staged, on_disk=staged_mode != _ABSENT)
             else:
-                version = Version(mode != _ABSENT, on_disk=mode != _ABSENT)
+                version = ChangedPathState(mode != _ABSENT, on_disk=mode != _ABSENT)
         elif row.startswith(("u ", "? ")):  # The untracked come last, after a `git rm --cached`.
             path = row.split(" ", 10 if row[0] == "u" else 1)[-1].removesuffix("/")
-            version = Version(exists=True, on_disk=True)
+            version = ChangedPathState(exists=True, on_disk=True)
         else:
             continue
         if path.startswith(prefix):
@@ -63,7 +63,7 @@ def from_warnings(warnings: str, prefix: str) -> Changed:
     """
     place = r"warning: could not open directory '(.*)/'|(?!warning: )(.*)"
     return {
-        path.removeprefix(prefix): Version(exists=True, on_disk=bool(file))
+        path.removeprefix(prefix): ChangedPathState(exists=True, on_disk=bool(file))
         for folder, file in re.findall(rf"(?m)^(?:{place}): Permission denied$", warnings)
         if (path := folder or file).startswith(prefix)
     }

@@ -18,7 +18,7 @@ from gateway.services.repo.git import AS_GATEWAYD, SCRATCH, Git, output
 from gateway.services.repo.merge import Tip
 from gateway.services.repo.model import Worktree
 from gateway.services.repo.private.service import PrivateDirectories
-from gateway.services.repo.states import OBJECTS_ASIDE, States
+from gateway.services.repo.states import OBJECTS_ASIDE, GitStates
 from gateway.services.repo.worktrees import Worktrees
 from gateway.system import nofollow
 from gateway.system.reasons import Reason
@@ -72,7 +72,7 @@ class FinishedFork:
 
     async def branch_commit(self) -> str | None:
         """The commit of the fork's branch. None if the branch has gone."""
-        states = States(self._git, self._worktrees.checkout(self._workspace, self._workspace))
+        states = GitStates(self._git, self._worktrees.checkout(self._workspace, self._workspace))
         branches = (await states.read(with_index=False)).branches
         return branches.get(os.fsencode(f"refs/heads/{self.branch}"), b"").decode() or None
 
@@ -130,7 +130,7 @@ class FinishedFork:
             mounts = [*guarded(self.path), *shared_mounts(checkout, write=False), *mounts, scratch]
             done = await self._git.script(mounts, self.path, _COMMIT, message, env=env, stdin=names)
         commit, _, pack = output(done).partition(b"\n")
-        await States(self._git, checkout).unpack(pack)
+        await GitStates(self._git, checkout).unpack(pack)
         return commit.decode()
 
     async def work_left(self, but: Container[str] = ()) -> str | None:

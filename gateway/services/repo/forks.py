@@ -68,7 +68,7 @@ class Forks:
                     await self._create(made)
 
         try:
-            await self._tasks.see_through("making a worktree", create)
+            await self._tasks.run_to_completion("making a worktree", create)
             async with self._checkout_locks.setdefault(workspace, trio.Lock()):
                 notices = await self._worktrees.check_out(workspace, worktree.path, worktree.branch)
             yield notices
@@ -78,7 +78,7 @@ class Forks:
             with trio.move_on_after(
                 _LINGER_SECONDS if was_cancelled else inf, shield=was_cancelled
             ):
-                await self._tasks.see_through(
+                await self._tasks.run_to_completion(
                     "undoing a fork", partial(self._roll_back, made, error)
                 )
             raise

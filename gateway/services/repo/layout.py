@@ -146,7 +146,7 @@ def name_aside(name: str) -> str:
     return f"{name}.set-aside-by-gatewayd-{os.urandom(3).hex()}"
 
 
-def birthmark(top: str) -> int | None:
+def clone_id(top: str) -> int | None:
     """A number that tells one clone from all others, even after `mv` copies it to another disk.
 
     It is the nanosecond at which Git wrote a file that it never writes again.

@@ -18,7 +18,7 @@ from gateway.services.repo.for_sandboxes import shared_mounts
 from gateway.services.repo.git import SCRATCH, Git, complaint, output, split_rows
 from gateway.services.repo.locks import busy, is_locked
 from gateway.services.repo.pointers import Checkout
-from gateway.services.repo.states import ChangedPath, States, commit_of
+from gateway.services.repo.states import ChangedPath, GitStates, commit_of
 from gateway.services.repo.user_config import UserConfigs
 from gateway.services.repo.worktrees import Worktrees
 from gateway.system import nofollow
@@ -94,7 +94,7 @@ class Merger:
     ) -> None:
         self._git, self._configs, self._worktrees = git, configs, worktrees
         self._workspace, self._checkout = workspace, worktrees.checkout(workspace, root)
-        self._root, self.states = root, States(git, self._checkout)
+        self._root, self.states = root, GitStates(git, self._checkout)
 
     async def tip(self) -> Tip:
         head, branches, *_ = await self.states.read(with_index=False)

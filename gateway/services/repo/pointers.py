@@ -15,7 +15,7 @@ import msgspec
 
 from gateway.core.errors import Refused
 from gateway.core.grants import Grant
-from gateway.core.registry import Follower
+from gateway.core.registry import GrantObserver
 from gateway.core.settings import Settings
 from gateway.core.workspaces import Root
 from gateway.services.repo import layout
@@ -95,7 +95,7 @@ class Checkout(NamedTuple):
         return mounts
 
 
-class Pointers(Follower):
+class Pointers(GrantObserver):
     """The places that each workspace's Git pointers led to before any agent came.
 
     They are kept in the state directory, in a file for each workspace.

@@ -34,7 +34,7 @@ from gateway.services.repo.patches import Pair
 from gateway.services.repo.pointers import Checkout, Pointers
 from gateway.services.repo.private.service import PrivateDirectories
 from gateway.services.repo.private.settings import rights_of
-from gateway.services.repo.states import States
+from gateway.services.repo.states import GitStates
 from gateway.services.repo.user_config import UserConfig, UserConfigs
 from gateway.services.repo.worktree_cleanup import survey
 from gateway.services.repo.worktrees import Worktrees
@@ -78,7 +78,7 @@ class Repositories:
 
     @contextmanager
     def following(self, registry: Registry) -> Iterator[None]:
-        with registry.followed_by(self._private):
+        with registry.observed_by(self._private):
             self._private.restore(registry.grants())
             yield
 
@@ -262,14 +262,14 @@ class Repositories:
                 return parse_rows(split_rows(rows), id_column=1)
         return {}
 
-    def states(self, workspace: str) -> States | None:
+    def states(self, workspace: str) -> GitStates | None:
         """Access to the commits and refs that a workspace's worktrees share. None outside Git."""
         checkout = self._pointers.checkout(workspace, workspace)
-        return States(self._git, checkout) if checkout else None
+        return GitStates(self._git, checkout) if checkout else None
 
     async def for_checkpoints(
         self, workspace: str, root: str
-    ) -> tuple[States | None, IgnoredFiles]:
+    ) -> tuple[GitStates | None, IgnoredFiles]:
         """The Git state and the ignore rules of a root.
 
         A root that merely lies in a checkout, or whose `.git` leads to a place that is not
@@ -281,7 +281,7 @@ class Repositories:
             if found and (found.top == root or await self._is_part_of(workspace, root)):
                 checkout = found
         ignored_files = IgnoredFiles(self._git, self._configs, checkout, root)
-        return States(self._git, checkout) if checkout else None, ignored_files
+        return GitStates(self._git, checkout) if checkout else None, ignored_files
 
     async def branches_elsewhere(self, workspace: str, root: str) -> set[bytes]:
         """The full names of the branches that other worktrees are on."""
@@ -297,7 +297,7 @@ class Repositories:
     async def patch(self, pairs: Sequence[Pair], *, binary: bool) -> bytes:
         return await patches.patch(self._git, pairs, binary=binary)
 
-    def merging_into(self, owner: Authority, root: str) -> Merger:
+    def merger_for(self, owner: Authority, root: str) -> Merger:
         owner.require_owner("merging")
         return Merger(self._git, self._configs, self._worktrees, owner.grant.workspace.path, root)
 
@@ -368,5 +368,5 @@ async def open_repositories(
         repositories = Repositories(
             settings, log, state, launcher, pointers, events, notices, tasks
         )
-        with registry.followed_by(pointers), repositories.following(registry):
+        with registry.observed_by(pointers), repositories.following(registry):
             yield repositories

@@ -20,7 +20,7 @@ from gateway.system.directories import signature
 from gateway.system.processes import Finished
 
 MAX_PACK_BYTES = 128 << 20
-MAX_COMMITS = 1000  # The most that `States.commits` lists.
+MAX_COMMITS = 1000  # The most that `GitStates.commits` lists.
 _MAX_ENTRIES = 4096
 _EMPTY_TREE = 'set -- "$(git hash-object -t tree /dev/null)" "$@"'
 _READ = f"""
@@ -86,7 +86,7 @@ def commit_of(head: bytes, branches: Mapping[bytes, bytes]) -> str | None:
     return commit.decode() if commit else None
 
 
-class States:
+class GitStates:
     """The reader and writer of one checkout's Git state."""
 
     def __init__(self, git: Git, checkout: Checkout) -> None:
@@ -103,7 +103,7 @@ class States:
             mounts, "/", script, *args, env=env, stdin=stdin, holds_locks=write
         )
 
-    def file_times(self) -> list[tuple[int, int, int, int]] | None:
+    def file_signatures(self) -> list[tuple[int, int, int, int]] | None:
         """The signatures of the files that hold the state. None if they are too many. It blocks."""
         git_dir, common = self.checkout.git_dir, self.checkout.common
         paths = [f"{git_dir}/{name}" for name in ("HEAD", "index", *operations.FOLDERS)]
@@ -171,7 +171,7 @@ class States:
         lines = [f"update {ref} {commit}\n" for ref, commit in commits.items()]
         await self._update_refs(lines)
 
-    async def let_go(self, refs: Sequence[str]) -> None:
+    async def delete_refs(self, refs: Sequence[str]) -> None:
         await self._update_refs([f"delete {ref}\n" for ref in refs])
 
     async def _update_refs(self, lines: Sequence[str]) -> None:

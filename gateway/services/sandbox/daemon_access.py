@@ -76,7 +76,7 @@ class DaemonAccess:
                     "sandbox.remounted", workspace=grant.workspace.path, grant=grant.name
                 )
 
-    async def stranded(self) -> set[Grant]:
+    async def grants_cut_off(self) -> set[Grant]:
         """The grants with a sandbox that lacks our sockets, or the installation as it is now."""
         holders, package = self._sandboxes(), gateway.__file__
 

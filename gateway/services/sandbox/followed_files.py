@@ -13,7 +13,7 @@ import msgspec
 import trio
 
 from gateway.core.grants import Grant
-from gateway.core.registry import Follower
+from gateway.core.registry import GrantObserver
 from gateway.services.notices import Notices, Place
 from gateway.system import nofollow, settings_copy, shared_login
 from gateway.system.folder_events import FolderEvents, PathEvents
@@ -49,7 +49,7 @@ class Followed(NamedTuple):
         return [*of_logins, *of_folders, *self.watched_logins, *(c.users for c in self.copies)]
 
 
-class FollowedFiles(Follower):
+class FollowedFiles(GrantObserver):
     """The background task that syncs the `Followed` files of each grant's latest launch.
 
     It checks them all whenever one of them changes.

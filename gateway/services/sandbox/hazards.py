@@ -15,7 +15,7 @@ import trio
 
 from gateway.core.errors import GatewayError
 from gateway.core.grants import Grant
-from gateway.core.registry import Follower
+from gateway.core.registry import GrantObserver
 from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks
 from gateway.core.workspaces import Root
@@ -193,7 +193,7 @@ class _RootWatch:
             write_private_file(self._file, json.dumps(msgspec.to_builtins(self.record)).encode())
 
 
-class HazardWatch(Follower):
+class HazardWatch(GrantObserver):
     """The watches on all roots that sandboxes can write.
 
     A Git directory is checked whenever it changes. The rest of a root is searched when a grant
@@ -236,7 +236,7 @@ class HazardWatch(Follower):
             watch.wants_search.set()
             if watch.may_have_changed():
                 check = partial(watch.reporting_failure, watch.check_git)
-                await self._tasks.see_through("looking at a Git directory", check)
+                await self._tasks.run_to_completion("looking at a Git directory", check)
 
     async def release(self, grant: Grant) -> None:
         """Check the root in the background, since an agent may have made it very large."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 import trio
 
 from gateway.core.grants import Grant
-from gateway.core.registry import Follower
+from gateway.core.registry import GrantObserver
 from gateway.services.notices import Notices, Place
 from gateway.services.repo.service import Repositories
 from gateway.system.errors import HostError
@@ -24,7 +24,7 @@ _AT_ONCE = 8
 _SETTING_UP_SECONDS = 0.4  # A sandbox that was being set up at the first check is running by then.
 
 
-class Pins(Follower):
+class Pins(GrantObserver):
     """The pins and masks of each grant's latest launch, kept in place in all of its sandboxes."""
 
     def __init__(self, repositories: Repositories, events: FolderEvents, notices: Notices) -> None:

@@ -13,7 +13,7 @@ from gateway.core.authority import Authority
 from gateway.core.config import Action
 from gateway.core.errors import Denied, GatewayError, Refused, Rule
 from gateway.core.grants import Grant
-from gateway.core.registry import Follower, Registry
+from gateway.core.registry import GrantObserver, Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import Tasks, open_tasks
@@ -69,7 +69,7 @@ def start_directory(authority: Authority, cwd: str | None) -> str:
     return path
 
 
-class Sandboxes(Follower):
+class Sandboxes(GrantObserver):
     """The service that plans each launch of a grant, and removes its /tmp when it ends."""
 
     def __init__(
@@ -102,7 +102,7 @@ class Sandboxes(Follower):
         known = (self._environments[each] for each in grant.lineage if each in self._environments)
         return next(known, None) or without_terminal(os.environ)
 
-    async def surroundings(
+    async def plan_launch(
         self,
         authority: Authority,
         environ: Mapping[str, str],
@@ -162,7 +162,7 @@ class Sandboxes(Follower):
         root = authority.root.path
         return max(shell_access.decide(mounts, root, operation, path) for mounts in launches)
 
-    def make_ready_again(self, sandbox: Sandbox) -> bool:
+    def prepare_relaunch(self, sandbox: Sandbox) -> bool:
         """Prepare an earlier plan for another launch.
 
         False if a masked or guarded path has gone, since a mask on an absent path would create it.
@@ -251,6 +251,6 @@ async def open_sandboxes(
         sandboxes = Sandboxes(
             settings, log, registry, planner, watch, history, networks, tasks, tcp_port
         )
-        with registry.followed_by(sandboxes):
+        with registry.observed_by(sandboxes):
             sandboxes.sweep(registry)
             yield sandboxes

@@ -8,7 +8,7 @@ import trio
 from gateway.core.audit import AuditLog
 from gateway.core.errors import Refused
 from gateway.core.grants import Grant
-from gateway.core.registry import Follower, Registry
+from gateway.core.registry import GrantObserver, Registry
 from gateway.core.settings import Settings
 from gateway.core.tasks import open_tasks
 from gateway.services.history.service import History
@@ -25,7 +25,7 @@ from gateway.system import nofollow
 from gateway.system.folder_events import FolderEvents
 
 
-class SandboxWatch(Follower):
+class SandboxWatch(GrantObserver):
     """The service that looks after running sandboxes.
 
     It keeps Git in step and the pins in place, and tells the user what a sandbox has left.
@@ -150,10 +150,10 @@ async def open_sandbox_watch(
         followed = FollowedFiles(events, notices)
         watch = SandboxWatch(settings, log, repositories, notices, pins, hazards, followed, history)
         with (
-            registry.followed_by(watch),
-            registry.followed_by(pins),
-            registry.followed_by(hazards),
-            registry.followed_by(followed),
+            registry.observed_by(watch),
+            registry.observed_by(pins),
+            registry.observed_by(hazards),
+            registry.observed_by(followed),
         ):
             followed.restore(registry.grants())
             tasks.spawn("keeping agents' files in step", followed.run)

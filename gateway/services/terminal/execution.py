@@ -64,9 +64,9 @@ class Executor:
     async def _launch_plan(self, holder: Authority, shell: Shell) -> LaunchPlan:
         """The shell's own plan while it is valid: the same files, and no new search for secrets."""
         planned, rules = shell.planned, holder.rules
-        if planned and planned.rules is rules and self._sandboxes.make_ready_again(planned.sandbox):
+        if planned and planned.rules is rules and self._sandboxes.prepare_relaunch(planned.sandbox):
             return planned.sandbox
-        found = await self._sandboxes.surroundings(
+        found = await self._sandboxes.plan_launch(
             holder, self._sandboxes.environment_of(holder.grant), pane_id=shell.pane.id
         )
         if isinstance(found, Sandbox):

@@ -102,7 +102,7 @@ class PaneLifecycle:
     ) -> tuple[LaunchPlan, PlannedSandbox | None]:
         rules = authority.rules
         environ = self._sandboxes.environment_of(authority.grant)
-        found = await self._sandboxes.surroundings(authority, environ, pane_id=pane_id)
+        found = await self._sandboxes.plan_launch(authority, environ, pane_id=pane_id)
         return found, PlannedSandbox(found, rules) if isinstance(found, Sandbox) else None
 
     async def _start(self, prepared: _Prepared, before: list[list[str]], *after: list[str]) -> str:

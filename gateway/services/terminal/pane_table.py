@@ -71,7 +71,7 @@ class PaneTable:
         return pane
 
     def ended_panes(self, viewer: Authority) -> list[EndedPane]:
-        return [p for p in self.ended if viewer.grant.knew(p.lineage, p.sibling_group)]
+        return [p for p in self.ended if viewer.grant.could_address(p.lineage, p.sibling_group)]
 
     def visible_panes(self, viewer: Authority, tab: Tab) -> list[Pane]:
         return [pane for pane in tab.panes if self.sees(viewer, pane)]

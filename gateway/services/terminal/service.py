@@ -244,6 +244,6 @@ async def open_terminals(
             executor=Executor(launcher, sandboxes),
             watch=watch,
         )
-        with registry.followed_by(tmux_sync):
+        with registry.observed_by(tmux_sync):
             await tmux_sync.adopt()
             yield Terminals(tmux_sync, parts)

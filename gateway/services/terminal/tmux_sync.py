@@ -11,7 +11,7 @@ import trio
 
 from gateway.core.errors import explain
 from gateway.core.grants import Grant, Tally
-from gateway.core.registry import Follower, Registry
+from gateway.core.registry import GrantObserver, Registry
 from gateway.core.settings import Settings
 from gateway.core.state import State
 from gateway.core.tasks import Tasks
@@ -36,7 +36,7 @@ _STRAY_SECONDS = 1
 _IRRELEVANT = ("%begin", "%end", "%paste-buffer", "%pane-mode", "%client")
 
 
-class TmuxSync(Follower):
+class TmuxSync(GrantObserver):
     """The synchronizer of the `PaneTable` with tmux.
 
     It makes one change to tmux at a time, under the tmux lock, and then reads back whatever tmux
@@ -150,7 +150,7 @@ class TmuxSync(Follower):
         if not self._lock.value:  # The adoption may be what holds it.
             self.table.require_known()
         await self._lock.acquire()
-        return await self._tasks.see_through("changing tmux", run)
+        return await self._tasks.run_to_completion("changing tmux", run)
 
     def expect(self, tmux_id: str, shell: NewShell) -> None:
         """Announce a shell that was just started, for the next sync to take in."""

@@ -32,7 +32,7 @@ _UNKNOWN_OUTCOMES = {
 }
 
 
-def has_ended(end: Lifecycle) -> Refused:
+def pane_ended_error(end: Lifecycle) -> Refused:
     reason = Reason.PANE_CLOSED if end.event == "closed" else Reason.PANE_EXITED
     return Refused(reason, f"pane {end.pane_id} has {end.event}", end)
 
@@ -60,7 +60,7 @@ class Waits:
 
         def check() -> Snapshot | None:
             if pane.end:
-                raise has_ended(pane.end)
+                raise pane_ended_error(pane.end)
             self._table.find(viewer, pane.id)
             return self._table.snapshot(viewer) if pane.is_in(state, after_seq) else None
 

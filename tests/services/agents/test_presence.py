@@ -17,17 +17,17 @@ def after(*payloads):
 def test_an_answer_that_looks_like_work_begins_no_turn():
     presence = after(b'{"kind": "prompt"}', b'{"kind": "done"}')
     for _ in range(3):
-        presence.saw(WORKING, 0)
+        presence.note_screen(WORKING, 0)
         assert presence.state == "finished"
 
 
 def test_without_a_hook_for_it_a_turn_begins_at_the_second_look():
     presence = after(b'{"type": "agent-turn-complete"}')
-    assert presence.saw(WORKING, 0)  # The frame from before the hook.
-    presence.saw(IDLE, 0)
-    assert presence.saw(WORKING, 0)
+    assert presence.note_screen(WORKING, 0)  # The frame from before the hook.
+    presence.note_screen(IDLE, 0)
+    assert presence.note_screen(WORKING, 0)
     assert presence.state == "finished"
-    presence.saw(WORKING, 0)
+    presence.note_screen(WORKING, 0)
     assert presence.state == "running"
 
 
@@ -38,7 +38,7 @@ PROMPT = b'{"hook_event_name": "UserPromptSubmit", "session_id": "one"}'
 
 def watch(presence, *moments):
     """The states after each pair of a time and a sighting."""
-    return [(presence.saw(sighting, now), presence.state)[1] for now, sighting in moments]
+    return [(presence.note_screen(sighting, now), presence.state)[1] for now, sighting in moments]
 
 
 def test_an_input_box_ends_a_turn_only_when_it_has_lasted():

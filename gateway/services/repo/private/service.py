@@ -12,7 +12,7 @@ import trio
 from gateway.core.audit import AuditLog
 from gateway.core.errors import GatewayError
 from gateway.core.grants import Grant
-from gateway.core.registry import Follower
+from gateway.core.registry import GrantObserver
 from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks
 from gateway.services.notices import Notices
@@ -48,7 +48,7 @@ class _InUse:
     linked_hooks: Mapping[str, str] = field(default_factory=dict)
 
 
-class PrivateDirectories(Follower):
+class PrivateDirectories(GrantObserver):
     """The private Git directories of all roots.
 
     Each is kept in step with the user's from a grant's first sandbox in its root until the last
@@ -116,7 +116,7 @@ class PrivateDirectories(Follower):
                     if grant.ended:  # It may have been released before it was noted here.
                         self._tasks.spawn("releasing a Git directory", self.release, grant)
 
-        return await self._tasks.see_through("preparing a Git directory", prepare)
+        return await self._tasks.run_to_completion("preparing a Git directory", prepare)
 
     async def _prepare(
         self, sync: Sync, rights: str, config: UserConfig, *, write: bool
@@ -201,7 +201,7 @@ class PrivateDirectories(Follower):
         if not (used := self._in_use.get(root)) or grant not in used.grants:
             return
         with trio.move_on_after(RELEASE_SECONDS):
-            await self._tasks.see_through(
+            await self._tasks.run_to_completion(
                 "releasing a Git directory", partial(self._release, used, grant)
             )
             return

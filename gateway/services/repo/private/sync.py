@@ -130,7 +130,7 @@ class Sync:
         is_changed = any(s in self._stale or not self._watches[s].is_complete for s in sides)
         if is_changed or self.lock.locked():
             work = partial(self._settle, sides, self._begun, in_background)
-            await self._tasks.see_through("bringing Git into step", work)
+            await self._tasks.run_to_completion("bringing Git into step", work)
 
     async def _settle(self, sides: tuple[str, ...], begun_before: int, in_background: bool) -> None:
         async with self.lock:
