@@ -106,7 +106,9 @@ class Amendment(msgspec.Struct, frozen=True, omit_defaults=True):
         changes: dict[str, object] = {key: v for key, v in globs.items() if v is not None}
         if isinstance(earlier, Amendment):
             changes["extras"] = self.extras.added_to(earlier.extras)
-            changes["hosts"] = hosts.appended(earlier.hosts, self.hosts)
+            # `hosts` apply after `extras`, so a new `--host` goes there too, to have the last word.
+            later = (*self.extras.hosts, *self.hosts) if earlier.hosts else self.hosts
+            changes["hosts"] = hosts.appended(earlier.hosts, later)
             return msgspec.structs.replace(earlier, **changes)
         profile = self.extras.added_to(msgspec.structs.replace(earlier, **changes))
         return profile.with_hosts(self.hosts) if profile.has_filter else profile

@@ -172,3 +172,15 @@ def walk(path: str, limit: int) -> Iterator[os.DirEntry[str]]:
                 yield entry
                 if entry.is_dir(follow_symlinks=False):
                     folders.append(entry.path)
+
+
+def walk_all(path: str, limit: int) -> list[os.DirEntry[str]] | None:
+    """All entries beneath a folder. None if they are over `limit`, or some cannot be listed.
+
+    `names` and `walk` stop in silence, so a check that must not miss anything uses this.
+    """
+    entries = list(walk(path, limit + 1))
+    folders = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+    folders += [path] if is_folder(path) else []
+    is_closed = any(os.path.lexists(f) and not os.access(f, os.R_OK | os.X_OK) for f in folders)
+    return None if is_closed or len(entries) > limit else entries

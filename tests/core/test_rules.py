@@ -8,7 +8,7 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.core.config import Action, Profile
+from gateway.core.config import Action, Extras, Profile
 from gateway.core.errors import Denied, Invalid, NotFound, Refused, Rule
 from gateway.core.grants import Amendment
 from gateway.core.rules import Rules
@@ -179,3 +179,8 @@ def test_a_pane_that_waited_for_its_turn_starts_as_amended(daemon):
     pane = nebula.finish(opening)["action"]["pane_id"]
     nebula.call("pane.run", pane_id=pane, command="touch src/made made")
     assert list(daemon.workspace.rglob("made")) == [daemon.workspace / "src/made"]
+
+
+def test_a_later_host_option_outranks_an_earlier_allow():
+    merged = Amendment(extras=Extras(hosts=("!x.test",))).applied_to(Amendment(hosts=("x.test",)))
+    assert merged.applied_to(Profile()).hosts[-1] == "!x.test"

@@ -179,6 +179,8 @@ class Forwarder:
                 headers = _without(headers, [b"accept-encoding"])
                 headers.append((b"Accept-Encoding", b"identity"))
         if self._proxy_headers is not None:
+            # The proxy goes where the URL says, so that has the port which was checked.
+            host = str(self._destination).removesuffix(":80").encode()
             target, headers = b"http://" + host + target, headers + self._proxy_headers
         try:
             return h11.Request(

@@ -91,9 +91,14 @@ class Histories:
                     series.root = new
                 series.workspace = new
                 await history.in_thread(history.store.save, series)
+        async with history.using():  # Leaving the block above may have begun a pruning.
+            pass
         if history.is_idle:
             self._open.pop(source).store.close()
             source.rename(target)
+        else:
+            detail = f"the store was in use; once gatewayd has stopped, rename it to {target}"
+            self._log.error("fault", where=f"moving {source}", detail=detail)
 
     def close(self) -> None:
         for history in self._open.values():

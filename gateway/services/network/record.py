@@ -24,6 +24,7 @@ class Stored(msgspec.Struct):
     published: dict[int, int] = {}  # The host's port, by the one inside.
     keys: dict[str, KeyRecord] = {}
     proxies: dict[str, str] = {}  # The user's variables, without their passwords.
+    bundles: dict[str, str] = {}  # The user's variables that name certificate authorities.
 
 
 class NetworkRecord:

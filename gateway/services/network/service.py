@@ -32,7 +32,7 @@ from gateway.services.network.grant_network import (
 )
 from gateway.services.network.keys import keys_of
 from gateway.services.network.published_ports import PublishedPorts
-from gateway.services.network.trust import Issuer
+from gateway.services.network.trust import BUNDLE_VARIABLES, Issuer
 from gateway.services.network.upstream import PROXY_VARIABLES, proxies_in, without_passwords
 from gateway.services.notices import Notices
 from gateway.system.launcher import Launcher
@@ -140,8 +140,10 @@ class Networks(GrantObserver):
         if not network.record.stored.namespace:
             network.upstream.proxies = proxies_in(environ)
             network.record.stored.proxies = without_passwords(network.upstream.proxies)
+        network.record.stored.bundles = {n: environ[n] for n in BUNDLE_VARIABLES if n in environ}
         network.trust.find_user_bundles(environ)
         namespace = await network.enter()
+        network.record.save()
         env = {k: v for k, v in sandbox.env.items() if k.lower() not in PROXY_VARIABLES}
         names = "http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"
         env |= dict.fromkeys(names, f"http://{LOOPBACK}:{PROXY_PORT}")
@@ -307,6 +309,7 @@ class Networks(GrantObserver):
         network, ours = entry.network, proxies_in(os.environ)
         theirs = network.record.stored.proxies
         network.upstream.proxies = ours if without_passwords(ours) == theirs else theirs
+        network.trust.find_user_bundles(network.record.stored.bundles)
         network.keys.recover({**os.environ, **network.grant.rules.env})
         for name in network.keys.lost():
             network.report(

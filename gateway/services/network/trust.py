@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from gateway.services.network.certificates import CertificateAuthority
 
 # The variables that name a CA bundle. No one of them is read by every program.
-VARIABLES = (
+BUNDLE_VARIABLES = (
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "REQUESTS_CA_BUNDLE",
@@ -89,13 +89,15 @@ class Trust:
         self._load_lock = trio.Lock()
 
     def find_user_bundles(self, environ: Mapping[str, str]) -> None:
-        files = dict.fromkeys(environ[n] for n in VARIABLES if environ.get(n, "").startswith("/"))
+        files = dict.fromkeys(
+            environ[n] for n in BUNDLE_VARIABLES if environ.get(n, "").startswith("/")
+        )
         self.left_out = [file for file in files if self._settings.writable.holding(file)]
         self._named = [file for file in files if file not in self.left_out]
 
     @property
     def variables(self) -> dict[str, str]:
-        return dict.fromkeys(VARIABLES, str(self._grant.directory.path / _BUNDLE))
+        return dict.fromkeys(BUNDLE_VARIABLES, str(self._grant.directory.path / _BUNDLE))
 
     @property
     def mounts(self) -> list[Mount]:

@@ -15,7 +15,7 @@ import trio
 from gateway.services.repo import layout, operations
 from gateway.services.repo.config_entries import Entry
 from gateway.services.repo.git import Git, output
-from gateway.services.repo.pointers import Checkout
+from gateway.services.repo.pointers import MAX_WORKTREES, Checkout
 from gateway.services.repo.user_config import MAX_FILE_BYTES, UserConfigs
 from gateway.system import nofollow
 from gateway.system.fingerprints import fingerprint, of_text
@@ -36,6 +36,13 @@ _RUNS_A_PROGRAM = re.compile(
 # All that `git sparse-checkout` writes to a new `config.worktree`.
 _OF_A_SPARSE_CHECKOUT = ("core.sparsecheckout", "core.sparsecheckoutcone", "index.sparse")
 _READ_BY_HOOKS = (".pre-commit-config.yaml", "lefthook.yml", ".lefthook.yml", "lefthook-local.yml")
+_HOOK_NAMES = """
+    applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg
+    commit-msg post-commit pre-rebase post-checkout post-merge pre-push pre-receive update
+    proc-receive post-receive post-update reference-transaction push-to-checkout pre-auto-gc
+    post-rewrite sendemail-validate fsmonitor-watchman post-index-change p4-changelist
+    p4-prepare-changelist p4-post-changelist p4-pre-submit
+""".split()  # noqa: SIM905
 _USUAL_COMMONDIR = b"../..\n"
 
 
@@ -205,7 +212,10 @@ def _risky(entries: Iterable[Entry]) -> list[Entry]:
 
 def _hooks_in(folder: str) -> list[str]:
     real = os.path.realpath(folder)
-    return [f"{real}/{n}" for n in nofollow.names(real, MAX_HOOKS) if not n.endswith(".sample")]
+    # A listing can be cut short by other files, or closed by the folder's mode.
+    known = [name for name in _HOOK_NAMES if os.path.lexists(f"{real}/{name}")]
+    names = {*known, *nofollow.names(real, MAX_HOOKS)}
+    return [f"{real}/{name}" for name in sorted(names) if not name.endswith(".sample")]
 
 
 def _has_planted_commondir(git_dir: str, checkout: Checkout) -> bool:
@@ -248,9 +258,17 @@ def _of_shared_directory(start: Start) -> tuple[Hazards, list[str]]:
         if os.path.islink(path := f"{git_dir}/{name}"):
             found[path] = fingerprint(path)
     for name, unit in operations.read(git_dir).items():
-        if operations.runs_programs(unit):
+        is_unread = name in operations.FOLDERS and operations.is_partly_unread(git_dir, name)
+        if is_unread or operations.runs_programs(unit):
             found[f"the steps in {git_dir}/{name}, which `--continue` runs"] = "under way"
     modules = f"{git_dir}/modules"
-    entries = () if modules in start.pinned else nofollow.walk(modules, 64 * MAX_NESTED)
-    heads = (os.path.dirname(entry.path) for entry in entries if entry.name == "HEAD")
+    entries = [] if modules in start.pinned else nofollow.walk_all(modules, 64 * MAX_NESTED)
+    if entries is None:
+        found[f"{modules}, which cannot be searched whole"] = "unsearched"
+    worktrees = f"{git_dir}/worktrees"
+    if len(nofollow.names(worktrees, MAX_WORKTREES + 1)) > MAX_WORKTREES or (
+        nofollow.is_folder(worktrees) and not os.access(worktrees, os.R_OK)
+    ):
+        found[f"{worktrees}, which cannot be searched whole"] = "unsearched"
+    heads = (os.path.dirname(entry.path) for entry in entries or () if entry.name == "HEAD")
     return found, list(filter(layout.is_git_directory, heads))

@@ -230,11 +230,12 @@ def _in_the_way(checkout: Checkout, changes: list[ChangedPath]) -> list[str]:
     found = set()
     for change in (change for change in changes if change.status == "A"):
         path = change.path
-        if nofollow.is_folder(folder := f"{checkout.top}/{path}"):
-            beneath = nofollow.walk(folder, len(leaving) * 64 + 64)
-            files = (e.path for e in beneath if not e.is_dir(follow_symlinks=False))
-            if not change.is_gitlink:
-                found |= {os.path.relpath(file, checkout.top) for file in files} - leaving
+        if not change.is_gitlink:
+            beneath = nofollow.walk_all(f"{checkout.top}/{path}", len(leaving) * 64 + 64)
+            if beneath is None:  # It holds more than the tracked files that are leaving.
+                found.add(path)
+            files = (e.path for e in beneath or () if not e.is_dir(follow_symlinks=False))
+            found |= {os.path.relpath(file, checkout.top) for file in files} - leaving
         while path:
             whole = f"{checkout.top}/{path}"
             if path not in leaving and nofollow.status(whole) and not nofollow.is_folder(whole):

@@ -7,6 +7,7 @@ them, so the sandbox's come out only if they name no command, no strategy and no
 import hashlib
 import os
 import re
+import stat
 from collections.abc import Container
 
 from gateway.system import nofollow
@@ -75,9 +76,8 @@ def read(git_dir: str) -> dict[str, Unit]:
     It blocks.
     """
     units: dict[str, Unit] = {}
-    present = set(nofollow.names(git_dir, MAX_FILES))
     for name in (*_ID_FILES, *_TEXT_FILES, *FOLDERS):
-        paths = [name] if name in present else []
+        paths = [name] if os.path.lexists(f"{git_dir}/{name}") else []
         if name in FOLDERS and paths:
             paths = [f"{name}/{file}" for file in nofollow.names(f"{git_dir}/{name}", MAX_FILES)]
         units[name] = {}
@@ -88,6 +88,16 @@ def read(git_dir: str) -> dict[str, Unit]:
                 units[name][path] = content
                 room -= len(content)
     return units
+
+
+def is_partly_unread(git_dir: str, name: str) -> bool:
+    """Whether that folder has something that Git would read and `read` passes over. It blocks."""
+    folder = f"{git_dir}/{name}"
+    if os.path.islink(folder) or (entries := nofollow.walk_all(folder, MAX_FILES)) is None:
+        return True
+    found = [status for entry in entries if (status := nofollow.status(entry.path))]
+    has_link = any(stat.S_ISLNK(status.st_mode) for status in found)
+    return has_link or sum(status.st_size for status in found) > MAX_FILE_BYTES
 
 
 def write(git_dir: str, name: str, unit: Unit) -> None:

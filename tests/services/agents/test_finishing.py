@@ -161,3 +161,12 @@ def test_a_merge_that_cannot_clear_away_says_that_it_has_merged(unstarted, fork)
     daemon.paths().history_store(str(daemon.workspace)).write_bytes(b"damaged" * 1000)
     said = daemon.start().cli("agent", "merge", "a", "--yes", status=1).stderr
     assert f"it is merged, and main is at {tip[:10]}" in said and fork.exists()
+
+
+@pytest.mark.parametrize("folders", [1, 70])
+def test_a_merge_never_replaces_an_ignored_folder(unstarted, fork, folders):
+    write(unstarted.workspace, {f"data/{number}/file": "mine" for number in range(folders)})
+    write(unstarted.workspace, {".git/info/exclude": "data/\n"})
+    inside(unstarted, "ln -s /nowhere data; git add -f data; git commit -qm work")
+    assert "data" in refused(unstarted, fork)
+    assert len(list(unstarted.workspace.glob("data/*/file"))) == folders

@@ -202,6 +202,8 @@ def test_the_users_own_proxy_is_honoured(unstarted, shell, internet):
         ("CONNECT", "missing.example.test:443"),
         ("GET", "http://www.example.test/hello"),
     ] * 2
+    sh(f"{DIRECT} -H 'Host: www.example.test:8080' http://www.example.test/hello")
+    assert internet.seen("proxied")[-1]["target"] == "http://www.example.test/hello"
     assert "p%40ss" not in next((unstarted.home / "state/networks").glob("*/*.json")).read_text()
 
     run = "run", "--host", "example.test", "--", "curl", "-s", "https://example.test"
@@ -246,3 +248,11 @@ def test_a_namespace_that_cannot_be_made_refuses_the_launch(unstarted):
     said = daemon.cli("run", "--host", "a.test", "--", "touch", "ran", status=1).stderr
     assert "user.max_net_namespaces = " in said and not (daemon.workspace / "ran").exists()
     assert "user.max_net_namespaces" in json.dumps(daemon.doctor(status=1)["network filter"])
+
+
+def test_the_users_own_authority_is_trusted_after_a_restart(shell, internet):
+    sh, url = shell("--host", "www.example.test"), "www.example.test/hello"
+    sh.daemon.stop()
+    sh.daemon.start()
+    by_the_daemon = f"{CURL} --request-target https://{url} http://{url}"
+    assert sh(by_the_daemon) == "hello from www.example.test"
