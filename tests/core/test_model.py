@@ -1,4 +1,4 @@
-"""Random grants, endings, restarts and calls on every plane, against a model of docs/grants.md.
+"""Random grants, endings, restarts and calls, against a model of docs/reference/grants.md.
 
 The model imports nothing from `gateway.core`. For each call it says exactly what the reply's code
 must be, and what the log's event must say.
