@@ -5,13 +5,12 @@ are positional. argparse finds the options. It is not given the positional words
 optional ones too early when an option stands between them, and drops a `--` from among them.
 """
 
-import argparse
 import inspect
 import re
 from collections.abc import Iterable
 from functools import partial
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from gateway.cli.commands import Function
 
@@ -85,29 +84,16 @@ def _argument(parameter: inspect.Parameter) -> Argument:
     )
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(
-            re.sub(r"argument (\S+): expected one argument", r"\1 needs a value", message)
-        )
-
-
 def parse(function: Function, words: list[str]) -> tuple[list[object], dict[str, object]]:
     """The positional and the keyword arguments with which to call `function`."""
     known = arguments_of(function)
     options = {argument.label: argument for argument in known if argument.is_option}
     dashes = words.index("--") if "--" in words else len(words)
-    # Without a width it would load shutil to ask the terminal.
-    formatter = partial(argparse.HelpFormatter, width=80)
-    parser = _Parser(add_help=False, allow_abbrev=False, formatter_class=formatter)
-    for option in options.values():
-        action = "store_true" if option.type is bool else "append"
-        parser.add_argument(*option.spellings, dest=option.name, action=action, default=None)
-    given, loose = parser.parse_known_args(_respelled(words[:dashes], options))
+    given, loose = _find_options(_respelled(words[:dashes], options), options.values())
 
     values: dict[str, object] = {}
     for option in options.values():
-        found = getattr(given, option.name)
+        found = given.get(option.name)
         if found is True:
             values[option.name] = True
         elif found and option.is_repeated:
@@ -124,6 +110,30 @@ def parse(function: Function, words: list[str]) -> tuple[list[object], dict[str,
             name = word.partition("=")[0]
             raise UsageError(f"there is no option {name}{suggest(name, options)}")
     return _convert_positionals([*loose, *words[dashes + 1 :]], places), values
+
+
+def _find_options(
+    words: list[str], options: Iterable[Argument]
+) -> tuple[dict[str, Any], list[str]]:
+    """What is given for each option, by its name, and the words that are left."""
+    if not any(word.startswith("-") for word in words):
+        return {}, words
+    import argparse
+
+    # Without a width it would load shutil to ask the terminal.
+    formatter = partial(argparse.HelpFormatter, width=80)
+    parser = argparse.ArgumentParser(
+        add_help=False, allow_abbrev=False, exit_on_error=False, formatter_class=formatter
+    )
+    for option in options:
+        action = "store_true" if option.type is bool else "append"
+        parser.add_argument(*option.spellings, dest=option.name, action=action, default=None)
+    try:
+        given, loose = parser.parse_known_args(words)
+    except argparse.ArgumentError as error:
+        problem = error.message.replace("expected one argument", "needs a value")
+        raise UsageError(f"{error.argument_name} {problem}") from None
+    return vars(given), loose
 
 
 def _respelled(words: list[str], options: dict[str, Argument]) -> list[str]:

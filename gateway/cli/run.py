@@ -6,7 +6,7 @@ import termios
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from json import loads
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -36,7 +36,6 @@ from gateway.core.errors import invalid_params
 from gateway.core.text import readable
 from gateway.planes.admin.wire import RunPlan
 from gateway.system.errors import HostError
-from gateway.system.launch_command import start_in_this_terminal
 from gateway.system.paths import is_within
 from gateway.system.sandbox import LaunchPlan, Sandbox
 
@@ -90,8 +89,9 @@ def run(
         "arguments": [readable(word) for word in command[1:2]],
     }
     began = time.time()
-    plan = on_first_use(workspace, lambda: admin.call_here("run.begin", params, RunPlan))
-    launch_plan: LaunchPlan = msgspec.convert(loads(plan.surroundings), LaunchPlan)
+    begin = partial(admin.call_here, "run.begin", params, RunPlan, meanwhile=_load_launcher)
+    plan = on_first_use(workspace, begin)
+    launch_plan = _launch_plan_of(plan)
     status, failure = 0, None
     printed = plan.warnings + (launch_plan.notices if isinstance(launch_plan, Sandbox) else [])
     try:
@@ -119,7 +119,23 @@ def run(
     return status
 
 
+def _load_launcher() -> None:
+    """Loading these takes a tenth of a short run, so it is done while the daemon plans."""
+    import json  # noqa: F401
+
+    import gateway.system.launch_command  # noqa: F401
+
+
+def _launch_plan_of(plan: RunPlan) -> LaunchPlan:
+    from json import loads
+
+    launch_plan: LaunchPlan = msgspec.convert(loads(plan.surroundings), LaunchPlan)
+    return launch_plan
+
+
 def _launch(plan: RunPlan, launch_plan: LaunchPlan, argv: Sequence[str]) -> int:
+    from gateway.system.launch_command import start_in_this_terminal
+
     cwd = os.getcwd() if is_within(os.getcwd(), plan.root) else plan.root
     for keyboard_signal in (signal.SIGINT, signal.SIGQUIT):
         signal.signal(keyboard_signal, signal.SIG_IGN)

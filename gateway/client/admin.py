@@ -15,6 +15,7 @@ from gateway.planes.framing import encode_line
 from gateway.system.paths import GRANT_DIR_VARIABLE, MAX_SOCKET_PATH, GrantDirectory, Paths
 
 T = TypeVar("T")
+Meanwhile = Callable[[], object] | None  # What the caller does while the daemon works.
 _MAX_REPLY_BYTES = 256 << 20
 
 
@@ -83,17 +84,24 @@ class AdminClient:
     def revoke(self, name: str, *, forget: bool = False) -> wire.Revoked:
         return self.call_here("revoke", {"name": name, "forget": forget}, wire.Revoked)
 
-    def call_here(self, method: str, params: dict[str, Any], result: type[T]) -> T:
+    def call_here(
+        self, method: str, params: dict[str, Any], result: type[T], meanwhile: Meanwhile = None
+    ) -> T:
         """Call an admin method that is about this client's workspace."""
         if not self.directory:
             raise ClientError("unknown_workspace", "the current directory no longer exists")
-        return self.call(method, params | {"directory": self.directory}, result)
+        return self.call(method, params | {"directory": self.directory}, result, meanwhile)
 
-    def call(self, method: str, params: dict[str, Any], result: type[T]) -> T:
+    def call(
+        self, method: str, params: dict[str, Any], result: type[T], meanwhile: Meanwhile = None
+    ) -> T:
         """Call any admin method. Their names and parameters are private to the command line."""
         request = {"jsonrpc": "2.0", "id": os.urandom(4).hex(), "method": method, "params": params}
         with self._connect() as transport:
-            reply = msgspec.json.decode(transport.exchange(encode_line(request)))
+            transport.send(encode_line(request))
+            if meanwhile:
+                meanwhile()
+            reply = msgspec.json.decode(transport.receive())
             while reply.get("method") == "progress":
                 if self._on_progress:
                     self._on_progress(reply["params"]["text"])

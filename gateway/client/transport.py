@@ -45,11 +45,14 @@ class Transport:
         self._socket.settimeout(timeout)
 
     def exchange(self, request: bytes) -> bytes:
+        self.send(request)
+        return self.receive()
+
+    def send(self, request: bytes) -> None:
         try:
             self._socket.sendall(request)
         except OSError as error:
             raise ClientError("connection_lost", f"the connection was lost: {error}") from None
-        return self.receive()
 
     def receive(self) -> bytes:
         while (frame := self._codec.next_frame()) is None:

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from gateway.core.config import Protected
 from gateway.core.errors import Denied, Rule
-from gateway.core.globs import Globs, compiled
+from gateway.core.globs import Globs, compiled, quick_test
 from gateway.core.rules import Rules
 from gateway.core.workspaces import Root
 from gateway.system.directories import read_file
@@ -17,8 +17,9 @@ from gateway.system.reasons import Reason
 _MAX_KEY_FILE_BYTES = 1 << 20
 _CHANGE_LIST = "change that list in the config or grant with `--profile trusted`"
 _ALLOW_SECRET = "grant with `--allow-secret`, or list it in the workspace's `allow_secrets`"
-# Listings deny often and explain never, so the explanation is made on demand.
-Objection = Callable[[], Denied]
+# A denial that is put into words only when it is called. Listings deny often and explain never:
+# with the words made at once, one by a narrow grant takes half as long again.
+LazyDenial = Callable[[], Denied]
 
 
 @lru_cache(maxsize=1024)
@@ -38,12 +39,13 @@ class PathPolicy:
         # Without regard to case, for file systems on which `.GIT` is `.git`.
         self.secrets = compiled(protected.secrets, ignore_case=True)
         self.key_files = compiled(protected.key_files, ignore_case=True)
+        self.may_be_secret = quick_test(self.secrets, self.key_files)
         self.read_only = compiled(protected.read_only, ignore_case=True)
         self.own_places, self._installation = own_places, installation
 
     def read_denial(
         self, rules: Rules, root: Root, path: str, *, directory: bool = False
-    ) -> Objection | None:
+    ) -> LazyDenial | None:
         if self._is_own(root, path):
             return lambda: _own("read", path)
         for holder, globs in rules.read:
@@ -59,9 +61,11 @@ class PathPolicy:
             return names
         if rules.trusted:
             return []
-        return self.secrets.candidates(folder, names) + self.key_files.candidates(folder, names)
+        if not self.may_be_secret("/".join([folder, *names])):
+            return []
+        return [name for name in names if self.may_be_secret(f"{folder}/{name}")]
 
-    def write_denial(self, rules: Rules, root: Root, path: str) -> Objection | None:
+    def write_denial(self, rules: Rules, root: Root, path: str) -> LazyDenial | None:
         if self._is_own(root, path):
             return lambda: _own("write", path)
         for holder, globs in rules.write:
@@ -82,6 +86,8 @@ class PathPolicy:
         return self.is_secret(root, path) and not rules.allows_secret(path)
 
     def is_secret(self, root: Root, path: str) -> bool:
+        if not self.may_be_secret(path):
+            return False
         if self.secrets.covers(path):
             return True
         if not self.key_files.covers(path):

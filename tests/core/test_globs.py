@@ -65,16 +65,14 @@ def test_a_bad_glob_is_refused(pattern):
     st.lists(st.text("abK.*?[]/é", min_size=1, max_size=6), min_size=1, max_size=3),
     st.lists(st.text("abkK.\u212aéÉ", min_size=1, max_size=4), min_size=1, max_size=3),
 )
-def test_the_quick_word_test_never_changes_an_answer(patterns, segments):
+def test_the_quick_test_never_hides_a_match(patterns, segments):
     try:
-        quick, slow = (Globs(tuple(patterns), ignore_case=True) for _ in range(2))
+        globs = Globs(tuple(patterns), ignore_case=True)
     except Invalid:
         return
-    slow._might_cover = lambda path: True
-    path, folder = "/".join(segments), "/".join(segments[:-1])
-    for form in (path, path + "/"):
-        assert quick.covers(form) == slow.covers(form)
-        assert not slow.covers(form) or quick.candidates(folder, segments[-1:])
+    path = "/".join(segments)
+    if globs.covers(path) or globs.covers(path + "/"):
+        assert quick_test(globs)(path)
 
 
 def test_the_quick_test_passes_whatever_a_glob_matches():
@@ -87,7 +85,6 @@ def test_the_quick_test_passes_whatever_a_glob_matches():
         pattern = "".join(chance.choices(pieces, k=chance.randint(1, 3)))
         if not pattern.startswith("/") and ".." not in pattern:
             globs = Globs((pattern,), ignore_case=True)
-            globs._might_cover = lambda path: True
             covered = list(filter(globs.covers, paths))
             assert all(map(quick_test(globs), covered)), pattern
             matched += len(covered)

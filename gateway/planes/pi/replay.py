@@ -1,5 +1,6 @@
 """Remembered outcomes of writes and edits, so that a repeated call is done only once."""
 
+import hashlib
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -9,30 +10,17 @@ import trio
 
 from gateway.core.errors import GatewayError, Invalid, NotFound, Refused
 from gateway.system.reasons import Reason
-from gateway.system.turns import acquired_without_checkpoint
 
 
 @dataclass
 class _Outcome:
-    request: int
+    request: bytes  # A digest of its parameters.
     expires: float
-    turn: trio.Lock = field(default_factory=trio.Lock)
+    lock: trio.Lock = field(default_factory=trio.Lock)
     result: object = None
     error: tuple[type[GatewayError], Reason, str] | None = (
         None  # No traceback, which holds content.
     )
-
-
-def _fingerprint(value: object) -> int:
-    """64 bits tell a client's mistake from its retry, and need no copy of a large text."""
-    match value:
-        case msgspec.Struct():
-            return _fingerprint(msgspec.structs.astuple(value))
-        case list() | tuple():
-            return hash(tuple(map(_fingerprint, value)))
-        case str():  # Two narrow characters hash as the wide one with the same bytes.
-            return hash((value, len(value)))
-    return hash(value)
 
 
 class Replays:
@@ -46,8 +34,8 @@ class Replays:
         self._outcomes: OrderedDict[str, _Outcome] = OrderedDict()
 
     async def once(self, key: str, params: object, work: Callable[[], Awaitable[object]]) -> object:
-        outcome = self._find(key, _fingerprint(params))
-        async with acquired_without_checkpoint(outcome.turn):
+        outcome = self._find(key, hashlib.blake2b(msgspec.msgpack.encode(params)).digest())
+        async with outcome.lock:
             if outcome.error:
                 kind, reason, message = outcome.error
                 raise kind(reason, message)
@@ -59,7 +47,7 @@ class Replays:
                     raise
             return outcome.result
 
-    def _find(self, key: str, request: int) -> _Outcome:
+    def _find(self, key: str, request: bytes) -> _Outcome:
         outcomes, now = self._outcomes, trio.current_time()
         while outcomes and next(iter(outcomes.values())).expires <= now:
             outcomes.popitem(last=False)

@@ -21,7 +21,6 @@ from gateway.services.files.reads import WouldBlock
 from gateway.services.files.search import Searcher
 from gateway.services.files.writes import Writer
 from gateway.system.reasons import Reason
-from gateway.system.turns import acquired_without_checkpoint
 
 _MAX_MESSAGE = 512  # Characters, so at most the 1,024 UTF-16 units that Pi allows.
 _MAX_ABORTS_PER_CALL = 16
@@ -144,7 +143,10 @@ class Session:
         return len(self._running) - min(aborted, _MAX_WINDING_DOWN) >= window
 
     async def _answer_at_once(self, invoke: wire.Invoke) -> bytes | None:
-        """The reply, or None when the call has to wait for something."""
+        """The reply, or None when the call has to wait for something, and is begun anew in a task.
+
+        With a task for every call, a stat takes 65% longer and a small read 32%.
+        """
         full = self._is_full()
         if not full and (invoke.operation in SLOW or not self._slots.available_tokens):
             return None
@@ -194,7 +196,7 @@ class Session:
             await self._channel.send(self._acknowledge(abort, stopped=False))
 
     async def _run(self, admitted: Admitted[Context], context: Context) -> object:
-        async with acquired_without_checkpoint(self._slots):
+        async with self._slots:
             return await admitted.run(context)
 
     def _admit(

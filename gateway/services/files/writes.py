@@ -23,7 +23,6 @@ from gateway.core.grants import Grant
 from gateway.services.files.paths import STAGING_PREFIX, translate_os_errors
 from gateway.system import directories
 from gateway.system.reasons import Reason
-from gateway.system.turns import acquired_without_checkpoint
 
 MAX_EDITED_BYTES = 16 << 20
 _SLOT_BYTES = 12288  # A root, and a path under it.
@@ -242,7 +241,7 @@ class Writer:
 
     async def _change(self, authority: Authority, path: str, plan: Callable[[], _Plan]) -> Written:
         authority.require_write(path)
-        async with acquired_without_checkpoint(self._lock(authority, path)):
+        async with self._lock(authority, path):
             await self._before_write(authority.grant)
             with translate_os_errors(path):
                 if authority.rules.gate_writes:

@@ -35,7 +35,7 @@ class _Known(msgspec.Struct):
 
     path: str
     identity: str
-    clone_id: int | None
+    clone_id: int | None = msgspec.field(name="birthmark")  # As it is stored.
     # A plain folder that nobody asked for. It does not take in the repositories beneath it.
     is_by_first_use: bool = False
     displaced: "_Known | None" = None  # What was at this path before, and may turn up elsewhere.

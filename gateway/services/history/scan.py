@@ -21,7 +21,6 @@ import msgspec
 import trio
 
 from gateway.core.errors import Refused
-from gateway.core.globs import quick_test
 from gateway.core.policy import PathPolicy
 from gateway.core.workspaces import Root
 from gateway.services.history import trees
@@ -67,7 +66,6 @@ class Scan:
     def __init__(self, store: Store, root: Root, policy: PathPolicy, max_file_bytes: int) -> None:
         self._store, self._root, self._policy = store, root, policy
         self._key, self._max_file_bytes = os.fsencode(root.path), max_file_bytes
-        self._may_be_secret = quick_test(policy.secrets, policy.key_files)
         settings = policy.secrets.patterns, policy.key_files.patterns, max_file_bytes
         self._salt = object_id(ascii([settings, policy.own_places]).encode())
         self._known = store.scanned(self._key)
@@ -284,7 +282,7 @@ class Scan:
 
     def _is_secret(self, path: bytes) -> bool:
         text = os.fsdecode(path)
-        return self._may_be_secret(text) and self._policy.is_secret(self._root, text)
+        return self._policy.is_secret(self._root, text)
 
     def _has_room_for(self, size: int) -> bool:
         if size <= self._room < self._waiting_bytes + self._storing_bytes + size:

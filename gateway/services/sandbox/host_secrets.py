@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import trio
 
-from gateway.core.globs import quick_test
 from gateway.core.policy import PathPolicy
 from gateway.services.sandbox.protection import NOT_SEARCHED, is_too_deep
 from gateway.system.toolchains import read_real_file
@@ -47,8 +46,7 @@ def search(
 
     It runs in a worker thread, and ends when the launch is cancelled.
     """
-    is_candidate = quick_test(policy.secrets, policy.key_files)
-    all_are_candidates = is_candidate(real) or is_candidate(named)
+    all_are_candidates = policy.may_be_secret(real) or policy.may_be_secret(named)
     found = Found(secrets=[], unlisted=[], links=[])
     folders = [""]
     while folders:
@@ -71,7 +69,7 @@ def search(
                     found.links.append(path)
                 elif entry.path in skipped or not (is_folder or entry.is_file()):
                     continue
-                elif (all_are_candidates or is_candidate(path)) and is_secret(
+                elif (all_are_candidates or policy.may_be_secret(path)) and is_secret(
                     policy, entry.path, path, f"{named}/{path}"
                 ):
                     found.secrets.append(f"{path}/" if is_folder else path)

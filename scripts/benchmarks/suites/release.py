@@ -2,14 +2,16 @@
 
 import itertools
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from benchmarks.clients import Pi
-from benchmarks.harness import compare, scratch_daemon
+from benchmarks.harness import compare, resident_mib, scratch_daemon
 from benchmarks.report import Row
 from benchmarks.suites.files import ENTRIES, SMALL, populate
 
+WRITERS = 16
 CHECKOUT = Path(__file__).parents[3]
 
 
@@ -20,8 +22,11 @@ def run(options):
         released.command("tar", "-x", cwd=released.base, stdin=packed)
         released.env["PYTHONPATH"] = str(released.base)
         with connect(ours) as new, connect(released) as old:
-            for (work, count, call), (_, _, old_call) in zip(calls(new), calls(old), strict=True):
+            both = zip(calls(ours, new), calls(released, old), strict=True)
+            for (work, count, call), (_, _, old_call) in both:
                 yield Row(work, *compare(options.rounds, count, call, old_call), at_most=1.15)
+        memory = memory_after_many_writers(ours), memory_after_many_writers(released)
+        yield Row(f"memory after {WRITERS} clients at once", *memory, unit="MiB")
 
 
 def connect(daemon):
@@ -29,7 +34,19 @@ def connect(daemon):
     return Pi(daemon.start().grant("bench"))
 
 
-def calls(pi):
+def memory_after_many_writers(daemon):
+    def work(name):
+        for number in range(40):
+            with Pi(daemon.grant(name)) as pi:
+                pi.call("fs.write", path=name, content="x" * (20_000 + 3000 * number))
+                pi.call("fs.read", path="src/large.py", maxBytes=2 << 20)
+
+    with ThreadPoolExecutor(WRITERS) as pool:
+        list(pool.map(work, (f"writer{number}" for number in range(WRITERS))))
+    return resident_mib(daemon.process.pid)
+
+
+def calls(daemon, pi):
     """Rows of work, calls in a round, and the call."""
     read = partial(pi.call, "fs.read", maxBytes=2 << 20)
     yield "stat", 300, partial(pi.call, "fs.stat", path="src/small.py")
@@ -37,6 +54,9 @@ def calls(pi):
     yield "read 1 MiB", 8, partial(read, path="src/large.py")
     yield "16 reads of 4 KiB in flight", 30, partial(pi.batch, 16, "fs.read", path="src/small.py")
     yield "list 1,000 entries", 30, partial(pi.call, "fs.list", path="src/many", maxEntries=ENTRIES)
+    with Pi(daemon.grant("narrow", read=["src/many/module_000*"])) as narrow:
+        listing = partial(narrow.call, "fs.list", path="src/many", maxEntries=ENTRIES)
+        yield "list 1,000 entries, 10 of them readable", 5, listing
 
     contents = itertools.cycle([SMALL.upper(), SMALL])
     write = partial(pi.call, "fs.write", path="src/written-ours.py")

@@ -19,10 +19,10 @@ def run(options):
         small, large = daemon.workspace, daemon.make_large_repository("large")
         for number in range(SMALL_FILES):
             (small / f"module_{number}.py").write_text(f"NUMBER = {number}\n")
-        daemon.command("git", "add", ".")
         author = ["-c", "user.name=Bench", "-c", "user.email=bench@example.invalid"]
-        daemon.command("git", *author, "commit", "-qm", "first")
         for workspace in (small, large):
+            daemon.command("git", "add", ".", cwd=workspace)
+            daemon.command("git", *author, "-c", "gc.auto=0", "commit", "-qm", "1", cwd=workspace)
             (workspace / ".env").write_text("TOKEN=masked\n")
         daemon.start().admin().call("workspace.add", {"path": str(large)}, dict)
         yield from _run_rows(options.rounds, daemon, large)
