@@ -105,9 +105,8 @@ def quick_test(*lists: Globs) -> Callable[[str], bool]:
     It is the one filter in front of the protected paths. Without it a listing of 1,000 entries
     takes 2.8 times as long.
     """
-    words = sorted(word for globs in lists for word in globs.words)
-    search = re.compile("|".join(map(re.escape, words))).search
-    return lambda path: not path.isascii() or search(path.lower()) is not None
+    words = sorted({word for globs in lists for word in globs.words})
+    return lambda path: not path.isascii() or any(map(path.lower().__contains__, words))
 
 
 @lru_cache(maxsize=256)

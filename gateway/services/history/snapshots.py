@@ -121,14 +121,13 @@ class Snapshots:
                 git, state = await self._ask_git(states, ignored_files, scan.repositories, times)
 
         @cache
-        def tracked() -> set[bytes]:
+        def tracked() -> index_rows.TrackedPaths:
             listing = state.index_listing if state else None
             if listing is None:
                 listing = self._store.load(git.saved.index) if git.saved else b""
             prefix = os.path.relpath(self.root, states.checkout.top) if states else "."
             start = b"" if prefix == "." else os.fsencode(prefix + "/")
-            paths = map(index_rows.path_of, index_rows.parse(listing))
-            return {path.removeprefix(start) for path in paths if path.startswith(start)}
+            return index_rows.TrackedPaths(listing, start)
 
         def ignored_in(repository: str) -> Iterable[str]:
             return trio.from_thread.run(self._ignored, ignored_files, [repository])

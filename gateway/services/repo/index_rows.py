@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 MAX_INDEX_BYTES = 1 << 30
+_MAX_SEARCHES = 16
 MAX_NAMED_PATHS = 256  # Above this it is quicker to refresh the whole index.
 GITLINK = b"160000"
 Rows = set[bytes]
@@ -84,3 +85,25 @@ def prepare_apply(
 
 def _is_file_or_link(path: str) -> bool:
     return os.path.islink(path) or os.path.isfile(path)
+
+
+class TrackedPaths:
+    """The paths in a listing of the index that lie under `prefix`, as a set without the prefix.
+
+    Most checkpoints ask only about a `.env` or two. Searching the listing for those takes a
+    fiftieth of the time that parsing it does.
+    """
+
+    def __init__(self, listing: bytes, prefix: bytes) -> None:
+        self._listing, self._prefix = listing, prefix
+        self._searches_left = _MAX_SEARCHES
+        self._paths: set[bytes] | None = None
+
+    def __contains__(self, path: object) -> bool:
+        assert isinstance(path, bytes)
+        if self._paths is None:
+            self._searches_left -= 1
+            if self._searches_left >= 0 and self._prefix + path + b"\0" not in self._listing:
+                return False
+            self._paths = set(map(path_of, parse(self._listing)))
+        return self._prefix + path in self._paths

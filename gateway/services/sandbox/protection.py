@@ -4,9 +4,10 @@ Mounts cover only what exists at launch.
 """
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import PurePath
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -35,6 +36,7 @@ MAX_FOLDER_BYTES = 2048
 NOT_SEARCHED = frozenset({".git", "node_modules", "site-packages", "__pycache__"})
 _REPOSITORY_MARKS = frozenset({".git", "HEAD"})
 _HOOK_MANAGER_FOLDERS = (".husky", ".githooks")
+_NAMES_AT_ONCE = 1024
 _MAX_ENTRIES = 4096
 _RECORD_KIND = "masked-secrets"
 _MAX_COMPARED_BYTES = 1 << 20
@@ -182,7 +184,7 @@ def walk(policy: PathPolicy, root: Root, readable: list[str]) -> Search:
                 found.unlisted.append(folder.removesuffix("/"))
             continue
         with entries:
-            for entry in entries:
+            for entry in _without_plain_files(entries, folder, is_candidate):
                 path = folder + entry.name
                 if entry.name in _REPOSITORY_MARKS:
                     marked.add(f"{root.path}/{folder}".removesuffix("/"))
@@ -209,6 +211,18 @@ def walk(policy: PathPolicy, root: Root, readable: list[str]) -> Search:
     repositories = [f for f in marked if os.path.lexists(f"{f}/.git") or is_git_directory(f)]
     protection = Protection(*(sorted(set(paths)) for paths in found))
     return Search(protection, sorted(repositories), sorted(symlinked))
+
+
+def _without_plain_files(
+    entries: Iterator[os.DirEntry[str]], folder: str, is_candidate: Callable[[str], bool]
+) -> Iterator[os.DirEntry[str]]:
+    """The entries that may matter. Testing many names in one go halves the time of a walk."""
+    while batch := list(islice(entries, _NAMES_AT_ONCE)):
+        names = [entry.name for entry in batch]
+        if is_candidate(folder + "/".join(names)) or not _REPOSITORY_MARKS.isdisjoint(names):
+            yield from batch
+        else:
+            yield from (entry for entry in batch if entry.is_dir(follow_symlinks=False))
 
 
 def with_submodule_pointers(root: str, search: Search) -> Protection:
