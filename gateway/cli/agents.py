@@ -247,6 +247,9 @@ def list_all(
     print_table([list(columns), *zip(*columns.values(), strict=True)])
     if not all and (lost := [agent.name for agent in known if _was_lost(agent)]):
         complain(f"`gatewayd agent resume --all` brings back {', '.join(lost)}")
+    if GRANT_DIR_VARIABLE not in os.environ:
+        for question in AdminClient().status().questions:
+            complain(f"{question.grant} waits for your answer: {question.command}")
 
 
 def state_since(agent: AgentInfo) -> str | None:

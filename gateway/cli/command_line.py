@@ -21,7 +21,8 @@ def run_and_exit() -> NoReturn:
         sys.stdout = os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8 in every locale.
-    names, words = _split_off_names(sys.argv[1:])
+    is_help = sys.argv[1:2] == ["help"]
+    names, words = _split_off_names([*sys.argv[2:], "--help"] if is_help else sys.argv[1:])
     status = 0
     try:
         with ignoring_broken_pipe():
@@ -71,7 +72,7 @@ def _run(names: list[str], words: list[str]) -> int | None:
         target = target[names[1]]
     own_words = words[: words.index("--")] if "--" in words else words
     if not names and words and not words[0].startswith("-"):
-        raise UsageError(f"there is no command {words[0]!r}{arguments.suggest(words[0], COMMANDS)}")
+        raise UsageError(f"there is no command {words[0]!r}{_suggest_command(words[0])}")
     if "--version" in own_words:
         print(__version__)
         return 0
@@ -81,9 +82,17 @@ def _run(names: list[str], words: list[str]) -> int | None:
         print(describe(names, target))
         return 0
     if not isinstance(target, str):
-        raise UsageError(f"{words[0]!r} is none of its commands: {', '.join(target)}")
+        elsewhere = f"; did you mean `gatewayd {words[0]}`?" if words[0] in COMMANDS else ""
+        raise UsageError(f"{words[0]!r} is none of its commands: {', '.join(target)}{elsewhere}")
     function = load(target)
     positional, options = arguments.parse(function, words)
     gc.freeze()
     gc.enable()
     return function(*positional, **options)
+
+
+def _suggest_command(word: str) -> str:
+    groups = (command for command in COMMANDS.values() if not isinstance(command.target, str))
+    if meant := [f"`{group.name} {word}`" for group in groups if word in group.target]:
+        return f"; did you mean {' or '.join(meant)}?"
+    return arguments.suggest(word, COMMANDS)

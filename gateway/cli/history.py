@@ -144,7 +144,7 @@ def undo(
         count = counted(len(done.changes), "changes")
         say(f"{'partly ' if done.failed else ''}undone, with {count}. `{back}` takes that back")
     elif done.skipped and not done.changes:
-        say("nothing was undone: all of it is skipped")
+        say("nothing was undone: all of it is skipped" + (f". {done.hint}" if done.hint else ""))
     elif not done.changes:
         say("there is nothing to undo" + (f". {done.hint}" if done.hint else ""))
     return 1 if done.failed else 0

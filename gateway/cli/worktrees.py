@@ -6,7 +6,7 @@ import msgspec
 
 from gateway.cli.changes import summarize
 from gateway.cli.options import Json, Workspace
-from gateway.cli.output import print_json, print_table, working
+from gateway.cli.output import complain, print_json, print_table, working
 from gateway.client import AdminClient
 from gateway.services.history.views import Summary
 
@@ -30,6 +30,8 @@ def _survey(workspace: str, *, clean: bool, json: bool) -> None:
         for w in found
     ]
     print_table([("WORKTREE", "BRANCH", "AGENT", "CHANGES", "STATE"), *rows])
+    if clean and not any(worktree["removed"] for worktree in found):
+        complain("nothing was removed")
 
 
 def list_all(*, workspace: Workspace = ".", json: Json = False) -> None:

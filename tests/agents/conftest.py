@@ -54,7 +54,7 @@ class Bench:
     def press(self, key, name="a"):
         self.cli("pane", "send", self.info(name)["pane_id"], "--key", key)
 
-    def on_hook(self, text):
+    def heard(self, text):
         """The first request that has it in a new prompt."""
 
         def found():

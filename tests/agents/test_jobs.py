@@ -69,7 +69,7 @@ def test_a_days_work(bench, kind):
 def test_states_are_true_and_text_answers_no_dialog(bench, kind):
     bench.start(kind)
     bench.send("Please [[hold never]]")
-    bench.on_hook("[[hold never]]")
+    bench.heard("[[hold never]]")
     assert bench.info()["state"] == "running"
     for _ in range(1 + (kind == "opencode")):
         bench.press("escape")
@@ -100,7 +100,7 @@ def test_states_are_true_and_text_answers_no_dialog(bench, kind):
     eventually(lambda: "Agent a has failed" in (bench.daemon.base / "notified").read_text())
 
     bench.send("Please [[hold restart]]")
-    bench.on_hook("[[hold restart]]")
+    bench.heard("[[hold restart]]")
     pane = bench.daemon.tmux("list-panes", "-a", "-F", "#{pane_id}").strip()
     bench.daemon.stop()
     bench.model.release("restart")
@@ -114,7 +114,7 @@ def test_it_delegates_and_is_delegated_to(bench, kind):
     bench.start(kind)
     for origin, target in ("ab", "ba"):
         bench.send(f"Please [[run gatewayd agent delegate {target} 'Task for {target}']]", origin)
-        bench.on_hook(f'worker_output="ECHO Task for {target}"')
+        bench.heard(f'worker_output="ECHO Task for {target}"')
         bench.cli("agent", "wait", "a", "b", "--timeout", "60s")
     eventually(lambda: len(bench.daemon.events(event="delegation.delivered")) == 2)
 
@@ -140,8 +140,8 @@ def test_every_prompt_arrives_while_the_cores_are_busy(bench, kind):
             nebula.call("agent.prompt", agent="a", text=sent[-1])
             settled = wait(nebula, "a", "settled")["snapshot"]
             assert nebula.panes(settled)[1]["task_state"] == "finished", number
-    on_hook = ["".join(request["prompts"]) for request in bench.model.requests()]
-    assert [sum(text in prompt for prompt in on_hook) for text in sent] == [1] * 20
+    heard = ["".join(request["prompts"]) for request in bench.model.requests()]
+    assert [sum(text in prompt for prompt in heard) for text in sent] == [1] * 20
 
 
 SPIN = "import time\nend = time.time() + 300\nwhile time.time() < end: pass"

@@ -23,7 +23,7 @@ def test_claude_delegates_to_codex_which_rebases_and_commits(bench):
     (bench.workspace / "task").write_text(f"Please [[run {work}]]\n")
     bench.start("claude", "lead")
     bench.send("Please [[run cat task | gatewayd agent delegate worker -]]", "lead")
-    result = "".join(bench.on_hook("worker_output=")["prompts"])
+    result = "".join(bench.heard("worker_output=")["prompts"])
     assert "worker completed" in result
     assert "Successfully rebased" in result
     assert git("log", "--format=%s", "pebrel/worker").split() == ["two", "one", "upstream", "first"]
@@ -63,7 +63,7 @@ def test_one_undo_repairs_rm_and_reset_in_the_main_checkout(bench, kind):
     bench.daemon.nebula().call("pane.prompt", pane_id=pane, text=typed, submit=False)
     eventually(lambda: "--hard]]" in bench.screen())
     bench.press("enter")
-    bench.on_hook("rm notes.py")
+    bench.heard("rm notes.py")
     bench.allow_if_asked()
     assert state_of(bench.daemon) != before
     log = bench.cli("agent", "log", "a").stdout
@@ -146,13 +146,13 @@ def test_a_task_that_claude_has_queued_gets_its_own_result(bench):
     bench.start("claude")
     bench.wait("lead")
     bench.send("Please [[hold first]]")
-    bench.on_hook("[[hold first]]")
+    bench.heard("[[hold first]]")
     bench.cli("agent", "delegate", "a", "The queued task", "--origin", "lead")
     bench.model.release("first")
-    assert "The queued task" in "".join(bench.on_hook("worker_output=")["prompts"])
+    assert "The queued task" in "".join(bench.heard("worker_output=")["prompts"])
     bench.wait()
     bench.cli("agent", "delegate", "a", "/cost", "--origin", "lead")
-    bench.on_hook("the task began no turn")
+    bench.heard("the task began no turn")
     bench.cli("agent", "delegate", "a", "!touch ran", "--origin", "lead", status=1)
 
 
@@ -165,7 +165,7 @@ def test_a_result_waits_until_the_origin_can_take_it(bench):
     bench.wait("worker", "finished")
     time.sleep(2)
     bench.press("backspace")
-    assert "$(touch ran)" in "".join(bench.on_hook("worker_output=")["prompts"])
+    assert "$(touch ran)" in "".join(bench.heard("worker_output=")["prompts"])
     assert not (bench.workspace / "ran").exists()
 
 

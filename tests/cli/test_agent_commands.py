@@ -107,8 +107,8 @@ def test_only_its_owner_answers_a_dialog(daemon):
     daemon.cli("agent", "wait", "a", "--state", "attention")
     daemon.cli("agent", "send", "a", "no")
     daemon.cli("agent", "wait", "a")
-    on_hook = [row for row in daemon.cli("agent", "read", "a").stdout.split("\n") if "heard" in row]
-    assert on_hook == ["heard: 7", "heard: no"]
+    heard = [row for row in daemon.cli("agent", "read", "a").stdout.split("\n") if "heard" in row]
+    assert heard == ["heard: 7", "heard: no"]
 
 
 @pytest.mark.parametrize("profile", ["agent", "trusted"])

@@ -74,6 +74,9 @@ def test_a_mistake_points_to_the_help_of_its_command(unstarted):
         "Try `gatewayd agent wait --help`.\n"
     )
     assert "'x' is none of its commands: start" in unstarted.cli("agent", "x", status=2).stderr
+    assert "did you mean `agent merge`?" in unstarted.cli("merge", status=2).stderr
+    assert "did you mean `gatewayd diff`?" in unstarted.cli("agent", "diff", status=2).stderr
+    assert unstarted.cli("help", "run").stdout == unstarted.cli("run", "-h").stdout
     assert "delegate" in unstarted.cli("agent").stdout
 
 

@@ -321,6 +321,12 @@ class AgentMessages:
             raise
         return DelegationView(task_id, source, destination), snapshot
 
+    def drop_delegations(self) -> None:
+        """Log those that are still open as the daemon stops. The next one knows nothing of them."""
+        for delegation in (*self._delegations.values(), *self._undelivered):
+            fields = {"target": delegation.task_id, "grant": delegation.origin.grant.name}
+            self._log.info("delegation.dropped", **fields, reason=Reason.SHUTTING_DOWN)
+
     def on_agent_event(self, event: AgentEvent) -> None:
         match event:
             case TurnEnded(agent, end):

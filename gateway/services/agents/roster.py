@@ -1,5 +1,6 @@
 """The agents that gatewayd started, live and closed, and who may address them."""
 
+import shlex
 import time
 from collections.abc import Iterator
 from typing import Literal
@@ -96,7 +97,16 @@ class Agent(msgspec.Struct, kw_only=True, eq=False):
     def require_active(self) -> None:
         if reason := self.closed_reason:
             code = Reason(reason) if reason in _CLOSING_CODES else Reason.AGENT_CLOSED
-            raise Refused(code, f"the agent {self.name!r} has ended ({reason})", self.view())
+            raise Refused(code, self.describe_end(), self.view())
+
+    def describe_end(self) -> str:
+        """That it has ended, and what the user can do about it."""
+        said = f"the agent {self.name!r} has ended ({self.closed_reason})"
+        if self.closed_reason == Reason.AGENT_EXITED:
+            said += f"; `gatewayd pane read {self.pane_id}` shows what it printed"
+        if self.session_id:
+            said += f"; `gatewayd agent resume {shlex.quote(self.name)}` starts it again"
+        return said
 
 
 class Roster:
@@ -182,7 +192,9 @@ class Roster:
             or [agent for agent in found if closed_too or not agent.closed_reason]
         )
         if not chosen:
-            message = f"there is no agent {selector!r}"
+            message = found[-1].describe_end() if found else f"there is no agent {selector!r}"
+            if not found and not viewer.grant.is_owner:
+                message += " among your descendants and the siblings that have your rights"
             if any(not other.closed_reason for other in named if other not in found):
                 raise Hidden(Reason.AGENT_NOT_FOUND, message, Rule("own_panes", subject=selector))
             raise Refused(Reason.AGENT_NOT_FOUND, message)

@@ -107,7 +107,10 @@ class Agents:
             self._observation.when_adopted(self._restore)
             in_use = {a.worktree.path for a in self._roster if a.worktree and a.pane_id}
             await self._repositories.undo_interrupted_forks(in_use)
-            yield
+            try:
+                yield
+            finally:
+                self._messages.drop_delegations()
 
     def _restore(self) -> None:
         self._detection.restore()
@@ -185,7 +188,10 @@ class Agents:
         """Start an ended agent in its directory and session: as it was, or else with `profile`."""
         agent = self._roster.select(caller, name, None, closed_too=True)
         if agent.session_id is None:
-            raise Refused(Reason.AGENT_RESUME_UNSUPPORTED, f"{name!r} never reported a session id")
+            message = f"{name!r} never reported a session id, so start a new one"
+            if agent.worktree:
+                message += ", after `gatewayd agent discard` if it is to have the same branch"
+            raise Refused(Reason.AGENT_RESUME_UNSUPPORTED, message)
         if not os.path.isdir(agent.cwd):
             message = f"{name!r} cannot be resumed, since its folder {agent.cwd} is gone"
             raise Refused(Reason.ACTION_FAILED, message)

@@ -185,7 +185,9 @@ class Starter:
         agent = self._roster.of_grant(earlier)
         has_ended = earlier.ended or (agent and agent.closed_reason)
         if earlier is parent or not parent.governs(earlier) or not has_ended:
-            message = f"an agent or grant is called {earlier.name!r} already"
+            message = (
+                f"an agent or grant is called {earlier.name!r} already; stop or revoke it first"
+            )
             raise Refused(Reason.AGENT_NAME_CONFLICT, message)
 
     async def start_in_new_tab(

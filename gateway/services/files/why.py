@@ -19,7 +19,8 @@ def beneath(path: str, *roots: str) -> str:
             return os.path.relpath(path, root)
     raise Denied(
         Reason.OUTSIDE_WORKSPACE,
-        f"it is outside {roots[0]} (rule: one root); to allow it, make a grant in its workspace",
+        f"it is outside {roots[0]} (rule: one root); for a shell or an agent, add it with "
+        "`--mount`, and for file calls make a grant in its workspace",
         Rule("root", subject=path),
     )
 

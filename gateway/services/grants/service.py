@@ -259,7 +259,10 @@ class Grants:
         target = self._registry.governed_by(caller, name)
         # A path in the caller's checkout stands for the same path in the grant's worktree.
         relative = beneath(path, target.root.path, caller.root.path)
-        return explain_access(caller.as_descendant(target), operation, relative)
+        rule = explain_access(caller.as_descendant(target), operation, relative)
+        if not is_within(path, target.root.path):
+            rule += f"; that is for its own copy in {target.root.path}, as it does not see yours"
+        return rule
 
     async def explain_shell(
         self, caller: Authority, name: str, operation: str, path: str

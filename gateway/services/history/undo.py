@@ -89,7 +89,7 @@ class Undoer:
             )
             if not changes and (unknown := await in_thread(planner.unknown_paths)):
                 raise NotFound(Reason.NOT_FOUND, f"no checkpoint has {listed(unknown)}")
-            if not changes and not done.skipped:
+            if not changes:
                 done.hint = _hint(series.name, known, target)
             if dry_run or not changes:
                 return done

@@ -1,6 +1,7 @@
 """The network service: it puts each launch of a filtered grant behind the proxy."""
 
 import os
+import re
 import shutil
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -116,6 +117,7 @@ class Networks(GrantObserver):
             env |= network.trust.variables
             mounts += network.trust.mounts
         notices += network.keys.base_url_notices(env) + self._unlisted_model_notices(grant)
+        notices += self._local_model_notices(grant, env)
         return msgspec.structs.replace(
             sandbox, env=env, mounts=sandbox.mounts + mounts, notices=sandbox.notices + notices
         )
@@ -164,6 +166,18 @@ class Networks(GrantObserver):
                 for file in network.trust.left_out
             ),
         ]
+
+    def _local_model_notices(self, grant: Grant, env: Mapping[str, str]) -> list[str]:
+        """A connection to the sandbox's own `localhost` never comes to us, so nobody is asked."""
+        notices, rules = [], self.policy.own_rules(grant)
+        for name, url in env.items():
+            found = re.match(r"https?://(?:localhost|127\.0\.0\.1):(\d{1,5})\b", url)
+            if found and name.endswith("_BASE_URL"):
+                port = Destination(LOCALHOST, int(found[1]))
+                if not any(rule.matches(port) for rule in rules):
+                    command = allow_command(grant.name, port)
+                    notices.append(f"{name} names a port that it cannot reach; run: {command}")
+        return notices
 
     def _unlisted_model_notices(self, grant: Grant) -> list[str]:
         config, network = self._shared.settings.config, self._by_grant[grant].network

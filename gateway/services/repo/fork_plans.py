@@ -76,7 +76,8 @@ async def plan_fork(
     if require_success(answers["check-ref-format"], Reason.INVALID_BRANCH, branch=branch) != branch:
         raise Refused(Reason.INVALID_BRANCH, "`branch` must be a plain name")
     if answers["show-ref"].status == 0:
-        raise Refused(Reason.BRANCH_CONFLICT, f"the branch {branch} exists", {"branch": branch})
+        message = f"the branch {branch} exists; choose another name, or `gatewayd agent discard` it"
+        raise Refused(Reason.BRANCH_CONFLICT, message, {"branch": branch})
     if os.path.lexists(path):
         raise Refused(Reason.WORKTREE_PATH_CONFLICT, f"{path} exists", {"path": path})
     return Worktree(

@@ -61,7 +61,9 @@ if ! git merge -q --no-autostash "$@" "${{source:-$tip}}" >&2; then
     if [ -s .git/conflicts ]; then cat .git/conflicts; exit {_CONFLICT}; fi
     exit 1
 fi
-if [ "$squash" ] && ! git diff --cached --quiet; then git commit -q --no-edit >&2; fi
+if [ "$squash" ] && ! git diff --cached --quiet; then
+    (echo "Merge $source, squashed"; echo; cat .git/SQUASH_MSG) | git commit -q --file - >&2
+fi
 git rev-parse HEAD
 printf 'HEAD\\n^%s\\n^%s\\n' "$onto" "$tip" | git pack-objects -q --revs --local --stdout"""
 _MOVE_FORWARD = """

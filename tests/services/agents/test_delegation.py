@@ -44,11 +44,11 @@ def test_the_result_comes_back_once_as_data(daemon, owner):
     turn(owner, "lead", "finish")
     eventually(lambda: "heard: [nebula" in owner.screen(lead["pane_id"]))
     wait(owner, "lead", "finished")
-    (on_hook,) = [
+    (heard,) = [
         row for row in owner.screen(lead["pane_id"]).splitlines() if "heard: [nebula" in row
     ]
-    assert on_hook.startswith(f"heard: [nebula {delegation['task_id']}] worker completed.")
-    assert json.loads(on_hook.partition("worker_output=")[2]) == 'did finish\n"quoted"'
+    assert heard.startswith(f"heard: [nebula {delegation['task_id']}] worker completed.")
+    assert json.loads(heard.partition("worker_output=")[2]) == 'did finish\n"quoted"'
 
 
 def test_a_result_is_never_given_to_another_identity(daemon, owner):
@@ -70,3 +70,11 @@ def test_a_result_is_never_given_to_another_identity(daemon, owner):
     )
     with pytest.raises(Refusal, match="agent_not_ready"):
         owner.call("agent.delegate", agent="worker", text="y", origin_pane_id=lead["pane_id"])
+
+
+def test_one_that_a_stop_ends_is_logged(daemon, owner):
+    start(owner, "lead"), start(owner, "worker")
+    daemon.cli("agent", "delegate", "worker", "show busy", "--origin", "lead")
+    daemon.stop()
+    (dropped,) = daemon.events(event="delegation.dropped")
+    assert (dropped["grant"], dropped["reason"]) == ("lead", "shutting_down")

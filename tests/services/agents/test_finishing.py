@@ -170,3 +170,17 @@ def test_a_merge_never_replaces_an_ignored_folder(unstarted, fork, folders):
     inside(unstarted, "ln -s /nowhere data; git add -f data; git commit -qm work")
     assert "data" in refused(unstarted, fork)
     assert len(list(unstarted.workspace.glob("data/*/file"))) == folders
+
+
+def test_what_is_said_of_a_fork_leads_somewhere(unstarted, fork):
+    daemon = unstarted
+    assert f"its own copy in {fork}" in daemon.cli("why", "a", "write", "file").stdout
+    inside(daemon, "touch new; git add .; git commit -qm work")
+    assert "stop or revoke it first" in daemon.cli("agent", "resume", "a", status=1).stderr
+    daemon.cli("agent", "stop", "a")
+    assert "`gatewayd agent resume a`" in daemon.cli("agent", "send", "a", "hi", status=1).stderr
+    again = daemon.cli("agent", "start", "claude", "--name", "a", "--worktree", status=1)
+    assert "agent discard" in again.stderr
+    assert "nothing was removed" in daemon.cli("worktree", "clean").stderr
+    daemon.cli("agent", "merge", "a", "--squash", "--yes")
+    assert daemon.git("log", "-1", "--format=%s") == "Merge pebrel/a, squashed\n"

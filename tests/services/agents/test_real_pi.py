@@ -29,8 +29,8 @@ class Model(BaseHTTPRequestHandler):
     def do_POST(self):
         messages = json.loads(self.rfile.read(int(self.headers["content-length"])))["messages"]
         last, self.server.system_prompt = text_of(messages[-1]), text_of(messages[0])
-        self.server.on_hook.append(last)
-        if last == "Add a line" and self.server.on_hook.count(last) <= self.server.failures:
+        self.server.heard.append(last)
+        if last == "Add a line" and self.server.heard.count(last) <= self.server.failures:
             self.send_response(200)  # An error inside the stream, which only Pi itself retries.
             self.end_headers()
             self.wfile.write(b'data: {"error": {"message": "overloaded"}}\n\n')
@@ -56,7 +56,7 @@ class Model(BaseHTTPRequestHandler):
 @pytest.fixture
 def model():
     with ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:
-        server.on_hook, server.failures = [], 1
+        server.heard, server.failures = [], 1
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
@@ -86,12 +86,12 @@ def test_two_forked_agents_delegate_commit_and_are_revoked_apart(unstarted, mode
     assert lead["session_id"] != worker["session_id"]
 
     assert turn(owner, "lead", "Ask the worker")["task_state"] in ("finished", "running")
-    (result,) = eventually(lambda: [t for t in model.on_hook if t.startswith("[nebula")], 60)
+    (result,) = eventually(lambda: [t for t in model.heard if t.startswith("[nebula")], 60)
     assert " worker completed." in result  # The retried error did not end the delegation.
     assert result.endswith('worker_output="Noted: committed\\n"')
     assert "Indent with tabs." in model.system_prompt
     assert "gatewayd memory remember" in model.system_prompt
-    assert model.on_hook.count("Add a line") == 2
+    assert model.heard.count("Add a line") == 2
     assert daemon.git("log", "-1", "--format=%s", "pebrel/worker") == "Add a line\n"
     assert daemon.events(method="agent.delegate")[0]["grant"] == "lead"
 

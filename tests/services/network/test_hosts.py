@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from functools import partial
 
 from tests.support.daemon import eventually
 from tests.support.internet import LINK_LOCAL, PRIVATE, PUBLIC
@@ -256,3 +257,10 @@ def test_the_users_own_authority_is_trusted_after_a_restart(shell, internet):
     sh.daemon.start()
     by_the_daemon = f"{CURL} --request-target https://{url} http://{url}"
     assert sh(by_the_daemon) == "hello from www.example.test"
+
+
+def test_a_model_on_a_port_that_is_not_allowed_is_named_at_the_launch(unstarted, internet):
+    unstarted.configure('[profiles.agent.env]\nOPENAI_BASE_URL = "http://127.0.0.1:8400/v1"\n')
+    run = partial(unstarted.start().cli, "run", "--name", "a", "--host")
+    assert "gatewayd allow a localhost:8400" in run("x.test", "true").stderr
+    assert "8400" not in run("localhost:8400", "true").stderr
