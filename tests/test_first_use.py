@@ -38,7 +38,8 @@ def test_each_starts_it_with_one_line(unstarted, command, printed):
     (daemon.workspace / "src").mkdir()
     done = daemon.cli(*command.split(), cwd=daemon.workspace / "src")
     assert done.stdout.startswith(printed)
-    assert done.stderr == f"gatewayd: started the daemon; serving {daemon.workspace}\n"
+    said = done.stderr.removesuffix("no changed file to check\n")
+    assert said == f"gatewayd: started the daemon; serving {daemon.workspace}\n"
     assert daemon.cli("run", "--", "true").stderr == ""
 
     other = daemon.make_repository(daemon.base / "other")

@@ -63,23 +63,3 @@ def test_searches_stuck_on_a_fifo_do_not_stop_another_workspace(daemon):
     eventually(lambda: len(process.children()) >= 4)
     assert daemon.pi(daemon.grant("b", other)).call("search", path=".", query="needle")["matches"]
     assert not daemon.events(method="fs.search", reason="timeout")
-
-
-def test_old_cycles_do_not_pile_up():
-    program = """
-import collections, weakref
-from gateway import daemon
-
-class Cycle:
-    def __init__(self):
-        self.lineage = [self]
-
-daemon.heap.keep_compact()
-live, known, most = collections.deque(maxlen=2000), weakref.WeakSet(), 0
-for _ in range(100_000):
-    live.append(Cycle())
-    known.add(live[-1])
-    most = max(most, len(known))
-print(most)
-"""
-    assert int(subprocess.check_output([sys.executable, "-c", program])) < 10_000

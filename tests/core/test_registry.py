@@ -249,7 +249,7 @@ async def test_a_revoke_needs_no_shared_thread_and_no_turn_at_the_store(core, sl
         grant = await core.grant("a")
         processes.add(grant, sleeper.pid)
         pool = trio.to_thread.current_default_thread_limiter()
-        async with trio.open_nursery() as nursery, core.state._db._lock:
+        async with trio.open_nursery() as nursery, core.state._db._limiter:
             for _ in range(int(pool.total_tokens)):
                 nursery.start_soon(trio.to_thread.run_sync, release.wait)
             await wait_all_tasks_blocked()

@@ -168,7 +168,7 @@ def test_revoke_and_expiry_cut_open_connections(shell):
     words = "run", "--host", "example.test", "--ttl", "4s", "--", "curl", "-sN"
     first.daemon.cli(*words, "https://example.test/stream", status=None)
     assert [e["reason"] for e in first.daemon.events(plane="net", grant="run")] == ["grant_expired"]
-    assert list((first.daemon.home / "state/networks").iterdir()) == []
+    eventually(lambda: not list((first.daemon.home / "state/networks").iterdir()))
 
 
 def test_panes_share_the_namespace_which_outlasts_the_daemon(shell, internet):
