@@ -38,12 +38,12 @@ def test_each_starts_it_with_one_line(unstarted, command, printed):
     (daemon.workspace / "src").mkdir()
     done = daemon.cli(*command.split(), cwd=daemon.workspace / "src")
     assert done.stdout.startswith(printed)
-    said = done.stderr.removesuffix("no changed file to check\n")
-    assert said == f"gatewayd: started the daemon; serving {daemon.workspace}\n"
+    own = "no changed file to check\n" if command == "check" else ""
+    assert done.stderr == f"gatewayd: started the daemon; serving {daemon.workspace}\n{own}"
     assert daemon.cli("run", "--", "true").stderr == ""
 
     other = daemon.make_repository(daemon.base / "other")
-    assert daemon.cli(*command.split(), cwd=other).stderr == f"gatewayd: serving {other}\n"
+    assert daemon.cli(*command.split(), cwd=other).stderr == f"gatewayd: serving {other}\n{own}"
     assert workspaces(daemon) == [str(daemon.workspace), str(other)]
 
 

@@ -7,7 +7,7 @@ from trio.testing import wait_all_tasks_blocked
 from gateway.client.log import read_events
 from gateway.core.audit import AuditLog
 from gateway.core.errors import Refused
-from gateway.core.tasks import open_tasks
+from gateway.core.tasks import both, open_tasks
 
 
 def faults(core):
@@ -44,3 +44,15 @@ async def test_work_that_outlives_its_caller_logs_a_bug_but_no_refusal(core):
         go_on.set()
         await wait_all_tasks_blocked()
     assert faults(core) == [("a bug", "KeyError")]
+
+
+async def test_steps_that_run_together_give_their_results_or_the_bare_failure():
+    async def fail():
+        raise KeyError
+
+    async def one():
+        return 1
+
+    assert await both(one, trio.lowlevel.checkpoint) == (1, None)
+    with pytest.raises(KeyError):
+        await both(one, fail)
