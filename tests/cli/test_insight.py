@@ -168,3 +168,10 @@ with working("checking"):
     assert os.read(master, 1000).endswith(b"\r\x1b[K")
     os.close(master)
     os.close(slave)
+
+
+def test_why_a_grant_without_a_network_cannot_connect(unstarted):
+    unstarted.configure("[profiles.off]\nnetwork = false\n")
+    unstarted.start().grant("a", profile="off")
+    found = unstarted.cli_json("why", "a", "connect", "x.test:443", status=1)
+    assert found["reason"] == "no_network"
