@@ -75,6 +75,7 @@ class Scan:
         ][:MAX_REPOSITORIES]
         self.entries = 0  # So far, for whoever shows progress.
         self.left_out: list[tuple[bytes, str]] = []
+        self.ignored: defaultdict[bytes, set[bytes]] = defaultdict(set)  # Names, by folder.
 
     @property
     def is_unchanged(self) -> bool:
@@ -109,7 +110,6 @@ class Scan:
         """The second pass: store what has changed. Returns the tree's id."""
         self._options, self._room = options, options.room
         self._trees, self._asked = Trees(self._store.load), set(self.repositories)
-        self._ignored: defaultdict[bytes, set[bytes]] = defaultdict(set)
         self._note_ignored(options.ignored)
         self._done: dict[bytes, bytes] = {}
         self._objects: dict[bytes, bytes] = {}
@@ -127,13 +127,10 @@ class Scan:
     def _note_ignored(self, paths: Iterable[str]) -> None:
         for path in paths:
             folder, _, name = os.fsencode(path).rpartition(b"/")
-            self._ignored[folder].add(name)
+            self.ignored[folder].add(name)
 
     def _saved_earlier(self, path: bytes) -> set[bytes]:
-        """The names in the folder `path` that one of the earlier trees has saved."""
-        entries = (self._trees.entry(tree, path) for tree in self._options.earlier)
-        folders = (self._trees.folder(e.id) for e in entries if e and e.kind == "folder")
-        return {name for folder in folders for name, entry in folder.items() if entry.is_saved}
+        return self._trees.saved_names(self._options.earlier, path)
 
     def _folder(self, path: bytes, *, only_earlier: bool) -> bytes:
         """Scan a folder, and return its tree's id.
@@ -157,7 +154,7 @@ class Scan:
 
     def _ignored_in(self, path: bytes) -> tuple[set[bytes], set[bytes], bytes]:
         """The names that stay out, those that are ignored but saved, and a digest of both."""
-        if not (ignored := self._ignored.get(path)):
+        if not (ignored := self.ignored.get(path)):
             return set(), set(), b""
         spared = ignored & self._saved_earlier(path)
         return ignored - spared, spared, object_id(_encode([sorted(ignored), sorted(spared)]))

@@ -1,7 +1,7 @@
 """The snapshots of one root, whose files and Git state are read concurrently."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
@@ -16,6 +16,7 @@ from gateway.core.workspaces import Root
 from gateway.services.history.records import SavedGit, Snapshot
 from gateway.services.history.scan import SaveOptions, Scan
 from gateway.services.history.store import Store
+from gateway.services.history.trees import Trees
 from gateway.services.repo import index_rows
 from gateway.services.repo.ignored_files import IgnoredFiles
 from gateway.services.repo.service import Repositories
@@ -40,6 +41,25 @@ class _FromGit(NamedTuple):
     id: bytes | None = None
 
 
+class _Taken(NamedTuple):
+    """A snapshot, with what decides who else can use it."""
+
+    snapshot: Snapshot
+    number: int  # What `Snapshots.begun` became with it.
+    earlier: Sequence[bytes]
+    ignored: Mapping[bytes, set[bytes]]
+
+    def fits(self, store: Store, earlier: Sequence[bytes]) -> bool:
+        """Whether `earlier` leads to this snapshot too.
+
+        Earlier trees matter only where they have saved something that is ignored now.
+        """
+        both, saved_names = {*earlier, *self.earlier}, Trees(store.load).saved_names
+        return earlier == self.earlier or not any(
+            names & saved_names(both, folder) for folder, names in self.ignored.items()
+        )
+
+
 class Snapshots:
     """The taker of one root's snapshots.
 
@@ -61,7 +81,7 @@ class Snapshots:
         self.scan: Scan | None = None  # The scan under way.
         self.problems: list[str] = []  # What the last snapshot lacks, in words.
         self._own_thread = trio.CapacityLimiter(2)  # A large root holds up no other.
-        self._last: tuple[int, Sequence[bytes], Snapshot] | None = None
+        self._last: _Taken | None = None
         self._git = _FromGit()
 
     async def in_thread(self, work: Callable[..., T], *args: object) -> T:
@@ -81,20 +101,23 @@ class Snapshots:
         `begun` had when it asked.
         """
         trees = sorted({snapshot.tree for snapshot in earlier})
-        if after is not None and self._last and self._last[0] > after and self._last[1] == trees:
-            return self._last[2]
+        last = self._last
+        is_recent = after is not None and last is not None and last.number > after
+        if last and is_recent and await self.in_thread(last.fits, self._store, trees):
+            return last.snapshot
         self.begun += 1
         await self._repositories.bring_out(self.root)
         if earlier and not self._git.saved:
             self._git = _FromGit(saved=await self.in_thread(self._store.load_git, earlier[-1].git))
         with closing(self.open_root()) as root:
             limit = self._settings.config.checkpoints.max_file_mb << 20
-            self.scan = await self.in_thread(Scan, self._store, root, self._settings.policy, limit)
+            scan = await self.in_thread(Scan, self._store, root, self._settings.policy, limit)
+            self.scan = scan
             try:
-                snapshot = await self._take(self.scan, trees, for_undo=for_undo)
+                snapshot = await self._take(scan, trees, for_undo=for_undo)
             finally:
                 self.scan = None
-        self._last = self.begun, trees, snapshot
+        self._last = _Taken(snapshot, self.begun, trees, scan.ignored)
         return snapshot
 
     async def _take(self, scan: Scan, earlier: list[bytes], *, for_undo: bool) -> Snapshot:

@@ -6,7 +6,7 @@ undo can tell a file that did not exist from one that was not saved.
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -103,6 +103,11 @@ class Trees:
         for name in path.split(b"/") if path else ():
             found = self._inside(found).get(name)
         return found
+
+    def saved_names(self, trees: Iterable[bytes], path: bytes) -> set[bytes]:
+        """The names in the folder `path` that any of `trees` has saved."""
+        folders = (self._inside(self.entry(tree, path)) for tree in trees)
+        return {name for folder in folders for name, entry in folder.items() if entry.is_saved}
 
     def _inside(self, entry: Entry | None) -> Folder:
         return self.folder(entry.id) if entry and entry.kind == "folder" else {}

@@ -45,6 +45,21 @@ def test_a_grant_gets_one_before_its_first_write_or_pane_and_one_at_its_end(daem
     assert {c["name"] for c in call(daemon, "checkpoints")} == {"writer", "shell"}
 
 
+def test_grants_that_end_together_each_keep_what_they_saved_before_it_was_ignored(daemon):
+    commit(daemon, {"file": "one\n"})
+    for name in "abcd":
+        (daemon.workspace / f"{name}.draft").write_text("before\n")
+        daemon.pi(daemon.grant(name)).call("write", path=f"{name}.draft", content="after\n")
+        (daemon.workspace / ".gitignore").write_text(
+            "".join(f"{n}.draft\n" for n in "abcd" if n <= name)
+        )
+    daemon.cli("revoke", "--all")
+    for name in "abcd":
+        shown = daemon.cli("diff", name).stdout
+        assert "-before\n+after" in shown
+        assert [other for other in "abcd" if f"b/{other}.draft" in shown and other < name] == []
+
+
 def test_an_agents_turns_go_on_counting_through_a_restart_and_a_resume(unstarted):
     install_stand_ins(daemon := unstarted)
     nebula, file = daemon.start().nebula(), daemon.workspace / "file"
