@@ -12,6 +12,7 @@ from pathlib import Path
 import trio
 
 from gateway.system.errors import HostError
+from gateway.system.heap import read_some
 from gateway.system.paths import MAX_SOCKET_PATH
 from gateway.system.peers import peer_of
 from gateway.system.private_files import make_private_directory
@@ -40,7 +41,7 @@ class Connection:
         while True:
             await trio.lowlevel.wait_readable(self._socket)
             try:
-                return self._socket.recv(65536)
+                return read_some(self._socket.fileno())
             except BlockingIOError:
                 continue
 

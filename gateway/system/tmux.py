@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import trio
 
 from gateway.system.errors import HostError
+from gateway.system.heap import read_some
 from gateway.system.processes import Child
 from gateway.system.reasons import Reason
 from gateway.system.tmux_protocol import ControlCodec, Notice, Output, Reply, Word
@@ -94,7 +95,7 @@ class ControlClient:
     async def _receive(self) -> bytes:
         """Waiting first takes one turn of the event loop, where `receive_some` takes two."""
         await trio.lowlevel.wait_readable(self._child.stdout)
-        return os.read(self._child.stdout.fileno(), 65536)
+        return read_some(self._child.stdout.fileno())
 
     async def run(self, *commands: Sequence[Word]) -> list[list[bytes]]:
         """The lines that each command printed. They stop at the first that fails.
