@@ -1,7 +1,7 @@
 """Helpers that run work in tasks whose failures reach no other task."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
 import trio
@@ -19,12 +19,18 @@ class Tasks:
     def __init__(self, nursery: trio.Nursery, log: AuditLog) -> None:
         self._nursery, self._log = nursery, log
 
+    @contextmanager
+    def logging_failure(self, doing: str) -> Iterator[None]:
+        """Log a failure of the block, and go on after it."""
+        try:
+            yield
+        except Exception as error:
+            self._log.report_fault(doing, error)
+
     def spawn(self, doing: str, work: Callable[..., Awaitable[object]], *args: object) -> None:
         async def run() -> None:
-            try:
+            with self.logging_failure(doing):
                 await work(*args)
-            except Exception as error:
-                self._log.report_fault(doing, error)
 
         self._nursery.start_soon(run, name=doing)
 

@@ -96,10 +96,21 @@ def locate(directory: str, workspaces: Container[str]) -> tuple[str, str] | None
 
 def follow_pointer(directory: str, name: str, prefix: str = "") -> str | None:
     """The real path that one of Git's one-line files names."""
-    line = _first_line(directory, name)
+    line = _pointer_text(directory, name)
     if not line or not line.startswith(prefix) or "\0" in line:
         return None
     return os.path.realpath(os.path.join(directory, line.removeprefix(prefix)))
+
+
+def _pointer_text(directory: str, name: str) -> str:
+    return _text(directory, name).rstrip("\r\n")  # To Git, all the rest is part of the path.
+
+
+def direct_git_directory(top: str) -> str | None:
+    """What a `.git` file names, unless by a detour that could later be led elsewhere."""
+    real = follow_pointer(top, ".git", "gitdir: ")
+    named = _pointer_text(top, ".git").removeprefix("gitdir: ")
+    return real if real and named in (real, os.path.relpath(real, top)) else None
 
 
 def git_directory(top: str) -> str:

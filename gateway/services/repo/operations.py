@@ -57,10 +57,11 @@ _HARMLESS_IN_FOLDER = frozenset(
         "head",
     ]
 )
-_IDS = re.compile(rb"([0-9a-f]{40,64}\n)+")
+_IDS = re.compile(rb"(?:[0-9a-f]{40,64}\n)++")
 _TODO_LINE = re.compile(
-    rb"\s*(#.*|noop|break|b|(pick|p|reword|r|edit|e|squash|s|fixup|f|drop|d|revert) .*)?\s*"
+    rb"\s*+(#.*|noop|break|b|(pick|p|reword|r|edit|e|squash|s|fixup|f|drop|d|revert) .*)?\s*+"
 )
+_EXEC_LINE = re.compile(rb"(?m)^[^\S\n]*+(exec|x)\s")
 _OPTION_LINE = re.compile(
     rb"(\[options\]|\t(no-commit|edit|allow-[a-z-]+|keep-redundant-commits|drop-redundant-commits"
     rb"|signoff|record-origin|mainline|default-msg-cleanup) = \w+)?"
@@ -132,7 +133,7 @@ def runs_programs(unit: Unit) -> bool:
     """Whether an operation in the user's own directory names a command or a merge strategy."""
     for path, content in unit.items():
         name = os.path.basename(path)
-        if name in ("git-rebase-todo", "todo") and re.search(rb"(?m)^\s*(exec|x)\s", content):
+        if name in ("git-rebase-todo", "todo") and _EXEC_LINE.search(content):
             return True
         if name == "strategy" or (name == "opts" and b"strategy" in content.lower()):
             return True

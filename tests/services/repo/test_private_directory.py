@@ -181,10 +181,15 @@ def test_a_stash_and_a_gc_on_either_side_lose_nothing(main, tree):
     tree.outside("git fsck --no-dangling")
 
 
-def test_a_bad_object_stays_inside_and_holds_up_nothing_else(tree):
+@pytest.mark.parametrize(
+    ("name", "others"), [(".git", 0), (".gitmodules", 0), (".gitmodules", 120)]
+)
+def test_a_bad_object_stays_inside_and_holds_up_nothing_else(tree, name, others):
     done = tree.run(
-        "blob=$(git hash-object -w first);"
-        " tree=$(printf '100644 blob %s\\t.git\\n' $blob | git mktree);"
+        """blob=$(printf '[submodule "../x"]\\nurl = -x\\n' | git hash-object -w --stdin);"""
+        f"tree=$({{ printf '100644 blob %s\\t{name}\\n' $blob; for n in $(seq {others}); do"
+        " printf '100644 blob %s\\t%s\\n' $(echo $n | git hash-object -w --stdin) $n; done; } |"
+        " git mktree);"
         f"git branch bad $(git commit-tree -m bad $tree); {commit('good')}"
     )
     assert "refs/heads/bad stays in the sandbox's Git" in done.stderr

@@ -20,6 +20,7 @@ from gateway.system import nofollow
 from gateway.system.reasons import Reason
 
 MAX_CHANGED_REFS = 10_000  # By the sandbox, between two comparisons.
+MAX_REF_LENGTH, MAX_REF_DEPTH = 1024, 32
 MAX_TRIED_ALONE = 64  # Of the commits that did not pass the check together.
 _MAX_NAMED = 8
 _MAX_COPIED_REFLOG_BYTES = 1 << 20
@@ -93,10 +94,11 @@ class Comparison:
         """Carry the sandbox's changes out, as far as they are allowed, and then the user's in."""
         directory, ledger = self._directory, self._ledger
         inside, outside = self.refs["inside"], self.refs["outside"]
+        _require_within_limits(await in_thread(refs.changed_by_sandbox, ledger, inside, outside))
         ledger.shape = await in_thread(settings.copy_shallow_and_sparse, directory, ledger.shape)
         ours = await in_thread(operations.read, directory.git_dir)
         theirs = await in_thread(operations.read, directory.checkout.git_dir)
-        outgoing, incoming = self._plan_operations(ours, theirs)
+        outgoing, incoming = await in_thread(self._plan_operations, ours, theirs)
         staged, withheld = await in_thread(
             index.outward, directory, self._inside_index, self._outside_index
         )
@@ -106,10 +108,6 @@ class Comparison:
             top = directory.checkout.top
             edited = await in_thread(index.edited_by_user, top, beyond, self._outside_index)
         tips = refs.wanted_outside(ledger, inside, outside, directory.name)
-        if len(tips) > MAX_CHANGED_REFS:
-            raise Refused(
-                Reason.TOO_MANY_REFS, f"the sandbox has changed over {MAX_CHANGED_REFS} refs"
-            )
         changed = refs.differing(inside.values, outside.values)
         known = {outside.commit or "", *(outside.values.get(ref, "") for ref in changed)}
         transfer = ObjectTransfer(
@@ -144,8 +142,7 @@ class Comparison:
         """The files of merges and rebases that are to go out, and those that are to come in."""
         ledger = self._ledger
         outgoing, incoming = {}, {}
-        own = ledger.own | (self.refs["inside"].values.keys() - ledger.refs.keys())
-        own -= self.refs["outside"].values.keys() - ledger.refs.keys()
+        own = refs.may_rewrite(ledger, self.refs["inside"], self.refs["outside"])
         for name, unit in ours.items():
             before = ledger.operations.get(name, Sides())
             is_harmless = operations.is_harmless(unit, own)
@@ -317,6 +314,18 @@ class Comparison:
                     f"{_named(list(map(os.fsdecode, paths)))}. "
                     f"{what_to_do} in {self._directory.checkout.top}",
                 )
+
+
+def _require_within_limits(changed: Collection[str]) -> None:
+    if len(changed) > MAX_CHANGED_REFS:
+        raise Refused(Reason.TOO_MANY_REFS, f"the sandbox has changed over {MAX_CHANGED_REFS} refs")
+    for ref in changed:
+        if len(ref) > MAX_REF_LENGTH or ref.count("/") >= MAX_REF_DEPTH:
+            raise Refused(
+                Reason.TOO_MANY_REFS,
+                f"the sandbox's ref {ref[:80]}... has over {MAX_REF_LENGTH} characters or "
+                f"{MAX_REF_DEPTH} parts",
+            )
 
 
 def _named(paths: Collection[str]) -> str:

@@ -47,7 +47,7 @@ class IndexCopy:
     """One side's index as it was at one moment. Git works on a copy of it, in the workshop."""
 
     def __init__(self, directory: PrivateDirectory, side: Side, object_format: str) -> None:
-        self._directory = directory
+        self._directory, self._side, self._object_format = directory, side, object_format
         self._empty_tree = hashlib.new(object_format, b"tree 0\0").hexdigest()
         git_dir = directory.git_dir if side == "inside" else directory.checkout.git_dir
         self._git_dir, self._file = git_dir, f"{git_dir}/index"
@@ -72,13 +72,21 @@ class IndexCopy:
         for shared in nofollow.names(self._git_dir, _MAX_NAMES):
             if shared.startswith("sharedindex."):
                 content = nofollow.read(f"{self._git_dir}/{shared}", MAX_INDEX_BYTES)
-                (self._directory.workshop / shared).write_bytes(content or b"")
+                # Both sides' files go to one folder, where a forged one could replace the user's.
+                if content and (self._side == "outside" or shared == self._true_name(content)):
+                    (self._directory.workshop / shared).write_bytes(content)
         if self.signature == "none":
             return
         copied = index_file.copy_out(self._git_dir, self.copy)
         if not as_it_is_now and copied != self.signature:
             raise Refused(Reason.GIT_BUSY, f"{self._file} is changing")
         self.signature = copied
+
+    def _true_name(self, shared_index: bytes) -> str:
+        """Git names the shared part of a split index after the checksum with which it ends."""
+        checksum = hashlib.new(self._object_format)
+        checksum.update(shared_index[: -checksum.digest_size])
+        return f"sharedindex.{checksum.hexdigest()}"
 
     def _noted(self) -> Rows:
         listing = self._noted_file.read_bytes() if self._noted_file.exists() else b""
@@ -204,16 +212,23 @@ def outward(
     paths, top = inside.changed - outside.changed, directory.checkout.top
     if not paths:
         return Changes(), {}
-    theirs = {row[2:] for row in rows_at(outside.rows(), paths)}
+    users_rows = rows_at(outside.rows(), paths)
+    theirs = {row[2:] for row in users_rows}
+    # The skip-worktree flag would hide the sandbox's changes from `git status`, also later ones.
+    # So a missing file gets it only if the user has set it, or in a sparse checkout, where Git
+    # clears it once the file is there.
+    skipped_by_user = {path_of(row) for row in users_rows if row[:1] in b"Ss"}
+    has_patterns = os.path.exists(f"{directory.checkout.git_dir}/info/sparse-checkout")
+    is_sparse = has_patterns and any(row[:1] in b"Ss" for row in outside.rows())
     rows: Rows = set()
     withheld = {}
     for row in rows_at(inside.rows(), paths):
         path, tag = path_of(row), row[:1].upper()
         if mode_of(row) not in _FILE_MODES and row[2:] not in theirs:
             withheld[path] = object_of(row)
-        # On a file that is there, this flag would hide the sandbox's changes from `git status`.
         is_there = not is_in_root(directory, path) or os.path.lexists(f"{top}/{os.fsdecode(path)}")
-        rows.add((b"H" if tag == b"S" and is_there else tag) + row[1:])
+        may_skip = not is_there and (is_sparse or path in skipped_by_user)
+        rows.add((b"H" if tag == b"S" and not may_skip else tag) + row[1:])
     paths -= withheld.keys()
     changes = _only_real(rows_at(rows, paths), paths, outside)
     return changes, {os.fsdecode(path): commit for path, commit in withheld.items()}

@@ -20,7 +20,10 @@ _PACK = """
 git rev-list --objects --ignore-missing --missing=allow-any --stdin >/tmp/objects
 git pack-objects --quiet --local --delta-base-offset --stdout </tmp/objects >"$GIT_DIR/pack"
 """
-_UNPACK = "git unpack-objects -q --strict </pack"
+# The check is a step of its own, since Git stores objects before it has checked a `.gitmodules`.
+_CHECK = 'ln -s /pack /tmp/new.pack; git index-pack "$1" /tmp/new.pack >/dev/null; shift'
+_UNPACK = "git unpack-objects -q </pack"
+_STORE_AS_PACK = f"git index-pack --stdin --keep={_KEEP} </pack >/dev/null"
 _CONNECTED = 'git rev-list --objects --quiet --stdin "$@"'
 # After the user's `git gc`, a reflog inside may lead to a commit whose parents have gone.
 _REPAIR_REFLOGS = """
@@ -41,7 +44,8 @@ class ObjectTransfer:
         self._directory, self._known = directory, known
         self._packs = users_packs(directory)
         self._is_partial = any(name.endswith(".promisor") for name in self._packs)
-        self._has_loose = self._has_kept = False
+        self._went_in_loose = False  # The pack that is in the workshop now.
+        self._has_kept = False
 
     def _is_collecting(self) -> bool:
         return os.path.lexists(f"{self._directory.checkout.common}/gc.pid")
@@ -54,6 +58,7 @@ class ObjectTransfer:
         if not (tips or blobs or mentioned):
             return None
         directory, stop_at = self._directory, [f"^{commit}" for commit in self._known]
+        self._went_in_loose = False
         packed = await directory.inside(_PACK, stdin=_lines([*tips, *blobs, *mentioned, *stop_at]))
         if packed.status != 0:
             return complaint(packed)
@@ -62,21 +67,21 @@ class ObjectTransfer:
         if not count:
             store = "true"
         elif count < _UNPACK_LIMIT and not (self._is_partial or self._is_collecting()):
-            store, self._has_loose = _UNPACK, True
+            store = _UNPACK
         else:
-            store, self._has_kept = self._index_pack(), True
+            store, self._has_kept = _STORE_AS_PACK, True
         # A partial clone lacks blobs by design, and only Git knows which it may lack.
         needed = _lines([*tips, *(() if self._is_partial else blobs), *stop_at])
-        options = ["--missing=allow-promisor"] if self._is_partial else []
-        done = await directory.outside(f"{store}\n{_CONNECTED}", *options, stdin=needed, write=True)
+        options = (
+            ["--fsck-objects", "--missing=allow-promisor"] if self._is_partial else ["--strict"]
+        )
+        script = f"{_CHECK}\n{store}\n{_CONNECTED}"
+        done = await directory.outside(script, *options, stdin=needed, write=True)
         if done.status != 0:
             return complaint(done)
+        self._went_in_loose = store == _UNPACK
         await trio.to_thread.run_sync(_copy_lfs_objects, directory)
         return None
-
-    def _index_pack(self) -> str:
-        check = "--fsck-objects" if self._is_partial else "--strict"
-        return f"git index-pack --stdin --keep={_KEEP} {check} </pack >/dev/null"
 
     async def finish(self) -> None:
         """Protect the objects from a concurrent `git gc`, and remove our `.keep` files.
@@ -86,8 +91,8 @@ class ObjectTransfer:
         a pack.
         """
         directory = self._directory
-        if self._has_loose and (self._is_collecting() or users_packs(directory) != self._packs):
-            output(await directory.outside(self._index_pack(), write=True))
+        if self._went_in_loose and (self._is_collecting() or users_packs(directory) != self._packs):
+            output(await directory.outside(_STORE_AS_PACK, write=True))
             self._has_kept = True
         if not self._has_kept:
             return

@@ -17,7 +17,7 @@ from gateway.system.reasons import Reason
 MAX_STASHES = 1024
 _MAX_HEAD_BYTES = 4096
 _MAX_REFLOG_BYTES = 1 << 20
-_LIST = "git for-each-ref --format='%(refname) %(objectname)%(symref)'"
+_LIST = "git for-each-ref --format='%(refname) %(objectname) %(symref)'"
 _WORKTREE = re.compile(r"worktree (.*?)\n(?:bare|HEAD (\w+)(?:\nbranch ([^\n]+))?)\n", re.DOTALL)
 _HEAD = re.compile(r"ref: refs/[^\x00-\x20]+|[0-9a-f]{40}|[0-9a-f]{64}")
 _SWITCH = re.compile(r"\tcheckout: moving from (\S+) to (\S+)|returning to refs/heads/(\S+)")
@@ -36,13 +36,12 @@ esac"""
 
 
 def _parse(listing: str) -> dict[str, str]:
-    values = dict(line.split(" ") for line in listing.split("\n") if line)
-    for name, value in list(values.items()):
-        if name.startswith(NOT_SHARED):
-            del values[name]
-        elif (start := value.find("refs/")) > 0:
-            values[name] = SYMBOLIC + value[start:]
-    return values
+    rows = (line.split(" ") for line in listing.split("\n") if line)
+    return {
+        name: SYMBOLIC + target if target else object_id
+        for name, object_id, target in rows
+        if not name.startswith(NOT_SHARED)
+    }
 
 
 async def read_outside(directory: PrivateDirectory) -> Refs:

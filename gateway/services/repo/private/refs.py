@@ -34,7 +34,16 @@ class Refs(NamedTuple):
 
     @property
     def commit(self) -> str | None:
-        return self.values.get(self.branch) if self.branch else self.head
+        value = self.values.get(self.branch, "") if self.branch else self.head
+        if value.startswith(SYMBOLIC):  # Git lists the end of a chain of symbolic refs.
+            value = self.values.get(value.removeprefix(SYMBOLIC), "")
+        return value if value.isalnum() else None
+
+    @property
+    def is_on_plain_branch(self) -> bool:
+        """Whether HEAD names a branch, and not another kind of ref or another name for one."""
+        is_symbolic = self.values.get(self.branch, "").startswith(SYMBOLIC)
+        return self.branch.startswith(HEADS) and not is_symbolic
 
 
 @dataclass
@@ -56,16 +65,31 @@ def differing(first: dict[str, str], second: dict[str, str]) -> list[str]:
     return sorted({name for name, _ in first.items() ^ second.items()})
 
 
+def changed_by_sandbox(ledger: Ledger, inside: Refs, outside: Refs) -> list[str]:
+    """The refs that the sandbox has made, moved or deleted, apart from those that stay inside."""
+    return [
+        ref
+        for ref in differing(inside.values, outside.values)
+        if (value := inside.values.get(ref)) != ledger.refs.get(ref)
+        and not _stays_inside(ref, value)
+    ]
+
+
+def may_rewrite(ledger: Ledger, inside: Refs, outside: Refs) -> set[str]:
+    """The sandbox's own refs, with the new branches that will be its own once they are out."""
+    new = inside.values.keys() - ledger.refs.keys()
+    accepted = {
+        ref for ref in new if ref.startswith(HEADS) and not _name_clash(ref, ledger, outside)
+    }
+    return (ledger.own | accepted) - (outside.values.keys() - ledger.refs.keys())
+
+
 def wanted_outside(ledger: Ledger, inside: Refs, outside: Refs, name: str) -> set[str]:
     """The objects that the user's repository needs for any plan."""
-    wanted = {
-        value
-        for ref in differing(inside.values, outside.values)
-        if (value := inside.values.get(ref)) not in (None, ledger.refs.get(ref))
-        and not _stays_inside(ref, value)
-    }
-    if not inside.branch and inside.head != outside.head:
-        wanted.add(inside.head)
+    changed = changed_by_sandbox(ledger, inside, outside)
+    wanted = {inside.values[ref] for ref in changed if ref in inside.values}
+    if inside.commit and not inside.is_on_plain_branch and inside.head != outside.head:
+        wanted.add(inside.commit)
     return wanted | {
         s for s in inside.stashes if _kept_name(name, "stash", s) not in outside.values
     }
@@ -73,6 +97,19 @@ def wanted_outside(ledger: Ledger, inside: Refs, outside: Refs, name: str) -> se
 
 def _stays_inside(ref: str, value: str | None) -> bool:
     return ref.startswith(_INWARD_ONLY) or (value or "").startswith(SYMBOLIC)
+
+
+def _name_clash(ref: str, ledger: Ledger, outside: Refs) -> str | None:
+    """The name that this ref could be mistaken for, if any.
+
+    A tag called `main` would be what the user's `git merge main` takes.
+    """
+    short = ref.removeprefix(HEADS if ref.startswith(HEADS) else TAGS)
+    if _SPECIAL_NAME.fullmatch(short):
+        return "one of Git's own"
+    others = [f"{place}{short}" for place in _SHORT_FORMS] + [f"refs/remotes/{short}/HEAD"]
+    hidden = (name for name in others[others.index(ref) + 1 :] if name in outside.values)
+    return next((name for name in hidden if name not in ledger.made), None)
 
 
 def _kept_name(worktree: str, ref: str, value: str) -> str:
@@ -177,7 +214,7 @@ class Planner:
         if ours is None and ref == self._inside.branch:
             return "it is checked out"
         if theirs is None and before in (None, ours):
-            clash = self._folder_clash(ref) or self._name_clash(ref)
+            clash = self._folder_clash(ref) or _name_clash(ref, self._ledger, self._outside)
             return f"its name can be mistaken for {clash}" if clash else None
         is_own = ref in self._ledger.own
         if is_own and theirs == before:
@@ -200,18 +237,6 @@ class Planner:
         if ref in self._folders:
             return f"a ref under {ref}/"
         return next((name for name in _above(ref) if name in self._staying), None)
-
-    def _name_clash(self, ref: str) -> str | None:
-        """The name that this ref could be mistaken for, if any.
-
-        A tag called `main` would be what the user's `git merge main` takes.
-        """
-        short = ref.removeprefix(HEADS if ref.startswith(HEADS) else TAGS)
-        if _SPECIAL_NAME.fullmatch(short):
-            return "one of Git's own"
-        others = [f"{place}{short}" for place in _SHORT_FORMS] + [f"refs/remotes/{short}/HEAD"]
-        hidden = (name for name in others[others.index(ref) + 1 :] if name in self._outside.values)
-        return next((name for name in hidden if name not in self._ledger.made), None)
 
     async def _refuse(self, ref: str, reason: str, *, is_current: bool) -> None:
         plan, before = self._plan, self._ledger.refs.get(ref)
@@ -260,7 +285,7 @@ class Planner:
         inside, wanted = self._inside, self._inside.head
         if inside.branch != self._outside.branch or inside.branch in self._plan.apart:
             is_users = inside.branch in self._outside.elsewhere or inside.branch in self._plan.apart
-            if inside.branch and (is_users or not inside.branch.startswith(HEADS)):
+            if inside.branch and (is_users or not inside.is_on_plain_branch):
                 wanted = inside.commit or self._outside.head
         if wanted != self._outside.head and wanted not in self._rejected:
             self._plan.head_outward = wanted

@@ -116,7 +116,8 @@ class Sync:
                 await self._woken.wait()
                 await trio.sleep(_QUIET_SECONDS)
                 self._woken = trio.Event()
-                await self.settle(*_SIDES, in_background=True)
+                with self._tasks.logging_failure("following a Git directory"):
+                    await self.settle(*_SIDES, in_background=True)
                 after_each_try()
 
     def close(self) -> None:
@@ -157,15 +158,19 @@ class Sync:
         for tries, pause in enumerate((*pauses, None)):
             try:
                 await self._compare(as_of_one_moment=tries < min(_STRICT_TRIES, len(pauses)))
-            except (GatewayError, HostError, OSError) as error:
+            except Exception as error:  # Even after a bug, the work must not count as being out.
                 self._stale.update(_SIDES)
-                self.failure = str(error)
+                self.failure = str(error) or type(error).__name__
                 if pause is None:
                     raise
                 await trio.sleep(pause)
             else:
                 self.failure = None
                 return
+            finally:  # Also after a failure, which the sandbox can bring about.
+                if self.ledger.gitlinks:
+                    await self._watch("inside")
+                    await trio.to_thread.run_sync(self._move_planted_aside)
 
     async def _compare(self, *, as_of_one_moment: bool) -> None:
         directory, ledger = self.directory, self.ledger
@@ -190,9 +195,6 @@ class Sync:
             ledger.store(directory.ledger_file)
         before = self.elsewhere
         self._last = comparison
-        if ledger.gitlinks:
-            await self._watch("inside")
-            await trio.to_thread.run_sync(self._move_planted_aside)
         if self.elsewhere != before:
             for rights in self.rights:
                 with suppress(OSError):  # A sandbox that breaks these loses only a warning.
@@ -241,7 +243,7 @@ class Sync:
         for path in set(self.ledger.gitlinks) - self.ledger.embedded:
             folder = f"{checkout.top}/{path}"
             if nofollow.status(f"{folder}/.git"):
-                git_dir = layout.follow_pointer(folder, ".git", "gitdir: ") or "/"
+                git_dir = layout.direct_git_directory(folder) or "/"
                 if not git_dir.startswith(f"{checkout.git_dir}/modules/"):
                     aside = layout.name_aside(".git")
                     nofollow.rename(f"{folder}/.git", aside)
