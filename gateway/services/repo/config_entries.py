@@ -9,7 +9,7 @@ from gateway.core.secret_formats import name_of_secret_in
 
 _CREDENTIAL_KEY = re.compile(
     r"credential\..*|core\.askpass|http\.(.*\.)?(extraheader|cookiefile|sslkey|(proxy)?sslcert.*)"
-    r"|.*\.[^.]*(token|passw(or)?d|passphrase|secret|api-?key|access-?key|private-?key)[^.]*"
+    r"|(?>.*\.)[^.]*(token|passw(or)?d|passphrase|secret|api-?key|access-?key|private-?key).*"
     r"|.*\.([^.]*-)?(pass|smtppass|auth|oauth|pat)",
     re.DOTALL,
 )
@@ -18,6 +18,15 @@ _LOGIN_IN_URL = re.compile(r"(?<=://)(?<!ssh://)[^/\s]*@|(?<=://)[^/\s:]*:[^/\s]
 _LOGIN_IN_PROXY = re.compile(r"^[^/\s]*@")
 _IN_COMMAND = re.compile(r"authorization: ?\w+ +\w|\b(password|token|secret)=[^\s$]", re.IGNORECASE)
 _INCLUDE = re.compile(r"include(if\..*)?\.path", re.DOTALL)
+_RUNS_A_PROGRAM = re.compile(
+    r"(alias|pager|filter|hook|include|includeif|sendemail|trace2|safe|protocol|man|browser)\..*"
+    r"|lfs\.(customtransfer|extension)\..*|submodule\..*\.update|url\..*insteadof"
+    r"|.*\.[^.]*(command|cmd|program|helper|editor|pager|driver|textconv|external|askpass|tool"
+    r"|fsmonitor|hookspath|templatedir|difffilter|gitproxy|uploadpack|receivepack|hook|browser"
+    r"|viewer|vcs|\bpath|twohead|octopus|mergeoptions|attributesfile)",
+    re.DOTALL,
+)
+_LFS = ("git-lfs clean -- %f", "git-lfs filter-process", "git-lfs filter-process --skip")
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 
@@ -32,6 +41,10 @@ class Entry(NamedTuple):
     @property
     def is_include(self) -> bool:
         return bool(_INCLUDE.fullmatch(self.key))
+
+    @property
+    def may_run_program(self) -> bool:
+        return bool(_RUNS_A_PROGRAM.fullmatch(self.key))
 
 
 def parse(listing: bytes | bytearray, *, with_origins: bool = False) -> list[Entry]:
@@ -78,6 +91,16 @@ def without_credentials(entries: Iterable[Entry]) -> list[Entry]:
         if not name_of_secret_in(f"{key} {value}"):
             kept.append(entry._replace(key=key, value=value if entry.value else entry.value))
     return kept
+
+
+def filters_turned_off(entries: Iterable[Entry]) -> list[Entry]:
+    """Settings that turn off all but LFS. The others may run a script that an agent can write."""
+    off = []
+    for entry in entries:
+        if re.fullmatch(r"filter\..*\.(clean|process)", entry.key) and entry.value not in _LFS:
+            required = entry.key.rpartition(".")[0] + ".required"
+            off += [Entry(entry.key, ""), Entry(required, "false")]
+    return off
 
 
 def last(entries: Iterable[Entry], key: str) -> Entry | None:

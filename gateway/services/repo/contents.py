@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import stat
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +12,6 @@ import trio
 from gateway.core.errors import Refused, invalid_params
 from gateway.services.repo import changed_paths, config_entries
 from gateway.services.repo.changed_paths import Changed
-from gateway.services.repo.config_entries import Entry
 from gateway.services.repo.for_sandboxes import as_the_user, read_daemon_settings
 from gateway.services.repo.git import SECONDS, Git, complaint, split_rows
 from gateway.services.repo.pointers import Checkout
@@ -46,7 +44,6 @@ git rev-parse --verify --quiet HEAD >/tmp/git/HEAD || echo 'ref: refs/heads/none
 export GIT_DIR=/tmp/git
 git status --porcelain=v2 -z --untracked-files=all --no-renames --ignore-submodules=dirty -- .
 """
-_LFS = ("git-lfs clean -- %f", "git-lfs filter-process", "git-lfs filter-process --skip")
 _NOT_FOR_STATUS = (
     "core.worktree",
     "core.bare",
@@ -58,16 +55,6 @@ _CAT_PRESENT = """
 git rev-list --objects --no-object-names --ignore-missing --missing=allow-any --stdin |
     git cat-file --batch
 """
-
-
-def _filters_turned_off(entries: Sequence[Entry]) -> list[Entry]:
-    """Settings that turn off all but LFS. The others may run a script that an agent can write."""
-    off = []
-    for entry in entries:
-        if re.fullmatch(r"filter\..*\.(clean|process)", entry.key) and entry.value not in _LFS:
-            required = entry.key.rpartition(".")[0] + ".required"
-            off += [Entry(entry.key, ""), Entry(required, "false")]
-    return off
 
 
 def is_object(content: bytes, object_id: str) -> bool:
@@ -145,17 +132,15 @@ class Contents:
 
     async def changed_on_disk(self) -> Changed:
         """The paths that have changed since HEAD, as the user's `git status` sees them."""
-        config = await self._configs.read(self._checkout)
-        mounts, env = await as_the_user(self._git, self._configs, self._checkout)
+        config = (await self._configs.read(self._checkout)).for_daemon()
+        mounts, env = await as_the_user(self._git, self._configs, self._checkout, read_only=True)
         own = [entry for entry in config.of_repository if entry.key not in _NOT_FOR_STATUS]
         if not self._is_trusted:
-            own += _filters_turned_off(config.entries)
+            own += config_entries.filters_turned_off(config.entries)
         done = await self._script(
             _STATUS,
-            env=env
-            | self._index_variables(None)
-            | {"GIT_CONFIG_PARAMETERS": "'lfs.storage=/tmp/lfs'"},
-            also=[mount for mount in mounts if mount.kind != "write"],
+            env=env | self._index_variables(None),
+            also=mounts,
             stdin=os.fsencode(config_entries.render(own)),
         )
         prefix = f"{self._root}/".removeprefix(f"{self._checkout.top}/")

@@ -20,7 +20,7 @@ from gateway.system.paths import is_within
 
 MAX_TRACE_BYTES = 8 << 20
 MAX_PATHS = 32
-_QUOTED_PATH = re.compile(r"(?:unlink|rmdir|create|remove)[^']*?(?:'(.+)'|file (.+): )")
+_VERB = re.compile("unlink|rmdir|create|remove")
 _PLAIN_COMMAND = re.compile(
     r"(merge|pull|rebase|cherry-pick|revert|switch|checkout)"
     r"( (--(ff-only|no-ff|no-edit|rebase|no-rebase|quiet)|-q|\w[\w./@~^-]*))*",
@@ -66,9 +66,18 @@ def read_trace(file: str, start: int, pinned: Sequence[str]) -> tuple[list[Failu
     return [failure for failure in failures if failure.paths][-MAX_PATHS:], end
 
 
+def _path_in(message: str) -> str:
+    """The path in "unable to unlink old 'PATH': ..." or "unable to create file PATH: ..."."""
+    if not (verb := _VERB.search(message)):
+        return ""
+    rest = message[verb.end() :]
+    before_quote, _, after_quote = rest.partition("'")
+    unquoted = rest.partition("file ")[2].rpartition(": ")[0] if "file " in before_quote else ""
+    return unquoted or after_quote.rpartition("'")[0]
+
+
 def _failure(events: list[_Event], pinned: Sequence[str]) -> Failure:
-    quoted = (found for e in events if (found := _QUOTED_PATH.search(e.msg[:4096])))
-    paths = {os.path.normpath(found[1] or found[2]) for found in quoted}
+    paths = {os.path.normpath(path) for event in events if (path := _path_in(event.msg[:4096]))}
     paths = {p for p in paths if p.isprintable() and any(is_within(p, pin) for pin in pinned)}
     command = " ".join(events[0].argv[1:])
     is_plain = len(command) < 200 and _PLAIN_COMMAND.fullmatch(command)

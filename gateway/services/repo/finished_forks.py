@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from contextlib import closing
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ from gateway.system.sandbox import guarded
 
 _COMMIT = f"""{OBJECTS_ASIDE}
 git read-tree HEAD
+git update-index --force-remove -z --stdin <{SCRATCH}/deleted
 git update-index --add --remove --replace -z --stdin
 commit=$(git commit-tree --no-gpg-sign -p HEAD -m "$1" "$(git write-tree)")
 echo "$commit"
@@ -125,8 +126,11 @@ class FinishedFork:
         mounts, env = await self._worktrees.as_the_user(checkout)
         env |= {name.replace("COMMITTER", "AUTHOR"): value for name, value in AS_GATEWAYD.items()}
         env |= {"GIT_INDEX_FILE": f"{SCRATCH}/index", **AS_GATEWAYD}
-        names = b"".join(os.fsencode(path) + b"\0" for path in dict.fromkeys(paths))
-        async with self._git.scratch() as (_, scratch):
+        # Git refuses to look for a file beneath what has become a symlink.
+        deleted = await trio.to_thread.run_sync(_missing, self.path, paths)
+        names = _rows(path for path in dict.fromkeys(paths) if path not in deleted)
+        async with self._git.scratch() as (folder, scratch):
+            await trio.Path(folder / "deleted").write_bytes(_rows(deleted))
             mounts = [*guarded(self.path), *shared_mounts(checkout, write=False), *mounts, scratch]
             done = await self._git.script(mounts, self.path, _COMMIT, message, env=env, stdin=names)
         commit, _, pack = output(done).partition(b"\n")
@@ -148,3 +152,11 @@ class FinishedFork:
                 await self._private.forget(root)
             if branch_at:
                 await self._worktrees.delete_branch(self._workspace, self.branch, branch_at)
+
+
+def _missing(top: str, paths: list[str]) -> set[str]:
+    return {path for path in paths if not nofollow.status(f"{top}/{path}")}
+
+
+def _rows(paths: Iterable[str]) -> bytes:
+    return b"".join(os.fsencode(path) + b"\0" for path in paths)

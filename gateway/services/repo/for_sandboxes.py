@@ -133,33 +133,37 @@ def daemon_settings(config: UserConfig, named: NamedFiles) -> tuple[list[Mount],
     env["GIT_CONFIG_SYSTEM"] = "/.gatewayd-git/config"
     if storage := named.lfs_storage():
         mounts += guarded(storage, write=True)
-    return mounts + config.included_by_repository(), env
+    return mounts, env
 
 
 async def read_daemon_settings(
     configs: UserConfigs, checkout: Checkout | None
 ) -> tuple[list[Mount], dict[str, str]]:
-    """Read the user's config, and return its `daemon_settings`."""
+    """Read the user's config, and return its `daemon_settings`, for a command with no filter."""
     config = await configs.read(checkout)
     named = NamedFiles(configs, config, checkout)
-    return await trio.to_thread.run_sync(daemon_settings, config, named)
+    mounts, env = await trio.to_thread.run_sync(daemon_settings, config, named)
+    return mounts + config.included_by_repository(), env
 
 
 async def as_the_user(
-    git: Git, configs: UserConfigs, checkout: Checkout
+    git: Git, configs: UserConfigs, checkout: Checkout, *, read_only: bool = False
 ) -> tuple[list[Mount], dict[str, str]]:
     """The mounts and variables that give Git the user's settings and filters.
 
-    A command that touches the working tree's files needs them.
+    A command that touches the working tree's files needs them. With `read_only`, a filter has no
+    place in which to leave what it has read.
     """
-    config = await configs.read(checkout)
+    config = (await configs.read(checkout)).for_daemon()
     named = NamedFiles(configs, config, checkout)
     mounts, env = await trio.to_thread.run_sync(daemon_settings, config, named)
     if any(entry.key.startswith("filter.") for entry in config.entries):
         tools, path = await trio.to_thread.run_sync(git.for_filters, named.filter_programs())
         mounts, env = tools + mounts, env | path
+    if read_only:
+        mounts = [mount for mount in mounts if mount.kind != "write"]
     # git-lfs stores each file that it is asked about.
-    if (lfs := checkout.believed(f"{checkout.common}/lfs")) and os.path.isdir(lfs):
+    elif (lfs := checkout.believed(f"{checkout.common}/lfs")) and os.path.isdir(lfs):
         return mounts + guarded(lfs, write=True), env
     return mounts, env | {"GIT_CONFIG_PARAMETERS": "'lfs.storage=/tmp/lfs'"}
 

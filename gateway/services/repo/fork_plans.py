@@ -10,6 +10,7 @@ from gateway.core.tasks import together
 from gateway.core.text import CONTROL_CHARACTER
 from gateway.services.repo import layout
 from gateway.services.repo.model import ForkRequest, Worktree
+from gateway.services.repo.ref_names import mistaken_for
 from gateway.services.repo.worktrees import MAX_DETAIL, Worktrees, require_success
 from gateway.system.paths import is_within
 from gateway.system.processes import Finished
@@ -53,17 +54,20 @@ async def plan_fork(
     answers: dict[str, Finished] = {}
 
     async def ask(command: str, *args: str) -> None:
-        read = worktrees.read_with_files if command == "status" else worktrees.read
-        answers[command] = await read(root, workspace, command, *args)
+        answers[command] = await worktrees.read(root, workspace, command, *args)
+
+    async def ask_for_status() -> None:
+        if not request.allow_dirty:
+            answers["status"] = await worktrees.status_before_fork(
+                root, workspace, is_trusted=caller.rules.trusted
+            )
 
     questions = [
         ("rev-parse", "--verify", "--end-of-options", f"{base or 'HEAD'}^{{commit}}"),
         ("check-ref-format", "--branch", branch),
-        ("show-ref", "--verify", f"refs/heads/{branch}"),
+        ("show-ref", "--", branch, f"{branch}/HEAD"),  # All refs whose names end so.
     ]
-    if not request.allow_dirty:
-        questions.append(("status", "--porcelain", "--untracked-files=normal", "--", "."))
-    await together(*(partial(ask, *question) for question in questions))
+    await together(ask_for_status, *(partial(ask, *question) for question in questions))
     if found := answers.get("status"):
         if not caller.rules.trusted:  # Git may quote a secret, which it could see and they cannot.
             found.stderr.head[:] = b"`git status` may say why"
@@ -75,7 +79,11 @@ async def plan_fork(
         raise Refused(Reason.INVALID_BASE, "`base` does not name one commit")
     if require_success(answers["check-ref-format"], Reason.INVALID_BRANCH, branch=branch) != branch:
         raise Refused(Reason.INVALID_BRANCH, "`branch` must be a plain name")
-    if answers["show-ref"].status == 0:
+    alike = {line.partition(" ")[2] for line in answers["show-ref"].stdout.text.split("\n")}
+    other = mistaken_for(f"refs/heads/{branch}", lambda name: name in alike)
+    if other and not caller.rules.trusted:
+        raise Refused(Reason.INVALID_BRANCH, f"the name {branch} can be mistaken for {other}")
+    if f"refs/heads/{branch}" in alike:
         message = f"the branch {branch} exists; choose another name, or `gatewayd agent discard` it"
         raise Refused(Reason.BRANCH_CONFLICT, message, {"branch": branch})
     if os.path.lexists(path):

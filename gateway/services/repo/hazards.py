@@ -25,14 +25,6 @@ MAX_HOOKS = 256
 MAX_NESTED = 256  # The settings of further repositories are not read, so any change counts.
 # A description for the user, and a fingerprint that changes when the thing does.
 Hazards = dict[str, str]
-_RUNS_A_PROGRAM = re.compile(
-    r"(alias|pager|filter|hook|include|includeif|sendemail|trace2|safe|protocol|man|browser)\..*"
-    r"|lfs\.(customtransfer|extension)\..*|submodule\..*\.update|url\..*insteadof"
-    r"|.*\.[^.]*(command|cmd|program|helper|editor|pager|driver|textconv|external|askpass|tool"
-    r"|fsmonitor|hookspath|templatedir|difffilter|gitproxy|uploadpack|receivepack|hook|browser"
-    r"|viewer|vcs|\bpath|twohead|octopus|mergeoptions|attributesfile)",
-    re.DOTALL,
-)
 # All that `git sparse-checkout` writes to a new `config.worktree`.
 _OF_A_SPARSE_CHECKOUT = ("core.sparsecheckout", "core.sparsecheckoutcone", "index.sparse")
 _READ_BY_HOOKS = (".pre-commit-config.yaml", "lefthook.yml", ".lefthook.yml", "lefthook-local.yml")
@@ -207,7 +199,7 @@ class GitHazards:
 
 
 def _risky(entries: Iterable[Entry]) -> list[Entry]:
-    return [entry for entry in entries if _RUNS_A_PROGRAM.fullmatch(entry.key)]
+    return [entry for entry in entries if entry.may_run_program]
 
 
 def _hooks_in(folder: str) -> list[str]:

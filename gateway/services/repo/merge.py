@@ -52,11 +52,16 @@ for file in shallow info/attributes; do
 done
 git update-ref "$target" "$onto"
 git symbolic-ref HEAD "$target"
-if [ "$source" ]; then git update-ref "refs/heads/$source" "$tip"; fi
+name=$tip
+if [ "$source" ] && [ "refs/heads/$source" != "$target" ]; then
+    git update-ref "refs/heads/$source" "$tip"
+    # The name is only for the message. One such as heads/main means another commit.
+    if [ "$(git rev-parse --verify --end-of-options "$source")" = "$tip" ]; then name=$source; fi
+fi
 git read-tree HEAD
 GIT_LITERAL_PATHSPECS=0 git ls-files -z ':(glob)**/.gitattributes' | git checkout-index -uz --stdin
 if [ "$squash" ]; then set -- --ff --squash; else set -- --no-squash --commit --no-edit; fi
-if ! git merge -q --no-autostash "$@" "${{source:-$tip}}" >&2; then
+if ! git merge -q --no-autostash "$@" -- "$name" >&2; then
     git diff --name-only -z --diff-filter=U --cached >.git/conflicts
     if [ -s .git/conflicts ]; then cat .git/conflicts; exit {_CONFLICT}; fi
     exit 1
@@ -133,7 +138,8 @@ class Merger:
 
     async def merge_aside(self, target: Tip, source: Tip, *, squash: bool) -> Merged:
         assert target.commit and source.commit
-        checkout, config = self._checkout, await self._configs.read(self._checkout)
+        checkout = self._checkout
+        config = (await self._configs.read(checkout)).for_daemon()
         mounts, env = await self._worktrees.as_the_user(checkout)
         own = [
             entry for entry in config.of_repository if not entry.key.startswith(_NOT_FOR_SCRATCH)
@@ -229,7 +235,11 @@ class Merger:
 def _in_the_way(checkout: Checkout, changes: list[ChangedPath]) -> list[str]:
     """Untracked things at the paths that are added, or at the folders above those."""
     leaving = {change.path for change in changes if change.status == "D"}
-    found = set()
+    found = {  # A submodule that becomes a file is deleted with all that is in it.
+        change.path
+        for change in changes
+        if change.status == "T" and nofollow.names(f"{checkout.top}/{change.path}", 1)
+    }
     for change in (change for change in changes if change.status == "A"):
         path = change.path
         if not change.is_gitlink:

@@ -54,8 +54,16 @@ class Checkout(NamedTuple):
         return self.common != self.git_dir
 
     def believed(self, path: str) -> str | None:
-        """The real path of `path` if that is a part of the repository, else None."""
+        """The real path of `path` if that is a part of the repository, else None.
+
+        No other name may lead to a config, or to a folder that has one, since it holds credentials.
+        """
         real = os.path.realpath(path)
+        configs = f"{self.common}/config", f"{self.git_dir}/config.worktree"
+        is_config = os.path.basename(real) in ("config", "config.worktree")
+        has_config = layout.is_git_directory(real) or is_within(self.git_dir, real)
+        if real != path and path not in configs and (is_config or has_config):
+            return None
         return real if any(is_within(real, p) for p in (self.git_dir, *self.elsewhere)) else None
 
     def linked_git_directories(self) -> list[str]:

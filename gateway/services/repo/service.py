@@ -345,7 +345,9 @@ def _is_project_file(authority: Authority, checkout: Checkout | None, path: str)
     workspace = authority.grant.workspace
     tops = [checkout.top] if checkout else []
     top = next((top for top in (workspace.path, *tops) if is_within(path, top)), None)
-    return top is not None and not authority.policy.is_secret(workspace, os.path.relpath(path, top))
+    if top is None or (checkout and is_within(path, checkout.common)):
+        return False
+    return not authority.policy.is_secret(workspace, os.path.relpath(path, top))
 
 
 @asynccontextmanager

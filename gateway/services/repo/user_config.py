@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gateway.core.settings import Settings
@@ -33,6 +33,15 @@ class UserConfig:
     files: dict[str, list[Entry]] = field(default_factory=dict)  # Each as it is written.
     notices: list[str] = field(default_factory=list)
     signatures: dict[str, object] = field(default_factory=dict)  # Of all that it depends on.
+    # The included files that an agent may have written.
+    doubted: set[str] = field(default_factory=set)
+
+    def is_doubted(self, entry: Entry) -> bool:
+        return entry.file in self.doubted and entry.may_run_program
+
+    def for_daemon(self) -> "UserConfig":
+        """These settings, without the programs that an agent may have named."""
+        return replace(self, entries=[e for e in self.entries if not self.is_doubted(e)])
 
     @property
     def personal(self) -> list[Entry]:
@@ -59,6 +68,18 @@ class UserConfig:
             if is_within(file, checkout.common) and os.path.realpath(file) == file
             if (kept := config_entries.without_credentials(rows)) != rows
         }
+
+    def flattened(self, checkout: Checkout) -> list[Mount]:
+        """The repository's own files, with what they include in place of the includes."""
+        return [
+            Mount(
+                "text",
+                os.path.realpath(file),
+                content=config_entries.render(e for e in self.of_repository if e.scope == scope),
+            )
+            for file, scope in _own_files(checkout).items()
+            if file in self.files
+        ]
 
     def included_by_repository(self) -> list[Mount]:
         """The files that the repository's own config includes, without their credentials."""
@@ -100,7 +121,7 @@ class UserConfigs:
         key = hashlib.sha256(content).digest()
         if key not in self._parsed:
             done = await self._git.parse_config("--file", "-", content=content)
-            if done.status != 0:
+            if done.status != 0 or done.stdout.truncated:
                 return None
             entries = config_entries.parse(done.stdout.head)
             if len(content) > _MAX_CACHED_BYTES:
@@ -134,8 +155,7 @@ class UserConfigs:
         named = env.get("GIT_CONFIG_GLOBAL")
         scopes |= dict.fromkeys([named] if named else usual, "global")
         if checkout:
-            scopes[f"{checkout.common}/config"] = "local"
-            scopes[f"{checkout.git_dir}/config.worktree"] = "worktree"
+            scopes |= _own_files(checkout)
         for file, scope in scopes.items():
             await self._load(config, checkout, file, scope, "")
         entries = [entry for rows in config.files.values() for entry in rows]
@@ -169,6 +189,8 @@ class UserConfigs:
             config.notices.append(f"Git's settings in {file} are left out: {said}")
             return
         config.files[file] = [row._replace(scope=scope, file=file) for row in rows]
+        if named_in and self._settings.writable.resolve(file, content=True)[1]:
+            config.doubted.add(file)
         inner_scope = "included" if scope in (*_OF_REPOSITORY, "included") else scope
         for entry in config.files[file]:
             if entry.is_include and entry.value:
@@ -198,6 +220,11 @@ class UserConfigs:
             mounts, "/", '"$0" config -z --list "$@"', *_WITH_ORIGINS, env=env
         )
         return config_entries.parse(output(done), with_origins=True)
+
+
+def _own_files(checkout: Checkout) -> dict[str, str]:
+    """The scope of each of the repository's config files."""
+    return {f"{checkout.common}/config": "local", f"{checkout.git_dir}/config.worktree": "worktree"}
 
 
 def not_followed(pointer: str) -> str:

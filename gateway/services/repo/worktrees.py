@@ -15,7 +15,7 @@ import trio
 
 from gateway.core.config import DEFAULT_BRANCH_PREFIX
 from gateway.core.errors import Refused
-from gateway.services.repo import config_entries, layout
+from gateway.services.repo import changed_paths, config_entries, layout
 from gateway.services.repo.for_sandboxes import (
     WORKTREE_SETTINGS,
     as_the_user,
@@ -127,14 +127,30 @@ class Worktrees:
         checkout = self.checkout(workspace, root)
         return await self._git.run(_without_files(checkout), checkout.top, *args)
 
-    async def read_with_files(self, root: str, workspace: str, *args: str) -> Finished:
+    async def read_with_files(
+        self, root: str, workspace: str, *args: str, read_only: bool = True
+    ) -> Finished:
+        """Run a Git command that only reads. Without `read_only`, git-lfs may use its store."""
         checkout = self.checkout(workspace, root)
-        mounts, env = await self.as_the_user(checkout)
+        mounts, env = await self.as_the_user(checkout, read_only=read_only)
         mounts = [*guarded(checkout.top), *shared_mounts(checkout, write=False), *mounts]
         return await self._git.run(mounts, root, *args, env=env)
 
-    async def as_the_user(self, checkout: Checkout) -> tuple[list[Mount], dict[str, str]]:
-        return await as_the_user(self._git, self._configs, checkout)
+    async def as_the_user(
+        self, checkout: Checkout, *, read_only: bool = False
+    ) -> tuple[list[Mount], dict[str, str]]:
+        """The user's settings and filters. A filter finds no credential in the Git directory."""
+        config = (await self._configs.read(checkout)).for_daemon()
+        mounts, env = await as_the_user(self._git, self._configs, checkout, read_only=read_only)
+        return mounts + config.flattened(checkout), env
+
+    async def status_before_fork(self, root: str, workspace: str, *, is_trusted: bool) -> Finished:
+        """Run `git status`, but not in nested repositories, whose filters an agent can set."""
+        config = await self._configs.read(self.checkout(workspace, root))
+        off = [] if is_trusted else config_entries.filters_turned_off(config.entries)
+        settings = [word for entry in off for word in ("-c", f"{entry.key}={entry.value}")]
+        options = "--porcelain", "--untracked-files=normal", "--ignore-submodules=dirty"
+        return await self.read_with_files(root, workspace, *settings, "status", *options, "--", ".")
 
     async def change(self, workspace: str, *args: str, also: Sequence[Mount] = ()) -> Finished:
         """Run a Git command that changes the repository.
@@ -175,12 +191,18 @@ class Worktrees:
         return done.stdout.text
 
     async def uncommitted(self, workspace: str, path: str, *more: str) -> list[str] | None:
-        """The rows of `git status`. None if that fails."""
+        """The rows of `git status`, and one for each path that it cannot read. None if it fails."""
         options = "--porcelain", "-z", "--untracked-files=normal", "--ignore-submodules=none"
         done = await self.read_with_files(
             path, workspace, "status", *options, "--no-renames", *more
         )
-        return None if done.status else split_rows(bytes(done.stdout.head))
+        if done.status != 0 or done.stdout.truncated or done.stderr.truncated:
+            return None
+        closed = changed_paths.from_warnings(done.stderr.text, "")
+        unread = [
+            f" M {name}" if state.on_disk else f"?? {name}/" for name, state in closed.items()
+        ]
+        return unread + split_rows(bytes(done.stdout.head))
 
     async def work_in(
         self, workspace: str, path: str, *, unused: bool = False, but: Container[str] = ()
@@ -221,7 +243,8 @@ class Worktrees:
         state, name = row[:3], row[3:]
         if state != " M ":
             return False
-        whole = await self.read_with_files(path, workspace, "cat-file", "--filters", f"HEAD:{name}")
+        command = "cat-file", "--filters", f"HEAD:{name}"
+        whole = await self.read_with_files(path, workspace, *command, read_only=False)
         return whole.status == 0 and await trio.to_thread.run_sync(
             _falls_short_of, whole.stdout.head, path, name
         )
@@ -243,6 +266,13 @@ class Worktrees:
         notices = await _fill_submodules(
             self._git, checkout, self.checkout(workspace, workspace), mounts, env
         )
+        config = await self._configs.read(checkout)
+        filters = (entry for entry in config.entries if entry.key.startswith("filter."))
+        if doubted := next(filter(config.is_doubted, filters), None):
+            notices.append(
+                f"{doubted.key} was not used for {path}, because an agent could have written "
+                f"{doubted.file}. If it is yours, set it with `git config`"
+            )
         if pointers := re.findall(r"^\w+ - (.*)$", done.stdout.text, re.MULTILINE):
             notices.append(
                 f"{len(pointers)} LFS files in {path}, such as {pointers[0]}, are only pointers, "

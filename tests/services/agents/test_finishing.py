@@ -184,3 +184,38 @@ def test_what_is_said_of_a_fork_leads_somewhere(unstarted, fork):
     assert "nothing was removed" in daemon.cli("worktree", "clean").stderr
     daemon.cli("agent", "merge", "a", "--squash", "--yes")
     assert daemon.git("log", "-1", "--format=%s") == "Merge pebrel/a, squashed\n"
+
+
+def test_a_branch_whose_name_also_means_the_target_is_merged(unstarted, fork):
+    inside(unstarted, "echo work > work; git add .; git commit -qm work; git switch -qc heads/main")
+    call(unstarted, "agent.merge", name="a")
+    assert (unstarted.workspace / "work").read_text() == "work\n"
+
+
+def test_a_file_does_not_replace_a_submodule_that_has_content(unstarted, fork):
+    daemon = unstarted
+    head = daemon.git("rev-parse", "HEAD").strip()
+    daemon.git("update-index", "--add", "--cacheinfo", f"160000,{head},sub")
+    daemon.git("commit", "-qm", "submodule")
+    write(daemon.workspace, {"sub/notes": "mine\n"})
+    inside(daemon, "git merge -q main; git rm -q --cached sub; rmdir sub; echo x > sub")
+    inside(daemon, "git add sub; git commit -qm file")
+    with pytest.raises(ClientError, match="would overwrite sub"):
+        call(daemon, "agent.merge", name="a", allow_gitlinks=True)
+    assert (daemon.workspace / "sub/notes").read_text() == "mine\n"
+
+
+def test_a_folder_that_cannot_be_read_counts_as_work(unstarted, fork):
+    inside(unstarted, "mkdir closed; echo work > closed/work; chmod 300 closed")
+    with pytest.raises(ClientError, match="uncommitted changes: closed/"):
+        call(unstarted, "agent.merge", name="a")
+    unstarted.cli("agent", "stop", "a")
+    unstarted.cli("worktree", "clean")
+    (fork / "closed").chmod(0o700)
+    assert (fork / "closed/work").read_text() == "work\n"
+
+
+def test_a_discard_keeps_the_work_when_a_folder_has_become_a_link(unstarted, fork):
+    inside(unstarted, "mkdir a; echo 1 > a/b; git add a; git commit -qm a; mv a c; ln -s c a")
+    kept = call(unstarted, "agent.discard", name="a")["uncommitted"]
+    assert unstarted.git("show", f"{kept}:c/b", f"{kept}:a") == "1\nc"

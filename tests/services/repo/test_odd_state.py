@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.services.repo import operations
+from gateway.services.repo import failed_writes, operations
 from tests.support.checkouts import commit
 
 PLACES = "common=$(git rev-parse --git-common-dir); own=$(git rev-parse --git-dir);"
@@ -91,3 +91,12 @@ def test_a_repository_planted_in_a_new_submodule_is_moved_aside(tree, plant):
     assert tree.typed(f"{PLACES} {plant}") == 0
     assert not (tree.path / "sub/.git").exists()
     assert "appeared in a submodule's folder" in tree.told("sandbox.hazard")[0]
+
+
+def test_a_trace_full_of_long_messages_is_read_to_its_end(tmp_path):
+    messages = ["rmdir" * 273 + "file " * 546] * 1500
+    messages += ["unable to unlink old 'a/it's': busy", "unable to create file a/b c: busy"]
+    trace = tmp_path / "trace"
+    trace.write_text("".join(f'{{"event":"error","sid":"s","msg":"{m}"}}\n' for m in messages))
+    [failure], _ = failed_writes.read_trace(str(trace), 0, ["a"])
+    assert failure.paths == ["a/b c", "a/it's"]

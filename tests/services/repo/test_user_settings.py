@@ -213,3 +213,70 @@ def test_pre_commit_runs_from_the_main_checkouts_environment(main):
     assert "Failed" in work.run(f"! ({commit('bad')}); git rm -qf bad").stderr
     work.run(commit("good"))
     assert sh(main.daemon, work.path, "git log -1 --format=%s") == "good\n"
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        "ln -sf ../.git/config scripts/hook",
+        "rm -rf .git/info; mkdir .git/info; ln -s ../config .git/info/exclude",
+        "ln -s . .git/rr-cache",
+        "ln -s . .git/lfs",
+    ],
+)
+def test_no_link_leads_a_worktree_to_the_credentials_in_the_config(main, tree, plant):
+    main.outside(
+        "mkdir scripts; echo true > scripts/hook; ln -s ../../scripts/hook .git/hooks/pre-push;"
+        "git remote add origin https://me:SECRET@example.invalid/r"
+    )
+    main.run(plant)
+    look = f"cd {main.path}/.git; cat config hooks/pre-push info/exclude {{rr-cache,lfs}}/config"
+    shown = tree.run(f"{look} /.gatewayd-git/borrowed/lfs/config || true").stdout
+    assert "example.invalid" in shown
+    assert "SECRET" not in shown
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        'git config -f more filter.x.clean "$run"; git config -f more filter.x.smudge "$run"',
+        f'git init -q n; (cd n; {commit("first")}; git config filter.x.clean "$run";'
+        " echo '* filter=x' > .git/info/attributes; touch -d 2001-01-01 first)",
+    ],
+)
+def test_a_fork_runs_no_filter_that_an_agent_has_configured(main, plant):
+    main.outside("git config include.path ../more; mkdir .git/lfs")
+    main.run(
+        f"run='touch {main.path}/.git/lfs/ran; echo filtered';"
+        "echo 'first filter=x' > .gitattributes;"
+        f"{plant}; git -c filter.x.clean=cat add . 2>&1; git -c filter.x.clean=cat commit -qm x;"
+        "touch -d 2001-01-01 first"
+    )
+    made, said = fork(main.daemon)
+    assert not (main.path / ".git/lfs/ran").exists()
+    assert (made.path / "first").read_text() == "first\n"
+    assert ("filter.x.clean was not used" in said) == ("more" in plant)
+
+
+def test_the_users_filter_finds_no_credential_while_a_fork_is_checked_out(main):
+    main.outside(
+        "git remote add origin https://me:SECRET@example.invalid/r; git config include.path own;"
+        "git config -f .git/own filter.x.smudge 'git config remote.origin.url';"
+        f"{commit('.gitattributes', 'first filter=x')}"
+    )
+    made, _ = fork(main.daemon)
+    assert (made.path / "first").read_text() == "https://example.invalid/r\n"
+
+
+def test_a_sandboxes_fork_takes_no_name_that_hides_another(main, tree):
+    main.outside("git update-ref refs/remotes/origin/main HEAD")
+    done = tree.run("gatewayd agent start idle --branch origin/main", status=1)
+    assert "can be mistaken for refs/remotes/origin/main" in done.stderr
+
+
+def test_a_config_that_is_too_long_to_list_is_reported(main):
+    done = main.run(
+        """git init -q --template= p; { printf '[x "%0100000d"]\\n' 0; yes k | head -50;"""
+        " printf '[core]\\nfsmonitor = x\\n'; } >> p/.git/config"
+    )
+    assert f"{main.path}/p" in done.stderr

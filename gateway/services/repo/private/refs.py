@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gateway.services.repo.private.ledger import Ledger, Sides
+from gateway.services.repo.ref_names import mistaken_for
 
 HEADS, TAGS, KEPT = "refs/heads/", "refs/tags/", "refs/gatewayd/"
 SYMBOLIC = "ref: "
@@ -13,8 +14,6 @@ SYMBOLIC = "ref: "
 NOT_SHARED = ("refs/stash", "refs/bisect/", "refs/rewritten/", "refs/worktree/", "refs/prefetch/")
 # Refs that are only copied in. The sandbox's changes to them stay inside, and count as no work.
 _INWARD_ONLY = ("refs/remotes/", KEPT)
-_SHORT_FORMS = ("refs/", TAGS, HEADS, "refs/remotes/")  # Where Git looks for a short name.
-_SPECIAL_NAME = re.compile(r"-.*|@|([A-Z_]*_)?HEAD|[0-9a-f]{40,64}|refs/.*")
 IsAncestor = Callable[[str, str], Awaitable[bool]]
 
 
@@ -100,16 +99,7 @@ def _stays_inside(ref: str, value: str | None) -> bool:
 
 
 def _name_clash(ref: str, ledger: Ledger, outside: Refs) -> str | None:
-    """The name that this ref could be mistaken for, if any.
-
-    A tag called `main` would be what the user's `git merge main` takes.
-    """
-    short = ref.removeprefix(HEADS if ref.startswith(HEADS) else TAGS)
-    if _SPECIAL_NAME.fullmatch(short):
-        return "one of Git's own"
-    others = [f"{place}{short}" for place in _SHORT_FORMS] + [f"refs/remotes/{short}/HEAD"]
-    hidden = (name for name in others[others.index(ref) + 1 :] if name in outside.values)
-    return next((name for name in hidden if name not in ledger.made), None)
+    return mistaken_for(ref, lambda name: name in outside.values and name not in ledger.made)
 
 
 def _kept_name(worktree: str, ref: str, value: str) -> str:
