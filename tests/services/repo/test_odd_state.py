@@ -71,9 +71,9 @@ def test_the_limits_on_refs(main, tree, names, said):
 def test_a_forged_part_of_a_split_index_is_not_taken(tree):
     tree.outside("git config core.splitIndex true; git update-index --split-index")
     name = tree.outside("basename $(git rev-parse --shared-index-path)").strip()
-    tree.run(f"{PLACES} echo forged > $own/{name}; {commit('mine')}")
+    tree.run(f"{PLACES} echo forged | tee $own/{name} $own/sharedindex.0; {commit('mine')}")
     assert tree.outside("git status -s; git ls-files") == "first\nmine\n"
-    copies = list(tree.daemon.base.rglob(f"workshop/{name}"))
+    copies = tree.daemon.base.rglob("workshop/sharedindex.*")
     assert [copy.read_bytes()[:4] for copy in copies] == [b"DIRC"]
 
 
