@@ -143,7 +143,7 @@ def test_what_a_sandbox_is_given_again_is_read_only(daemon):
         return nebula.call("pane.run", pane_id=pane, command=command)["run"]["exit_code"]
 
     assert status_of("true") == 0
-    shutil.rmtree(daemon.home / "run")
+    shutil.rmtree(daemon.home / "run", ignore_errors=True)  # It is being restored.
     eventually(lambda: daemon.events(event="sandbox.remounted"))
     assert status_of("gatewayd status") == 0
     assert status_of('touch "$GATEWAYD_GRANT_DIR/x" || touch "$PEBREL_BIN_DIR/x"') == 1
@@ -213,7 +213,7 @@ def test_a_reinstall_at_another_path(unstarted, monkeypatch):
 
 def test_a_command_that_comes_straight_after_a_cleaner_works(daemon):
     for folder in ("run", "ee"):
-        shutil.rmtree(daemon.home / folder)
+        shutil.rmtree(daemon.home / folder, ignore_errors=True)  # It is being restored.
     spare = AdminClient(daemon.workspace, socket=daemon.paths().spare_admin_socket)
     assert MemoryClient(spare.access().ee, "test").call("echo", a=1) == {"a": 1}
 

@@ -129,7 +129,8 @@ def test_what_a_released_daemon_left_running_keeps_working(unstarted, stored):
             "stdout"
         ]
 
-    shutil.rmtree(daemon.home / "run")  # What the released daemon wrote there comes back too.
+    # What the released daemon wrote there comes back too, perhaps before it has all gone.
+    shutil.rmtree(daemon.home / "run", ignore_errors=True)
     eventually(lambda: len(daemon.events(event="sandbox.remounted")) >= 2 and daemon.tmux("ls"))
     assert len(list(daemon.home.glob("run/g/*/gitconfig"))) == 2
     assert turn(owner, "first", "hello")["task_state"] == "finished"

@@ -1,6 +1,7 @@
 """Files in folders that a sandbox can write, by absolute path. No symlink is ever followed."""
 
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterator
@@ -78,11 +79,20 @@ def names(path: str, limit: int) -> list[str]:
     return []
 
 
+def _staging_name() -> str:
+    return f".gatewayd-{os.urandom(6).hex()}.lock"  # Git passes over such names.
+
+
+def is_staging_name(name: str) -> bool:
+    """Whether `replacing` or `create` gives a file this name until it is whole."""
+    return bool(re.fullmatch(r"\.gatewayd-[0-9a-f]{12}\.lock", name))
+
+
 @contextmanager
 def replacing(path: str, mode: int = 0o666) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` in one step, unless the block fails."""
     with parent_of(path, create=True) as (folder, name):
-        staged = f".gatewayd-{os.urandom(6).hex()}.lock"  # Git passes over such names.
+        staged = _staging_name()
         try:
             with open(os.open(staged, _NEW_FILE, mode, dir_fd=folder), "wb") as file:
                 yield file
@@ -129,7 +139,7 @@ def make_folder(path: str) -> None:
 def create(path: str, content: bytes) -> None:
     """Make a small file that a crash does not leave empty. FileExistsError if one is there."""
     with parent_of(path) as (folder, name):
-        staged = f"{name}-{os.urandom(8).hex()}.lock"  # Git passes over such a name.
+        staged = _staging_name()
         try:
             with open(os.open(staged, _NEW_FILE, 0o666, dir_fd=folder), "wb") as file:
                 file.write(content)

@@ -92,13 +92,13 @@ def test_the_sockets_come_back_when_their_directory_is_deleted(daemon):
     nebula = daemon.nebula(daemon.grant())
     pane = nebula.new_pane()
     nebula.call("pane.run", pane_id=pane, command="true")
-    shutil.rmtree(daemon.home / "run")
+    shutil.rmtree(daemon.home / "run", ignore_errors=True)  # It is being restored.
     eventually(lambda: daemon.events(event="sockets.restored"))
     assert nebula.call("pane.exec", pane_id=pane, argv=["gatewayd", "status"])["success"]
     eventually(lambda: daemon.tmux("list-panes"))
 
     # As a slow cleaner leaves it: the admin socket is back already, and the others go later.
-    shutil.rmtree(daemon.home / "run" / "api")
+    shutil.rmtree(daemon.home / "run" / "api", ignore_errors=True)  # It is being restored.
     (daemon.home / "run" / "tmux.sock").unlink()
     eventually(lambda: daemon.tmux("list-panes"))  # It is restored last.
     assert pane in nebula.panes()

@@ -5,10 +5,13 @@ from pathlib import Path
 
 from gateway.core.errors import Refused
 from gateway.services.repo.index_rows import MAX_INDEX_BYTES
-from gateway.services.repo.locks import locked
+from gateway.services.repo.locks import locked, remove_if_stale
 from gateway.system import nofollow
 from gateway.system.directories import signature
 from gateway.system.reasons import Reason
+
+_STAGED = "gatewayd-index"
+_MAX_NAMES = 4096
 
 
 def version_of(git_dir: str) -> str:
@@ -40,7 +43,7 @@ def install(copy: Path, git_dir: str, version: str) -> str:
 
     Returns the new version. It blocks.
     """
-    staged = f"{git_dir}/gatewayd-index"
+    staged = f"{git_dir}/{_STAGED}"
     with nofollow.open_regular(os.path.realpath(copy.parent) + f"/{copy.name}") as source:
         built = os.fstat(source.fileno())
         with nofollow.replacing(staged) as file:
@@ -55,3 +58,11 @@ def install(copy: Path, git_dir: str, version: str) -> str:
             return version_of(git_dir)
     finally:
         nofollow.remove(staged)
+
+
+def clear_after_crash(git_dir: str) -> None:
+    """Remove the lock and the half-written files of a killed daemon. Call it before any change."""
+    remove_if_stale(f"{git_dir}/index")
+    for name in nofollow.names(git_dir, _MAX_NAMES):
+        if name == _STAGED or nofollow.is_staging_name(name):
+            nofollow.remove(f"{git_dir}/{name}")

@@ -19,6 +19,12 @@ def is_locked(path: str) -> bool:
     return os.path.lexists(f"{path}.lock") and not is_stale
 
 
+def remove_if_stale(path: str) -> None:
+    """Remove the lock on `path` if a killed daemon left it behind."""
+    if nofollow.read(f"{path}.lock", len(_THIS_DAEMON)) and not is_locked(path):
+        nofollow.remove(f"{path}.lock")
+
+
 def busy(path: str) -> Refused:
     return Refused(Reason.GIT_BUSY, f"{path}.lock exists; if no Git is running, remove it")
 
@@ -27,11 +33,9 @@ def busy(path: str) -> Refused:
 def locked(path: str) -> Iterator[None]:
     """Hold Git's lock on `path` for the block.
 
-    Hold it only for a rename or two: after a crash, Git refuses to work until the daemon takes the
-    lock again.
+    Hold it only for a rename or two: after a crash, Git refuses to work until a daemon starts.
     """
-    if nofollow.read(f"{path}.lock", len(_THIS_DAEMON)) and not is_locked(path):
-        nofollow.remove(f"{path}.lock")
+    remove_if_stale(path)
     try:
         nofollow.create(f"{path}.lock", _THIS_DAEMON)
     except FileExistsError:

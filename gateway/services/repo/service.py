@@ -17,7 +17,7 @@ from gateway.core.state import State
 from gateway.core.tasks import Tasks, open_tasks
 from gateway.core.workspaces import Root
 from gateway.services.notices import Notices, Place
-from gateway.services.repo import for_sandboxes, layout, patches
+from gateway.services.repo import for_sandboxes, index_file, layout, patches
 from gateway.services.repo.contents import Contents, PrivateView, parse_rows
 from gateway.services.repo.finished_forks import FinishedFork
 from gateway.services.repo.for_sandboxes import GitPart
@@ -366,6 +366,10 @@ async def open_repositories(
             pointers.opened(owner)
         except (GatewayError, OSError) as error:  # One workspace must not stop the others.
             log.report_fault(f"noting where the Git of {owner.root.path} is", error)
+        with suppress(GatewayError, OSError):  # It may have gone, or be read-only.
+            if checkout := pointers.checkout(owner.root.path, owner.root.path):
+                for git_dir in {checkout.git_dir, *checkout.linked_git_directories()}:
+                    index_file.clear_after_crash(git_dir)
     async with open_tasks(log) as tasks:
         repositories = Repositories(
             settings, log, state, launcher, pointers, events, notices, tasks

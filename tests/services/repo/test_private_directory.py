@@ -284,3 +284,15 @@ def test_the_users_recorded_resolutions_are_used(main, tree):
 def test_a_bisect_that_is_left_open_is_named(tree):
     done = tree.run(f"{commit('a')}; {commit('b')}; git bisect start HEAD HEAD~2")
     assert "git bisect reset" in done.stderr
+
+
+def test_a_start_clears_what_a_killed_daemon_left_in_the_users_directories(main, tree):
+    main.daemon.stop()
+    folders = main.path / ".git", main.path / ".git/worktrees/work"
+    for folder in folders:
+        for name in ("index.lock", "gatewayd-index", ".gatewayd-0123456789ab.lock"):
+            (folder / name).write_text("held by gatewayd 0123456789abcdef")
+        (folder / "HEAD.lock").touch()
+    main.daemon.start()
+    for folder in folders:
+        assert [p.name for p in (*folder.glob("*.lock"), *folder.glob("gate*"))] == ["HEAD.lock"]
