@@ -6,7 +6,7 @@
 import itertools
 
 from soaking.clients import Ee, Nebula, Pi
-from soaking.rig import git, owner, require, require_ended
+from soaking.rig import Broken, events, git, owner, require, require_ended
 
 SOURCES = {f"module{number}.py": f"NUMBER = {number}\n" for number in range(20)}
 
@@ -160,7 +160,8 @@ class Forks(Workload):
                 "entry": (daemon.workspace / ".git" / "worktrees" / name).exists(),
                 "files": folder.exists() and any(folder.iterdir()),
             }
-            require(all(parts.values()) or not (acknowledged or any(parts.values())), name, parts)
+            if not all(parts.values()) and (acknowledged or any(parts.values())):
+                raise Broken(name, acknowledged, parts, events(daemon)[-8:])
             if parts["grant"]:
                 require(nebula.call("agent.get", agent=name)["pane"], name, "has no pane")
                 require(not git(daemon, "status", "--porcelain", cwd=folder), name, "is not whole")
