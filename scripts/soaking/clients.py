@@ -55,7 +55,8 @@ class Pi(clients.Pi):
         try:
             super().__init__(grant)
         except ConnectionError:
-            self.__exit__()
+            if hasattr(self, "_reader"):  # It had connected.
+                self.__exit__()
             raise
 
     def receive(self):
