@@ -97,6 +97,8 @@ class Agents:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self._roster.restore()
+        # Before `_restore`, which takes a shell that is still starting for its agent.
+        await self._repositories.undo_interrupted_forks(self._abandon_unless_started)
         with (
             self._observation.subscribed(self._detection.on_terminal_event),
             self._detection.subscribed(self._turns.on_agent_event),
@@ -105,12 +107,22 @@ class Agents:
             self._detection.subscribed(self._after_each_turn),
         ):
             self._observation.when_adopted(self._restore)
-            in_use = {a.worktree.path for a in self._roster if a.worktree and a.pane_id}
-            await self._repositories.undo_interrupted_forks(in_use)
             try:
                 yield
             finally:
                 self._messages.drop_delegations()
+
+    async def _abandon_unless_started(self, worktree: Worktree) -> bool:
+        """End the grant of a fork that a crash cut short, unless its agent was seen to run.
+
+        Returns whether the worktree is unused now.
+        """
+        for agent in [agent for agent in self._roster if agent.worktree == worktree]:
+            if grant := self._registry.by_key(agent.grant_key):
+                if agent.observed:
+                    return False
+                await self._registry.end(grant, "finished")
+        return True
 
     def _restore(self) -> None:
         self._detection.restore()

@@ -6,7 +6,7 @@ After a crash this also removes what a killed Git left in `.git`.
 import os
 import secrets
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from math import inf
@@ -32,6 +32,8 @@ _RECORD_KIND = "fork"
 _LINGER_SECONDS = 2  # How long a cancelled fork waits for its rollback, which then goes on.
 
 _MAX_NOTE_BYTES = 8192
+# Ends what was started in a worktree. Returns False if that must stay.
+Abandon = Callable[[Worktree], Awaitable[bool]]
 
 
 class _Fork(msgspec.Struct):
@@ -145,12 +147,12 @@ class Forks:
         if made.branch:
             await self._worktrees.delete_branch(workspace, branch, commit)
 
-    async def undo_interrupted(self, in_use: set[str]) -> None:
-        """Roll back the forks that a crash cut short before their agent had a pane."""
+    async def undo_interrupted(self, abandon: Abandon) -> None:
+        """Roll back the forks that a crash cut short before their agent ran."""
         for raw in await self._state.records(_RECORD_KIND):
             made = msgspec.json.decode(raw, type=_Fork)
             try:
-                if made.worktree.path not in in_use:
+                if await abandon(made.worktree):
                     await self._recover(made)
             except Exception as error:
                 self._log.report_fault("undoing an interrupted fork", error)

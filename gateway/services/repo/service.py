@@ -22,7 +22,7 @@ from gateway.services.repo.contents import Contents, PrivateView, parse_rows
 from gateway.services.repo.finished_forks import FinishedFork
 from gateway.services.repo.for_sandboxes import GitPart
 from gateway.services.repo.fork_plans import plan_fork
-from gateway.services.repo.forks import Forks
+from gateway.services.repo.forks import Abandon, Forks
 from gateway.services.repo.git import Git, split_rows
 from gateway.services.repo.hazards import GitHazards, Start, note_start
 from gateway.services.repo.ignored_files import IgnoredFiles
@@ -328,8 +328,8 @@ class Repositories:
         for text in notices:
             self._notices.report(Place(workspace, worktree.source_root), "fork.incomplete", text)
 
-    async def undo_interrupted_forks(self, in_use: set[str]) -> None:
-        await self._forks.undo_interrupted(in_use)
+    async def undo_interrupted_forks(self, abandon: Abandon) -> None:
+        await self._forks.undo_interrupted(abandon)
 
     async def survey_worktrees(
         self, owner: Authority, in_use: Callable[[], list[str]], *, clean: bool

@@ -1,6 +1,9 @@
 """A daemon is killed in a checkout, and the fork is then made to look as other kills leave it."""
 
+import json
 import shutil
+import sqlite3
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -135,3 +138,19 @@ def test_no_symlink_is_followed(daemon, cut):
     cut.entry.parent.symlink_to(elsewhere)
     daemon.start()
     assert (elsewhere / "a/locked").exists()
+
+
+@pytest.mark.parametrize("was_seen", [True, False])
+def test_a_fork_with_a_pane_stays_only_if_its_agent_was_seen_to_run(daemon, owner, was_seen):
+    before, agent = footprint(daemon), fork(daemon, owner, "a")
+    whole = footprint(daemon)
+    daemon.stop()
+    mark = daemon.git("reflog", "--format=%gs", "pebrel/a").strip()
+    unfinished = json.dumps({"worktree": agent["worktree"], "mark": mark}).encode()
+    with closing(sqlite3.connect(daemon.paths().state_store)) as db, db:
+        db.execute("INSERT INTO records VALUES ('fork', ?, ?)", (mark, unfinished))
+        [[stored]] = db.execute("SELECT value FROM records WHERE kind = 'agent'")
+        stored = json.dumps(json.loads(stored) | {"observed": was_seen}).encode()
+        db.execute("UPDATE records SET value = ? WHERE kind = 'agent'", (stored,))
+    daemon.start()
+    assert footprint(daemon) == (whole if was_seen else before)
