@@ -172,6 +172,14 @@ async def test_tokens_and_spent_handles_outlive_a_reboot(core):
                 )
 
 
+async def test_an_ended_grant_has_no_token_to_give(core):
+    async with core.running():
+        grant = await core.grant("a")
+        await core.registry.end(grant, "revoked")
+        with pytest.raises(Denied, match="revoked"):
+            core.registry.credentials.token_of(grant)
+
+
 async def test_a_slow_ending_holds_up_only_its_own_name(core):
     released = trio.Event()
 
