@@ -54,6 +54,7 @@ def test_no_flag_hides_a_later_edit(tree):
     ("names", "said"),
     [
         ("seq -w 10001", "over 10000 refs"),
+        ("seq -w 100001", "over 100000 refs more"),
         ("printf 'a%.0s' {1..1024}; echo", "over 1024 characters"),
         ("printf 'a/%.0s' {1..30}; echo a", "32 parts"),
     ],

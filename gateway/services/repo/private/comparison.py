@@ -52,8 +52,10 @@ class Comparison:
         noted = self._ledger.index
 
         async def read_refs(side: str) -> None:
-            read = ref_store.read_inside if side == "inside" else ref_store.read_outside
-            self.refs[side] = await read(self._directory)
+            if side == "inside":
+                self.refs[side] = await ref_store.read_inside(self._directory, self._ledger)
+            else:
+                self.refs[side] = await ref_store.read_outside(self._directory)
 
         await together(
             *(partial(read_refs, side) for side in ("inside", "outside") if side not in known),

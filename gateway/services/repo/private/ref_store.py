@@ -10,11 +10,13 @@ from gateway.core.errors import Refused
 from gateway.services.repo.git import output
 from gateway.services.repo.locks import locked
 from gateway.services.repo.private.directory import PrivateDirectory
+from gateway.services.repo.private.ledger import Ledger
 from gateway.services.repo.private.refs import HEADS, NOT_SHARED, SYMBOLIC, Refs
 from gateway.system import nofollow
 from gateway.system.reasons import Reason
 
 MAX_STASHES = 1024
+MAX_EXTRA_REFS = 100_000  # A fetch inside may bring many, which stay there.
 _MAX_HEAD_BYTES = 4096
 _MAX_REFLOG_BYTES = 1 << 20
 _LIST = "git for-each-ref --format='%(refname) %(objectname) %(symref)'"
@@ -73,14 +75,27 @@ def _returns_to(git_dir: str) -> str:
     return ""
 
 
-async def read_inside(directory: PrivateDirectory) -> Refs:
+async def read_inside(directory: PrivateDirectory, ledger: Ledger) -> Refs:
     head = _inside_head(directory)
-    listing = os.fsdecode(output(await directory.inside(_LIST)))
+    listing = await _list_inside(directory, ledger.refs)
+    if listing is None:  # After a crash the ledger may lack many of the user's refs.
+        listing = await _list_inside(directory, (await read_outside(directory)).values)
+    if listing is None:
+        raise Refused(
+            Reason.TOO_MANY_REFS, f"the sandbox has over {MAX_EXTRA_REFS} refs more than you have"
+        )
     if head != _inside_head(directory) or not _HEAD.fullmatch(head):
         raise Refused(Reason.GIT_QUERY_FAILED, "the sandbox's HEAD is changing, or is damaged")
     log = nofollow.read_end(f"{directory.folder}/logs/refs/stash", _MAX_REFLOG_BYTES)
     stashes = re.findall(r"^[0-9a-f]+ ([0-9a-f]{40,64}) ", os.fsdecode(log), re.MULTILINE)
     return Refs(_parse(listing), head, stashes[-MAX_STASHES:])
+
+
+async def _list_inside(directory: PrivateDirectory, users_refs: Mapping[str, str]) -> str | None:
+    """Git's list of the sandbox's refs. None if it is too long to compare on the event loop."""
+    most = len(users_refs) + MAX_EXTRA_REFS
+    listing = output(await directory.inside(f'{_LIST} --count="$1"', str(most + 1)))
+    return os.fsdecode(listing) if listing.count(b"\n") <= most else None
 
 
 def _inside_head(directory: PrivateDirectory) -> str:
