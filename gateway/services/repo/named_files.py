@@ -149,7 +149,9 @@ class NamedFiles:
         return [hook for hook in hooks if os.path.realpath(hook) == hook]
 
     def _follow(self, path: str, named_in: str) -> str | None:
-        real = self._configs.follow(path, named_in, self._checkout)
+        # A file that an agent can write might name the repository's config, to be shown it.
+        checkout = None if named_in in self._config.doubted else self._checkout
+        real = self._configs.follow(path, named_in, checkout)
         if real is None:
             self.notices.append(
                 f"Git here lacks {path}, because {not_followed(named_in or path)}. If it is yours, "

@@ -54,17 +54,28 @@ class Checkout(NamedTuple):
         return self.common != self.git_dir
 
     def believed(self, path: str) -> str | None:
-        """The real path of `path` if that is a part of the repository, else None.
-
-        No other name may lead to a config, or to a folder that has one, since it holds credentials.
-        """
+        """The real path of `path` if that is a part of the repository, else None."""
         real = os.path.realpath(path)
         configs = f"{self.common}/config", f"{self.git_dir}/config.worktree"
-        is_config = os.path.basename(real) in ("config", "config.worktree")
-        has_config = layout.is_git_directory(real) or is_within(self.git_dir, real)
-        if real != path and path not in configs and (is_config or has_config):
+        if real != path and path not in configs and not self._may_link(path, real):
             return None
         return real if any(is_within(real, p) for p in (self.git_dir, *self.elsewhere)) else None
+
+    def _may_link(self, path: str, real: str) -> bool:
+        """Whether a symlink may lead from `path` to `real`.
+
+        A config holds credentials, and so may a file of any name that it includes. So a link may
+        lead only to a part of the same name, to a hook, or to a folder that was noted.
+        """
+        name = os.path.basename(real)
+        has_config = layout.is_git_directory(real) or is_within(self.git_dir, real)
+        if name in ("config", "config.worktree") or has_config:
+            return False
+        return (
+            name == os.path.basename(path)
+            or is_within(real, os.path.realpath(f"{self.common}/hooks"))
+            or (real in self.elsewhere and os.path.isdir(real))
+        )
 
     def linked_git_directories(self) -> list[str]:
         """The Git directories of all of the repository's linked worktrees."""

@@ -177,6 +177,13 @@ class Repositories:
                     f"the submodule {empty[0]} is empty, and read-only here. To fill it, run "
                     "`git submodule update --init` outside the sandbox"
                 )
+            # Some folders of the user's Git directory are shown too, and may hold an included file.
+            shown = [m.path for m in directories if m.kind == "read" and not m.source]
+            directories += [
+                Mount("text", file, content=text)
+                for file, text in config.covers(checkout).items()
+                if any(is_within(file, folder) for folder in shown)
+            ]
         else:
             directories = for_sandboxes.shared_mounts(checkout, write=authority.rules.may_commit)
             if named.lfs_storage and not is_within(named.lfs_storage, checkout.common):

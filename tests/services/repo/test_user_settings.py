@@ -239,6 +239,34 @@ def test_no_link_leads_a_worktree_to_the_credentials_in_the_config(main, tree, p
 @pytest.mark.parametrize(
     "plant",
     [
+        "ln -sf ../.git/own/remote scripts/hook",
+        "rm -rf .git/info; mkdir .git/info; ln -s ../own/remote .git/info/exclude",
+        "ln -s own .git/rr-cache",
+        "ln -s own .git/lfs",
+        "git config -f more core.excludesFile $PWD/.git/own/remote",
+        "git config -f more core.excludesFile $PWD/.git/config",
+        "git config -f more commit.template $PWD/.git/own/remote",
+    ],
+)
+def test_no_link_or_setting_leads_a_worktree_to_an_included_credential(main, tree, plant):
+    main.outside(
+        "mkdir scripts; echo true > scripts/hook; ln -s ../../scripts/hook .git/hooks/pre-push;"
+        "git config include.path ../more; git config --add include.path own/remote; mkdir .git/own;"
+        "git config -f .git/own/remote remote.a.url https://me:SECRET@example.invalid/r;"
+        "git config remote.b.url https://me:SECRET@example.invalid/r"
+    )
+    main.run(plant)
+    shown = tree.run(
+        f"cat $(git config core.excludesFile); cd {main.path}/.git; cat config hooks/pre-push "
+        "info/exclude {own,rr-cache,lfs,/.gatewayd-git/borrowed/lfs}/remote || true"
+    ).stdout
+    assert "example.invalid" in shown
+    assert "SECRET" not in shown
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
         'git config -f more filter.x.clean "$run"; git config -f more filter.x.smudge "$run"',
         f'git init -q n; (cd n; {commit("first")}; git config filter.x.clean "$run";'
         " echo '* filter=x' > .git/info/attributes; touch -d 2001-01-01 first)",
