@@ -77,6 +77,11 @@ class Checkout(NamedTuple):
             or (real in self.elsewhere and os.path.isdir(real))
         )
 
+    def keeps_submodule(self, path: str) -> bool:
+        """Whether the repository at `path` in the checkout lies in this Git directory."""
+        git_dir = layout.direct_git_directory(f"{self.top}/{path}") or "/"
+        return git_dir.startswith(f"{self.git_dir}/modules/")
+
     def linked_git_directories(self) -> list[str]:
         """The Git directories of all of the repository's linked worktrees."""
         folder = f"{self.common}/worktrees"

@@ -4,6 +4,7 @@ import pytest
 
 from gateway.services.repo import failed_writes, operations
 from tests.support.checkouts import commit
+from tests.support.daemon import not_as_root
 
 PLACES = "common=$(git rev-parse --git-common-dir); own=$(git rev-parse --git-dir);"
 
@@ -101,3 +102,80 @@ def test_a_trace_full_of_long_messages_is_read_to_its_end(tmp_path):
     trace.write_text("".join(f'{{"event":"error","sid":"s","msg":"{m}"}}\n' for m in messages))
     [failure], _ = failed_writes.read_trace(str(trace), 0, ["a"])
     assert failure.paths == ["a/b c", "a/it's"]
+
+
+def test_a_sparse_checkout_that_leaves_nothing_out_yet(main, tree):
+    tree.outside(f"mkdir app; {commit('app/a')}; git sparse-checkout set app")
+    main.outside(f"mkdir docs; {commit('docs/d')}")
+    tree.run("git merge -q main")
+    assert tree.outside("git status -s; git ls-files -v docs") == "S docs/d\n"
+
+
+def test_a_sparse_checkout_that_was_disabled_hides_no_edit(tree):
+    tree.outside(
+        f"{commit('local')}; git sparse-checkout set app; git sparse-checkout disable;"
+        "git update-index --skip-worktree local"
+    )
+    tree.run("rm first; git update-index --skip-worktree first")
+    tree.run("echo changed > first")
+    assert tree.outside("git status -s") == " M first\n"
+
+
+@pytest.mark.parametrize("flag", ["skip-worktree", "assume-unchanged"])
+def test_the_users_flag_fares_as_it_does_inside(main, tree, flag):
+    tree.outside(f"git update-index --{flag} first")
+    main.outside(commit("first", "newer"))
+    inside = tree.run("git merge -q main; git ls-files -v").stdout
+    assert tree.outside("git ls-files -v") == inside
+
+
+@pytest.mark.parametrize(
+    ("sandbox", "user", "branch"),
+    [
+        ("git branch fix", "git branch -D fix; git switch -qc fix", "fix"),
+        ("git switch -qc other", "git switch -q work", "work"),
+    ],
+)
+def test_a_branch_that_the_user_moves_elsewhere_becomes_theirs(main, tree, sandbox, user, branch):
+    tree.run(sandbox)
+    main.outside(f"{user}; {commit('precious')}; git switch -q main")
+    assert "yours is unchanged" in tree.run(f"git branch -D {branch}").stderr
+    assert main.outside(f"git log -1 --format=%s {branch}") == "precious\n"
+
+
+@pytest.mark.parametrize(("inside", "outside"), [("feat", "feat/x"), ("feat/x", "feat")])
+def test_a_remote_ref_that_stays_inside_makes_way_for_the_users(main, tree, inside, outside):
+    tree.run(f"git update-ref refs/remotes/origin/{inside} HEAD")
+    main.outside(f"git update-ref refs/remotes/origin/{outside} HEAD")
+    tree.outside(commit("users"))
+    assert tree.run(f"{commit('agents')}; git branch -r").stdout == f"  origin/{outside}\n"
+    assert tree.outside("git log --format=%s") == "agents\nusers\nfirst\n"
+
+
+def test_a_repository_that_lay_in_wait_for_a_submodule_is_reported(main, tree):
+    tree.run("git init -q sub")
+    main.outside(
+        "git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),sub; git commit -qm sub"
+    )
+    tree.outside("git merge -q main")
+    assert "sub has entered your index" in tree.run("true").stderr
+
+
+@not_as_root
+def test_a_planted_repository_that_cannot_be_moved_is_reported(tree):
+    tree.open()
+    tree.outside("mkdir sub; git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),sub")
+    tree.inside("git init -q new; chmod 555 new; mv -T new sub")
+    (tree.path / "sub").chmod(0o755)
+    assert any("gatewayd cannot" in text for text in tree.told("sandbox.hazard"))
+
+
+@pytest.mark.parametrize("file", ["checkout/index", "checkout/HEAD", "rights/*/config"])
+def test_a_killed_daemons_lock_does_not_stop_a_live_sandbox(tree, file):
+    tree.open()
+    tree.daemon.stop()
+    [locked] = tree.daemon.base.rglob(file)
+    locked.with_suffix(".lock").write_text("held by gatewayd 0123456789abcdef")
+    tree.daemon.start()
+    tree.inside(f"git config a.b c && git switch -qc new && {commit('mine')}")
+    assert tree.outside("git log -1 --format=%s new") == "mine\n"

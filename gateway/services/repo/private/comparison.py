@@ -101,8 +101,9 @@ class Comparison:
         ours = await in_thread(operations.read, directory.git_dir)
         theirs = await in_thread(operations.read, directory.checkout.git_dir)
         outgoing, incoming = await in_thread(self._plan_operations, ours, theirs)
+        is_sparse = bool(self._inside_index.changed) and await index.is_sparse(directory)
         staged, withheld = await in_thread(
-            index.outward, directory, self._inside_index, self._outside_index
+            index.outward, directory, self._inside_index, self._outside_index, is_sparse
         )
         beyond = {path for path in staged.paths if not index.is_in_root(directory, path)}
         edited = set[bytes]()
@@ -214,7 +215,7 @@ class Comparison:
         if staged.paths:
             await in_thread(self._outside_index.install)
         if staged.paths or self._outside_index.changed:
-            self._note_gitlinks()
+            self._report_embedded(self._note_gitlinks())
         for name, unit in outgoing.items():
             await in_thread(operations.write, directory.checkout.git_dir, name, unit)
             ledger.operations[name] = Sides(operations.digest(ours[name]), operations.digest(unit))
@@ -282,13 +283,27 @@ class Comparison:
             else:
                 self._ledger.refs[ref] = value
 
-    def _note_gitlinks(self) -> None:
+    def _note_gitlinks(self) -> set[str]:
+        """Note the user's submodules. Returns the new ones that already have a `.git`."""
         ledger, top = self._ledger, self._directory.checkout.top
         before = ledger.gitlinks
         ledger.gitlinks = index.gitlinks(self._outside_index.rows())
         new = set(ledger.gitlinks).difference(before)
-        ledger.embedded |= {path for path in new if os.path.lexists(f"{top}/{path}/.git")}
+        filled = {path for path in new if os.path.lexists(f"{top}/{path}/.git")}
+        ledger.embedded |= filled
         ledger.embedded.intersection_update(ledger.gitlinks)
+        return filled
+
+    def _report_embedded(self, paths: set[str]) -> None:
+        """Nothing tells a repository that the user has added from one that was lying in wait."""
+        checkout = self._directory.checkout
+        if doubted := [path for path in paths if not checkout.keeps_submodule(path)]:
+            self._report(
+                "sandbox.hazard",
+                f"{_named(doubted)} has entered your index in {checkout.top} with a repository of "
+                "its own, whose config your `git status` now obeys. If you did not make that "
+                "repository, move its `.git` away first",
+            )
 
     def _report_gitlinks(self, withheld: dict[str, str]) -> None:
         if withheld:

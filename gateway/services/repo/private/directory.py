@@ -16,8 +16,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from gateway.services.repo import layout
+from gateway.services.repo import index_file, layout
 from gateway.services.repo.git import AS_GATEWAYD, Git
+from gateway.services.repo.locks import remove_if_stale
 from gateway.services.repo.pointers import Checkout
 from gateway.system import nofollow
 from gateway.system.private_files import make_private_directory
@@ -95,6 +96,13 @@ class PrivateDirectory:
         extension = "" if is_sha1 else f"[extensions]\nobjectformat = {object_format}\n"
         config = f"[core]\nrepositoryformatversion = 1\nlogallrefupdates = true\n{extension}"
         nofollow.write(f"{self.workshop}/config", config.encode())
+
+    def clear_after_crash(self) -> None:
+        """Remove the locks that a killed daemon held, which would stop a live sandbox's Git."""
+        index_file.clear_after_crash(self.git_dir)
+        remove_if_stale(f"{self.git_dir}/HEAD")
+        for common in self.folder.glob("rights/*/"):
+            remove_if_stale(f"{common}/config")
 
     def lay_out_common(self, common: Path) -> None:
         for name in (*_SHARED, "worktrees"):

@@ -202,8 +202,16 @@ def is_in_root(directory: PrivateDirectory, path: bytes) -> bool:
     return not directory.prefix or is_within(os.fsdecode(path), directory.prefix)
 
 
+async def is_sparse(directory: PrivateDirectory) -> bool:
+    """Whether the user's checkout is sparse. `git sparse-checkout disable` leaves the patterns."""
+    if not os.path.exists(f"{directory.checkout.git_dir}/info/sparse-checkout"):
+        return False
+    setting = await directory.outside("git config --bool --default false core.sparseCheckout")
+    return output(setting).strip() == b"true"
+
+
 def outward(
-    directory: PrivateDirectory, inside: IndexCopy, outside: IndexCopy
+    directory: PrivateDirectory, inside: IndexCopy, outside: IndexCopy, is_sparse: bool
 ) -> tuple[Changes, dict[str, str]]:
     """The sandbox's changes that the user's index is to get.
 
@@ -215,11 +223,9 @@ def outward(
     users_rows = rows_at(outside.rows(), paths)
     theirs = {row[2:] for row in users_rows}
     # The skip-worktree flag would hide the sandbox's changes from `git status`, also later ones.
-    # So a missing file gets it only if the user has set it, or in a sparse checkout, where Git
-    # clears it once the file is there.
+    # So a file gets it only if the user has set it, or if it is missing from a sparse checkout,
+    # where Git clears the flag once the file is there.
     skipped_by_user = {path_of(row) for row in users_rows if row[:1] in b"Ss"}
-    has_patterns = os.path.exists(f"{directory.checkout.git_dir}/info/sparse-checkout")
-    is_sparse = has_patterns and any(row[:1] in b"Ss" for row in outside.rows())
     rows: Rows = set()
     withheld = {}
     for row in rows_at(inside.rows(), paths):
@@ -227,7 +233,7 @@ def outward(
         if mode_of(row) not in _FILE_MODES and row[2:] not in theirs:
             withheld[path] = object_of(row)
         is_there = not is_in_root(directory, path) or os.path.lexists(f"{top}/{os.fsdecode(path)}")
-        may_skip = not is_there and (is_sparse or path in skipped_by_user)
+        may_skip = not is_there if is_sparse else path in skipped_by_user
         rows.add((b"H" if tag == b"S" and not may_skip else tag) + row[1:])
     paths -= withheld.keys()
     changes = _only_real(rows_at(rows, paths), paths, outside)

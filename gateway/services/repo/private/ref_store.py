@@ -29,7 +29,11 @@ _PLAIN_SWITCH = re.compile(r"\t(checkout: moving from \w[\w./@+-]* to \w[\w./@~^
 _RECENT_BYTES = 64 << 10
 _FROM_INSIDE, _FROM_OUTSIDE = "gatewayd: from the sandbox", "gatewayd: from outside"
 _UPDATE = 'git update-ref --no-deref -m "$1" --stdin >/dev/null'
+# `git symbolic-ref` takes no old value, so HEAD is looked at once more, as late as can be.
 _SET_HEAD = """
+if [ -n "$2" ] && [ "$(git symbolic-ref -q HEAD || git rev-parse HEAD)" != "${4#ref: }" ]; then
+    echo "your HEAD is changing" >&2; exit 1
+fi
 case $2 in
 "") ;;
 ref:*) git symbolic-ref -m "$3" HEAD "${2#ref: }" ;;
@@ -148,7 +152,7 @@ async def change_outside(
 ) -> None:
     steps = _transactions(now.values, keep, *_in_steps(changes))
     switch = _new_switch(directory.git_dir, directory.checkout.git_dir) if head else None
-    arguments = _FROM_INSIDE, head or "", switch or _FROM_INSIDE
+    arguments = _FROM_INSIDE, head or "", switch or _FROM_INSIDE, now.head
     output(await directory.outside(_UPDATE + _SET_HEAD, *arguments, stdin=steps, write=True))
 
 

@@ -141,6 +141,7 @@ class Planner:
 
     async def plan(self) -> Plan:
         self._note_what_was_sent()
+        self._give_up_what_the_user_took()
         self._follow_the_users_head()
         for ref in differing(self._inside.values, self._outside.values):
             await self._plan_ref(ref)
@@ -158,11 +159,19 @@ class Planner:
             elif outside.values.get(ref) == value:
                 ledger.refs[ref] = value
         ledger.sent = {}
-        for ref in list(ledger.made):
+
+    def _give_up_what_the_user_took(self) -> None:
+        """A ref that the user has changed is theirs, unless they did so in this worktree."""
+        ledger, outside = self._ledger, self._outside
+        for ref in ledger.own:
             now, before = outside.values.get(ref), ledger.refs.get(ref)
-            # If the user makes or moves a tag of that name, or made the branch first, it is theirs.
-            if now != before and (ref.startswith(TAGS) or None in (now, before)):
-                ledger.made.remove(ref)
+            if now == before:
+                continue
+            is_checked_out = ref in (outside.branch, outside.returns_to)
+            if not is_checked_out or None in (now, before):
+                ledger.made.discard(ref)
+            if not is_checked_out and ref == ledger.chosen:
+                ledger.chosen = ""
 
     def _follow_the_users_head(self) -> None:
         ledger, inside, outside = self._ledger, self._inside, self._outside
@@ -186,7 +195,7 @@ class Planner:
         elif ours == before and not (theirs is None and is_current):
             plan.inward[ref] = theirs
         elif _stays_inside(ref, ours):
-            if theirs != before:
+            if theirs != before or (theirs is None and self._folder_clash(ref)):
                 plan.inward[ref] = theirs
         elif not (reason := await self._reason_to_refuse(ref, ours, theirs, before)):
             plan.outward[ref] = ours
@@ -206,7 +215,7 @@ class Planner:
         if theirs is None and before in (None, ours):
             clash = self._folder_clash(ref) or _name_clash(ref, self._ledger, self._outside)
             return f"its name can be mistaken for {clash}" if clash else None
-        is_own = ref in self._ledger.own
+        is_own = ref in self._ledger.made or ref == self._ledger.chosen
         if is_own and theirs == before:
             return None
         may_add = ref.startswith(HEADS) and (is_own or ref in self._visited)

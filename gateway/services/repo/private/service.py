@@ -254,6 +254,7 @@ class PrivateDirectories(GrantObserver):
         if checkout is None or _identity(checkout) != ledger.identity:
             return
         used = self._open(ledger.workspace, ledger.root, checkout)
+        used.sync.directory.clear_after_crash()
         used.grants |= users
         used.sync.rights.update(map(private_settings.rights_of, users))
         if users:

@@ -33,7 +33,7 @@ _HEADLINES = {
     "git.kept": "An agent's Git work was set aside",
     "git.rejected": "An agent's Git work could not come out",
     "git.withheld": "An agent has changed a submodule",
-    "sandbox.hazard": "An agent has planted a repository",
+    "sandbox.hazard": "An agent may have planted a repository",
 }
 
 
@@ -241,14 +241,16 @@ class Sync:
         """
         checkout = self.directory.checkout
         for path in set(self.ledger.gitlinks) - self.ledger.embedded:
-            folder = f"{checkout.top}/{path}"
-            if nofollow.status(f"{folder}/.git"):
-                git_dir = layout.direct_git_directory(folder) or "/"
-                if not git_dir.startswith(f"{checkout.git_dir}/modules/"):
-                    aside = layout.name_aside(".git")
-                    nofollow.rename(f"{folder}/.git", aside)
-                    text = f"{folder}/.git appeared in a submodule's folder. It is now {aside}"
-                    trio.from_thread.run_sync(self.report, "sandbox.hazard", text)
+            planted = f"{checkout.top}/{path}/.git"
+            if nofollow.status(planted) and not checkout.keeps_submodule(path):
+                aside = layout.name_aside(".git")
+                try:
+                    nofollow.rename(planted, aside)
+                    outcome = f"It is now {aside}"
+                except OSError as error:
+                    outcome = f"Move it away before you run Git there; gatewayd cannot: {error}"
+                text = f"{planted} appeared in a submodule's folder. {outcome}"
+                trio.from_thread.run_sync(self.report, "sandbox.hazard", text)
 
     async def repair_after_gc(self) -> None:
         """Repair the sandbox's reflogs if the user's packs have changed.
