@@ -179,8 +179,13 @@ class MergeAndDiscard:
         done.lost = await self._history.would_be_lost(owner, agent.name, fork.root)
         limit = self._settings.config.checkpoints.max_file_mb << 20
         with suppress(Refused):  # `carry_out` reports it if the files cannot be kept.
-            secrets = (await fork.files_to_keep(owner.policy, limit)).secrets
-            done.lost += [Noted(readable(path), "a secret") for path in secrets]
+            found = await fork.files_to_keep(owner.policy, limit)
+            for why, paths in (
+                ("a secret", found.secrets),
+                ("the changes in this submodule", found.submodules),
+                ("any change to it, since it cannot be read", found.unreadable),
+            ):
+                done.lost += [Noted(readable(path), why) for path in paths]
         if await fork.work_left() == HOLDS_REPOSITORY:
             done.lost.append(Noted(".git", "the history of each repository inside it"))
 
@@ -281,13 +286,13 @@ class MergeAndDiscard:
         """
         assert source.commit
         self._require_alone(agent, fork)
-        if names := await fork.uncommitted(but=gitlinks):
+        if names := await fork.uncommitted(gitlinks):
             raise Refused(
                 Reason.UNCOMMITTED_WORK,
                 f"{fork.path} has uncommitted changes: {listed(names)}. Nothing was changed. Have "
                 "the agent commit or remove them, or do so there, and then merge again",
             )
-        if (work := await fork.work_left(but=gitlinks)) not in (None, HOLDS_REPOSITORY):
+        if (work := await fork.work_left(gitlinks)) not in (None, HOLDS_REPOSITORY):
             message = f"{fork.path} has {work}. Nothing was changed. See `git status` there"
             raise Refused(Reason.UNCOMMITTED_WORK, message)
         branch_at = await fork.branch_commit()
@@ -330,7 +335,7 @@ class MergeAndDiscard:
                 if tip and tip.commit != plan.tip:
                     plan.kept_because = "it has made more commits since; merge again"
                 elif work := await fork.work_left(
-                    but=[f.path for f in plan.flagged if f.why == risks.GITLINK]
+                    [f.path for f in plan.flagged if f.why == risks.GITLINK]
                 ):
                     plan.kept_because = f"it has work that is in no commit ({work})"
                 else:

@@ -26,7 +26,10 @@ _RUNS_A_PROGRAM = re.compile(
     r"|viewer|vcs|\bpath|twohead|octopus|mergeoptions|attributesfile)",
     re.DOTALL,
 )
-_LFS = ("git-lfs clean -- %f", "git-lfs filter-process", "git-lfs filter-process --skip")
+_LFS_COMMAND = re.compile(r"git-lfs (filter-process( --skip)?|(clean|smudge( --skip)?) -- %f)")
+_FILTER_COMMAND = re.compile(r"filter\..*\.(clean|smudge|process)", re.DOTALL)
+_ASKS_FOR_SECTION = re.compile(r"\bgit config (?:--[a-z]+ )*([a-z][a-z0-9-]*)\.")
+_SECTIONS_WITH_LOGINS = {"core", "credential", "http", "lfs", "remote", "submodule", "url"}
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 
@@ -45,6 +48,23 @@ class Entry(NamedTuple):
     @property
     def may_run_program(self) -> bool:
         return bool(_RUNS_A_PROGRAM.fullmatch(self.key))
+
+    @property
+    def is_filter_command(self) -> bool:
+        return bool(_FILTER_COMMAND.fullmatch(self.key))
+
+    @property
+    def is_usual_lfs(self) -> bool:
+        """Whether it is one of the entries that `git lfs install` writes."""
+        is_command = self.is_filter_command and _LFS_COMMAND.fullmatch(self.value or "")
+        return bool(is_command) or self.key == "filter.lfs.required"
+
+    @property
+    def section(self) -> str:
+        return self.key.partition(".")[0]
+
+    def of_same_filter(self, name: str, value: str) -> "Entry":
+        return self._replace(key=f"{self.key.rpartition('.')[0]}.{name}", value=value)
 
 
 def parse(listing: bytes | bytearray, *, with_origins: bool = False) -> list[Entry]:
@@ -97,10 +117,16 @@ def filters_turned_off(entries: Iterable[Entry]) -> list[Entry]:
     """Settings that turn off all but LFS. The others may run a script that an agent can write."""
     off = []
     for entry in entries:
-        if re.fullmatch(r"filter\..*\.(clean|process)", entry.key) and entry.value not in _LFS:
-            required = entry.key.rpartition(".")[0] + ".required"
-            off += [Entry(entry.key, ""), Entry(required, "false")]
+        if entry.is_filter_command and not (entry.is_usual_lfs or entry.key.endswith(".smudge")):
+            off += [Entry(entry.key, ""), entry.of_same_filter("required", "false")]
     return off
+
+
+def sections_of_filters(entries: Iterable[Entry]) -> set[str]:
+    """The sections in which filters keep settings of their own, as transcrypt does its password."""
+    commands = (entry.value or "" for entry in entries if entry.is_filter_command)
+    asked_for = {name for command in commands for name in _ASKS_FOR_SECTION.findall(command)}
+    return asked_for - _SECTIONS_WITH_LOGINS
 
 
 def last(entries: Iterable[Entry], key: str) -> Entry | None:

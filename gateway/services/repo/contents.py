@@ -12,7 +12,7 @@ import trio
 from gateway.core.errors import Refused, invalid_params
 from gateway.services.repo import changed_paths, config_entries
 from gateway.services.repo.changed_paths import Changed
-from gateway.services.repo.for_sandboxes import as_the_user, read_daemon_settings
+from gateway.services.repo.for_sandboxes import as_the_user, read_daemon_settings, room_for_lfs
 from gateway.services.repo.git import SECONDS, Git, complaint, split_rows
 from gateway.services.repo.pointers import Checkout
 from gateway.services.repo.user_config import UserConfigs
@@ -132,17 +132,18 @@ class Contents:
 
     async def changed_on_disk(self) -> Changed:
         """The paths that have changed since HEAD, as the user's `git status` sees them."""
-        config = (await self._configs.read(self._checkout)).for_daemon()
+        config = (await self._configs.read(self._checkout)).for_daemon
         mounts, env = await as_the_user(self._git, self._configs, self._checkout, read_only=True)
-        own = [entry for entry in config.of_repository if entry.key not in _NOT_FOR_STATUS]
+        own = [entry for entry in config.for_filters if entry.key not in _NOT_FOR_STATUS]
         if not self._is_trusted:
             own += config_entries.filters_turned_off(config.entries)
-        done = await self._script(
-            _STATUS,
-            env=env | self._index_variables(None),
-            also=mounts,
-            stdin=os.fsencode(config_entries.render(own)),
-        )
+        async with room_for_lfs(self._git, self._configs, self._checkout) as room:
+            done = await self._script(
+                _STATUS,
+                env=env | self._index_variables(None),
+                also=mounts + room,
+                stdin=os.fsencode(config_entries.render(own)),
+            )
         prefix = f"{self._root}/".removeprefix(f"{self._checkout.top}/")
         rows = self._output(done)
         if done.stderr.truncated and "Permission denied" in done.stderr.text:

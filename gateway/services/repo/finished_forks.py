@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -38,6 +38,8 @@ class Uncommitted(NamedTuple):
 
     files: list[str]
     secrets: list[str]  # Untracked ones, which go into no commit.
+    submodules: list[str]  # Those with changes inside, which go into none either.
+    unreadable: list[str]
 
 
 class FinishedFork:
@@ -86,7 +88,8 @@ class FinishedFork:
         is_ours = reflog.rstrip("\n").rpartition("\n")[2].startswith(MARK)
         return None if is_ours else "its reflog does not show that gatewayd made it"
 
-    async def uncommitted(self, but: Container[str]) -> list[str]:
+    async def uncommitted(self, gitlinks: Sequence[str]) -> list[str]:
+        """The paths that `git status` lists, apart from these gitlinks."""
         if self._private.is_out_of_step(self.root):
             raise Refused(
                 Reason.UNCOMMITTED_WORK,
@@ -94,11 +97,22 @@ class FinishedFork:
             )
         if (rows := await self._worktrees.uncommitted(self._workspace, self.path)) is None:
             raise Refused(Reason.GIT_QUERY_FAILED, f"`git status` fails in {self.path}")
+        but = await trio.to_thread.run_sync(self._still_gitlinks, gitlinks)
         return [row[3:] for row in rows if row[3:].removesuffix("/") not in but]
+
+    def _still_gitlinks(self, gitlinks: Sequence[str]) -> set[str]:
+        """Those of the paths at which no ordinary work lies now. It blocks."""
+
+        def holds_work(path: str) -> bool:
+            if not nofollow.is_folder(path):
+                return os.path.lexists(path)
+            return bool(nofollow.names(path, 1)) and not os.path.lexists(f"{path}/.git")
+
+        return {path for path in gitlinks if not holds_work(f"{self.path}/{path}")}
 
     async def files_to_keep(self, policy: PathPolicy, max_file_bytes: int) -> Uncommitted:
         """The uncommitted files, without nested repositories and files over the limit."""
-        found = Uncommitted(files=[], secrets=[])
+        found = Uncommitted(files=[], secrets=[], submodules=[], unreadable=[])
         if not os.path.isdir(self.path):
             return found
         rows = await self._worktrees.uncommitted(
@@ -111,10 +125,14 @@ class FinishedFork:
             with closing(Root(self.path)) as root:
                 for state, path in ((row[:2], row[3:]) for row in rows if not row.endswith("/")):
                     status = nofollow.status(f"{self.path}/{path}")
-                    is_folder = status and stat.S_ISDIR(status.st_mode)
                     if state == "??" and policy.is_secret(root, path):
                         found.secrets.append(path)
-                    elif not is_folder and (not status or status.st_size <= max_file_bytes):
+                    elif status is None:
+                        (found.files if "D" in state else found.unreadable).append(path)
+                    elif stat.S_ISDIR(status.st_mode):
+                        if nofollow.status(f"{self.path}/{path}/.git"):
+                            found.submodules.append(path)
+                    elif status.st_size <= max_file_bytes:
                         found.files.append(path)
 
         await trio.to_thread.run_sync(sort_out)
@@ -123,7 +141,7 @@ class FinishedFork:
     async def commit_aside(self, paths: list[str], message: str) -> str:
         """Make a commit on top of HEAD that has these paths as they are. No ref leads to it yet."""
         checkout = self._worktrees.checkout(self._workspace, self.path)
-        mounts, env = await self._worktrees.as_the_user(checkout)
+        mounts, env = await self._worktrees.as_the_user(checkout, every_filter=True)
         env |= {name.replace("COMMITTER", "AUTHOR"): value for name, value in AS_GATEWAYD.items()}
         env |= {"GIT_INDEX_FILE": f"{SCRATCH}/index", **AS_GATEWAYD}
         # Git refuses to look for a file beneath what has become a symlink.
@@ -133,14 +151,18 @@ class FinishedFork:
             await trio.Path(folder / "deleted").write_bytes(_rows(deleted))
             mounts = [*guarded(self.path), *shared_mounts(checkout, write=False), *mounts, scratch]
             done = await self._git.script(mounts, self.path, _COMMIT, message, env=env, stdin=names)
+        if done.status != 0:
+            said = await self._worktrees.explain_failure(checkout, done)
+            raise Refused(Reason.GIT_QUERY_FAILED, f"git failed: {said}")
         commit, _, pack = output(done).partition(b"\n")
         await GitStates(self._git, checkout).unpack(pack)
         return commit.decode()
 
-    async def work_left(self, but: Container[str] = ()) -> str | None:
-        """What removing the worktree would lose."""
+    async def work_left(self, gitlinks: Sequence[str] = ()) -> str | None:
+        """What removing the worktree would lose, apart from these gitlinks."""
         if not os.path.lexists(self.path):
             return None
+        but = await trio.to_thread.run_sync(self._still_gitlinks, gitlinks)
         return await self._worktrees.work_in(self._workspace, self.path, but=but)
 
     async def remove(self, *, has_worktree: bool, branch_at: str | None) -> None:

@@ -2,7 +2,8 @@
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 import trio
@@ -22,6 +23,7 @@ TRACE_FILE = ".gatewayd-git-trace"  # In the sandbox's /tmp. `failed_writes` rea
 WORKTREE_SETTINGS = ("commondir", "gitdir", "config.worktree")
 RECURSE = "submodule.recurse"  # With it even `git reset --hard` writes to each submodule.
 SIGNING = ("commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated", "push.gpgsign")
+_THROWAWAY_LFS = "/tmp/lfs"
 # `git gc` would fail on their reflogs, which are read-only, and take them for gone.
 _LEAVE_OTHER_WORKTREES = [
     Entry(f"gc.{name}", "never")
@@ -154,7 +156,7 @@ async def as_the_user(
     A command that touches the working tree's files needs them. With `read_only`, a filter has no
     place in which to leave what it has read.
     """
-    config = (await configs.read(checkout)).for_daemon()
+    config = (await configs.read(checkout)).for_daemon
     named = NamedFiles(configs, config, checkout)
     mounts, env = await trio.to_thread.run_sync(daemon_settings, config, named)
     if any(entry.key.startswith("filter.") for entry in config.entries):
@@ -165,7 +167,21 @@ async def as_the_user(
     # git-lfs stores each file that it is asked about.
     elif (lfs := checkout.believed(f"{checkout.common}/lfs")) and os.path.isdir(lfs):
         return mounts + guarded(lfs, write=True), env
-    return mounts, env | {"GIT_CONFIG_PARAMETERS": "'lfs.storage=/tmp/lfs'"}
+    return mounts, env | {"GIT_CONFIG_PARAMETERS": f"'lfs.storage={_THROWAWAY_LFS}'"}
+
+
+@asynccontextmanager
+async def room_for_lfs(
+    git: Git, configs: UserConfigs, checkout: Checkout
+) -> AsyncIterator[list[Mount]]:
+    """Room on disk for what git-lfs stores during a `read_only` command. `/tmp` is too small."""
+    if os.path.isdir(f"{checkout.common}/lfs") or (await configs.read(checkout)).last(
+        "lfs.storage"
+    ):
+        async with git.scratch() as (folder, _):
+            yield [Mount("write", _THROWAWAY_LFS, str(folder))]
+    else:
+        yield []
 
 
 def _as_variables(entries: list[Entry]) -> dict[str, str]:

@@ -73,7 +73,14 @@ async def plan_fork(
             found.stderr.head[:] = b"`git status` may say why"
         if status := require_success(found, Reason.GIT_QUERY_FAILED, cwd=root):
             details = {"source_root": root, "status": status[:MAX_DETAIL]}
-            raise Refused(Reason.DIRTY_SOURCE, _describe_changes(root, status), details)
+            message = _describe_changes(root, status)
+            if not caller.rules.trusted and await worktrees.has_other_filter_than_lfs(
+                root, workspace
+            ):
+                message += (
+                    ". No Git filter runs for you here, so a filtered file may only look changed"
+                )
+            raise Refused(Reason.DIRTY_SOURCE, message, details)
     commit = require_success(answers["rev-parse"], Reason.INVALID_BASE, cwd=root)
     if not re.fullmatch("[0-9a-f]{40,64}", commit):
         raise Refused(Reason.INVALID_BASE, "`base` does not name one commit")

@@ -15,7 +15,7 @@ from gateway.core.errors import Refused
 from gateway.core.text import listed
 from gateway.services.repo import config_entries, index_file, operations
 from gateway.services.repo.for_sandboxes import shared_mounts
-from gateway.services.repo.git import SCRATCH, Git, complaint, output, split_rows
+from gateway.services.repo.git import SCRATCH, Git, output, split_rows
 from gateway.services.repo.locks import busy, is_locked
 from gateway.services.repo.pointers import Checkout
 from gateway.services.repo.states import ChangedPath, GitStates, commit_of
@@ -139,11 +139,9 @@ class Merger:
     async def merge_aside(self, target: Tip, source: Tip, *, squash: bool) -> Merged:
         assert target.commit and source.commit
         checkout = self._checkout
-        config = (await self._configs.read(checkout)).for_daemon()
+        config = (await self._configs.read(checkout)).for_changing_files
         mounts, env = await self._worktrees.as_the_user(checkout)
-        own = [
-            entry for entry in config.of_repository if not entry.key.startswith(_NOT_FOR_SCRATCH)
-        ]
+        own = [entry for entry in config.for_filters if not entry.key.startswith(_NOT_FOR_SCRATCH)]
         mounts.append(Mount("text", _CONFIG, content=config_entries.render(own)))
         env |= {"GIT_CONFIG_GLOBAL": _CONFIG, "GIT_EDITOR": "true"}
         arguments = (
@@ -167,7 +165,8 @@ class Merger:
                 "or do so in its worktree, and then merge again",
             )
         if done.status != 0 or done.stdout.truncated:
-            raise Refused(Reason.MERGE_FAILED, f"nothing was changed. Git says: {complaint(done)}")
+            said = await self._worktrees.explain_failure(checkout, done)
+            raise Refused(Reason.MERGE_FAILED, f"nothing was changed. Git says: {said}")
         line, _, pack = bytes(done.stdout.head).partition(b"\n")
         commit = line.decode()
         is_new = commit not in (target.commit, source.commit)
@@ -198,7 +197,7 @@ class Merger:
         """
         assert target.commit
         checkout, git_dir = self._checkout, self._checkout.git_dir
-        mounts, env = await self._worktrees.as_the_user(checkout)
+        mounts, env = await self._worktrees.as_the_user(checkout, every_filter=True)
         env |= {"GIT_DIR": git_dir, "GIT_WORK_TREE": checkout.top}
         env["GIT_INDEX_FILE"] = f"{SCRATCH}/index"
         if is_locked(f"{git_dir}/index"):

@@ -4,8 +4,10 @@ import hashlib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
+from gateway.core.errors import Refused
 from gateway.core.settings import Settings
 from gateway.services.repo import config_entries
 from gateway.services.repo.config_entries import Entry
@@ -14,14 +16,18 @@ from gateway.services.repo.pointers import Checkout
 from gateway.system import nofollow
 from gateway.system.directories import signature
 from gateway.system.paths import is_within
+from gateway.system.reasons import Reason
 from gateway.system.sandbox import Mount
 from gateway.system.system_mounts import is_system
 
 MAX_FILES = 64
 MAX_FILE_BYTES = 1 << 20
+MAX_ENTRIES = 25_000  # In all the files together. They are sorted out on the event loop.
 _MAX_CACHED = 256
 _MAX_CACHED_BYTES = 64 << 10
 _OF_REPOSITORY = ("local", "worktree")
+# Git takes these from the repository's own files alone.
+_NOT_INCLUDABLE = ("core.worktree", "core.bare", "core.repositoryformatversion", "extensions.")
 _WITH_ORIGINS = "--show-scope", "--show-origin"
 
 
@@ -33,26 +39,60 @@ class UserConfig:
     files: dict[str, list[Entry]] = field(default_factory=dict)  # Each as it is written.
     notices: list[str] = field(default_factory=list)
     signatures: dict[str, object] = field(default_factory=dict)  # Of all that it depends on.
-    # The included files that an agent may have written.
-    doubted: set[str] = field(default_factory=set)
+    doubted: set[str] = field(default_factory=set)  # The files that an agent may have written.
+    left_out: list[str] = field(default_factory=list)  # The included files that were not loaded.
 
     def is_doubted(self, entry: Entry) -> bool:
-        return entry.file in self.doubted and entry.may_run_program
+        return entry.file in self.doubted and entry.may_run_program and not entry.is_usual_lfs
 
+    @cached_property
     def for_daemon(self) -> "UserConfig":
         """These settings, without the programs that an agent may have named."""
         return replace(self, entries=[e for e in self.entries if not self.is_doubted(e)])
 
-    @property
+    @cached_property
+    def withheld_filters(self) -> list[Entry]:
+        """The filter commands that `for_daemon` lacks altogether."""
+        kept = {entry.key for entry in self.for_daemon.entries}
+        return [e for e in self.entries if e.is_filter_command and e.key not in kept]
+
+    @cached_property
+    def for_changing_files(self) -> "UserConfig":
+        """As `for_daemon`, but Git fails on a file whose filter is withheld."""
+        failing = []
+        for entry in self.withheld_filters:
+            command = Entry(entry.key, "false", "local")
+            failing += [command, command.of_same_filter("required", "true")]
+        return replace(self, entries=self.for_daemon.entries + failing)
+
+    def about_withheld_filters(self) -> str:
+        """A sentence on why a filter does not run. Empty if all do."""
+        if not self.withheld_filters:
+            return ""
+        first = self.withheld_filters[0]
+        return (
+            f"{first.key} was not used, because an agent could have written {first.file}. If that "
+            "filter is yours, set it with `git config`"
+        )
+
+    @cached_property
     def personal(self) -> list[Entry]:
         """The entries that hold in every repository, fit for a sandbox."""
         return self._for_sandbox(
             entry for entry in self.entries if entry.scope not in _OF_REPOSITORY
         )
 
-    @property
+    @cached_property
     def of_repository(self) -> list[Entry]:
         return self._for_sandbox(entry for entry in self.entries if entry.scope in _OF_REPOSITORY)
+
+    @cached_property
+    def for_filters(self) -> list[Entry]:
+        """`of_repository`, with the secrets that the user's filters keep there for themselves."""
+        sections = config_entries.sections_of_filters(self.entries)
+        own = [e for e in self.entries if e.section in sections and e.scope in _OF_REPOSITORY]
+        others = [entry for entry in self.of_repository if entry.section not in sections]
+        return others + [entry for entry in own if not entry.is_include]
 
     def _for_sandbox(self, entries: Iterable[Entry]) -> list[Entry]:
         return config_entries.without_credentials(e for e in entries if not e.is_include)
@@ -62,12 +102,20 @@ class UserConfig:
 
     def covers(self, checkout: Checkout) -> dict[str, str]:
         """The files in the Git directory that hold credentials, each as it is without them."""
-        return {
+        cleaned = {
             file: config_entries.render(kept)
-            for file, rows in self.files.items()
-            if is_within(file, checkout.common) and os.path.realpath(file) == file
-            if (kept := config_entries.without_credentials(rows)) != rows
+            for file, kept in self._files_without_credentials.items()
+            if kept != self.files[file]
         }
+        return {
+            file: text
+            for file, text in (dict.fromkeys(self.left_out, "") | cleaned).items()
+            if is_within(file, checkout.common) and os.path.realpath(file) == file
+        }
+
+    @cached_property
+    def _files_without_credentials(self) -> dict[str, list[Entry]]:
+        return {file: config_entries.without_credentials(rows) for file, rows in self.files.items()}
 
     def flattened(self, checkout: Checkout) -> list[Mount]:
         """The repository's own files, with what they include in place of the includes."""
@@ -75,7 +123,7 @@ class UserConfig:
             Mount(
                 "text",
                 os.path.realpath(file),
-                content=config_entries.render(e for e in self.of_repository if e.scope == scope),
+                content=config_entries.render(e for e in self.for_filters if e.scope == scope),
             )
             for file, scope in _own_files(checkout).items()
             if file in self.files
@@ -85,9 +133,7 @@ class UserConfig:
         """The files that the repository's own config includes, without their credentials."""
         return [
             Mount(
-                "text",
-                file,
-                content=config_entries.render(config_entries.without_credentials(rows)),
+                "text", file, content=config_entries.render(self._files_without_credentials[file])
             )
             for file, rows in self.files.items()
             if rows and rows[0].scope == "included" and not is_system(file)
@@ -117,11 +163,11 @@ class UserConfigs:
         return config
 
     async def parse(self, content: bytes) -> list[Entry] | None:
-        """The entries of one file. None if Git cannot read it."""
+        """The entries of one file. None if Git cannot read it, or it has too many."""
         key = hashlib.sha256(content).digest()
         if key not in self._parsed:
             done = await self._git.parse_config("--file", "-", content=content)
-            if done.status != 0 or done.stdout.truncated:
+            if done.status != 0 or done.stdout.truncated or done.stdout.head.count(0) > MAX_ENTRIES:
                 return None
             entries = config_entries.parse(done.stdout.head)
             if len(content) > _MAX_CACHED_BYTES:
@@ -156,8 +202,7 @@ class UserConfigs:
         scopes |= dict.fromkeys([named] if named else usual, "global")
         if checkout:
             scopes |= _own_files(checkout)
-        for file, scope in scopes.items():
-            await self._load(config, checkout, file, scope, "")
+        await self._load_with_includes(config, checkout, scopes)
         entries = [entry for rows in config.files.values() for entry in rows]
         if any(entry.is_include for entry in entries):
             config.entries = await self._resolve_includes(config, checkout, env)
@@ -167,35 +212,59 @@ class UserConfigs:
         config.entries = entries + [entry for entry in found if not entry.file]
         return config
 
+    async def _load_with_includes(
+        self, config: UserConfig, checkout: Checkout | None, scopes: dict[str, str]
+    ) -> None:
+        """Add these files, and all that they could include.
+
+        It goes level by level, so that no file of an agent's can crowd out one of the user's.
+        """
+        queue = [(file, scope, "") for file, scope in scopes.items()]
+        queued = set(scopes)
+        for file, scope, named_in in queue:  # It grows as it goes.
+            config.signatures[file] = _signature(file)
+            if not os.path.isfile(file):
+                continue
+            if why := await self._load(config, checkout, file, scope, named_in):
+                config.notices.append(f"Git's settings in {file} are left out: {why}")
+                if named_in:
+                    config.left_out.append(file)
+                continue
+            inner_scope = "included" if scope in (*_OF_REPOSITORY, "included") else scope
+            for entry in config.files[file]:
+                if not (entry.is_include and entry.value):
+                    continue
+                included = self.path_in(entry, os.path.dirname(file))
+                if included in queued:
+                    continue
+                if len(queue) >= MAX_FILES:
+                    config.notices.append(
+                        f"Git's settings in {included} and in later includes of {file} are left "
+                        f"out: at most {MAX_FILES} files are read"
+                    )
+                    break
+                queued.add(included)
+                queue.append((included, inner_scope, file))
+
     async def _load(
         self, config: UserConfig, checkout: Checkout | None, file: str, scope: str, named_in: str
-    ) -> None:
-        """Add a file, and all that it could include."""
-        if file in config.files:
-            return
-        config.signatures[file] = _signature(file)
-        if not os.path.isfile(file):
-            return
-        real = self.follow(file, named_in, checkout)
-        content = nofollow.read(real, MAX_FILE_BYTES) if real else None
-        if content is None or len(config.files) >= MAX_FILES:
-            why = (
-                "it cannot be read, or is past a limit" if real else not_followed(named_in or file)
-            )
-            config.notices.append(f"Git's settings in {file} are left out: {why}")
-            return
+    ) -> str | None:
+        """Add one file, or return why not."""
+        if not (real := self.follow(file, named_in, checkout)):
+            return not_followed(named_in or file)
+        if (content := nofollow.read(real, MAX_FILE_BYTES)) is None:
+            return "it cannot be read, or is past a limit"
+        too_many = f"at most {MAX_ENTRIES} entries are read"
         if (rows := await self.parse(content)) is None:
-            said = complaint(await self._git.parse_config("--file", "-", content=content))
-            config.notices.append(f"Git's settings in {file} are left out: {said}")
-            return
+            done = await self._git.parse_config("--file", "-", content=content)
+            return complaint(done) if done.status != 0 else too_many
+        if named_in and len(rows) + sum(map(len, config.files.values())) > MAX_ENTRIES:
+            return too_many
         config.files[file] = [row._replace(scope=scope, file=file) for row in rows]
-        if named_in and self._settings.writable.resolve(file, content=True)[1]:
+        is_pinned = scope in _OF_REPOSITORY
+        if not is_pinned and self._settings.writable.resolve(file, content=True)[1]:
             config.doubted.add(file)
-        inner_scope = "included" if scope in (*_OF_REPOSITORY, "included") else scope
-        for entry in config.files[file]:
-            if entry.is_include and entry.value:
-                included = self.path_in(entry, os.path.dirname(file))
-                await self._load(config, checkout, included, inner_scope, file)
+        return None
 
     async def _resolve_includes(
         self, config: UserConfig, checkout: Checkout | None, env: dict[str, str]
@@ -219,7 +288,33 @@ class UserConfigs:
         done = await self._git.script(
             mounts, "/", '"$0" config -z --list "$@"', *_WITH_ORIGINS, env=env
         )
-        return config_entries.parse(output(done), with_origins=True)
+        listing = output(done)
+        if listing.count(0) > 3 * 4 * MAX_ENTRIES:  # Three fields each. A file may come twice.
+            raise Refused(
+                Reason.GIT_QUERY_FAILED,
+                f"your Git config has over {4 * MAX_ENTRIES} entries, with what it includes",
+            )
+        return _as_loaded(config, config_entries.parse(listing, with_origins=True))
+
+
+def _as_loaded(config: UserConfig, entries: list[Entry]) -> list[Entry]:
+    """Those of Git's entries that stand in a loaded file, or come from the environment.
+
+    Git also sees what an agent has put in the Git directory, and names it as the agent spelled it.
+    """
+    loaded = {
+        (os.path.normpath(file), row.key, row.value): row
+        for file, rows in config.files.items()
+        for row in rows
+    }
+    kept = []
+    for entry in entries:
+        row = loaded.get((entry.file, entry.key, entry.value))
+        if not entry.file:
+            kept.append(entry)
+        elif row and (row.scope in _OF_REPOSITORY or not row.key.startswith(_NOT_INCLUDABLE)):
+            kept.append(entry._replace(file=row.file))
+    return kept
 
 
 def _own_files(checkout: Checkout) -> dict[str, str]:

@@ -19,6 +19,7 @@ from gateway.services.repo import changed_paths, config_entries, layout
 from gateway.services.repo.for_sandboxes import (
     WORKTREE_SETTINGS,
     as_the_user,
+    room_for_lfs,
     shared_mounts,
 )
 from gateway.services.repo.git import Git, complaint, split_rows
@@ -134,15 +135,29 @@ class Worktrees:
         checkout = self.checkout(workspace, root)
         mounts, env = await self.as_the_user(checkout, read_only=read_only)
         mounts = [*guarded(checkout.top), *shared_mounts(checkout, write=False), *mounts]
-        return await self._git.run(mounts, root, *args, env=env)
+        async with room_for_lfs(self._git, self._configs, checkout) as room:
+            return await self._git.run(mounts + room, root, *args, env=env)
 
     async def as_the_user(
-        self, checkout: Checkout, *, read_only: bool = False
+        self, checkout: Checkout, *, read_only: bool = False, every_filter: bool = False
     ) -> tuple[list[Mount], dict[str, str]]:
-        """The user's settings and filters. A filter finds no credential in the Git directory."""
-        config = (await self._configs.read(checkout)).for_daemon()
+        """The user's settings and filters. A filter finds no credential but its own.
+
+        With `every_filter`, Git fails on a file whose filter may not run.
+        """
+        config = await self._configs.read(checkout)
+        config = config.for_changing_files if every_filter else config.for_daemon
         mounts, env = await as_the_user(self._git, self._configs, checkout, read_only=read_only)
         return mounts + config.flattened(checkout), env
+
+    async def explain_failure(self, checkout: Checkout, done: Finished) -> str:
+        """Git's complaint about a command that needed `every_filter`, and its likely cause."""
+        cause = (await self._configs.read(checkout)).about_withheld_filters()
+        return f"{complaint(done)}. {cause}" if cause else complaint(done)
+
+    async def has_other_filter_than_lfs(self, root: str, workspace: str) -> bool:
+        config = await self._configs.read(self.checkout(workspace, root))
+        return bool(config_entries.filters_turned_off(config.entries))
 
     async def status_before_fork(self, root: str, workspace: str, *, is_trusted: bool) -> Finished:
         """Run `git status`, but not in nested repositories, whose filters an agent can set."""
@@ -266,13 +281,8 @@ class Worktrees:
         notices = await _fill_submodules(
             self._git, checkout, self.checkout(workspace, workspace), mounts, env
         )
-        config = await self._configs.read(checkout)
-        filters = (entry for entry in config.entries if entry.key.startswith("filter."))
-        if doubted := next(filter(config.is_doubted, filters), None):
-            notices.append(
-                f"{doubted.key} was not used for {path}, because an agent could have written "
-                f"{doubted.file}. If it is yours, set it with `git config`"
-            )
+        if withheld := (await self._configs.read(checkout)).about_withheld_filters():
+            notices.append(f"in {path}, {withheld}")
         if pointers := re.findall(r"^\w+ - (.*)$", done.stdout.text, re.MULTILINE):
             notices.append(
                 f"{len(pointers)} LFS files in {path}, such as {pointers[0]}, are only pointers, "
@@ -409,9 +419,13 @@ async def _submodules_are_untouched(git: Git, modules: str, nested: list[str]) -
     git_dirs = [layout.follow_pointer(folder, ".git", "gitdir: ") or "/" for folder in nested]
     if not all(is_within(git_dir, modules) for git_dir in git_dirs):
         return False
-    for name in nofollow.names(modules, MAX_SUBMODULES):  # One may have lost its folder.
-        if not any(is_within(git_dir, f"{modules}/{name}") for git_dir in git_dirs):
-            return False
+    folders = [modules]
+    for folder in folders:  # One may have lost its files. A name such as `libs/a` has two levels.
+        for name in nofollow.names(folder, MAX_SUBMODULES):
+            path = f"{folder}/{name}"
+            if not any(is_within(git_dir, path) for git_dir in git_dirs):
+                return False
+            folders.append(f"{path}/modules" if path in git_dirs else path)
     if not git_dirs:
         return True
     return (

@@ -9,6 +9,7 @@ from gateway.services.repo import config_entries
 from gateway.services.repo.config_entries import Entry
 from tests.support.checkouts import commit, fork, sh
 from tests.support.daemon import eventually
+from tests.support.history import call
 from tests.support.needs import need_tool
 
 
@@ -246,6 +247,12 @@ def test_no_link_leads_a_worktree_to_the_credentials_in_the_config(main, tree, p
         "git config -f more core.excludesFile $PWD/.git/own/remote",
         "git config -f more core.excludesFile $PWD/.git/config",
         "git config -f more commit.template $PWD/.git/own/remote",
+        "git config -f more include.path .git/big; git config -f .git/big core.excludesFile "
+        "$PWD/.git/config; printf '#%01100000d\\n' 0 >> .git/big",
+        "mkdir -p .git/a/b; ln -s a/b .git/link;"
+        "git config -f more include.path .git/link/../config;"
+        "git config -f .git/a/config core.excludesFile $PWD/.git/config",
+        "{ echo [a]; yes k | head -24990; } > more",
     ],
 )
 def test_no_link_or_setting_leads_a_worktree_to_an_included_credential(main, tree, plant):
@@ -308,3 +315,15 @@ def test_a_config_that_is_too_long_to_list_is_reported(main):
         " printf '[core]\\nfsmonitor = x\\n'; } >> p/.git/config"
     )
     assert f"{main.path}/p" in done.stderr
+
+
+def test_a_touched_lfs_file_that_is_larger_than_tmp_does_not_stop_a_discard(main):
+    with_tool(main.daemon, "git-lfs")
+    main.outside(
+        "git lfs install --skip-repo; git lfs track '*.bin'; head -c 260M /dev/zero > a.bin;"
+        "git add .; git commit -qm big; touch -d 2001-01-01 a.bin; git status -s"
+    )
+    made, _ = fork(main.daemon)
+    made.outside("echo work > draft; touch -d 2002-01-01 a.bin")
+    kept = call(main.daemon, "agent.discard", name="f")["uncommitted"]
+    assert main.outside(f"git show {kept}:draft; rm -r a.bin .git/lfs") == "work\n"
