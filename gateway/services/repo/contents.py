@@ -12,10 +12,10 @@ import trio
 from gateway.core.errors import Refused, invalid_params
 from gateway.services.repo import changed_paths, config_entries
 from gateway.services.repo.changed_paths import Changed
+from gateway.services.repo.config_reader import UserConfigs
 from gateway.services.repo.for_sandboxes import as_the_user, read_daemon_settings, room_for_lfs
 from gateway.services.repo.git import SECONDS, Git, complaint, split_rows
 from gateway.services.repo.pointers import Checkout
-from gateway.services.repo.user_config import UserConfigs
 from gateway.system import nofollow, processes
 from gateway.system.paths import is_within
 from gateway.system.reasons import Reason

@@ -11,10 +11,11 @@ import trio
 from gateway.core.grants import Grant
 from gateway.services.repo import config_entries, layout
 from gateway.services.repo.config_entries import Entry
+from gateway.services.repo.config_reader import UserConfigs
 from gateway.services.repo.git import Git
 from gateway.services.repo.named_files import NamedFiles
 from gateway.services.repo.pointers import SETTINGS, Checkout
-from gateway.services.repo.user_config import UserConfig, UserConfigs
+from gateway.services.repo.user_config import UserConfig
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Mount, guarded
 

@@ -14,9 +14,9 @@ import trio
 
 from gateway.services.repo import layout, operations
 from gateway.services.repo.config_entries import Entry
+from gateway.services.repo.config_reader import MAX_FILE_BYTES, UserConfigs
 from gateway.services.repo.git import Git, output
 from gateway.services.repo.pointers import MAX_WORKTREES, Checkout
-from gateway.services.repo.user_config import MAX_FILE_BYTES, UserConfigs
 from gateway.system import nofollow
 from gateway.system.fingerprints import fingerprint, of_text
 from gateway.system.paths import is_within

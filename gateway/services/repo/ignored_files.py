@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import trio
 
+from gateway.services.repo.config_reader import UserConfigs
 from gateway.services.repo.for_sandboxes import read_daemon_settings
 from gateway.services.repo.git import Git, output, split_rows
 from gateway.services.repo.named_files import NamedFiles
 from gateway.services.repo.pointers import Checkout
-from gateway.services.repo.user_config import UserConfigs
 from gateway.system.sandbox import Mount, guarded
 
 # Each folder comes with its work tree and its Git directory. Where that is none, or is damaged, an

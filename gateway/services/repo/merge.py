@@ -14,12 +14,12 @@ import trio
 from gateway.core.errors import Refused
 from gateway.core.text import listed
 from gateway.services.repo import config_entries, index_file, operations
+from gateway.services.repo.config_reader import UserConfigs
 from gateway.services.repo.for_sandboxes import shared_mounts
 from gateway.services.repo.git import SCRATCH, Git, output, split_rows
 from gateway.services.repo.locks import busy, is_locked
 from gateway.services.repo.pointers import Checkout
 from gateway.services.repo.states import ChangedPath, GitStates, commit_of
-from gateway.services.repo.user_config import UserConfigs
 from gateway.services.repo.worktrees import Worktrees
 from gateway.system import nofollow
 from gateway.system.reasons import Reason

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gateway.services.repo.config_entries import Entry
+from gateway.services.repo.config_reader import UserConfigs, not_followed
 from gateway.services.repo.pointers import Checkout
-from gateway.services.repo.user_config import UserConfig, UserConfigs, not_followed
+from gateway.services.repo.user_config import UserConfig
 from gateway.system import nofollow
 from gateway.system.paths import is_within
 from gateway.system.sandbox import Mount

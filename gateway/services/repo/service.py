@@ -18,6 +18,7 @@ from gateway.core.tasks import Tasks, open_tasks
 from gateway.core.workspaces import Root
 from gateway.services.notices import Notices, Place
 from gateway.services.repo import for_sandboxes, index_file, layout, patches
+from gateway.services.repo.config_reader import UserConfigs
 from gateway.services.repo.contents import Contents, PrivateView, parse_rows
 from gateway.services.repo.finished_forks import FinishedFork
 from gateway.services.repo.for_sandboxes import GitPart
@@ -35,7 +36,7 @@ from gateway.services.repo.pointers import Checkout, Pointers
 from gateway.services.repo.private.service import PrivateDirectories
 from gateway.services.repo.private.settings import rights_of
 from gateway.services.repo.states import GitStates
-from gateway.services.repo.user_config import UserConfig, UserConfigs
+from gateway.services.repo.user_config import UserConfig
 from gateway.services.repo.worktree_cleanup import survey
 from gateway.services.repo.worktrees import Worktrees
 from gateway.system.errors import HostError

@@ -16,6 +16,7 @@ import trio
 from gateway.core.config import DEFAULT_BRANCH_PREFIX
 from gateway.core.errors import Refused
 from gateway.services.repo import changed_paths, config_entries, layout
+from gateway.services.repo.config_reader import UserConfigs
 from gateway.services.repo.for_sandboxes import (
     WORKTREE_SETTINGS,
     as_the_user,
@@ -24,7 +25,6 @@ from gateway.services.repo.for_sandboxes import (
 )
 from gateway.services.repo.git import Git, complaint, split_rows
 from gateway.services.repo.pointers import Checkout, Pointers
-from gateway.services.repo.user_config import UserConfigs
 from gateway.system import nofollow
 from gateway.system.directories import DIRECTORY_FLAGS, read_file
 from gateway.system.paths import is_within

@@ -16,6 +16,7 @@ from gateway.core.registry import GrantObserver
 from gateway.core.settings import Settings
 from gateway.core.tasks import Tasks
 from gateway.services.notices import Notices
+from gateway.services.repo.config_reader import UserConfigs
 from gateway.services.repo.git import Git
 from gateway.services.repo.named_files import NamedResources
 from gateway.services.repo.pointers import Checkout, Pointers
@@ -24,7 +25,7 @@ from gateway.services.repo.private import settings as private_settings
 from gateway.services.repo.private.directory import PrivateDirectory
 from gateway.services.repo.private.ledger import Ledger
 from gateway.services.repo.private.sync import Sync
-from gateway.services.repo.user_config import UserConfig, UserConfigs
+from gateway.services.repo.user_config import UserConfig
 from gateway.services.repo.worktrees import LOCK_REASON, is_branch_of_fork
 from gateway.system import nofollow
 from gateway.system.directories import DirectoryId
