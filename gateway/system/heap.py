@@ -5,6 +5,7 @@ import gc
 import os
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_FULL_COLLECTION = 2
 _buffer = memoryview(bytearray(65536))
 
 
@@ -27,6 +28,15 @@ def keep_compact() -> None:
         # Keep room for one large reply. Faulting it in anew makes a 1 MiB read 46% slower.
         libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
+
+        def return_free_pages(phase: str, collection: dict[str, int]) -> None:
+            """Give the heap's free pages back to the kernel after each full collection."""
+            if phase == "stop" and collection["generation"] == _FULL_COLLECTION:
+                libc.malloc_trim(0)
+
+        # Without this the daemon stays as large as at its busiest moment, and on a loaded machine
+        # grows by over 5% in `scripts/soak crowd`.
+        gc.callbacks.append(return_free_pages)
     # An ended grant is an old cycle, and by default thousands pile up between full collections.
     # With the modules set aside a full collection is cheap, so it can come ten times as often.
     # Without this and `read_some`, memory grows by 8% in five minutes of `scripts/soak crowd`.
