@@ -179,13 +179,8 @@ class MergeAndDiscard:
         done.lost = await self._history.would_be_lost(owner, agent.name, fork.root)
         limit = self._settings.config.checkpoints.max_file_mb << 20
         with suppress(Refused):  # `carry_out` reports it if the files cannot be kept.
-            found = await fork.files_to_keep(owner.policy, limit)
-            for why, paths in (
-                ("a secret", found.secrets),
-                ("the changes in this submodule", found.submodules),
-                ("any change to it, since it cannot be read", found.unreadable),
-            ):
-                done.lost += [Noted(readable(path), why) for path in paths]
+            left_out = (await fork.files_to_keep(owner.policy, limit)).left_out
+            done.lost += [Noted(readable(path), why) for path, why in left_out.items()]
         if await fork.work_left() == HOLDS_REPOSITORY:
             done.lost.append(Noted(".git", "the history of each repository inside it"))
 

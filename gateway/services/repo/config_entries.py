@@ -55,9 +55,16 @@ class Entry(NamedTuple):
 
     @property
     def is_usual_lfs(self) -> bool:
-        """Whether it is one of the entries that `git lfs install` writes."""
-        is_command = self.is_filter_command and _LFS_COMMAND.fullmatch(self.value or "")
-        return bool(is_command) or self.key == "filter.lfs.required"
+        """Whether it is one of the commands that `git lfs install` writes."""
+        return self.is_filter_command and bool(_LFS_COMMAND.fullmatch(self.value or ""))
+
+    @property
+    def is_merge_driver(self) -> bool:
+        return self.key.startswith("merge.") and self.key.endswith(".driver")
+
+    @property
+    def subsection(self) -> str:
+        return self.key.partition(".")[2].rpartition(".")[0]
 
     @property
     def section(self) -> str:
@@ -123,7 +130,7 @@ def filters_turned_off(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def sections_of_filters(entries: Iterable[Entry]) -> set[str]:
-    """The sections in which filters keep settings of their own, as transcrypt does its password."""
+    """The sections in which filters keep settings of their own, such as a password."""
     commands = (entry.value or "" for entry in entries if entry.is_filter_command)
     asked_for = {name for command in commands for name in _ASKS_FOR_SECTION.findall(command)}
     return asked_for - _SECTIONS_WITH_LOGINS

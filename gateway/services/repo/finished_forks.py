@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from gateway.core.workspaces import Root
 from gateway.services.repo import layout
 from gateway.services.repo.for_sandboxes import shared_mounts
 from gateway.services.repo.forks import MARK
-from gateway.services.repo.git import AS_GATEWAYD, SCRATCH, Git, output
+from gateway.services.repo.git import AS_GATEWAYD, SCRATCH, Git, join_rows, output
 from gateway.services.repo.merge import Tip
 from gateway.services.repo.model import Worktree
 from gateway.services.repo.private.service import PrivateDirectories
@@ -37,9 +37,7 @@ class Uncommitted(NamedTuple):
     """The paths of a worktree that differ from its HEAD."""
 
     files: list[str]
-    secrets: list[str]  # Untracked ones, which go into no commit.
-    submodules: list[str]  # Those with changes inside, which go into none either.
-    unreadable: list[str]
+    left_out: dict[str, str]  # Those that can go into no commit, each with what is lost.
 
 
 class FinishedFork:
@@ -112,7 +110,7 @@ class FinishedFork:
 
     async def files_to_keep(self, policy: PathPolicy, max_file_bytes: int) -> Uncommitted:
         """The uncommitted files, without nested repositories and files over the limit."""
-        found = Uncommitted(files=[], secrets=[], submodules=[], unreadable=[])
+        found = Uncommitted(files=[], left_out={})
         if not os.path.isdir(self.path):
             return found
         rows = await self._worktrees.uncommitted(
@@ -126,34 +124,37 @@ class FinishedFork:
                 for state, path in ((row[:2], row[3:]) for row in rows if not row.endswith("/")):
                     status = nofollow.status(f"{self.path}/{path}")
                     if state == "??" and policy.is_secret(root, path):
-                        found.secrets.append(path)
+                        found.left_out[path] = "a secret"
+                    elif status is None and "D" in state:
+                        found.files.append(path)
                     elif status is None:
-                        (found.files if "D" in state else found.unreadable).append(path)
+                        found.left_out[path] = "any change to it, since it cannot be read"
                     elif stat.S_ISDIR(status.st_mode):
                         if nofollow.status(f"{self.path}/{path}/.git"):
-                            found.submodules.append(path)
+                            found.left_out[path] = "the changes in this submodule"
                     elif status.st_size <= max_file_bytes:
                         found.files.append(path)
 
         await trio.to_thread.run_sync(sort_out)
-        return found
+        deleted = {row[3:] for row in rows if row[1] == "D"}
+        written = [path for path in found.files if path not in deleted]
+        unfiltered = await self._worktrees.lacking_filter(self._workspace, self.path, written)
+        files = [path for path in found.files if path not in unfiltered]
+        return Uncommitted(files, found.left_out | unfiltered)
 
     async def commit_aside(self, paths: list[str], message: str) -> str:
         """Make a commit on top of HEAD that has these paths as they are. No ref leads to it yet."""
         checkout = self._worktrees.checkout(self._workspace, self.path)
-        mounts, env = await self._worktrees.as_the_user(checkout, every_filter=True)
+        mounts, env = await self._worktrees.as_the_user(checkout)
         env |= {name.replace("COMMITTER", "AUTHOR"): value for name, value in AS_GATEWAYD.items()}
         env |= {"GIT_INDEX_FILE": f"{SCRATCH}/index", **AS_GATEWAYD}
         # Git refuses to look for a file beneath what has become a symlink.
         deleted = await trio.to_thread.run_sync(_missing, self.path, paths)
-        names = _rows(path for path in dict.fromkeys(paths) if path not in deleted)
+        names = join_rows(path for path in dict.fromkeys(paths) if path not in deleted)
         async with self._git.scratch() as (folder, scratch):
-            await trio.Path(folder / "deleted").write_bytes(_rows(deleted))
+            await trio.Path(folder / "deleted").write_bytes(join_rows(deleted))
             mounts = [*guarded(self.path), *shared_mounts(checkout, write=False), *mounts, scratch]
             done = await self._git.script(mounts, self.path, _COMMIT, message, env=env, stdin=names)
-        if done.status != 0:
-            said = await self._worktrees.explain_failure(checkout, done)
-            raise Refused(Reason.GIT_QUERY_FAILED, f"git failed: {said}")
         commit, _, pack = output(done).partition(b"\n")
         await GitStates(self._git, checkout).unpack(pack)
         return commit.decode()
@@ -178,7 +179,3 @@ class FinishedFork:
 
 def _missing(top: str, paths: list[str]) -> set[str]:
     return {path for path in paths if not nofollow.status(f"{top}/{path}")}
-
-
-def _rows(paths: Iterable[str]) -> bytes:
-    return b"".join(os.fsencode(path) + b"\0" for path in paths)

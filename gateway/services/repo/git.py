@@ -1,7 +1,7 @@
 """The runner of Git in a sandbox, where a planted filter or pointer can reach nothing."""
 
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 
@@ -167,6 +167,11 @@ def _script_words(program: str, script: str) -> list[str]:
 def split_rows(listing: bytes) -> list[str]:
     """The rows that a Git command printed with `-z`, each of which ends in NUL."""
     return os.fsdecode(listing).split("\0")[:-1]
+
+
+def join_rows(rows: Iterable[str]) -> bytes:
+    """The input of a Git command that reads with `-z`."""
+    return b"".join(os.fsencode(row) + b"\0" for row in rows)
 
 
 def complaint(done: processes.Finished) -> str:

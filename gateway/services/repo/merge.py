@@ -14,12 +14,14 @@ import trio
 from gateway.core.errors import Refused
 from gateway.core.text import listed
 from gateway.services.repo import config_entries, index_file, operations
+from gateway.services.repo.config_entries import Entry
 from gateway.services.repo.config_reader import UserConfigs
 from gateway.services.repo.for_sandboxes import shared_mounts
-from gateway.services.repo.git import SCRATCH, Git, output, split_rows
+from gateway.services.repo.git import SCRATCH, Git, complaint, output, split_rows
 from gateway.services.repo.locks import busy, is_locked
 from gateway.services.repo.pointers import Checkout
 from gateway.services.repo.states import ChangedPath, GitStates, commit_of
+from gateway.services.repo.user_config import why_withheld
 from gateway.services.repo.worktrees import Worktrees
 from gateway.system import nofollow
 from gateway.system.reasons import Reason
@@ -139,7 +141,8 @@ class Merger:
     async def merge_aside(self, target: Tip, source: Tip, *, squash: bool) -> Merged:
         assert target.commit and source.commit
         checkout = self._checkout
-        config = (await self._configs.read(checkout)).for_changing_files
+        users = await self._configs.read(checkout)
+        config = users.for_merge
         mounts, env = await self._worktrees.as_the_user(checkout)
         own = [entry for entry in config.for_filters if not entry.key.startswith(_NOT_FOR_SCRATCH)]
         mounts.append(Mount("text", _CONFIG, content=config_entries.render(own)))
@@ -162,10 +165,11 @@ class Merger:
                 Reason.MERGE_CONFLICT,
                 f"it conflicts with {target.branch} in {listed(paths)}. Nothing was changed. Have "
                 f"the agent run `git merge {shlex.quote(target.branch or '')}` and resolve that, "
-                "or do so in its worktree, and then merge again",
+                "or do so in its worktree, and then merge again"
+                + _cause(users.withheld_merge_drivers),
             )
         if done.status != 0 or done.stdout.truncated:
-            said = await self._worktrees.explain_failure(checkout, done)
+            said = complaint(done) + _cause(users.withheld_filters)
             raise Refused(Reason.MERGE_FAILED, f"nothing was changed. Git says: {said}")
         line, _, pack = bytes(done.stdout.head).partition(b"\n")
         commit = line.decode()
@@ -197,7 +201,7 @@ class Merger:
         """
         assert target.commit
         checkout, git_dir = self._checkout, self._checkout.git_dir
-        mounts, env = await self._worktrees.as_the_user(checkout, every_filter=True)
+        mounts, env = await self._worktrees.as_the_user(checkout)
         env |= {"GIT_DIR": git_dir, "GIT_WORK_TREE": checkout.top}
         env["GIT_INDEX_FILE"] = f"{SCRATCH}/index"
         if is_locked(f"{git_dir}/index"):
@@ -229,6 +233,10 @@ class Merger:
                     f"{target.branch} was not moved to the merge, {commit[:12]}: {error}. Some "
                     f"files may have its content already; see `git status` in {checkout.top}",
                 ) from None
+
+
+def _cause(withheld: list[Entry]) -> str:
+    return f". {why_withheld(withheld[0])}" if withheld else ""
 
 
 def _in_the_way(checkout: Checkout, changes: list[ChangedPath]) -> list[str]:

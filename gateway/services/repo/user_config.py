@@ -27,38 +27,46 @@ class UserConfig:
     doubted: set[str] = field(default_factory=set)  # The files that an agent may have written.
     left_out: list[str] = field(default_factory=list)  # The included files that were not loaded.
 
-    def is_doubted(self, entry: Entry) -> bool:
-        return entry.file in self.doubted and entry.may_run_program and not entry.is_usual_lfs
+    def _is_doubted(self, entry: Entry) -> bool:
+        # An attributes file only chooses among the programs that other entries name.
+        is_harmless = entry.is_usual_lfs or entry.key == "core.attributesfile"
+        return entry.file in self.doubted and entry.may_run_program and not is_harmless
 
     @cached_property
     def for_daemon(self) -> "UserConfig":
         """These settings, without the programs that an agent may have named."""
-        return replace(self, entries=[e for e in self.entries if not self.is_doubted(e)])
+        commands = (entry for entry in self.entries if entry.is_filter_command)
+        dropped = {entry.subsection for entry in commands if self._is_doubted(entry)}
+
+        def is_kept(entry: Entry) -> bool:
+            if entry.key == "filter.lfs.required" and "lfs" not in dropped:
+                return True
+            return not self._is_doubted(entry)
+
+        return replace(self, entries=list(filter(is_kept, self.entries)))
 
     @cached_property
-    def withheld_filters(self) -> list[Entry]:
-        """The filter commands that `for_daemon` lacks altogether."""
+    def _withheld(self) -> list[Entry]:
+        """The entries whose keys `for_daemon` lacks altogether."""
         kept = {entry.key for entry in self.for_daemon.entries}
-        return [e for e in self.entries if e.is_filter_command and e.key not in kept]
+        return [entry for entry in self.entries if entry.key not in kept]
+
+    @property
+    def withheld_filters(self) -> list[Entry]:
+        return [entry for entry in self._withheld if entry.is_filter_command]
+
+    @property
+    def withheld_merge_drivers(self) -> list[Entry]:
+        return [entry for entry in self._withheld if entry.is_merge_driver]
 
     @cached_property
-    def for_changing_files(self) -> "UserConfig":
-        """As `for_daemon`, but Git fails on a file whose filter is withheld."""
+    def for_merge(self) -> "UserConfig":
+        """As `for_daemon`, but Git fails to write a file whose filter is withheld."""
         failing = []
         for entry in self.withheld_filters:
             command = Entry(entry.key, "false", "local")
             failing += [command, command.of_same_filter("required", "true")]
         return replace(self, entries=self.for_daemon.entries + failing)
-
-    def about_withheld_filters(self) -> str:
-        """A sentence on why a filter does not run. Empty if all do."""
-        if not self.withheld_filters:
-            return ""
-        first = self.withheld_filters[0]
-        return (
-            f"{first.key} was not used, because an agent could have written {first.file}. If that "
-            "filter is yours, set it with `git config`"
-        )
 
     @cached_property
     def personal(self) -> list[Entry]:
@@ -126,6 +134,13 @@ class UserConfig:
 
     def is_current(self) -> bool:
         return all(file_signature(path) == known for path, known in self.signatures.items())
+
+
+def why_withheld(entry: Entry) -> str:
+    return (
+        f"{entry.key} was not used, because an agent could have written {entry.file}. If that "
+        "setting is yours, make it with `git config`"
+    )
 
 
 def own_files(checkout: Checkout) -> dict[str, str]:

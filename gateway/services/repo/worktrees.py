@@ -23,8 +23,9 @@ from gateway.services.repo.for_sandboxes import (
     room_for_lfs,
     shared_mounts,
 )
-from gateway.services.repo.git import Git, complaint, split_rows
+from gateway.services.repo.git import Git, complaint, join_rows, output, split_rows
 from gateway.services.repo.pointers import Checkout, Pointers
+from gateway.services.repo.user_config import why_withheld
 from gateway.system import nofollow
 from gateway.system.directories import DIRECTORY_FLAGS, read_file
 from gateway.system.paths import is_within
@@ -139,21 +140,26 @@ class Worktrees:
             return await self._git.run(mounts + room, root, *args, env=env)
 
     async def as_the_user(
-        self, checkout: Checkout, *, read_only: bool = False, every_filter: bool = False
+        self, checkout: Checkout, *, read_only: bool = False
     ) -> tuple[list[Mount], dict[str, str]]:
-        """The user's settings and filters. A filter finds no credential but its own.
-
-        With `every_filter`, Git fails on a file whose filter may not run.
-        """
-        config = await self._configs.read(checkout)
-        config = config.for_changing_files if every_filter else config.for_daemon
+        """The user's settings and filters. A filter finds no credential but its own."""
+        config = (await self._configs.read(checkout)).for_daemon
         mounts, env = await as_the_user(self._git, self._configs, checkout, read_only=read_only)
         return mounts + config.flattened(checkout), env
 
-    async def explain_failure(self, checkout: Checkout, done: Finished) -> str:
-        """Git's complaint about a command that needed `every_filter`, and its likely cause."""
-        cause = (await self._configs.read(checkout)).about_withheld_filters()
-        return f"{complaint(done)}. {cause}" if cause else complaint(done)
+    async def lacking_filter(self, workspace: str, path: str, files: list[str]) -> dict[str, str]:
+        """Those of a worktree's files whose filter may not run, each with the reason."""
+        checkout = self.checkout(workspace, path)
+        withheld = {e.subsection: e for e in (await self._configs.read(checkout)).withheld_filters}
+        if not (withheld and files):
+            return {}
+        mounts, env = await self.as_the_user(checkout, read_only=True)
+        mounts = [*guarded(path), *shared_mounts(checkout, write=False), *mounts]
+        command = "check-attr", "-z", "--stdin", "filter"
+        done = await self._git.run(mounts, path, *command, env=env, stdin=join_rows(files))
+        fields = split_rows(output(done))
+        filters = zip(fields[::3], fields[2::3], strict=True)
+        return {file: why_withheld(withheld[name]) for file, name in filters if name in withheld}
 
     async def has_other_filter_than_lfs(self, root: str, workspace: str) -> bool:
         config = await self._configs.read(self.checkout(workspace, root))
@@ -281,8 +287,8 @@ class Worktrees:
         notices = await _fill_submodules(
             self._git, checkout, self.checkout(workspace, workspace), mounts, env
         )
-        if withheld := (await self._configs.read(checkout)).about_withheld_filters():
-            notices.append(f"in {path}, {withheld}")
+        if withheld := (await self._configs.read(checkout)).withheld_filters:
+            notices.append(f"in {path}, {why_withheld(withheld[0])}")
         if pointers := re.findall(r"^\w+ - (.*)$", done.stdout.text, re.MULTILINE):
             notices.append(
                 f"{len(pointers)} LFS files in {path}, such as {pointers[0]}, are only pointers, "

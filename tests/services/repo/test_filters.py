@@ -2,6 +2,8 @@
 
 import pytest
 
+from gateway.services.repo.config_entries import Entry
+from gateway.services.repo.user_config import UserConfig
 from tests.support.checkouts import commit, fork
 from tests.support.history import call
 
@@ -30,7 +32,7 @@ def withheld(main):
 def test_a_merge_that_needs_a_withheld_filter_waits_until_the_user_sets_it(main, withheld):
     withheld.outside(f"{commit('a.enc', 'hello')}; touch -d 2001-01-01 a.enc; git status -s")
     refused = merge(main.daemon, status=1).stderr
-    assert "nothing was changed" in refused and "set it with `git config`" in refused
+    assert "nothing was changed" in refused and "make it with `git config`" in refused
     assert not (main.path / "a.enc").exists()
     main.outside(set_filter(ROT13))
     merge(main.daemon)
@@ -38,16 +40,39 @@ def test_a_merge_that_needs_a_withheld_filter_waits_until_the_user_sets_it(main,
 
 
 def test_a_merge_of_other_files_needs_no_filter(main, withheld):
-    withheld.outside(commit("plain"))
+    main.outside(f"{commit('digits.enc', '1')}; touch digits.enc first")
+    withheld.outside(commit("first", "changed"))
     merge(main.daemon)
-    assert (main.path / "plain").exists()
+    assert (main.path / "first").read_text() == "changed\n"
 
 
 def test_a_discard_commits_no_file_without_its_filter(main, withheld):
-    withheld.outside("echo hello > a.enc")
-    done = call(main.daemon, "agent.discard", name="f")
-    assert done["uncommitted"] is None
-    assert "filter.x.clean was not used" in done["lost"][0]["why"]
+    withheld.outside("echo hello > a.enc; echo work > draft")
+    [lost] = call(main.daemon, "agent.discard", name="f", dry_run=True)["lost"]
+    assert lost["path"] == "a.enc" and "was not used" in lost["why"]
+    kept = call(main.daemon, "agent.discard", name="f")["uncommitted"]
+    assert main.outside(f"git diff --name-only HEAD {kept}") == "draft\n"
+
+
+def test_a_conflict_names_the_merge_driver_that_was_withheld(main):
+    main.outside("git config include.path ../.gitconfig")
+    main.run(
+        "git config -f .gitconfig merge.ours.driver true; echo 'first merge=ours' > .gitattributes;"
+        "git add .; git commit -qm driver"
+    )
+    fork(main.daemon)[0].outside(commit("first", "theirs"))
+    main.outside(commit("first", "ours"))
+    assert "merge.ours.driver was not used" in merge(main.daemon, status=1).stderr
+
+
+def test_a_doubted_file_keeps_its_attributes_and_only_the_usual_lfs():
+    def kept(clean):
+        values = {"core.attributesfile": "a", "filter.lfs.clean": clean, "filter.lfs.required": "1"}
+        entries = [Entry(key, value, "global", "file") for key, value in values.items()]
+        return [entry.key for entry in UserConfig(entries, doubted={"file"}).for_daemon.entries]
+
+    assert kept("git-lfs clean -- %f")[1:] == ["filter.lfs.clean", "filter.lfs.required"]
+    assert kept("./git-lfs clean -- %f") == ["core.attributesfile"]
 
 
 def test_a_filter_finds_its_own_password(main):

@@ -152,6 +152,12 @@ def test_a_remote_ref_that_stays_inside_makes_way_for_the_users(main, tree, insi
     assert tree.outside("git log --format=%s") == "agents\nusers\nfirst\n"
 
 
+def test_a_remote_ref_stays_in_the_place_of_one_that_the_sandbox_has_pruned(main, tree):
+    main.outside("git update-ref refs/remotes/origin/feat HEAD")
+    tree.run("git branch -qrd origin/feat; git update-ref refs/remotes/origin/feat/x HEAD")
+    assert tree.run("git branch -r").stdout == "  origin/feat/x\n"
+
+
 def test_a_repository_that_lay_in_wait_for_a_submodule_is_reported(main, tree):
     tree.run("git init -q sub")
     main.outside(

@@ -145,6 +145,7 @@ class Planner:
         self._follow_the_users_head()
         for ref in differing(self._inside.values, self._outside.values):
             await self._plan_ref(ref)
+        self._make_way_inside()
         self._plan_stashes()
         if self._plan.head_inward is None:
             self._plan_outside_head()
@@ -195,7 +196,7 @@ class Planner:
         elif ours == before and not (theirs is None and is_current):
             plan.inward[ref] = theirs
         elif _stays_inside(ref, ours):
-            if theirs != before or (theirs is None and self._folder_clash(ref)):
+            if theirs != before:
                 plan.inward[ref] = theirs
         elif not (reason := await self._reason_to_refuse(ref, ours, theirs, before)):
             plan.outward[ref] = ours
@@ -265,6 +266,18 @@ class Planner:
                 f"the sandbox's {_short(ref)} is kept as {name}, and yours is unchanged: {why}"
             )
         return name
+
+    def _make_way_inside(self) -> None:
+        """Delete the refs that stay inside, where their names rule out one that comes in."""
+        inside, inward = self._inside.values, self._plan.inward
+        arriving = {ref for ref, value in inward.items() if value and ref not in inside}
+        if not arriving:
+            return
+        folders = {up for ref in arriving for up in _above(ref)}
+        for ref in inside.keys() - self._outside.values.keys():
+            is_in_the_way = ref in folders or not arriving.isdisjoint(_above(ref))
+            if is_in_the_way and _stays_inside(ref, inside[ref]):
+                inward[ref] = None
 
     def _plan_stashes(self) -> None:
         """Keep the sandbox's stashes as refs under `refs/gatewayd/`.
