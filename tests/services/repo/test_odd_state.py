@@ -171,7 +171,9 @@ def test_a_repository_that_lay_in_wait_for_a_submodule_is_reported(main, tree):
 def test_a_planted_repository_that_cannot_be_moved_is_reported(tree):
     tree.open()
     tree.outside("mkdir sub; git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),sub")
-    tree.inside("git init -q new; chmod 555 new; mv -T new sub")
+    tree.inside("true")  # The daemon now knows of the submodule, and new sandboxes cover it.
+    assert tree.typed("git init -q new && chmod 555 new && mv -T new sub") == 0
+    tree.inside("true")
     (tree.path / "sub").chmod(0o755)
     assert any("gatewayd cannot" in text for text in tree.told("sandbox.hazard"))
 
