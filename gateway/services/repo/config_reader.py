@@ -24,6 +24,7 @@ _MAX_CACHED = 256
 _MAX_CACHED_BYTES = 64 << 10
 # Git takes these from the repository's own files alone.
 _NOT_INCLUDABLE = ("core.worktree", "core.bare", "core.repositoryformatversion", "extensions.")
+_IN_PREFIX = "%(prefix)/"
 _WITH_ORIGINS = "--show-scope", "--show-origin"
 
 
@@ -67,7 +68,10 @@ class UserConfigs:
         return believed or self._settings.targets.follow(path, named_in or None)
 
     def path_in(self, entry: Entry, relative_to: str) -> str:
+        """The path in an entry's value, expanded as Git does it."""
         value = os.path.expanduser(entry.value or "")
+        if value.startswith(_IN_PREFIX):
+            value, relative_to = value.removeprefix(_IN_PREFIX), self._git.prefix()
         return os.path.normpath(os.path.join(relative_to, value))
 
     async def _read(self, checkout: Checkout | None) -> UserConfig:

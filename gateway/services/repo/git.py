@@ -137,6 +137,10 @@ class Git:
         shown = toolchains.outermost(tools, self._home)
         return [Mount("read", tool) for tool in shown], {"PATH": path}
 
+    def prefix(self) -> str:
+        """The folder that Git is installed in, such as /usr."""
+        return str(Path(self._settings.programs.require("git")).resolve().parent.parent)
+
     async def knows_setting(self, key: str) -> bool:
         """Whether this Git has the setting `key`, given in lower case.
 

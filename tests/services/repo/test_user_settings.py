@@ -45,6 +45,14 @@ def test_the_effective_settings_come_in(either):
     assert "work@" in either.outside(script)
 
 
+def test_a_path_may_start_at_gits_own_prefix(either):
+    either.outside(
+        "git config -f ~/work user.email work@example.invalid;"
+        ' git config --global include.path "%(prefix)/$HOME/work"'
+    )
+    assert either.run("git config user.email").stdout == "work@example.invalid\n"
+
+
 def test_credentials_stay_out(main, tree):
     for scope in ("--global", "--local"):
         main.outside(
