@@ -39,6 +39,13 @@ def need_tool(name):
     return path
 
 
+def with_tool(daemon, name):
+    """Start the daemon again, with that tool on its PATH."""
+    daemon.stop()
+    daemon.env["PATH"] += f":{os.path.dirname(need_tool(name))}"
+    daemon.start()
+
+
 def need_installed(path):
     """What scripts/test installs at this path under .tools."""
     need((TOOLS / path).exists(), f".tools/{path}, which scripts/test installs")

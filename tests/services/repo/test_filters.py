@@ -6,6 +6,7 @@ from gateway.services.repo.config_entries import Entry
 from gateway.services.repo.user_config import UserConfig
 from tests.support.checkouts import commit, fork
 from tests.support.history import call
+from tests.support.needs import with_tool
 
 ROT13 = "tr a-zA-Z n-za-mN-ZA-M"
 TRACK = "echo '*.enc filter=x' > .gitattributes; git add .; git commit -qm filter;"
@@ -120,3 +121,15 @@ def test_a_sandbox_is_told_why_a_filtered_file_looks_changed(main):
     made, _ = fork(main.daemon)
     start = "touch -d 2001-01-01 a.enc; gatewayd agent start idle --name g --worktree"
     assert "may only look changed" in made.run(start, status=1).stderr
+
+
+def test_a_touched_lfs_file_that_is_larger_than_tmp_does_not_stop_a_discard(main):
+    with_tool(main.daemon, "git-lfs")
+    main.outside(
+        "git lfs install --skip-repo; git lfs track '*.bin'; head -c 260M /dev/zero > a.bin;"
+        "git add .; git commit -qm big; touch -d 2001-01-01 a.bin; git status -s"
+    )
+    made, _ = fork(main.daemon)
+    made.outside("echo work > draft; touch -d 2002-01-01 a.bin")
+    kept = call(main.daemon, "agent.discard", name="f")["uncommitted"]
+    assert main.outside(f"git show {kept}:draft; rm -r a.bin .git/lfs") == "work\n"

@@ -61,6 +61,7 @@ def differences(found, expected):
     return "\n".join(difflib.unified_diff(expected.splitlines(), found.splitlines(), n=0))
 
 
+@pytest.mark.repetitive
 @pytest.mark.parametrize("seed", SEEDS)
 def test_it_ends_as_a_plain_worktree_does(main, seed):
     daemon, chance = main.daemon, random.Random(seed)
@@ -103,6 +104,7 @@ for n in $(seq {count}); do
 done; touch {side}.done"""
 
 
+@pytest.mark.repetitive
 @pytest.mark.parametrize("seed", SEEDS[:2])
 def test_no_commit_is_lost_with_both_sides_at_once_and_crashes(main, tree, seed):
     daemon, chance, pane = main.daemon, random.Random(seed), tree.open()

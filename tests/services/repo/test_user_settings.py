@@ -1,6 +1,5 @@
 """The user's Git configuration inside, and the tools that hang on it."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -9,19 +8,12 @@ from gateway.services.repo import config_entries
 from gateway.services.repo.config_entries import Entry
 from tests.support.checkouts import commit, fork, sh
 from tests.support.daemon import eventually
-from tests.support.history import call
-from tests.support.needs import need_tool
+from tests.support.needs import need_tool, with_tool
 
 
 @pytest.fixture(params=["main", "tree"])
 def either(request):
     return request.getfixturevalue(request.param)
-
-
-def with_tool(daemon, name):
-    daemon.stop()
-    daemon.env["PATH"] += f":{os.path.dirname(need_tool(name))}"
-    daemon.start()
 
 
 def test_the_effective_settings_come_in(either):
@@ -323,15 +315,3 @@ def test_a_config_that_is_too_long_to_list_is_reported(main):
         " printf '[core]\\nfsmonitor = x\\n'; } >> p/.git/config"
     )
     assert f"{main.path}/p" in done.stderr
-
-
-def test_a_touched_lfs_file_that_is_larger_than_tmp_does_not_stop_a_discard(main):
-    with_tool(main.daemon, "git-lfs")
-    main.outside(
-        "git lfs install --skip-repo; git lfs track '*.bin'; head -c 260M /dev/zero > a.bin;"
-        "git add .; git commit -qm big; touch -d 2001-01-01 a.bin; git status -s"
-    )
-    made, _ = fork(main.daemon)
-    made.outside("echo work > draft; touch -d 2002-01-01 a.bin")
-    kept = call(main.daemon, "agent.discard", name="f")["uncommitted"]
-    assert main.outside(f"git show {kept}:draft; rm -r a.bin .git/lfs") == "work\n"
